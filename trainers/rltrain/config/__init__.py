@@ -1,0 +1,1 @@
+"""ML-Agents' YAML, read into frozen attrs classes."""

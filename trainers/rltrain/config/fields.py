@@ -1,0 +1,45 @@
+"""Building blocks for settings classes."""
+
+from typing import Any, Literal, NewType
+
+import attrs
+
+Schedule = Literal["constant", "linear"]
+FilePath = NewType("FilePath", str)  # either kind of slash separates folders
+
+
+class Lenient:
+    """Marks a section where ML-Agents ignores unknown keys. Files rely on that, so they only warn."""
+
+    __slots__ = ()
+
+
+class SettingError(ValueError):
+    """Raised by a settings class to blame one of its keys, so that the message can give the line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def _limited(default: Any, is_allowed: Any, wording: str) -> Any:
+    def validate(_: object, field: attrs.Attribute, value: float | None) -> None:
+        if value is not None and not is_allowed(value):
+            raise SettingError(field.name, f"must be {wording}, not {value}.")
+
+    return attrs.field(default=default, validator=validate)
+
+
+def positive(default: Any) -> Any:
+    """A numeric setting above zero."""
+    return _limited(default, lambda value: value > 0, "above 0")
+
+
+def at_least(low: float, default: float | None) -> Any:
+    """A numeric setting of `low` or more."""
+    return _limited(default, lambda value: value >= low, f"{low} or more")
+
+
+def between(low: float, high: float, default: float | None) -> Any:
+    """A numeric setting from `low` to `high`, both included."""
+    return _limited(default, lambda value: low <= value <= high, f"from {low} to {high}")

@@ -1,0 +1,103 @@
+"""Rewrites what older ML-Agents releases accepted into today's keys."""
+
+import logging
+from typing import Any
+
+import attrs
+
+from rltrain.config import scalars
+from rltrain.config.reader import Text, Tree, merged
+from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.config.structure import blaming, key_in, section, trainer_of
+
+log = logging.getLogger(__name__)
+
+_MOVED = {
+    "trainer": "trainer_type",
+    "normalize": "network_settings.normalize",
+    "hidden_units": "network_settings.hidden_units",
+    "num_layers": "network_settings.num_layers",
+    "vis_encode_type": "network_settings.vis_encode_type",
+    "memory_size": "network_settings.memory.memory_size",
+    "sequence_length": "network_settings.memory.sequence_length",
+    "gamma": "reward_signals.extrinsic.gamma",
+    "curiosity_strength": "reward_signals.curiosity.strength",
+    "curiosity_enc_size": "reward_signals.curiosity.encoding_size",
+    "encoding_size": "reward_signals.curiosity.encoding_size",
+    "pretraining": "behavioral_cloning",
+    "train_interval": "hyperparameters.steps_per_update",
+}
+_SWITCHES = {"use_recurrent": "network_settings.memory", "use_curiosity": "reward_signals.curiosity"}
+_WITHOUT_EFFECT = {"batches_per_epoch", "num_update", "summary_path", "model_path", "brain_to_imitate"}
+
+
+def is_legacy(tree: Tree) -> bool:
+    """Until 2020, behaviors stood at the top level, with flat keys and a `default:` entry."""
+    if set(tree) & set(attrs.fields_dict(Config)):
+        return False
+    return any(isinstance(entry, dict) and "trainer" in entry for entry in tree.values())
+
+
+def converted(tree: Tree) -> Tree:
+    log.warning(
+        "%s is in ML-Agents' format from before 2020, and was converted as it loaded. "
+        "'rltrain check' prints it in today's format.",
+        next(iter(tree)).source,
+    )
+    default, behaviors = section(tree.get("default")), {}
+    for name, entry in tree.items():
+        with blaming(name):
+            behaviors[name] = _behavior(default | section(entry))  # whole keys replaced, as it was then
+    fallback = behaviors.pop("default", None)
+    return {Text("default_settings"): fallback, Text("behaviors"): behaviors}
+
+
+def _behavior(flat: Tree) -> Tree:
+    if flat.get("trainer") == "offline_bc":
+        flat = flat | {"trainer": flat["trainer"].reworded("bc")}
+    hyperparameters = attrs.fields_dict(trainer_of({Text("trainer_type"): flat.get("trainer")})[1].Settings)
+    switched_on = {key for key in _SWITCHES if flat.get(key) and _truth(flat, key)}
+    unused = tuple(path for key, path in _SWITCHES.items() if key not in switched_on)
+    behavior: Tree = {} if "reward_signals" in flat else {Text("reward_signals"): {Text("extrinsic"): {}}}
+    for key, value in flat.items():
+        if key in switched_on:
+            behavior = merged(_nested(key, _SWITCHES[key], {}), behavior)
+        elif key in _MOVED and not _MOVED[key].startswith(unused):
+            behavior = merged(behavior, _nested(key, _MOVED[key], value))
+        elif key in attrs.fields_dict(BehaviorConfig):
+            behavior = merged(behavior, {key: value})
+        elif key in hyperparameters or not (key in _MOVED or key in _SWITCHES or key in _WITHOUT_EFFECT):
+            behavior = merged(behavior, _nested(key, f"hyperparameters.{key}", value))
+    return behavior
+
+
+def _truth(flat: Tree, name: str) -> bool:
+    with blaming(key_in(flat, name)):
+        return scalars.truth(flat[name])
+
+
+def _nested(key: Text, path: str, value: Any) -> Tree:
+    for name in reversed(path.split(".")):
+        value = {key.reworded(name): value}
+    return value
+
+
+def without_deprecated_keys(behavior: Tree, warn: bool) -> Tree:
+    """Drops `framework`, and reads a signal's `encoding_size` as its `hidden_units`."""
+    behavior = dict(behavior)
+    notices = []
+    if "framework" in behavior:
+        notices.append((key_in(behavior, "framework"), "has no effect. Remove it."))
+        del behavior["framework"]
+    if isinstance(signals := behavior.get("reward_signals"), dict):
+        behavior["reward_signals"] = signals = dict(signals)
+        for name, signal in signals.items():
+            if isinstance(signal, dict) and "encoding_size" in signal:
+                key = key_in(signal, "encoding_size")
+                signals[name] = rest = {other: value for other, value in signal.items() if other != key}
+                if signal[key] is not None:
+                    notices.append((key, "is deprecated. Use network_settings.hidden_units, which wins."))
+                    signals[name] = _nested(key, "network_settings.hidden_units", signal[key]) | rest
+    for key, notice in notices if warn else []:
+        log.warning("%s: '%s' %s", key.where, key, notice)
+    return behavior

@@ -1,0 +1,158 @@
+"""From a file, flags and `--set` to one `Config`, and back to YAML."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import yaml
+
+from rltrain import registry
+from rltrain.config import legacy, reader
+from rltrain.config.reader import Text, Tree, merged
+from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.config.structure import ConfigError, blaming, key_in, section, structure, trainer_of
+from rltrain.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+ConfigSource = str | Path | Mapping[str, Any] | None
+Override = tuple[Text, Any]  # a dotted path, and the tree to put there
+
+
+def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
+    """Read a YAML file, or the same data as a dict. With neither, every behavior gets the defaults."""
+    if source is None:
+        tree: Tree = {Text("default_settings"): {}}
+    elif isinstance(source, Mapping):
+        tree = reader.from_python(source, "config")
+    else:
+        tree = reader.read_file(Path(source))
+    was_legacy = legacy.is_legacy(tree)
+    if was_legacy:
+        tree = legacy.converted(tree)
+    for path, value in overrides:
+        tree = _with_override(tree, path, path.split("."), value)
+    config = structure(_with_complete_behaviors(tree, was_legacy), Config)
+    _check_names(config, tree)
+    return config
+
+
+def override(path: str, value: Any, source: str) -> Override:
+    return Text(path, source), reader.from_python(value, source)
+
+
+def parse_override(assignment: str) -> Override:
+    """`a.b.c=value`, where the value is YAML."""
+    path, equals, value = assignment.partition("=")
+    if not equals or not path.strip():
+        raise UserError(f"--set {assignment}: write it as --set section.key=value.")
+    source = f"--set {assignment}"
+    return Text(path.strip(), source), reader.read_text(value, source)
+
+
+def behavior_from_dict(data: Mapping[str, Any], source: str) -> BehaviorConfig:
+    return structure(reader.from_python(data, source), BehaviorConfig)
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.dump(attrs.asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def made_deterministic(config: Config) -> Config:
+    def changed(behavior: BehaviorConfig) -> BehaviorConfig:
+        return attrs.evolve(
+            behavior, network_settings=attrs.evolve(behavior.network_settings, deterministic=True)
+        )
+
+    behaviors = {name: changed(behavior) for name, behavior in config.behaviors.items()}
+    defaults = config.default_settings and changed(config.default_settings)
+    return attrs.evolve(config, behaviors=behaviors, default_settings=defaults)
+
+
+def missing_files(config: Config) -> list[str]:
+    """The demos and checkpoints that the config names, and that are not there."""
+    paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
+    if not config.checkpoint_settings.initialize_from:  # under that, init_path may be a bare file name
+        paths |= {behavior.init_path for behavior in config.behavior_configs if behavior.init_path}
+    return sorted(
+        path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists())
+    )
+
+
+def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
+    """`*` stands for every key of a section."""
+    if not names:
+        return value
+    if isinstance(tree, list) and names[0].isdigit() and int(names[0]) < len(tree):
+        index = int(names[0])
+        return [*tree[:index], _with_override(tree[index], path, names[1:], value), *tree[index + 1 :]]
+    tree = tree if isinstance(tree, dict) else {}
+    if names[0] == "*":
+        return {key: _with_override(item, path, names[1:], value) for key, item in tree.items()}
+    # A behavior's name may hold dots, so the longest existing key wins.
+    used = next((count for count in range(len(names), 1, -1) if ".".join(names[:count]) in tree), 1)
+    name = ".".join(names[:used])
+    changed = _with_override(tree.get(name), path, names[used:], value)
+    if name in tree and names[used:]:
+        return tree | {name: changed}
+    return {key: item for key, item in tree.items() if key != name} | {path.reworded(name): changed}
+
+
+def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
+    """Each behavior laid over `default_settings`. Converted files have been through that already."""
+    tree, defaults = dict(tree), {}
+    if tree.get("default_settings") is not None:
+        with blaming(key_in(tree, "default_settings")):
+            defaults = legacy.without_deprecated_keys(section(tree["default_settings"]), not was_legacy)
+        if defaults.get("reward_signals") is None:  # so a behavior's signals add to the extrinsic one
+            defaults = merged(defaults, {Text("reward_signals"): {Text("extrinsic"): {}}})
+        tree["default_settings"] = defaults
+    behaviors = {}
+    with blaming(key_in(tree, "behaviors")):
+        for name, entry in section(tree.get("behaviors")).items():
+            with blaming(name):
+                own = legacy.without_deprecated_keys(section(entry), not was_legacy)
+                behaviors[name] = own if was_legacy else _inherit(defaults, own)
+    return tree | {key_in(tree, "behaviors"): behaviors}
+
+
+def _inherit(defaults: Tree, own: Tree) -> Tree:
+    # An empty section inherits. Only for the optional ones does null mean "off".
+    optional = ("self_play", "behavioral_cloning", "init_path")
+    own = {
+        key: value
+        for key, value in own.items()
+        if value is not None or key in optional or key not in defaults
+    }
+    shared = defaults.get("hyperparameters")
+    if isinstance(shared, dict) and "trainer_type" in own:
+        known = attrs.fields_dict(trainer_of(own)[1].Settings)
+        defaults = defaults | {"hyperparameters": {key: shared[key] for key in shared if key in known}}
+    return merged(defaults, own)
+
+
+def _check_names(config: Config, tree: Tree) -> None:
+    with blaming(key_in(tree, "stats_writers")):
+        for writer in config.stats_writers:
+            registry.load("stats_writers", writer)
+    for name, parameter in config.environment_parameters.items():
+        key = key_in(tree["environment_parameters"], name)
+        if parameter.curriculum[-1].completion_criteria:
+            log.warning(
+                "%s: the last lesson of '%s' never ends; its criteria have no effect.", key.where, key
+            )
+        for lesson in parameter.curriculum[:-1]:
+            assert lesson.completion_criteria
+            behavior = lesson.completion_criteria.behavior
+            if behavior not in config.behaviors and not config.default_settings:
+                hint = did_you_mean(behavior, config.behaviors)
+                raise ConfigError(key, f"a lesson names the unknown behavior '{behavior}'. {hint}")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes an object that came from Python, such as an `env_kwargs` value, as its description."""
+
+
+_Dumper.add_representer(None, lambda dumper, value: dumper.represent_str(repr(value)))  # type: ignore[arg-type]

@@ -1,0 +1,119 @@
+"""The `environment_parameters:` section: samplers, and the lessons that order them."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+import numpy as np
+
+from rltrain.config.fields import Lenient, SettingError, at_least
+
+
+@attrs.frozen
+class Constant:
+    value: float = 0.0
+    seed: int = -1
+
+    def draw(self, rng: np.random.Generator) -> float:
+        return self.value
+
+    def __str__(self) -> str:
+        return f"{self.value:g}"
+
+
+@attrs.frozen
+class Uniform:
+    min_value: float = 0.0
+    max_value: float = 1.0
+    seed: int = -1
+
+    def __attrs_post_init__(self) -> None:
+        if self.min_value > self.max_value:
+            raise SettingError("min_value", f"must not be above max_value ({self.max_value:g}).")
+
+    def draw(self, rng: np.random.Generator) -> float:
+        return rng.uniform(self.min_value, self.max_value)
+
+    def __str__(self) -> str:
+        return f"uniform from {self.min_value:g} to {self.max_value:g}"
+
+
+@attrs.frozen
+class Gaussian:
+    mean: float = 1.0
+    st_dev: float = at_least(0, 1.0)
+    seed: int = -1
+
+    def draw(self, rng: np.random.Generator) -> float:
+        return rng.normal(self.mean, self.st_dev)
+
+    def __str__(self) -> str:
+        return f"gaussian with mean {self.mean:g} and deviation {self.st_dev:g}"
+
+
+@attrs.frozen
+class MultiRangeUniform:
+    intervals: list[list[float]] = attrs.Factory(lambda: [[0.0, 1.0]])
+    seed: int = -1
+
+    def __attrs_post_init__(self) -> None:
+        if not self.intervals or any(len(pair) != 2 or pair[0] > pair[1] for pair in self.intervals):
+            raise SettingError("intervals", "must be a list of [low, high] pairs, such as [[1, 2], [5, 7]].")
+
+    def draw(self, rng: np.random.Generator) -> float:
+        """Picks an interval in proportion to its width, as Unity does."""
+        low, high = np.transpose(self.intervals)
+        widths = high - low
+        index = rng.choice(len(low), p=widths / widths.sum() if widths.any() else None)
+        return rng.uniform(low[index], high[index])
+
+    def __str__(self) -> str:
+        return f"uniform over {self.intervals}"
+
+
+Distribution = Constant | Uniform | Gaussian | MultiRangeUniform
+DISTRIBUTIONS = {kind.__name__.lower(): kind for kind in (Constant, Uniform, Gaussian, MultiRangeUniform)}
+
+
+@attrs.frozen
+class Sampler:
+    sampler_type: str
+    sampler_parameters: Distribution
+
+
+@attrs.frozen
+class CompletionCriteria(Lenient):
+    behavior: str
+    measure: Literal["progress", "reward", "group_reward"] = "reward"
+    min_lesson_length: int = at_least(0, 0)
+    signal_smoothing: bool = True
+    threshold: float = 0.0
+    require_reset: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.measure == "progress" and not 0 <= self.threshold <= 1:
+            raise SettingError("threshold", "must be from 0 to 1, as progress is a share of max_steps.")
+
+
+@attrs.frozen
+class Lesson:
+    value: Sampler
+    name: str = ""
+    completion_criteria: CompletionCriteria | None = None
+
+
+@attrs.frozen
+class Parameter:
+    """A list of lessons. A plain value or sampler is a list of one."""
+
+    curriculum: list[Lesson]
+
+    def __attrs_post_init__(self) -> None:
+        if not self.curriculum:
+            raise SettingError("curriculum", "needs at least one lesson.")
+        for number, lesson in enumerate(self.curriculum[:-1]):
+            if lesson.completion_criteria is None:
+                raise SettingError(
+                    "curriculum", f"lesson '{lesson.name or number}' never ends. Add its completion_criteria."
+                )

@@ -1,0 +1,176 @@
+"""Reads YAML into plain dicts, lists and `Text`, which remembers the line that it came from.
+
+Scalars stay text until a setting's type says what they mean, so `1e4` can be an integer and `007`
+a name. No tag is ever executed.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rltrain.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with aliases expanded
+
+Tree = dict[Any, Any]  # keys are Text; values are Tree, list, Text or None
+
+_TAG = "tag:yaml.org,2002:"
+_QUOTED_PATH = re.compile(r'(\b(?:\w+_path|results_dir|initialize_from|run_id) *: +)"([^"\r\n]*)"')
+_DELIBERATE_ESCAPE = re.compile(r"\\(\\|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8})")
+
+
+class Text(str):
+    """A key or scalar as it was written."""
+
+    source: str
+    line: int | None  # None if it is not from a file
+    quoted: bool
+
+    def __new__(cls, text: str, source: str = "", line: int | None = None, quoted: bool = False) -> Text:
+        self = super().__new__(cls, text)
+        self.source, self.line, self.quoted = source, line, quoted
+        return self
+
+    @property
+    def where(self) -> str:
+        return f"{self.source}, line {self.line}" if self.line else self.source
+
+    def reworded(self, text: str) -> Text:
+        """Other words, blamed on the same line."""
+        return Text(text, self.source, self.line)
+
+
+def read_file(path: Path) -> Tree:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Is it one?")
+    tree = read_text(_QUOTED_PATH.sub(_keep_backslashes, _decode(data)), str(path), from_file=True)
+    if not isinstance(tree, dict | None):
+        raise UserError(f"{path}, line 1: a config is made of 'key: value' lines, such as 'behaviors:'.")
+    return tree or {}
+
+
+def read_text(text: str, source: str, from_file: bool = False) -> Any:
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        raise UserError(_syntax_message(error, source)) from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{source}, line {line}: this is not text. Save the file as UTF-8.") from error
+    except RecursionError as error:
+        raise UserError(f"{source}: nested deeper than {MAX_DEPTH} levels, the limit.") from error
+    return node and _TreeBuilder(source, from_file).build(node)
+
+
+def from_python(value: Any, source: str) -> Any:
+    """The tree that Python data would give if it were written as YAML. Other objects pass through."""
+    if isinstance(value, Mapping):
+        return {Text(str(key), source): from_python(item, source) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [from_python(item, source) for item in value]
+    if isinstance(value, str | Path | int | float):
+        return Text(str(value), source, quoted=isinstance(value, str | Path))
+    return value
+
+
+def merged(base: Any, override: Any) -> Any:
+    """`override` laid over `base`, section by section."""
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return override
+    return _replaced(base, {key: merged(base.get(key), value) for key, value in override.items()})
+
+
+def _replaced(base: Tree, override: Tree) -> Tree:
+    """Like `base | override`, but the winning key keeps its own line."""
+    return {key: value for key, value in base.items() if key not in override} | override
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _keep_backslashes(match: re.Match[str]) -> str:
+    """In "demos\\new.demo" a user means a folder, where YAML would see a line break."""
+    key, path = match.groups()
+    if "\\" not in _DELIBERATE_ESCAPE.sub("", path):
+        return match[0]
+    return key + "'" + path.replace("'", "''") + "'"
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
+    # An unfinished key or quote is noticed only further down, so blame the line where it starts.
+    unfinished = error.context and error.context.startswith(("while scanning a", "while parsing a flow"))
+    mark = error.context_mark if unfinished else error.problem_mark
+    where = f"{source}, line {mark.line + 1}" if mark else source
+    if "'\\t'" in str(error.problem):
+        return f"{where}: YAML does not allow a tab here. Use spaces."
+    return f"{where}: this is not valid YAML ({error.problem}). Check the indentation, colons and quotes."
+
+
+class _TreeBuilder:
+    def __init__(self, source: str, from_file: bool) -> None:
+        self._source, self._from_file = source, from_file
+        self._values = 0
+
+    def build(self, node: yaml.Node, depth: int = 0) -> Any:
+        self._values += 1
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"nested deeper than {MAX_DEPTH} levels, the limit")
+        if self._values > MAX_VALUES:
+            raise self._error(node, f"aliases expand to more than {MAX_VALUES:,} values, the limit")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == _TAG + "null" else self._text(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        mapping = self._mapping(node, depth)
+        if node.tag.startswith(_TAG + "python/"):  # how old ML-Agents releases wrote their defaultdict
+            return mapping.get("dictitems", {}) if {"dictitems", "args"} & set(mapping) else mapping
+        return mapping
+
+    def _mapping(self, node: yaml.Node, depth: int) -> Tree:
+        own: Tree = {}
+        inherited: Tree = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, "a key must be a plain name")
+            key, value = self._text(key_node), self.build(value_node, depth + 1)
+            if key_node.tag == _TAG + "merge":
+                for parent in value if isinstance(value, list) else [value]:
+                    if not isinstance(parent, dict):
+                        raise self._error(key_node, "'<<' needs the alias of a section")
+                    inherited = _replaced(parent, inherited)
+            elif key in own:
+                first = next(other for other in own if other == key)
+                raise self._error(key_node, f"'{key}' is already set at {first.where}. Keep only one")
+            else:
+                own[key] = value
+        return _replaced(inherited, own)
+
+    def _text(self, node: yaml.Node) -> Text:
+        line = node.start_mark.line + 1 if self._from_file else None
+        return Text(node.value, self._source, line, quoted=bool(getattr(node, "style", None)))
+
+    def _error(self, node: yaml.Node, problem: str) -> UserError:
+        line = f", line {node.start_mark.line + 1}" if self._from_file else ""
+        return UserError(f"{self._source}{line}: {problem}.")

@@ -1,0 +1,93 @@
+"""What a piece of text means as a number, a truth value, a choice or a path."""
+
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+import yaml
+
+from rltrain.config.reader import Text
+from rltrain.errors import did_you_mean
+
+_NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][+-]?\d{1,3})?")
+_TRUTH = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        found = {dict: "a section", list: "a list", type(None): "nothing"}.get(type(value), repr(value))
+        raise ValueError(f"needs a single value, but has {found}.")
+    return str(value)
+
+
+def _number(value: Any) -> Decimal:
+    written = text(value).strip().replace("\N{MINUS SIGN}", "-")
+    if not _NUMBER.fullmatch(written):
+        cure = "Write numbers without commas, as in 0.99 or 500000." if "," in written else ""
+        raise ValueError(f"'{written}' is not a number. {cure}".strip())
+    return Decimal(written.replace("_", ""))
+
+
+def integer(value: Any) -> int:
+    number = _number(value)
+    if abs(number) >= 2**63:
+        raise ValueError(f"'{value}' is too large. The limit is 9e18.")
+    if number != int(number):
+        raise ValueError(f"must be a whole number, not {value}.")
+    return int(number)
+
+
+def real(value: Any) -> float:
+    number = float(_number(value))
+    if math.isinf(number):
+        raise ValueError(f"'{value}' is too large.")
+    return number
+
+
+def truth(value: Any) -> bool:
+    try:
+        return _TRUTH[text(value).strip().lower()]
+    except KeyError:
+        raise ValueError(f"must be true or false, not '{value}'.") from None
+
+
+def choice(value: Any, choices: tuple[str, ...]) -> str:
+    word = text(value).strip().lower()
+    if word not in choices:
+        raise ValueError(f"'{value}' is not known. {did_you_mean(word, choices)}")
+    return word
+
+
+def path(value: Any) -> str:
+    return text(value).replace("\\", "/")
+
+
+def untyped(value: Any) -> Any:
+    """Plain Python data, for what is passed on to other people's code."""
+    if isinstance(value, dict):
+        return {str(key): untyped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [untyped(item) for item in value]
+    if not isinstance(value, Text):
+        return value
+    if value.quoted:
+        return str(value)
+    if _NUMBER.fullmatch(value):
+        return int(_number(value)) if value.lstrip("+-").replace("_", "").isdigit() else real(value)
+    if value.lower() in ("inf", "-inf"):
+        return float(value)
+    try:
+        parsed = yaml.safe_load(str(value))
+    except (yaml.YAMLError, ValueError):
+        parsed = None
+    return parsed if isinstance(parsed, bool | int | float) else str(value)

@@ -1,0 +1,253 @@
+"""The config's sections, with ML-Agents' keys and defaults. An algorithm's own stand in its file."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from rltrain.config.fields import FilePath, Lenient, Schedule, SettingError, at_least, between, positive
+from rltrain.config.parameters import Parameter
+
+# What Windows forbids in a file name. Refusing it everywhere keeps run folders portable.
+FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
+
+
+@attrs.frozen
+class MemorySettings(Lenient):
+    sequence_length: int = positive(64)
+    memory_size: int = positive(128)
+    cell: Literal["lstm", "gru"] = "lstm"
+
+    def __attrs_post_init__(self) -> None:
+        if self.cell == "lstm" and self.memory_size % 2:
+            raise SettingError("memory_size", "must be even, as it holds both halves of the LSTM's state.")
+
+
+@attrs.frozen
+class NetworkSettings(Lenient):
+    normalize: bool = False
+    hidden_units: int = positive(128)
+    num_layers: int = at_least(0, 2)  # 0 builds one layer, as in ML-Agents
+    vis_encode_type: str = attrs.field(default="simple", converter=str.lower)
+    memory: MemorySettings | None = None
+    goal_conditioning_type: Literal["hyper", "none"] = "hyper"
+    deterministic: bool = False
+
+    @property
+    def sequence_length(self) -> int:
+        return self.memory.sequence_length if self.memory else 1
+
+
+@attrs.frozen
+class Hyperparameters:
+    """What every trainer's `hyperparameters:` section has."""
+
+    batch_size: int = positive(1024)
+    buffer_size: int = positive(10240)
+    learning_rate: float = at_least(0, 3e-4)
+    learning_rate_schedule: Schedule = "constant"
+    max_grad_norm: float | None = positive(None)
+
+    def __attrs_post_init__(self) -> None:
+        if self.batch_size > self.buffer_size:
+            raise SettingError(
+                "batch_size",
+                f"{self.batch_size} is above buffer_size ({self.buffer_size}). Lower it, or raise that.",
+            )
+
+
+@attrs.frozen
+class RewardSignalSettings:
+    """What every entry of `reward_signals:` has."""
+
+    gamma: float = between(0, 1, 0.99)
+    strength: float = 1.0
+    use_terminal_states: bool = True  # if false, values bootstrap through an episode's true end
+    normalize: bool = False
+    network_settings: NetworkSettings = NetworkSettings()
+
+
+@attrs.frozen
+class BehavioralCloningSettings(Lenient):
+    demo_path: FilePath
+    steps: int = at_least(0, 0)
+    strength: float = at_least(0, 1.0)
+    samples_per_update: int = at_least(0, 0)
+    num_epoch: int | None = positive(None)
+    batch_size: int | None = positive(None)
+
+
+@attrs.frozen
+class SelfPlaySettings(Lenient):
+    save_steps: int = positive(20_000)
+    team_change: int = positive(attrs.Factory(lambda self: 5 * self.save_steps, takes_self=True))
+    swap_steps: int = positive(2000)
+    window: int = positive(10)
+    play_against_latest_model_ratio: float = between(0, 1, 0.5)
+    initial_elo: float = 1200.0
+
+
+@attrs.frozen
+class StopSettings:
+    """Reasons for a behavior to finish before `max_steps`."""
+
+    reward: float | None = None
+    minutes: float | None = positive(None)
+    steps_without_improvement: int | None = positive(None)
+
+
+@attrs.frozen
+class EvaluationSettings:
+    """Periodic evaluation on environments of its own."""
+
+    every_steps: int | None = positive(None)
+    episodes: int = positive(20)
+    deterministic: bool = True
+    gif_every_steps: int | None = positive(None)
+
+
+@attrs.frozen
+class BehaviorConfig:
+    """One entry of `behaviors:`."""
+
+    trainer_type: str
+    hyperparameters: Any  # the trainer's `Settings`
+    reward_signals: dict[str, Any]  # each signal's `Settings`
+    network_settings: NetworkSettings = NetworkSettings()
+    init_path: FilePath | None = None
+    keep_checkpoints: int = 5  # 0 or less keeps all
+    checkpoint_interval: int = positive(500_000)
+    even_checkpoints: bool = False
+    max_steps: int = at_least(0, 500_000)
+    time_horizon: int = positive(64)
+    summary_freq: int = positive(50_000)
+    threaded: bool = False
+    self_play: SelfPlaySettings | None = None
+    behavioral_cloning: BehavioralCloningSettings | None = None
+    score_episodes: int = positive(100)  # how many recent episodes the score is the mean of
+    stop: StopSettings = StopSettings()
+
+    def __attrs_post_init__(self) -> None:
+        if not self.reward_signals:
+            raise SettingError("reward_signals", "there is nothing to learn from. Add 'extrinsic:'.")
+        length, batch_size = self.network_settings.sequence_length, self.hyperparameters.batch_size
+        if length > batch_size:
+            raise SettingError(
+                "network_settings",
+                f"memory.sequence_length ({length}) is above batch_size ({batch_size}). Lower it.",
+            )
+
+    @property
+    def steps_between_checkpoints(self) -> int:
+        if self.even_checkpoints and self.keep_checkpoints > 0:
+            return max(1, self.max_steps // self.keep_checkpoints)
+        return self.checkpoint_interval
+
+    @property
+    def demo_paths(self) -> list[str]:
+        """Every `demo_path`, whichever section it stands in."""
+        sections = [self.hyperparameters, self.behavioral_cloning, *self.reward_signals.values()]
+        return sorted({path for section in sections if (path := getattr(section, "demo_path", None))})
+
+
+@attrs.frozen
+class AgentRole:
+    """Who the PettingZoo agents whose names match a pattern are."""
+
+    behavior: str | None = None
+    team: int = at_least(0, 0)
+    group: int = at_least(0, 0)
+
+
+@attrs.frozen
+class EnvSettings:
+    env_path: FilePath | None = None
+    env_args: list[str] | None = None
+    base_port: int | None = between(1, 65535, None)
+    num_envs: int = positive(1)
+    num_areas: int = positive(1)
+    timeout_wait: float = positive(60)
+    seed: int = between(-1, 2**31 - 1, -1)
+    max_lifetime_restarts: int = at_least(-1, 10)
+    restarts_rate_limit_n: int = at_least(-1, 1)
+    restarts_rate_limit_period_s: float = at_least(0, 60)
+    editor_port: int = between(1, 65535, 5004)
+    bind_address: str | None = None
+    float_image_order: Literal["auto", "hwc", "chw"] = "auto"
+    side_channels: list[str] = attrs.Factory(list)
+    attach: bool = False
+    env_kwargs: dict[str, Any] = attrs.Factory(dict)
+    subprocesses: bool = False
+    agents: dict[str, AgentRole] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class EngineSettings:
+    width: int = positive(84)
+    height: int = positive(84)
+    quality_level: int = between(0, 2**31 - 1, 5)
+    time_scale: float = positive(20.0)
+    target_frame_rate: int = between(-1, 2**31 - 1, -1)
+    capture_frame_rate: int = between(-1, 2**31 - 1, 60)
+    no_graphics: bool = False
+    no_graphics_monitor: bool = False
+
+
+@attrs.frozen
+class CheckpointSettings:
+    # A shell's tab completion leaves a slash at the end.
+    run_id: FilePath = attrs.field(default="ppo", converter=lambda name: name.rstrip("/") or name)
+    checkpoint: str = "latest"  # which one to resume: latest, best or a step
+    initialize_from: FilePath | None = None
+    load_model: bool = False  # the old name of `resume`
+    resume: bool = False
+    force: bool = False
+    train_model: bool = False  # has no effect, as in ML-Agents
+    inference: bool = False
+    results_dir: FilePath = FilePath("results")
+
+    def __attrs_post_init__(self) -> None:
+        if any(not part or FORBIDDEN_IN_NAMES.search(part) for part in self.run_id.split("/")):
+            raise SettingError(
+                "run_id",
+                f"{self.run_id!r} cannot name a folder inside {self.results_dir}. "
+                "Use letters, digits, '-' and '_'; --results-dir chooses another place.",
+            )
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.results_dir) / self.run_id
+
+
+@attrs.frozen
+class TorchSettings(Lenient):
+    device: str | None = None
+    threads: int | None = positive(None)
+    compile: Literal["auto", "true", "false"] = "auto"
+
+    def __attrs_post_init__(self) -> None:
+        if self.device and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device, re.I):
+            raise SettingError("device", f"must be cpu, cuda or cuda:N, not {self.device!r}.")
+
+
+@attrs.frozen
+class Config:
+    """A whole run."""
+
+    default_settings: BehaviorConfig | None = None
+    behaviors: dict[str, BehaviorConfig] = attrs.Factory(dict)
+    env_settings: EnvSettings = attrs.Factory(EnvSettings)
+    engine_settings: EngineSettings = EngineSettings()
+    environment_parameters: dict[str, Parameter] = attrs.Factory(dict)
+    checkpoint_settings: CheckpointSettings = CheckpointSettings()
+    torch_settings: TorchSettings = TorchSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    stats_writers: list[str] = attrs.Factory(lambda: ["tensorboard"])
+    debug: bool = False
+
+    @property
+    def behavior_configs(self) -> list[BehaviorConfig]:
+        return [*self.behaviors.values(), *filter(None, [self.default_settings])]

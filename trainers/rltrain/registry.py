@@ -1,0 +1,75 @@
+"""Finds trainers, reward signals, encoders, env adapters and stats writers by entry point.
+
+Built-ins take the same route as plugins. Only what is asked for is imported, so a broken plugin
+harms no run that does not name it.
+"""
+
+import functools
+from importlib import metadata
+from typing import Any, Literal, get_args
+
+import attrs
+
+from rltrain.errors import UserError, did_you_mean
+
+Kind = Literal["trainers", "reward_signals", "encoders", "envs", "stats_writers"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+@attrs.frozen
+class Plugin:
+    kind: Kind
+    name: str
+    package: str
+    problem: str | None
+
+
+@functools.cache
+def _entry_points(kind: Kind) -> dict[str, list[metadata.EntryPoint]]:
+    claims: dict[str, list[metadata.EntryPoint]] = {}
+    for entry in metadata.entry_points(group=f"rltrain.{kind}"):
+        claims.setdefault(entry.name.lower(), []).append(entry)
+    return claims
+
+
+def _package(entry: metadata.EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+
+
+def names(kind: Kind) -> list[str]:
+    return sorted(_entry_points(kind))
+
+
+def load(kind: Kind, name: str) -> Any:
+    """The object that is registered under `name`, in any letter case."""
+    noun = kind.removesuffix("s").replace("_", " ")
+    claims = _entry_points(kind).get(name.lower(), [])
+    if not claims:
+        raise UserError(
+            f"No {noun} is named '{name}'. {did_you_mean(name, names(kind))} "
+            "If it comes from a plugin, install that package."
+        )
+    packages = " and ".join(sorted(map(_package, claims)))
+    if len(claims) > 1:
+        raise UserError(f"The {noun} name '{name}' is claimed by {packages}. Uninstall all but one.")
+    try:
+        return claims[0].load()
+    except Exception as error:
+        raise UserError(
+            f"The {noun} '{name}' from {packages} failed to load: {type(error).__name__}: {error}. "
+            "Repair or reinstall that package."
+        ) from error
+
+
+def survey() -> list[Plugin]:
+    """Everything that is registered, each tried by importing it."""
+    found = []
+    for kind in KINDS:
+        for name, claims in sorted(_entry_points(kind).items()):
+            problem = None
+            try:
+                load(kind, name)
+            except UserError as error:
+                problem = str(error)
+            found += [Plugin(kind, name, _package(entry), problem) for entry in claims]
+    return found
