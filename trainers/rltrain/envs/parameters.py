@@ -1,0 +1,28 @@
+"""Environment parameters for Python envs. Unity draws its own, inside the player."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rltrain.config.parameters import Distribution
+
+STEP_LIMIT = "max_episode_steps"  # the one parameter that the adapter applies itself
+
+
+class ParameterDraws:
+    def __init__(self) -> None:
+        self.distributions: Mapping[str, Distribution] = {}
+        self._seed = 0
+        self._streams: dict[tuple[str, int], np.random.Generator] = {}
+
+    def draw(self, env_seed: int | None = None) -> dict[str, float]:
+        """One value of each parameter. A sampler's own `seed` outranks the env's."""
+        if env_seed is not None:
+            self._seed, self._streams = env_seed, {}
+        values = {}
+        for name, distribution in self.distributions.items():
+            key = (name, distribution.seed if distribution.seed >= 0 else self._seed)
+            if key not in self._streams:
+                self._streams[key] = np.random.default_rng([key[1], *name.encode()])
+            values[name] = float(distribution.draw(self._streams[key]))
+        return values

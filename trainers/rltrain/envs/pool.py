@@ -1,0 +1,229 @@
+"""Many instances of an environment as one: joined ticks, dense slots, and restarts."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rltrain.config.parameters import Distribution
+from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Stopped, Tick, take_actions
+from rltrain.envs.screening import Screen
+from rltrain.envs.slots import Slots
+from rltrain.errors import EnvError, UserError
+from rltrain.specs import BehaviorSpec, Steps
+
+log = logging.getLogger(__name__)
+
+GROUPS_PER_INSTANCE = 1 << 32
+SEEDS_PER_RESTART = 100_003
+
+
+@attrs.define(eq=False)
+class _Request:
+    """One behavior's deciding rows in one instance, which wait for actions."""
+
+    own_name: str
+    mask: np.ndarray  # [n, sum(branches)]
+    usable: np.ndarray | None  # [n] bool; the other rows get an idle action
+
+
+@attrs.define(eq=False)
+class _Instance:
+    context: EnvContext
+    env: Env
+    requests: dict[str, _Request] | None = None  # None while it is stepping
+    failure: EnvError | None = None
+    restart_times: list[float] = attrs.Factory(list)
+    screens: dict[str, Screen] = attrs.Factory(dict)
+
+
+class EnvPool:
+    """Steps its instances together, or with `lockstep` off, serves whichever are ready."""
+
+    def __init__(
+        self,
+        make: Callable[[EnvContext], Env],
+        contexts: Sequence[EnvContext],
+        rename: Callable[[Env, str], str] = lambda env, name: name,
+    ) -> None:
+        self.specs: dict[str, BehaviorSpec] = {}
+        self.lockstep = True
+        self._make, self._rename = make, rename
+        self._context = contexts[0]
+        self._parameters: Mapping[str, Distribution] = {}
+        self._slots: dict[str, Slots] = defaultdict(Slots)
+        self._instances: list[_Instance] = []
+        self._has_started = False
+        try:
+            for context in contexts:
+                self._instances.append(_Instance(context, make(context), requests={}))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> EnvPool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
+        if parameters:
+            self._parameters = parameters
+            for instance in self._instances:
+                self._try(instance, instance.env.set_parameters, parameters)
+
+    def reset(self) -> Tick:
+        builder = _TickBuilder()
+        for instance in self._instances:
+            if instance.requests is None:
+                self._try(instance, instance.env.receive)
+            self._drop_agents(instance, builder)
+            self._collect(instance, instance.env.reset, builder)
+        self._has_started = True
+        return self._finish(builder)
+
+    def step(self, actions: ActionsByBehavior) -> Tick:
+        self.send(actions)
+        return self.receive()
+
+    def send(self, actions: ActionsByBehavior) -> None:
+        """`actions` follow the deciding rows of the last tick."""
+        taken: dict[str, int] = defaultdict(int)
+        for instance in self._instances:
+            if instance.requests is None:
+                continue
+            own = {}
+            for name, request in instance.requests.items():
+                own[request.own_name], taken[name] = take_actions(
+                    actions.get(name), taken[name], self.specs[name].actions, request.mask, request.usable
+                )
+            instance.requests = None
+            self._try(instance, instance.env.send, own)
+
+    def receive(self) -> Tick:
+        builder = _TickBuilder()
+        for instance in self._instances if self.lockstep else self._ready_instances():
+            self._collect(instance, instance.env.receive, builder)
+        return self._finish(builder)
+
+    def render(self) -> np.ndarray | None:
+        return self._instances[0].env.render()
+
+    def close(self) -> None:
+        instances, self._instances = self._instances, []
+        # A player takes seconds to quit, so several do it side by side.
+        remote = [threading.Thread(target=each.env.close) for each in instances if each.env.closes_slowly]
+        for thread in remote:
+            thread.start()
+        for instance in instances:
+            if not instance.env.closes_slowly:
+                instance.env.close()
+        for thread in remote:
+            thread.join()
+
+    def _ready_instances(self) -> list[_Instance]:
+        while True:
+            self._context.wake.clear()
+            if ready := [each for each in self._instances if each.failure or each.env.is_ready()]:
+                return ready
+            if self._context.stop.is_set():
+                raise Stopped
+            self._context.wake.wait(0.1)
+
+    def _try(self, instance: _Instance, call: Callable[..., Any], *arguments: Any) -> Any:
+        """A failure is kept until the instance's turn to report, where it is restarted."""
+        try:
+            return None if instance.failure else call(*arguments)
+        except EnvError as error:
+            instance.failure = error
+
+    def _collect(self, instance: _Instance, fetch: Callable[[], Tick], builder: _TickBuilder) -> None:
+        tick = self._try(instance, fetch)
+        while instance.failure:
+            self._drop_agents(instance, builder)
+            self._restart(instance, instance.failure)
+            tick = self._try(instance, instance.env.reset)
+        builder.stats += tick.stats
+        instance.requests = {}
+        for own_name, steps in tick.steps.items():
+            self._admit(instance, own_name, steps, builder)
+
+    def _admit(self, instance: _Instance, own_name: str, steps: Steps, builder: _TickBuilder) -> None:
+        """Screen one behavior's rows, and give them slots and group ids that are unique in the pool."""
+        name, index, endings = self._rename(instance.env, own_name), instance.context.index, steps.endings
+        if name not in instance.screens:
+            self._learn_spec(name, instance.env.specs[own_name])
+            instance.screens[name] = Screen(name, self.specs[name], index)
+        usable = instance.screens[name].usable_rows(steps)
+        if endings < len(steps):
+            assert instance.requests is not None
+            deciding = None if usable is None else usable[endings:]
+            instance.requests[name] = _Request(own_name, steps.mask[endings:], deciding)
+
+        slots = self._slots[name].assign(index, steps.agent, endings)
+        steps.agent = slots
+        if index and steps.group.any():
+            steps.group = np.where(steps.group > 0, steps.group + index * GROUPS_PER_INSTANCE, 0)
+        if usable is not None:
+            builder.dropped[name] += [slot for slot in slots[:endings][~usable[:endings]] if slot >= 0]
+            builder.skipped[name] += list(slots[endings:][~usable[endings:]])
+            steps = steps[usable & (slots >= 0)]
+        elif endings and slots.min() < 0:
+            steps = steps[slots >= 0]
+        if len(steps):
+            builder.parts[name].append(steps)
+
+    def _learn_spec(self, name: str, spec: BehaviorSpec) -> None:
+        known = self.specs.setdefault(name, spec)
+        if not known.fits(spec):
+            table = known.beside(spec, ("first seen", "now"))
+            raise UserError(f"Agents of '{name}' differ. Give each kind its own behavior name.\n{table}")
+
+    def _drop_agents(self, instance: _Instance, builder: _TickBuilder) -> None:
+        for name, slots in self._slots.items():
+            builder.dropped[name] += slots.drop(instance.context.index)
+
+    def _restart(self, instance: _Instance, error: EnvError) -> None:
+        if not (self._has_started and instance.env.restartable):
+            raise error
+        settings, now, times = instance.context.settings, time.monotonic(), instance.restart_times
+        recent = sum(now - then < settings.restarts_rate_limit_period_s for then in times)
+        for count, limit, flag in (
+            (len(times), settings.max_lifetime_restarts, "--max-lifetime-restarts"),
+            (recent, settings.restarts_rate_limit_n, "--restarts-rate-limit-n"),
+        ):
+            if 0 <= limit <= count:
+                raise EnvError(f"{error}\nIt is not restarted again, as {flag} is {limit}.") from error
+        log.warning("%s\nRestarting it. Its unfinished steps are dropped.", error)
+        times.append(now)
+        instance.env.close()
+        seed = (instance.context.seed + SEEDS_PER_RESTART * len(times)) % 2**31
+        instance.env, instance.failure = self._make(attrs.evolve(instance.context, seed=seed)), None
+        if self._parameters:
+            self._try(instance, instance.env.set_parameters, self._parameters)
+
+    def _finish(self, builder: _TickBuilder) -> Tick:
+        for slots in self._slots.values():
+            slots.end_tick()
+        return Tick(
+            {name: Steps.join(parts) for name, parts in builder.parts.items()},
+            builder.stats,
+            {name: np.array(slots) for name, slots in builder.dropped.items() if slots},
+            {name: np.array(slots) for name, slots in builder.skipped.items() if slots},
+        )
+
+
+class _TickBuilder:
+    def __init__(self) -> None:
+        self.parts: dict[str, list[Steps]] = defaultdict(list)
+        self.dropped: dict[str, list[int]] = defaultdict(list)
+        self.skipped: dict[str, list[int]] = defaultdict(list)
+        self.stats: list[Any] = []

@@ -1,0 +1,69 @@
+"""Looks over what an environment sends, before anything learns from it."""
+
+import logging
+
+import numpy as np
+
+from rltrain.errors import RltrainError
+from rltrain.specs import BehaviorSpec, Steps
+
+log = logging.getLogger(__name__)
+
+MAX_BAD_TICKS = 100  # in a row
+MAX_WARNINGS = 5
+STILL_TICKS = 200
+
+
+class Screen:
+    """Watches one behavior of one instance."""
+
+    def __init__(self, behavior: str, spec: BehaviorSpec, instance: int) -> None:
+        self._name, self._spec, self._instance = behavior, spec, instance
+        self._bad_ticks = self._warnings = self._ticks = 0
+        self._still_images: dict[int, np.ndarray | None] = {
+            index: None for index, sensor in enumerate(spec.observations) if sensor.kind == "image"
+        }
+
+    def usable_rows(self, steps: Steps) -> np.ndarray | None:
+        """[n] bool, false for rows with NaN or inf. None if all are fine."""
+        if self._still_images:
+            self._watch_images(steps)
+        columns = [*steps.observations, steps.reward, steps.group_reward]
+        if all(column.dtype == np.uint8 or np.isfinite(column).all() for column in columns):
+            self._bad_ticks = 0
+            return None
+
+        finite = np.stack([np.isfinite(column).reshape(len(steps), -1).all(axis=1) for column in columns])
+        labels = [f"sensor {index} ({sensor})" for index, sensor in enumerate(self._spec.observations)]
+        column, row = np.argwhere(~finite)[0]
+        problem = (
+            f"Behavior '{self._name}', agent {steps.agent[row]} of env {self._instance}: "
+            f"NaN or inf in {[*labels, 'the reward', 'the group reward'][column]}."
+        )
+        self._bad_ticks += 1
+        if self._bad_ticks >= MAX_BAD_TICKS:
+            raise RltrainError(
+                f"{problem} It has lasted {MAX_BAD_TICKS} steps in a row. Look for a division by zero "
+                "or runaway physics in the environment, then continue with --resume."
+            )
+        if self._warnings < MAX_WARNINGS:
+            self._warnings += 1
+            last = " Further ones are skipped without a message." * (self._warnings == MAX_WARNINGS)
+            log.warning("%s That step is skipped.%s", problem, last)
+        return finite.all(axis=0)
+
+    def _watch_images(self, steps: Steps) -> None:
+        self._ticks += 1
+        for index, first in list(self._still_images.items()):
+            images = steps.observations[index]
+            if first is None:
+                self._still_images[index] = images[0].copy()
+            elif (images != first).any():
+                del self._still_images[index]
+            elif self._ticks >= STILL_TICKS:
+                del self._still_images[index]
+                log.warning(
+                    "Behavior '%s', sensor %d (%s): the image has not changed in %d steps. "
+                    "Cameras cannot render under --no-graphics; run without it, or under Xvfb.",
+                    *(self._name, index, self._spec.observations[index], STILL_TICKS),
+                )

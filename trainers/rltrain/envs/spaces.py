@@ -1,0 +1,206 @@
+"""Translates Gymnasium spaces to sensors and actions, and their values to arrays and back."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rltrain.errors import UserError
+from rltrain.specs import Actions, ActionSpec, ObservationSpec
+
+log = logging.getLogger(__name__)
+
+MASK_KEY = "action_mask"
+SMALLEST_FLOAT_IMAGE = 20  # smaller grids are boards, and are flattened
+
+Path = tuple[str | int, ...]
+Convert = Callable[[np.ndarray], np.ndarray]
+
+
+def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, child in children:
+            yield from _leaves(child, (*path, key))
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        yield path, space
+    else:
+        raise UserError(
+            f"The space {space} is not supported. Wrap the env so that it uses only Box, Discrete, "
+            "MultiDiscrete, MultiBinary, Dict and Tuple."
+        )
+
+
+def _lookup(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def _choices(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """The size and the first value of each choice in a discrete space."""
+    if isinstance(space, spaces.MultiBinary):
+        count = math.prod(space.shape)
+        return np.full(count, 2), np.zeros(count, int)
+    assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)
+
+
+class ObservationCodec:
+    """Each leaf of the space is a sensor, but for an `action_mask` entry."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        leaves = [(path, leaf) for path, leaf in _leaves(space) if path[:1] != (MASK_KEY,)]
+        sensors = [_sensor(leaf, ".".join(map(str, path))) for path, leaf in leaves]
+        self._paths = [path for path, _ in leaves]
+        self._converters = [convert for _, convert in sensors]
+        self.specs = tuple(spec for spec, _ in sensors)
+        self.holds_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+    def from_batch(self, batch: Any) -> list[np.ndarray]:
+        """From a vector env's observation, whose leaves have a leading axis."""
+        pairs = zip(self._paths, self._converters, strict=True)
+        return [convert(np.asarray(_lookup(batch, path))) for path, convert in pairs]
+
+    def from_each(self, observations: Sequence[Any]) -> list[np.ndarray]:
+        pairs = zip(self._paths, self._converters, strict=True)
+        return [convert(np.array([_lookup(each, path) for each in observations])) for path, convert in pairs]
+
+
+def _sensor(space: Any, name: str) -> tuple[ObservationSpec, Convert]:
+    is_goal = name.startswith("goal")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes, starts = _choices(space)
+        offsets = np.cumsum(sizes) - sizes - starts
+
+        def one_hot(values: np.ndarray) -> np.ndarray:
+            encoded = np.zeros((len(values), sizes.sum()), np.float32)
+            np.put_along_axis(encoded, values.reshape(len(values), -1) + offsets, 1, axis=1)
+            return encoded
+
+        return ObservationSpec((int(sizes.sum()),), name, is_goal=is_goal), one_hot
+
+    shape = tuple(map(int, space.shape))
+    is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+    is_large = len(shape) == 3 and sorted(shape)[1] >= SMALLEST_FLOAT_IMAGE
+    if (is_bytes and len(shape) in (2, 3, 4)) or is_large:
+        return _image(shape, name, is_bytes, is_goal)
+    if not (len(shape) == 2 and name.startswith("entities")):
+        shape = (math.prod(shape),)
+    return ObservationSpec(shape, name, is_goal=is_goal), lambda values: values.astype(np.float32).reshape(
+        len(values), *shape
+    )
+
+
+def _image(
+    shape: tuple[int, ...], name: str, is_bytes: bool, is_goal: bool
+) -> tuple[ObservationSpec, Convert]:
+    """[H, W], [H, W, C], [C, H, W] or a stack of those, to [C, H, W]. The shorter end holds the channels."""
+    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    target = (math.prod(shape) // (height * width), height, width)
+    spec = ObservationSpec(target, name, "uint8" if is_bytes else "float32", is_goal)
+
+    def convert(values: np.ndarray) -> np.ndarray:
+        values = np.moveaxis(values, -1, -3) if channels_last else values
+        return values.astype(spec.dtype, order="C").reshape(len(values), *target)
+
+    return spec, convert
+
+
+class ActionCodec:
+    """Boxes become continuous actions, scaled from [-1, 1] to their bounds; the rest become branches."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._space = space
+        self._decoders: dict[Path, Callable[[Actions[np.ndarray]], np.ndarray]] = {}
+        continuous, branches = 0, ()
+        for path, leaf in _leaves(space):
+            if isinstance(leaf, spaces.Box):
+                self._decoders[path] = _box_decoder(leaf, continuous)
+                continuous += leaf.low.size
+            else:
+                self._decoders[path] = _choice_decoder(leaf, len(branches))
+                branches += tuple(_choices(leaf)[0].tolist())
+        self.spec = ActionSpec(continuous, branches)
+
+    def to_batch(self, actions: Actions[np.ndarray]) -> Any:
+        return self._assemble(
+            self._space, (), {path: decode(actions) for path, decode in self._decoders.items()}
+        )
+
+    def to_each(self, actions: Actions[np.ndarray]) -> list[Any]:
+        leaves = {path: decode(actions) for path, decode in self._decoders.items()}
+        return [
+            self._assemble(self._space, (), {path: values[row] for path, values in leaves.items()})
+            for row in range(len(actions.discrete))
+        ]
+
+    def from_batch(self, batch: Any) -> Actions[np.ndarray]:
+        """The inverse of `to_batch`."""
+        continuous, discrete = [], []
+        for path, leaf in _leaves(self._space):
+            values = np.asarray(_lookup(batch, path))
+            if isinstance(leaf, spaces.Box):
+                low, high = _bounds(leaf)
+                values = (2 * values - high - low) / np.where(high > low, high - low, 1)
+                continuous.append(values.reshape(len(values), -1))
+            else:
+                discrete.append(values.reshape(len(values), -1) - _choices(leaf)[1])
+        nothing = np.zeros((len(values), 0))
+        return Actions(
+            np.hstack([nothing, *continuous]).astype(np.float32),
+            np.hstack([nothing, *discrete]).astype(np.int64),
+        )
+
+    def mask(self, given: Any) -> np.ndarray:
+        """[sum(branches)] from one agent's mask: None, a flat array, or a sequence with one array a branch."""
+        size = sum(self.spec.branches)
+        if given is None or not size:
+            return np.ones(size, bool)
+        flat = given if isinstance(given, np.ndarray) else np.concatenate([np.ravel(part) for part in given])
+        if flat.size != size or flat.dtype.kind not in "biuf":
+            raise UserError(
+                f"The env's {MASK_KEY} is {given!r}, but the branches {list(self.spec.branches)} need "
+                f"{size} numbers, with 1 for each allowed action."
+            )
+        return flat.ravel() != 0
+
+    def _assemble(self, space: spaces.Space, path: Path, leaves: dict[Path, Any]) -> Any:
+        if path in leaves:
+            return leaves[path]
+        if isinstance(space, spaces.Dict):
+            return {key: self._assemble(child, (*path, key), leaves) for key, child in space.spaces.items()}
+        assert isinstance(space, spaces.Tuple)
+        return tuple(self._assemble(child, (*path, index), leaves) for index, child in enumerate(space))
+
+
+def _bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+    low = np.where(box.bounded_below, low, np.where(box.bounded_above, high - 2, -1))
+    return low, np.where(box.bounded_above, high, low + 2)
+
+
+def _box_decoder(box: spaces.Box, start: int) -> Callable[[Actions[np.ndarray]], np.ndarray]:
+    if not box.is_bounded():
+        log.warning("The action space %s is unbounded, so its open sides get a range 2 wide.", box)
+    low, high = _bounds(box)
+    middle, half_range = (high + low) / 2, (high - low) / 2
+    whole_numbers = not np.issubdtype(box.dtype, np.floating)
+
+    def decode(actions: Actions[np.ndarray]) -> np.ndarray:
+        values = middle + half_range * actions.continuous[:, start : start + low.size].reshape(-1, *box.shape)
+        return (values.round() if whole_numbers else values).clip(low, high).astype(box.dtype)
+
+    return decode
+
+
+def _choice_decoder(space: Any, start: int) -> Callable[[Actions[np.ndarray]], np.ndarray]:
+    firsts = _choices(space)[1]
+    columns = slice(start, start + len(firsts))
+    return lambda actions: (
+        (actions.discrete[:, columns] + firsts).reshape(-1, *space.shape).astype(space.dtype)
+    )

@@ -1,0 +1,145 @@
+"""From Unity's agent records to specs and arrays. Live steps and demos both come through here."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rltrain.envs.unity import png
+from rltrain.errors import EnvError
+from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec, Status, Steps
+
+MAX_SENSOR_VALUES = 1 << 26
+MAX_ACTIONS = 1 << 16
+CHANNELS_FIRST = (1, 2, 2)  # dimension properties, from package 3.0.0-exp.1 on
+ENTITY_LIST = (4, 1)
+
+
+def split_name(wire_name: str) -> tuple[str, int]:
+    """The behavior and the team in `Name?team=N`."""
+    match = re.fullmatch(r"(.*)\?team=(-?\d{1,10})", wire_name, re.S)
+    return (match[1], int(match[2])) if match else (wire_name, 0)
+
+
+def version_numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version or "")[:3]))
+
+
+def floats_are_channels_last(package_version: str | None, setting: str) -> bool:
+    """From 3.0.0-exp.1 to 4.0.0, Unity declares (C, H, W) but still writes floats as (H, W, C)."""
+    if setting != "auto":
+        return setting == "hwc"
+    return package_version is None or version_numbers(package_version) < (4, 0, 1)
+
+
+def action_spec(brain: Any) -> ActionSpec:
+    continuous, branches = brain.action_spec.num_continuous_actions, brain.action_spec.discrete_branch_sizes
+    if not (continuous or branches):  # before API 1.3
+        sizes = brain.vector_action_size_deprecated
+        continuous, branches = (
+            (sum(sizes[:1]), ()) if brain.vector_action_space_type_deprecated else (0, sizes)
+        )
+    if continuous < 0 or min(branches, default=1) < 1 or continuous + sum(branches) > MAX_ACTIONS:
+        raise EnvError(
+            f"it has {continuous} continuous actions and the branches {list(branches)[:20]}; each branch "
+            f"needs a size of 1 or more, and all together may have {MAX_ACTIONS:,}"
+        )
+    return ActionSpec(continuous, tuple(branches))
+
+
+def observation_spec(
+    shape: Sequence[int], properties: Sequence[int], name: str, is_png: bool, is_goal: bool
+) -> ObservationSpec:
+    shape = tuple(shape)
+    smallest = 0 if len(shape) == 1 else 1
+    if not 1 <= len(shape) <= 3 or min(shape) < smallest or math.prod(shape) > MAX_SENSOR_VALUES:
+        raise EnvError(f"the sensor '{name}' has the shape {list(shape[:8])}, which is not supported")
+    if (len(shape) == 2 and tuple(properties) != ENTITY_LIST) or (is_png and len(shape) != 3):
+        raise EnvError(f"the sensor '{name}' {list(shape)} is no vector, buffer sensor or image")
+    if len(shape) == 3 and tuple(properties) != CHANNELS_FIRST:
+        shape = (shape[2], shape[0], shape[1])
+    return ObservationSpec(shape, name, "uint8" if is_png else "float32", is_goal)
+
+
+class Decoder:
+    """Decodes the records of one behavior. Its sensors are those of the first record."""
+
+    def __init__(self, brain: Any, first: Any, package_version: str | None, image_order: str) -> None:
+        sensors = tuple(
+            observation_spec(
+                each.shape,
+                each.dimension_properties,
+                each.name,
+                each.compression_type != 0,
+                each.observation_type == 1,
+            )
+            for each in first.observations
+        )
+        self.spec = BehaviorSpec(sensors, action_spec(brain), package_version)
+        quirk = floats_are_channels_last(package_version, image_order)
+        self._channels_last = [
+            quirk or tuple(each.dimension_properties) != CHANNELS_FIRST for each in first.observations
+        ]
+
+    def steps(self, records: Sequence[Any], team: int = 0) -> Steps:
+        """A row for each record, in the records' order."""
+        fields = [
+            (each.id, each.reward, each.done, each.max_step_reached, each.group_id, each.group_reward)
+            for each in records
+        ]
+        agent, reward, done, timed_out, group, group_reward = np.array(fields).T
+        with np.errstate(invalid="ignore"):  # a NaN reward is reported further on
+            return Steps(
+                agent=agent.astype(np.int64),
+                observations=self._observations([each.observations for each in records]),
+                mask=self._mask(records),
+                reward=reward.astype(np.float32),
+                status=(done * np.where(timed_out, Status.TRUNCATED, Status.TERMINATED)).astype(np.int8),
+                team=np.full(len(records), team),
+                group=group.astype(np.int64),
+                group_reward=group_reward.astype(np.float32),
+            )
+
+    def _observations(self, by_agent: list[Any]) -> list[np.ndarray]:
+        if set(map(len, by_agent)) != {len(self.spec.observations)}:
+            raise EnvError("its agents differ in their number of sensors")
+        arrays = []
+        for index, spec in enumerate(self.spec.observations):
+            messages = [sensors[index] for sensors in by_agent]
+            if spec.dtype == "uint8":
+                decoded = [
+                    png.decode(m.compressed_data, spec.shape, m.compressed_channel_mapping) for m in messages
+                ]
+                arrays.append(np.stack(decoded))
+            else:
+                arrays.append(_floats(messages, spec, self._channels_last[index]))
+        return arrays
+
+    def _mask(self, records: Sequence[Any]) -> np.ndarray:
+        allowed = np.ones((len(records), sum(self.spec.actions.branches)), bool)
+        for row, record in enumerate(records if allowed.size else ()):
+            if forbidden := record.action_mask:  # empty until the agent first masks an action
+                if len(forbidden) != allowed.shape[1]:
+                    raise EnvError(
+                        f"an action mask has {len(forbidden)} entries for {allowed.shape[1]} actions"
+                    )
+                allowed[row] = np.logical_not(forbidden[:])
+        return allowed
+
+
+def _floats(messages: list[Any], spec: ObservationSpec, channels_last: bool) -> np.ndarray:
+    # Packed floats end their message, so its bytes are the array. That skips a Python float for each.
+    size = 4 * math.prod(spec.shape)
+    header = 1 + (size.bit_length() + 6) // 7 if size else 0
+    packed = [message.float_data.SerializeToString() for message in messages]
+    if set(map(len, packed)) != {header + size}:
+        counts = sorted({len(message.float_data.data) for message in messages})
+        raise EnvError(f"the sensor {spec} came with {' or '.join(map(str, counts))} values")
+    rows = np.frombuffer(b"".join(packed), np.uint8).reshape(len(packed), header + size)
+    values = rows[:, header:].copy().view("<f4")
+    if spec.kind == "image" and channels_last:
+        channels, height, width = spec.shape
+        return np.ascontiguousarray(values.reshape(-1, height, width, channels).transpose(0, 3, 1, 2))
+    return values.reshape(len(packed), *spec.shape)

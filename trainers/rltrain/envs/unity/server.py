@@ -1,0 +1,82 @@
+"""The gRPC server that a Unity player dials. It hands raw messages to the training thread and back."""
+
+import os
+import queue
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+# gRPC reads these on import. Its own log would only repeat the errors raised here.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+
+from rltrain.errors import RltrainError
+
+SERVICE = "communicator_objects.UnityToExternalProto"
+GOODBYE = UnityMessageProto(header={"status": 400}).SerializeToString()
+_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
+
+
+class Server:
+    """Unity blocks in each call until `reply`, so the trainer's commands are always answers."""
+
+    def __init__(self, address: str | None, port: int | None, on_request: Callable[[], None]) -> None:
+        self.requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._on_request = on_request
+        self._hosts = [address] if address else _loopback_hosts()
+        for _ in range(1 if port else 20):  # a port that is free for IPv4 may be taken for IPv6
+            if self._listen(port or 0):
+                return
+        raise RltrainError(
+            f"Cannot listen on port {port or 'any'} of {' and '.join(self._hosts)}. Another program, such as "
+            "another training run, may be using it. End that program, or choose another port; "
+            "without --base-port, builds get free ports."
+        )
+
+    def reply(self, message: bytes) -> None:
+        self._replies.put(message)
+
+    def say_goodbye(self) -> None:
+        """Answers the pending call, or the next one, so that the player quits."""
+        self._replies.put(GOODBYE)
+
+    def stop(self) -> None:
+        self._replies.put(GOODBYE)
+        self._grpc.stop(grace=1).wait()
+
+    def _listen(self, port: int) -> bool:
+        handler = grpc.unary_unary_rpc_method_handler(self._exchange)
+        service = grpc.method_handlers_generic_handler(SERVICE, {"Exchange": handler})
+        self._grpc = grpc.server(ThreadPoolExecutor(1), [service], options=_OPTIONS)
+        try:
+            for host in self._hosts:
+                port = self._grpc.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        except RuntimeError:
+            self._grpc.start()  # only a started server gives back the ports that it did get
+            self._grpc.stop(None).wait()
+            return False
+        self.port = port
+        self._grpc.start()
+        return True
+
+    def _exchange(self, request: bytes, _: grpc.ServicerContext) -> bytes:
+        self.requests.put(request)
+        self._on_request()
+        reply = self._replies.get()
+        if reply is GOODBYE:
+            self._replies.put(GOODBYE)  # it stands for every later call too
+        return reply
+
+
+def _loopback_hosts() -> list[str]:
+    """Unity dials `localhost`, which may mean either."""
+    try:
+        with socket.socket(socket.AF_INET6) as probe:
+            probe.bind(("::1", 0))
+    except OSError:
+        return ["127.0.0.1"]
+    return ["127.0.0.1", "::1"]
