@@ -1,0 +1,1 @@
+"""The trainer base classes, then one file per algorithm."""

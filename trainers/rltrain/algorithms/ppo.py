@@ -1,0 +1,82 @@
+"""Proximal Policy Optimization (Schulman et al., 2017), with ML-Agents' meanings for its settings."""
+
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain import (
+    Batch,
+    Loss,
+    OnPolicySettings,
+    OnPolicyTrainer,
+    Schedule,
+    Stats,
+    at_least,
+    kl_estimate,
+    positive,
+)
+
+FINAL_EPSILON, FINAL_BETA = 0.1, 1e-5
+
+
+def _like_learning_rate() -> Any:
+    return attrs.Factory(
+        lambda self: "linear" if self.learning_rate_schedule == "linear" else "constant", True
+    )
+
+
+@attrs.frozen
+class PPOSettings(OnPolicySettings):
+    beta: float = at_least(0, 5e-3)
+    epsilon: float = positive(0.2)
+    beta_schedule: Schedule = _like_learning_rate()
+    epsilon_schedule: Schedule = _like_learning_rate()
+    objective: Literal["clip", "kl_penalty"] = "clip"
+
+
+class PPO(OnPolicyTrainer):
+    Settings = PPOSettings
+
+    def build(self) -> None:
+        super().build()
+        self.kl_coefficient = torch.tensor(1.0)
+
+    def loss(self, batch: Batch) -> Loss:
+        actor_loss, stats = self.actor_loss(batch)
+        value_loss = batch.mean((self.critic(batch) - batch.returns).square())  # unclipped, as in ML-Agents
+        return actor_loss + 0.5 * value_loss, stats | {"Losses/Value Loss": value_loss}
+
+    def actor_loss(self, batch: Batch) -> Loss:
+        settings = self.settings
+        beta = self.scheduled(settings.beta, FINAL_BETA, settings.beta_schedule)
+        actions = self.policy(batch)
+        log_ratio = actions.log_prob(batch.action) - batch.log_prob  # [n, actions]: each has its own ratio
+        policy_loss = -batch.mean(self.objective(log_ratio, batch.advantage))
+        entropy = batch.mean(actions.entropy())
+        return policy_loss - beta * entropy, {
+            "Losses/Policy Loss": policy_loss.abs(),
+            "Policy/Entropy": entropy,
+            "Policy/Beta": beta,
+        }
+
+    def objective(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        ratio = log_ratio.exp()
+        if self.settings.objective == "kl_penalty":
+            return (ratio * advantage).sum(dim=1) - self.kl_coefficient * kl_estimate(log_ratio)
+        epsilon = self.epsilon
+        return torch.min(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+
+    @property
+    def epsilon(self) -> Any:
+        return self.scheduled(self.settings.epsilon, FINAL_EPSILON, self.settings.epsilon_schedule)
+
+    def after_epochs(self, rows: np.ndarray) -> Stats:
+        if self.settings.objective == "clip":
+            return {"Policy/Epsilon": self.epsilon}
+        kl, target = self.kl_from_actor(rows), self.settings.desired_kl
+        factor = 2.0 if kl > target * 1.5 else 0.5 if kl < target / 1.5 else 1.0
+        self.kl_coefficient.mul_(factor).clamp_(1e-4, 1e4)
+        return {"Policy/KL": kl, "Policy/KL Coefficient": self.kl_coefficient}

@@ -1,0 +1,237 @@
+"""What every algorithm is given, and what the orchestrator asks of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.algorithms.cloning import Cloner
+from rltrain.config.fields import Schedule
+from rltrain.config.settings import BehaviorConfig, Hyperparameters
+from rltrain.errors import UserError
+from rltrain.experience.batch import Batch
+from rltrain.experience.buffer import AgentBuffer
+from rltrain.experience.demonstrations import Demonstrations
+from rltrain.networks.optimizer import Adam, Loss, Stats
+from rltrain.networks.policy import Policy, StochasticPolicy
+from rltrain.rewards.base import RewardSignals
+from rltrain.specs import ActionKind, BehaviorSpec, Decisions, Steps
+
+FINAL_LEARNING_RATE = 1e-10
+ROWS_PER_NORMALIZER_UPDATE = 256
+
+
+class Trainer:
+    """Owns a policy, a buffer and reward signals. It does no I/O.
+
+    Most algorithms subclass `OnPolicyTrainer` or `OffPolicyTrainer`, and write `build` and `loss`.
+    Attributes that are modules, tensors, optimizers or plain numbers are moved to the device and
+    checkpointed, unless their name starts with an underscore.
+    """
+
+    Settings: ClassVar[type[Hyperparameters]] = Hyperparameters
+    action_kinds: ClassVar[tuple[ActionKind, ...]] = ("continuous", "discrete", "hybrid")
+    asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
+    needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
+
+    optimizer: Adam
+
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        config: BehaviorConfig,
+        device: torch.device | str = "cpu",
+        seed: int = 0,
+        demonstrations: Mapping[str, Demonstrations] | None = None,
+    ) -> None:
+        if spec.actions.kind not in self.action_kinds or spec.actions == type(spec.actions)():
+            raise UserError(
+                f"trainer_type {config.trainer_type} needs {' or '.join(self.action_kinds)} actions, and "
+                f"this behavior has {spec.actions}. Choose another trainer, or change the actions."
+            )
+        self.spec, self.config, self.device = spec, config, torch.device(device)
+        self.settings: Any = config.hyperparameters
+        self.demonstrations = demonstrations or {}
+        self.rng = np.random.default_rng(seed)
+        self.steps = self.updates = 0
+        self._unseen: list[list[np.ndarray]] = []  # by the normalizer
+        self._unseen_rows = self._seen_rows = 0
+
+        self.policy = self.make_policy(spec, config)
+        self.signals = RewardSignals(spec, config.reward_signals, self.rng, self.demonstrations)
+        self.buffer = self.make_buffer()
+        self.build()
+        if not hasattr(self, "optimizer"):
+            self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
+        self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
+        self._move_to_device()
+
+    # What an algorithm writes.
+
+    @classmethod
+    def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
+        """Also called on its own, to evaluate or export a checkpoint."""
+        return StochasticPolicy(spec, config.network_settings)
+
+    def make_buffer(self) -> Any:
+        return AgentBuffer(self.spec, 0, self.policy.body.memory_size)
+
+    def build(self) -> None:
+        """Create networks as attributes. `self.optimizer` then covers them all, unless it is set here."""
+
+    def loss(self, batch: Batch) -> Loss:
+        """The total to minimize, and stats by TensorBoard tag.
+
+        Tensors in, tensors out: with no `.item()` and no branch on a value, it can be compiled.
+        """
+        raise NotImplementedError
+
+    def learn(self, batch: Batch) -> Stats:
+        """One gradient step."""
+        return self.optimizer.minimize(self.loss, batch)
+
+    def is_ready(self) -> bool:
+        raise NotImplementedError
+
+    def update(self) -> dict[str, float]:
+        """All the learning that is due."""
+        raise NotImplementedError
+
+    def on_episodes(self, returns: np.ndarray) -> None:
+        """Told the environment's total reward of each episode, as they end."""
+
+    # What an algorithm can use.
+
+    def scheduled(self, start: float, end: float, schedule: Schedule) -> Tensor | float:
+        """`start`, or a value that falls linearly to `end` over `max_steps`. It never rises."""
+        return start if schedule == "constant" else start + min(end - start, 0) * self.policy.progress
+
+    def scheduled_learning_rate(self, start: float) -> float:
+        if self.settings.learning_rate_schedule != "linear":
+            return start
+        return start + min(FINAL_LEARNING_RATE - start, 0) * self.progress
+
+    @property
+    def progress(self) -> float:
+        return min(self.steps / self.config.max_steps, 1.0) if self.config.max_steps else 1.0
+
+    @property
+    def sequence_length(self) -> int:
+        return self.config.network_settings.sequence_length
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Those of the policy and of all that `build` made. Reward signals look after their own."""
+        for name, part in self.parts().items():
+            if isinstance(part, nn.Parameter):
+                yield part
+            elif isinstance(part, nn.Module) and name != "signals":
+                yield from part.parameters()
+
+    # What the orchestrator calls.
+
+    def observe(self, steps: Steps, decisions: Decisions | None) -> None:
+        if finished := self.buffer.add(steps, decisions):
+            self.advance(finished)
+        if self.policy.body.normalizer.sensors:
+            self._unseen.append(steps.observations)
+            self._unseen_rows += len(steps)
+            if self._unseen_rows >= min(ROWS_PER_NORMALIZER_UPDATE, self._seen_rows):
+                self._update_normalizer()
+
+    def advance(self, steps: int) -> None:
+        self.steps += steps
+        self.policy.progress.fill_(self.progress)
+
+    @property
+    def backlog(self) -> int:
+        """How many steps may be collected ahead of the learning, where the two run side by side."""
+        return self.settings.buffer_size
+
+    def describe(self) -> str:
+        """What the user should know at the start."""
+        return f"Sensors: {', '.join(map(str, self.spec.observations))}. Actions: {self.spec.actions}."
+
+    @property
+    def revision(self) -> tuple[int, int]:
+        """Changes whenever the policy does."""
+        return self.updates, self._seen_rows
+
+    def parts(self) -> dict[str, Any]:
+        """Everything that holds learned state, by name."""
+        owners = {"": self} | {f"{name}.": signal for name, signal in self.signals.named_children()}
+        found = {}
+        for prefix, owner in owners.items():
+            for name, value in vars(owner).items():
+                is_state = isinstance(value, Tensor | int | float | np.number) or hasattr(
+                    value, "load_state_dict"
+                )
+                if is_state and not name.startswith("_") and name != "training":
+                    found[prefix + name] = value
+        return found
+
+    def optimizers(self) -> list[Adam]:
+        parts = [*self.parts().values(), self.cloner and self.cloner.optimizer]
+        return [part for part in parts if isinstance(part, Adam)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: _state_of(part) for name, part in self.parts().items()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A part that `state` lacks, such as a newly added BC block, stays as it is."""
+        for name, part in self.parts().items():
+            if name not in state:
+                continue
+            if hasattr(part, "load_state_dict"):
+                part.load_state_dict(state[name])
+            elif isinstance(part, Tensor):
+                part.copy_(state[name])
+            else:
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.signals.get_submodule(owner) if owner else self, attribute, state[name])
+        self.advance(0)
+
+    def _update_normalizer(self) -> None:
+        normalizer = self.policy.body.normalizer
+        columns = {
+            index: np.concatenate([each[index] for each in self._unseen]) for index in normalizer.sensors
+        }
+        normalizer.update(
+            {index: torch.from_numpy(values).to(self.device) for index, values in columns.items()}
+        )
+        self._seen_rows += self._unseen_rows
+        self._unseen, self._unseen_rows = [], 0
+
+    def _move_to_device(self) -> None:
+        for buffer in (self.buffer, *self.demonstrations.values()):
+            buffer.device = self.device
+        for part in self.parts().values():
+            if isinstance(part, Tensor):
+                part.data = part.data.to(self.device)
+            elif isinstance(part, nn.Module):
+                part.to(self.device)
+        for optimizer in self.optimizers():
+            optimizer.to(self.device)
+
+
+def _state_of(part: Any) -> Any:
+    if isinstance(part, np.number):  # `weights_only` would refuse to load it
+        return part.item()
+    return part.state_dict() if hasattr(part, "state_dict") else part
+
+
+def averaged(steps: Iterable[Stats]) -> dict[str, float]:
+    """Each tag's mean over some gradient steps. This is the only time that a GPU is waited for."""
+    by_tag = defaultdict(list)
+    for stats in steps:
+        for tag, value in stats.items():
+            by_tag[tag].append(value)
+    return {
+        tag: float(torch.stack(values).mean()) if isinstance(values[0], Tensor) else float(np.mean(values))
+        for tag, values in by_tag.items()
+    }

@@ -1,0 +1,1 @@
+"""Buffers of linked rows, and the batches drawn from them."""

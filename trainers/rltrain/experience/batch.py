@@ -1,0 +1,131 @@
+"""Rows of a buffer as tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.specs import Actions, Status
+
+if TYPE_CHECKING:
+    from rltrain.experience.buffer import AgentBuffer
+
+
+class Batch:
+    """n rows. A column is gathered when it is first read, so a loss pays only for what it uses.
+
+    For a recurrent network the rows are sequences of `length`, one after the other, and padded.
+    Take means with `batch.mean`, which leaves the padding out.
+    """
+
+    def __init__(
+        self, buffer: AgentBuffer, rows: np.ndarray, length: int = 1, weights: np.ndarray | None = None
+    ) -> None:
+        self.buffer, self.rows, self.length = buffer, rows, length
+        self.weights = weights  # [n] for `mean`; None if all rows count alike
+        self.tensors: dict[str, Tensor] = {}
+        self.related: dict[str, Batch] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Any column of the buffer, or anything that was set on this batch."""
+        if name not in self.tensors:
+            self[name] = self._gather(name)
+        return self.tensors[name]
+
+    def __setitem__(self, name: str, values: np.ndarray | Tensor) -> None:
+        self.tensors[name] = torch.as_tensor(values, device=self.buffer.device)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of [n, ...] values, without padding, and corrected for prioritized sampling."""
+        if self.weights is None:
+            return values.mean()
+        return (values.reshape(len(self), -1).mean(dim=1) * self["weights"]).mean()
+
+    @property
+    def observations(self) -> list[Tensor]:
+        """[n, *shape] per sensor, as the environment sent them."""
+        return [self[name] for name in self.buffer.sensor_columns]
+
+    @property
+    def mask(self) -> Tensor:
+        """[n, sum(branches)], 1 where an action is allowed and 0 where not."""
+        return self["mask"]
+
+    @property
+    def action(self) -> Actions[Tensor]:
+        """What the policy chose, on its own scale."""
+        return Actions(self["continuous"], self["discrete"])
+
+    @property
+    def env_action(self) -> Actions[Tensor]:
+        """What the environment received. Demonstrations have only this."""
+        return Actions(self["env_continuous"], self["discrete"])
+
+    @property
+    def log_prob(self) -> Tensor:
+        """[n, continuous + branches] under the policy that acted. On-policy only."""
+        return self["log_prob"]
+
+    @property
+    def reward(self) -> Tensor:
+        """[n] the environment's reward for the action, the group's included."""
+        return self["reward"]
+
+    @property
+    def terminated(self) -> Tensor:
+        """[n] 1 where the action led to a true end, else 0."""
+        return self["terminated"]
+
+    @property
+    def next(self) -> Batch:
+        """The rows that hold the next observations."""
+        return self.relative("next")
+
+    @property
+    def advantage(self) -> Tensor:
+        """[n, 1] averaged over signals, and standardized over the buffer. On-policy only."""
+        return self["advantage"]
+
+    @property
+    def returns(self) -> Tensor:
+        """[n, signals] the critic's targets. On-policy only."""
+        return self["returns"]
+
+    @property
+    def rewards(self) -> Tensor:
+        """[n, signals] summed over `n_step` steps. Off-policy only."""
+        return self["rewards"]
+
+    @property
+    def discount(self) -> Tensor:
+        """[n, signals] what the value at `bootstrap` counts for: 0 after a true end. Off-policy only."""
+        return self["discount"]
+
+    @property
+    def bootstrap(self) -> Batch:
+        """The rows reached after `n_step` steps, or at the episode's end. Off-policy only."""
+        return self.related["bootstrap"]
+
+    def relative(self, column: str) -> Batch:
+        """The rows that a column of links points to. A row stands in for a link that it lacks."""
+        if column not in self.related:
+            links = self.buffer[column][self.rows].reshape(len(self), -1)
+            self.related[column] = Batch(self.buffer, np.where(links >= 0, links, self.rows[:, None]).ravel())
+        return self.related[column]
+
+    def _gather(self, name: str) -> np.ndarray:
+        if name == "weights":
+            assert self.weights is not None
+            return self.weights.astype(np.float32)
+        if name == "terminated":
+            return (self.buffer["status"][self.rows] == Status.TERMINATED).astype(np.float32)
+        if name.endswith("memory"):  # only each sequence's first is read
+            return self.buffer[name].take(self.rows[:: self.length], axis=0)
+        values = self.buffer[name].take(self.rows, axis=0)
+        return values.astype(np.float32) if values.dtype == bool else values

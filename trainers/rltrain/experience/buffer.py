@@ -1,0 +1,136 @@
+"""The storage that every trainer shares: preallocated columns of linked rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rltrain.experience import links
+from rltrain.experience.batch import Batch
+from rltrain.specs import BehaviorSpec, Decisions, Steps, with_room_for
+
+
+class AgentBuffer:
+    """A row is an observation and the action taken on it.
+
+    It is pending until its agent reports again. That closes it with a reward, a status, and a
+    `next` link to the new row. A final observation gets a row too, which is never closed. So the
+    next observation is always a lookup, and each image is stored once.
+    """
+
+    def __init__(self, spec: BehaviorSpec, capacity: int, memory_size: int = 0) -> None:
+        self.spec, self.capacity, self.size = spec, capacity, 0
+        self.device = torch.device("cpu")  # of its batches
+        self.columns: dict[str, np.ndarray] = {}
+        self.sensor_columns = [f"obs_{index}" for index in range(len(spec.observations))]
+        self._pending = np.zeros(0, np.int64)  # by slot: a row, or -1
+        for name, sensor in zip(self.sensor_columns, spec.observations, strict=True):
+            self.add_column(name, sensor.shape, sensor.dtype)
+        self.add_column("mask", (sum(spec.actions.branches),), bool)
+        self.add_column("memory", (memory_size,))
+        self.add_column("continuous", (spec.actions.continuous,))
+        self.add_column("env_continuous", (spec.actions.continuous,))
+        self.add_column("discrete", (len(spec.actions.branches),), np.int64)
+        self.add_column("reward")
+        self.add_column("status", dtype=np.int8)  # how the action turned out
+        self.add_column("next", dtype=np.int64)  # -1 until the row is closed
+        self.add_column("age", dtype=np.int64)  # decisions before this one in the episode
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.columns[name]
+
+    def add_column(self, name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> None:
+        """Room for one more value in each row, which a batch then offers as `batch[name]`."""
+        self.columns[name] = np.zeros((self.capacity, *shape), dtype)
+
+    def add(self, steps: Steps, decisions: Decisions | None) -> int:
+        """Append one tick. Returns how many steps that completes."""
+        slots, endings, columns = steps.agent, steps.endings, self.columns
+        rows = self._allocate(len(steps))
+        self._pending = pending = with_room_for(slots, self._pending, -1)
+        previous = pending[slots]
+        if endings:  # an agent that restarts in this tick starts a new chain
+            pending[slots[:endings]] = -1
+            previous[endings:] = pending[slots[endings:]]
+        pending[slots[endings:]] = rows[endings:]
+
+        continues = previous >= 0
+        closed = previous[continues]
+        columns["next"][rows] = -1
+        columns["next"][closed] = rows[continues]
+        columns["reward"][closed] = (steps.reward + steps.group_reward)[continues]
+        columns["status"][closed] = steps.status[continues]
+        columns["age"][rows] = (columns["age"][previous] + 1) * continues
+
+        for name, values in zip(self.sensor_columns, steps.observations, strict=True):
+            columns[name][rows] = values
+        columns["mask"][rows] = steps.mask
+        if decisions is not None:
+            self._write_decisions(rows[endings:], decisions)
+        return self._on_added(steps, rows, previous, closed)
+
+    def forget(self, slots: np.ndarray) -> None:
+        """These agents will not report on their pending rows."""
+        self._pending[slots[slots < len(self._pending)]] = -1
+
+    def batch(
+        self, rows: np.ndarray, real: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> Batch:
+        """From [sequences, length] rows. `real` marks what is not padding; `weights` is [sequences]."""
+        row_weights = None if real is None else real / real.mean()
+        if weights is not None:
+            row_weights = weights[:, None] * (1 if row_weights is None else row_weights)
+        return Batch(self, rows.ravel(), rows.shape[1], None if row_weights is None else row_weights.ravel())
+
+    def sequences(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Cuts closed `rows` into [sequences, length], each row once, and marks what is not padding."""
+        if length == 1:
+            return rows[:, None], None
+        joins = np.zeros(self.size, bool)  # may be appended to the row before
+        joins[rows] = self._position(rows) % length != 0
+        chain = np.full(self.size, -1)
+        chain[rows] = np.where(joins[self["next"][rows]], self["next"][rows], -1)
+        return links.unroll(np.setdiff1d(rows, chain), chain, length)
+
+    def minibatches(
+        self, rows: np.ndarray, batch_size: int, length: int, rng: np.random.Generator
+    ) -> Iterator[Batch]:
+        """One shuffled pass over `rows`. What is left after dividing by `batch_size` is dropped."""
+        grid, real = self.sequences(rows, length)
+        order = rng.permutation(len(grid))
+        count = max(1, min(batch_size // length, len(grid)))
+        for start in range(0, len(order) - count + 1, count):
+            chosen = order[start : start + count]
+            yield self.batch(grid[chosen], None if real is None else real[chosen])
+
+    def _write_decisions(self, rows: np.ndarray, decisions: Decisions) -> None:
+        if self.spec.actions.continuous:
+            self.columns["continuous"][rows] = decisions.action.continuous
+            self.columns["env_continuous"][rows] = decisions.env_continuous
+        if self.spec.actions.branches:
+            self.columns["discrete"][rows] = decisions.action.discrete
+        if decisions.memory is not None:
+            self.columns["memory"][rows] = decisions.memory
+        if "log_prob" in self.columns:
+            self.columns["log_prob"][rows] = decisions.log_prob
+
+    def _position(self, rows: np.ndarray) -> np.ndarray:
+        """What sequences are aligned to."""
+        return self["age"][rows]
+
+    def _allocate(self, count: int) -> np.ndarray:
+        """Rows at the end. The columns grow only if many agents outrun the first estimate."""
+        if self.size + count > self.capacity:
+            self.capacity = (self.size + count) * 3 // 2
+            for name, column in self.columns.items():
+                self.columns[name] = np.zeros((self.capacity, *column.shape[1:]), column.dtype)
+                self.columns[name][: self.size] = column[: self.size]
+        self.size += count
+        return np.arange(self.size - count, self.size)
+
+    def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
+        """`previous` is each new row's predecessor or -1, and `closed` is those that exist."""
+        return len(closed)

@@ -1,0 +1,44 @@
+"""A local Minari dataset as demonstrations."""
+
+import numpy as np
+
+from rltrain.errors import UserError
+from rltrain.experience.demonstrations import Recording
+from rltrain.specs import BehaviorSpec, Status, Steps
+
+
+def read(dataset_id: str) -> list[Recording]:
+    from rltrain.envs.gym import BEHAVIOR
+    from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
+
+    try:
+        import minari
+
+        dataset = minari.load_dataset(dataset_id)
+    except ImportError as error:
+        raise UserError(f"Minari datasets need rltrain's 'minari' extra. Install it. ({error})") from error
+    except (FileNotFoundError, ValueError) as error:
+        raise UserError(
+            f"The Minari dataset '{dataset_id}' cannot be loaded. Fetch it with 'minari download'. ({error})"
+        ) from error
+
+    observations, actions = ObservationCodec(dataset.observation_space), ActionCodec(dataset.action_space)
+    spec, recordings = BehaviorSpec(observations.specs, actions.spec), []
+    for episode in dataset.iterate_episodes():
+        count = len(episode) + 1  # with the final observation
+        status = np.zeros(count, np.int8)
+        status[-1] = Status.TERMINATED if episode.terminations[-1] else Status.TRUNCATED
+        masks = episode.observations[MASK_KEY] if observations.holds_mask else [None] * count
+        steps = Steps(
+            np.zeros(count, np.int64),
+            observations.from_batch(episode.observations),
+            np.stack([actions.mask(each) for each in masks]),
+            np.append(0, episode.rewards).astype(np.float32),
+            status,
+        )
+        taken = actions.from_batch(episode.actions)
+        padded = taken._make(np.pad(column, [(0, 1), (0, 0)]) for column in taken)
+        recordings.append(Recording(BEHAVIOR, spec, steps, padded))
+    if not recordings:
+        raise UserError(f"The Minari dataset '{dataset_id}' holds no episode.")
+    return recordings

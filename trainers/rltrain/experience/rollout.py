@@ -1,0 +1,94 @@
+"""The on-policy buffer: segments that are learned from once, then cleared away."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from rltrain.experience import links
+from rltrain.experience.buffer import AgentBuffer
+from rltrain.specs import BehaviorSpec, Status, Steps
+
+Unit = Literal["segments", "steps", "episodes"]
+
+
+class RolloutBuffer(AgentBuffer):
+    """Each agent's rows form segments, which end with the episode or after `horizon` steps.
+
+    `unit` says what is handed over for learning: finished segments, as in ML-Agents; every closed
+    step at once; or only whole episodes. The rest carries over to the next update.
+    """
+
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        capacity: int,
+        memory_size: int = 0,
+        horizon: int = 64,
+        unit: Unit = "segments",
+    ) -> None:
+        super().__init__(spec, capacity, memory_size)
+        self._horizon = np.iinfo(np.int64).max if unit == "episodes" else horizon
+        self._unit = unit
+        self.finished_steps = self.finished_episodes = 0
+        self.add_column("log_prob", (spec.actions.continuous + len(spec.actions.branches),))
+
+    def segment_links(self) -> np.ndarray:
+        """[size] each row's next row within its segment, or -1."""
+        following = self["next"][: self.size]
+        goes_on = (following >= 0) & ~self._ends_segment(np.arange(self.size))
+        if self._unit == "steps":
+            goes_on &= following[following] >= 0
+        return np.where(goes_on, following, -1)
+
+    def finished_rows(self) -> np.ndarray:
+        """The rows to learn from."""
+        return np.flatnonzero(self["next"][links.chain_ends(self.segment_links())] >= 0)
+
+    def is_true_end(self) -> np.ndarray:
+        """[size] bool, where nothing is left to bootstrap from."""
+        return self["status"][: self.size] == Status.TERMINATED
+
+    def waves(self) -> Iterator[np.ndarray]:
+        """All rows, in groups, with every row in a later group than the row before it."""
+        wave = np.setdiff1d(np.arange(self.size), self["next"][: self.size])
+        while len(wave):
+            yield wave
+            wave = self["next"][wave]
+            wave = wave[wave >= 0]
+
+    def clear(self) -> None:
+        """Keep only the segments that agents are still adding to."""
+        is_pending = np.zeros(self.size + 1, bool)  # the spare entry takes the -1s
+        is_pending[self._pending] = True
+        self._keep(np.flatnonzero(is_pending[links.chain_ends(self.segment_links())]))
+        self.finished_steps = self.finished_episodes = 0
+
+    def _keep(self, rows: np.ndarray) -> np.ndarray:
+        """Move `rows` to the front. Returns each old row's new place, where -1 maps to -1."""
+        moved = np.full(self.size + 1, -1)
+        moved[rows] = np.arange(len(rows))
+        for column in self.columns.values():
+            column[: len(rows)] = column[rows]
+        self.size = len(rows)
+        self["next"][: self.size] = moved[self["next"][: self.size]]
+        self._pending = moved[self._pending]
+        return moved
+
+    def _position(self, rows: np.ndarray) -> np.ndarray:
+        return self["age"][rows] % self._horizon
+
+    def _ends_segment(self, rows: np.ndarray) -> np.ndarray:
+        return (self["status"][rows] != Status.DECIDING) | (self._position(rows) == self._horizon - 1)
+
+    def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
+        self.finished_episodes += steps.endings
+        if self._unit == "steps":
+            finished = len(closed)
+        else:
+            last_rows = closed[self._ends_segment(closed)]
+            finished = int(self._position(last_rows).sum()) + len(last_rows) if len(last_rows) else 0
+        self.finished_steps += finished
+        return finished

@@ -1,0 +1,1 @@
+"""Encoders, memory, action heads, the policy and critics."""

@@ -1,0 +1,117 @@
+"""From observations to features: the part that policies, critics and reward signals are built on."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from rltrain import registry
+from rltrain.config.settings import NetworkSettings
+from rltrain.errors import UserError
+from rltrain.experience.batch import Batch
+from rltrain.networks.attention import ENTITY_SIZE, EntityEncoder
+from rltrain.networks.goals import GoalConditionedMLP
+from rltrain.networks.layers import MLP, side_by_side
+from rltrain.networks.memory import recurrent_layer
+from rltrain.networks.normalizer import Normalizer
+from rltrain.specs import BehaviorSpec
+
+
+class Senses(nn.Module):
+    """All sensors as one vector of `size`: vectors as they are, images encoded, and entities pooled."""
+
+    def __init__(self, spec: BehaviorSpec, settings: NetworkSettings, normalizer: Normalizer | None) -> None:
+        super().__init__()
+        self.normalizer = normalizer or Normalizer(spec, settings.normalize)
+        sensors = {index: each for index, each in enumerate(spec.observations) if math.prod(each.shape)}
+        if not sensors:
+            raise UserError(
+                "The agent observes nothing. Give it a sensor, or a vector observation size above 0."
+            )
+        encoder = registry.load("encoders", settings.vis_encode_type)
+        self.images = nn.ModuleDict(
+            {
+                str(i): encoder(each.shape, settings.hidden_units)
+                for i, each in sensors.items()
+                if each.kind == "image"
+            }
+        )
+        sizes = {
+            index: settings.hidden_units if each.kind == "image" else each.shape[0]
+            for index, each in sensors.items()
+            if each.kind != "entities"
+        }
+        self._plain = list(sizes)
+        self._goals = [index for index in sizes if sensors[index].is_goal]
+        self._lists = [index for index in sensors if index not in sizes]
+        shapes = [sensors[index].shape for index in self._lists]
+        self.entities = EntityEncoder(shapes, sum(sizes.values())) if shapes else None
+        self.size = sum(sizes.values()) + (ENTITY_SIZE if shapes else 0)
+        self.goal_size = sum(sizes[index] for index in self._goals)
+
+    def forward(self, observations: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """[n, size] features, and the [n, goal_size] part of them that is the goal."""
+        encoded = self.normalizer(observations)
+        for index, encoder in self.images.items():
+            encoded[int(index)] = encoder(encoded[int(index)])
+        parts = [encoded[index] for index in self._plain]
+        if self._lists:
+            assert self.entities is not None
+            own = side_by_side(parts) if parts else None
+            parts.append(self.entities([encoded[index] for index in self._lists], own))
+        goal = side_by_side([encoded[index] for index in self._goals]) if self._goals else None
+        return side_by_side(parts), goal
+
+
+class Body(nn.Module):
+    """Senses, hidden layers and memory, as `network_settings` describe them.
+
+    `extra_inputs` more numbers, such as an action, can be passed in beside the senses.
+    """
+
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        settings: NetworkSettings,
+        normalizer: Normalizer | None = None,
+        extra_inputs: int = 0,
+    ) -> None:
+        super().__init__()
+        self.senses = Senses(spec, settings, normalizer)
+        inputs, width, layers = self.senses.size + extra_inputs, settings.hidden_units, settings.num_layers
+        self._conditioned = self.senses.goal_size > 0 and settings.goal_conditioning_type == "hyper"
+        self.hidden = (
+            GoalConditionedMLP(inputs, self.senses.goal_size, width, layers)
+            if self._conditioned
+            else MLP(inputs, width, layers)
+        )
+        self.recurrent = recurrent_layer(width, settings.memory)
+        self.memory_size = settings.memory.memory_size if settings.memory else 0
+        self.size = self.recurrent.output_size if self.recurrent else width
+
+    @property
+    def normalizer(self) -> Normalizer:
+        return self.senses.normalizer
+
+    def forward(self, batch: Batch, memory_column: str = "memory") -> Tensor:
+        """[n, size] features for a batch."""
+        if not self.memory_size:
+            return self.encode(batch.observations)
+        # The rows of `batch.bootstrap` lie within longer sequences, which have to be read from their start.
+        source = batch.related.get("history", batch)
+        features, _ = self.step(source.observations, source[memory_column][:, None], source.length)
+        return features if source is batch else features[batch["place_in_history"]]
+
+    def encode(self, observations: Sequence[Tensor], extra: Tensor | None = None) -> Tensor:
+        """Everything before the memory."""
+        features, goal = self.senses(observations)
+        if extra is not None:
+            features = side_by_side([features, extra])
+        return self.hidden(features, goal) if self._conditioned else self.hidden(features)
+
+    def step(
+        self, observations: Sequence[Tensor], memory: Tensor | None, length: int = 1
+    ) -> tuple[Tensor, Tensor | None]:
+        """[n, size] features, and the memory after them, [sequences, 1, memory size] like `memory`."""
+        features = self.encode(observations)
+        return (features, None) if self.recurrent is None else self.recurrent(features, memory, length)

@@ -1,0 +1,90 @@
+"""Networks that estimate returns, with one output for each reward signal."""
+
+import copy
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rltrain.experience.batch import Batch
+from rltrain.networks.body import Body, Senses
+from rltrain.networks.layers import side_by_side, xavier_linear
+from rltrain.networks.normalizer import Normalizer
+from rltrain.networks.policy import Policy
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class ValueNetwork(nn.Module):
+    """V(s) as [n, signals]. If `shared`, it sits on the policy's own body."""
+
+    def __init__(self, policy: Policy, signals: int, shared: bool = False) -> None:
+        super().__init__()
+        self.body = policy.body if shared else Body(policy.spec, policy.settings, policy.body.normalizer)
+        self.memory_size = self.body.memory_size
+        self.head = xavier_linear(self.body.size, signals)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.head(self.body(batch, "critic_memory"))
+
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """For a recurrent critic: the values of single steps, and the [n, memory size] memory after them."""
+        features, memory = self.body.step(batch.observations, batch["critic_memory"][:, None])
+        assert memory is not None
+        return self.head(features), memory[:, 0]
+
+
+class QNetwork(nn.Module):
+    """Q(s, a) as [copies, n, signals, outputs], where a is the continuous action.
+
+    `outputs` can be one for each discrete choice, or each atom of a distribution. The copies share
+    their senses and memory, and their layers run as one stacked product.
+    """
+
+    def __init__(self, policy: Policy, signals: int, outputs: int = 1, copies: int = 1) -> None:
+        super().__init__()
+        spec, settings, normalizer = policy.spec, policy.settings, policy.body.normalizer
+        # Memory never sees the action, so one pass over a sequence serves any action that is asked about.
+        self.trunk = (Body if settings.memory else Senses)(spec, settings, normalizer)
+        self._shape = (copies, -1, signals, outputs)
+        hidden = [settings.hidden_units] * max(settings.num_layers, 1)
+        sizes = [self.trunk.size + spec.actions.continuous, *hidden, signals * outputs]
+        self.weights = nn.ParameterList(
+            torch.randn(copies, inputs, width) / math.sqrt(inputs) for inputs, width in pairwise(sizes)
+        )
+        self.biases = nn.ParameterList(torch.zeros(copies, 1, width) for width in sizes[1:])
+
+    def forward(self, batch: Batch, action: Tensor) -> Tensor:
+        return self.evaluate(self.features(batch), action)
+
+    def features(self, batch: Batch) -> Tensor:
+        """[n, size]. A recurrent one starts each sequence from the memory that the policy had there."""
+        return self.trunk(batch) if isinstance(self.trunk, Body) else self.trunk(batch.observations)[0]
+
+    def evaluate(self, features: Tensor, action: Tensor) -> Tensor:
+        layers = list(zip(self.weights.parameters(), self.biases.parameters(), strict=True))
+        return _stacked_mlp(side_by_side([features, action]), layers).reshape(self._shape)
+
+    def judge(self, features: Tensor, action: Tensor) -> Tensor:
+        """The first copy's [n, signals, outputs], with gradients for the action alone."""
+        pairs = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
+        layers = [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in pairs]
+        return _stacked_mlp(side_by_side([features.detach(), action]), layers).reshape(self._shape[1:])
+
+
+def _stacked_mlp(inputs: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    hidden = inputs.expand(len(layers[0][0]), -1, -1)
+    for weight, bias in layers[:-1]:
+        hidden = functional.silu(torch.baddbmm(bias, hidden, weight))
+    weight, bias = layers[-1]
+    return torch.baddbmm(bias, hidden, weight)
+
+
+def frozen_copy(network: Network) -> Network:
+    """A copy that takes no gradients, and still shares the original's normalizer."""
+    shared = {id(module): module for module in network.modules() if isinstance(module, Normalizer)}
+    return copy.deepcopy(network, shared).requires_grad_(False)

@@ -1,0 +1,146 @@
+"""Action distributions. They are written by hand, as torch's own cost several times the calls."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rltrain.networks.layers import side_by_side
+from rltrain.specs import Actions, ActionSpec
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Gaussian:
+    """Independent in each of the c dimensions. Samples carry gradients."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std  # [n, c], and [n, c] or [1, c]
+
+    def sample(self) -> Tensor:
+        return self.mean + torch.randn_like(self.mean) * self.log_std.exp()
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """[n, c]"""
+        deviations = (action - self.mean) * (-self.log_std).exp()
+        return -0.5 * deviations.square() - (self.log_std + _LOG_SQRT_2PI)
+
+    def entropy(self) -> Tensor:
+        """[n] the mean over dimensions."""
+        return (self.log_std.mean(dim=1) + (0.5 + _LOG_SQRT_2PI)).expand(len(self.mean))
+
+
+class SquashedGaussian(Gaussian):
+    """The tanh of a Gaussian."""
+
+    def sample(self) -> Tensor:
+        return super().sample().tanh()
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self._log_prob_before_tanh(action.clamp(-0.999999, 0.999999).atanh())
+
+    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        """[n, c] twice. Exact even where tanh rounds to 1."""
+        raw = super().sample()
+        return raw.tanh(), self._log_prob_before_tanh(raw)
+
+    def _log_prob_before_tanh(self, raw: Tensor) -> Tensor:
+        log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))  # log(1 - tanh²)
+        return super().log_prob(raw) - log_slope
+
+
+class Categorical:
+    """One branch of k choices."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits  # [n, k], with forbidden choices far below the rest
+
+    @property
+    def log_probs(self) -> Tensor:
+        return self.logits.log_softmax(dim=1)
+
+    def sample(self) -> Tensor:
+        return torch.multinomial(self.logits.softmax(dim=1), 1)
+
+    def mode(self) -> Tensor:
+        return self.logits.argmax(dim=1, keepdim=True)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """[n, 1] like `action`."""
+        return self.log_probs.gather(1, action)
+
+    def entropy(self) -> Tensor:
+        log_probs = self.log_probs
+        return -(log_probs.exp() * log_probs).sum(dim=1)
+
+
+class ActionDistribution:
+    """A policy's answer for n agents: the continuous block, if any, and each discrete branch."""
+
+    def __init__(self, continuous: Gaussian | None, branches: list[Categorical]) -> None:
+        self.continuous, self.branches = continuous, branches
+
+    def sample(self) -> Actions[Tensor]:
+        return _joined(
+            self.continuous and self.continuous.sample(), [each.sample() for each in self.branches]
+        )
+
+    def mode(self) -> Actions[Tensor]:
+        return _joined(self.continuous and self.continuous.mode(), [each.mode() for each in self.branches])
+
+    def log_prob(self, action: Actions[Tensor]) -> Tensor:
+        """[n, continuous + branches], not summed: ML-Agents forms PPO's ratio for each on its own."""
+        parts = [self.continuous.log_prob(action.continuous)] if self.continuous else []
+        parts += [each.log_prob(action.discrete[:, i : i + 1]) for i, each in enumerate(self.branches)]
+        return side_by_side(parts)
+
+    def entropy(self) -> Tensor:
+        """[n] the mean over continuous dimensions plus the sum over branches, as in ML-Agents."""
+        first, *rest = (part.entropy() for part in filter(None, [self.continuous, *self.branches]))
+        return sum(rest, first)
+
+
+class Deterministic(ActionDistribution):
+    """For policies that have one answer, and explore by other means."""
+
+    def __init__(self, continuous: Tensor | None = None, branches: list[Tensor] | None = None) -> None:
+        """`continuous` is [n, c]; `branches` holds [n, k] scores, of which the highest wins."""
+        super().__init__(
+            None if continuous is None else Gaussian(continuous, torch.zeros(1, 1, device=continuous.device)),
+            [Categorical(scores) for scores in branches or []],
+        )
+
+    def sample(self) -> Actions[Tensor]:
+        return self.mode()
+
+
+def _joined(continuous: Tensor | None, branches: list[Tensor]) -> Actions[Tensor]:
+    """The kind that is absent gets a width of zero."""
+    if continuous is None:
+        discrete = side_by_side(branches)
+        return Actions(discrete.new_empty((discrete.shape[0], 0), dtype=torch.float32), discrete)
+    if not branches:
+        return Actions(continuous, continuous.new_empty((continuous.shape[0], 0), dtype=torch.int64))
+    return Actions(continuous, side_by_side(branches))
+
+
+def masked_branches(scores: Tensor, mask: Tensor, spec: ActionSpec) -> list[Tensor]:
+    """[n, sum(branches)] scores, cut into branches, with the forbidden choices at -1e8."""
+    scores = scores * mask + (mask - 1) * 1e8
+    return [scores] if len(spec.branches) == 1 else [scores[:, columns] for columns in spec.branch_slices]
+
+
+def flat_actions(action: Actions[Tensor], spec: ActionSpec) -> Tensor:
+    """[n, continuous + sum(branches)] with each branch one-hot, as an input to a network."""
+    parts = [action.continuous] if spec.continuous else []
+    for branch, size in enumerate(spec.branches):
+        choices = torch.arange(size, device=action.discrete.device)
+        parts.append((action.discrete[:, branch : branch + 1] == choices).float())
+    return side_by_side(parts)

@@ -1,0 +1,25 @@
+"""Goal conditioning: a hypernetwork makes the last layer's weights from the goal."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.networks.layers import MLP, linear, standardized
+
+
+class GoalConditionedMLP(nn.Module):
+    def __init__(self, inputs: int, goal_size: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.first = MLP(inputs, width, layers - 1) if layers > 1 else nn.Identity()
+        self.last_inputs, self.width = width if layers > 1 else inputs, width
+        self.goal = MLP(goal_size, width, 2)
+        self.to_weights = linear(width, self.last_inputs * width)
+        bound = 1 / math.sqrt(width * self.last_inputs)
+        nn.init.uniform_(self.to_weights.weight, -bound, bound)
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, features: Tensor, goal: Tensor) -> Tensor:
+        weights = self.to_weights(standardized(self.goal(goal))).reshape(-1, self.last_inputs, self.width)
+        hidden = self.first(features).reshape(-1, 1, self.last_inputs)
+        return nn.functional.silu((hidden @ weights).reshape(-1, self.width) + self.bias)

@@ -1,0 +1,118 @@
+"""The policy: all that acting, opponents and export need."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.config.settings import NetworkSettings
+from rltrain.experience.batch import Batch
+from rltrain.networks.body import Body
+from rltrain.networks.distributions import (
+    ActionDistribution,
+    Categorical,
+    Gaussian,
+    SquashedGaussian,
+    masked_branches,
+)
+from rltrain.networks.layers import linear
+from rltrain.specs import Actions, BehaviorSpec
+
+StdKind = Literal["learned", "fixed", "linear", "network"]
+GAUSSIAN_RANGE = 3.0  # ML-Agents clamps an unsquashed sample to this, and divides by it
+
+
+class Policy(nn.Module):
+    """A body, and whatever head a subclass gives it by writing `distribution`."""
+
+    progress: Tensor
+    exploration_size = 0  # how many numbers `explore` keeps for each agent
+    needs_log_probs = False  # whether they are stored while acting
+
+    def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
+        super().__init__()
+        self.spec, self.settings = spec, settings
+        self.body = Body(spec, settings)
+        self.register_buffer("progress", torch.tensor(0.0))  # from 0 to 1 over max_steps, for schedules
+
+    def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
+        """From [n, body.size] features, and the [n, sum(branches)] mask that is 1 where allowed."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> ActionDistribution:
+        return self.distribution(self.body(batch), batch.mask)
+
+    def step(
+        self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
+    ) -> tuple[ActionDistribution, Tensor | None]:
+        """One decision. `memory` is [n, 1, memory size], if there is any."""
+        features, memory = self.body.step(observations, memory)
+        return self.distribution(features, mask), memory
+
+    def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        """Noise for training only. `state` is [n, exploration_size], zero at an episode's start; write to it."""
+        return action
+
+    def to_env_scale(self, continuous: Tensor) -> Tensor:
+        return continuous
+
+    def to_model_scale(self, continuous: Tensor) -> Tensor:
+        return continuous
+
+
+class StochasticPolicy(Policy):
+    """A Gaussian for the continuous actions, and a categorical for each branch.
+
+    The standard deviation is learned as one number for each action, fixed at `initial_std`, moved
+    linearly from there to `final_std`, or computed by the network.
+    """
+
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        settings: NetworkSettings,
+        squash: bool = False,
+        std: StdKind = "learned",
+        initial_std: float = 1.0,
+        final_std: float = 1.0,
+    ) -> None:
+        super().__init__(spec, settings)
+        self.squash, self.needs_log_probs = squash, not squash
+        self._std_kind, self._initial_std, self._final_std = std, initial_std, final_std
+        size, continuous, choices = self.body.size, spec.actions.continuous, sum(spec.actions.branches)
+        if continuous:
+            self.mean = linear(size, continuous, gain=0.2)
+            if std == "network":
+                self.std_head = linear(size, continuous, gain=0.2)
+                nn.init.constant_(self.std_head.bias, math.log(initial_std))
+            elif std == "learned":
+                self.log_std = nn.Parameter(torch.full((1, continuous), math.log(initial_std)))
+        if choices:
+            self.logits = linear(size, choices, gain=0.1)
+
+    def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
+        actions, continuous, branches = self.spec.actions, None, []
+        if actions.continuous:
+            kind = SquashedGaussian if self.squash else Gaussian
+            continuous = kind(self.mean(features), self._log_std(features))
+        if actions.branches:
+            branches = [Categorical(each) for each in masked_branches(self.logits(features), mask, actions)]
+        return ActionDistribution(continuous, branches)
+
+    def to_env_scale(self, continuous: Tensor) -> Tensor:
+        return (
+            continuous if self.squash else continuous.clamp(-GAUSSIAN_RANGE, GAUSSIAN_RANGE) / GAUSSIAN_RANGE
+        )
+
+    def to_model_scale(self, continuous: Tensor) -> Tensor:
+        return continuous if self.squash else continuous * GAUSSIAN_RANGE
+
+    def _log_std(self, features: Tensor) -> Tensor:
+        if self._std_kind == "learned":
+            return self.log_std
+        if self._std_kind == "network":
+            return self.std_head(features).clamp(-20, 2)
+        change = self._final_std - self._initial_std if self._std_kind == "linear" else 0.0
+        return (self.progress * change + self._initial_std).log().reshape(1, 1)

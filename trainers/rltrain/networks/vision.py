@@ -1,0 +1,74 @@
+"""ML-Agents' image encoders. Each takes a shape (C, H, W) and a size, and maps [n, C, H, W] to [n, size]."""
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.errors import UserError
+from rltrain.networks.layers import linear
+
+Shape = tuple[int, ...]
+
+
+def simple(shape: Shape, size: int) -> nn.Module:
+    return _encoder(shape, size, _convolutions(shape[0], (16, 8, 4), (32, 4, 2)), smallest=20)
+
+
+def nature_cnn(shape: Shape, size: int) -> nn.Module:
+    return _encoder(shape, size, _convolutions(shape[0], (32, 8, 4), (64, 4, 2), (64, 3, 1)), smallest=36)
+
+
+def match3(shape: Shape, size: int) -> nn.Module:
+    return _encoder(shape, size, _convolutions(shape[0], (35, 3, 1), (144, 3, 1)), smallest=5)
+
+
+def fully_connected(shape: Shape, size: int) -> nn.Module:
+    return _encoder(shape, size, [], smallest=1)
+
+
+def resnet(shape: Shape, size: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, channels in ((shape[0], 16), (16, 32), (32, 32)):
+        layers += [nn.Conv2d(inputs, channels, 3, padding=1), nn.MaxPool2d(3, 2)]
+        layers += [_Residual(channels), _Residual(channels)]
+    return _encoder(shape, size, [*layers, nn.SiLU()], smallest=15, last=nn.ReLU())
+
+
+def _convolutions(inputs: int, *stages: tuple[int, int, int]) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for channels, kernel, stride in stages:
+        layers += [nn.Conv2d(inputs, channels, kernel, stride), nn.LeakyReLU()]
+        inputs = channels
+    return layers
+
+
+def _encoder(
+    shape: Shape, size: int, layers: list[nn.Module], smallest: int, last: nn.Module | None = None
+) -> nn.Module:
+    if min(shape[1:]) < smallest:
+        raise UserError(
+            f"An image of {shape[2]}x{shape[1]} is too small for this vis_encode_type, which needs "
+            f"{smallest}x{smallest}. Use match3 from 5x5 up, or fully_connected for any size."
+        )
+    flat = nn.Sequential(*layers)(torch.zeros(1, *shape)).numel()
+    return nn.Sequential(*layers, _Flatten(flat), linear(flat, size, gain=1.41), last or nn.LeakyReLU())
+
+
+class _Flatten(nn.Module):
+    """With a constant size, which is the form that Unity's own models use."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.reshape(-1, self.size)
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.layers = nn.Sequential(nn.SiLU(), first, nn.SiLU(), second)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images + self.layers(images)

@@ -1,0 +1,115 @@
+"""What a reward signal is, and how a trainer mixes several."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain import registry
+from rltrain.config.settings import RewardSignalSettings
+from rltrain.experience.batch import Batch
+from rltrain.networks.optimizer import Stats
+from rltrain.specs import BehaviorSpec
+
+if TYPE_CHECKING:
+    from rltrain.experience.demonstrations import Demonstrations
+
+REWARD_TAG = "Policy/{} Reward"
+
+
+class RewardSignal(nn.Module):
+    """Write `reward`. One that learns also writes `build` and `update`.
+
+    Its modules, buffers and optimizers are checkpointed for it. If its settings have a `demo_path`,
+    the demonstrations are in `self.demonstrations`.
+    """
+
+    Settings: ClassVar[type[RewardSignalSettings]] = RewardSignalSettings
+
+    def __init__(
+        self, spec: BehaviorSpec, settings: Any, rng: np.random.Generator, demonstrations: Any = None
+    ) -> None:
+        super().__init__()
+        self.spec, self.settings, self.rng, self.demonstrations = spec, settings, rng, demonstrations
+        self.build()
+
+    def build(self) -> None:
+        """Create networks and optimizers as attributes."""
+
+    def reward(self, batch: Batch) -> Tensor:
+        """[n] before `strength`. It is called without gradients."""
+        raise NotImplementedError
+
+    def update(self, batch: Batch) -> Stats:
+        """Learn from a minibatch."""
+        return {}
+
+
+class RewardSignals(nn.Module):
+    """A trainer's signals. Rewards, values and returns all have an axis in this order."""
+
+    mean_squares: Tensor
+    count: Tensor
+
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        settings: Mapping[str, Any],
+        rng: np.random.Generator,
+        demonstrations: Mapping[str, Demonstrations],
+    ) -> None:
+        super().__init__()
+        settings = dict(sorted(settings.items()))  # so that reordering the YAML cannot swap value heads
+        self.names = list(settings)
+        self.members = [
+            registry.load("reward_signals", name)(
+                spec, each, rng, demonstrations.get(getattr(each, "demo_path", ""))
+            )
+            for name, each in settings.items()
+        ]
+        for name, signal in zip(self.names, self.members, strict=True):
+            self.add_module(f"signal_{name}", signal)
+        self.learn = any(type(signal).update is not RewardSignal.update for signal in self.members)
+        self.gammas = np.array([each.gamma for each in settings.values()], np.float32)
+        self._stop_at_ends = np.array([each.use_terminal_states for each in settings.values()])
+        self.register_buffer("mean_squares", torch.ones(len(settings)))
+        self.register_buffer("count", torch.zeros(len(settings), dtype=torch.int64))
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def tags(self, pattern: str) -> list[str]:
+        """A TensorBoard tag for each signal, such as `Policy/{} Reward`."""
+        return [pattern.format(name.capitalize()) for name in self.names]
+
+    def per_step_stats(self, rewards: np.ndarray | Tensor) -> Stats:
+        """The mean of [n, signals] rewards. The run scales them to whole episodes."""
+        return dict(zip(self.tags(REWARD_TAG), rewards.mean(0), strict=True))
+
+    @torch.no_grad()
+    def rewards(self, batch: Batch) -> Tensor:
+        """[n, signals] with `strength` applied."""
+        columns = []
+        for index, signal in enumerate(self.members):
+            reward = signal.reward(batch)
+            if signal.settings.normalize:
+                reward = self._normalized(index, reward)
+            columns.append(reward * signal.settings.strength)
+        return torch.stack(columns, dim=1)
+
+    def discounts(self, is_true_end: np.ndarray) -> np.ndarray:
+        """[n, signals] gamma, or 0 at a true end for the signals that heed it."""
+        return self.gammas * ~(is_true_end[:, None] & self._stop_at_ends)
+
+    def update(self, batch: Batch) -> Stats:
+        return {tag: value for signal in self.members for tag, value in signal.update(batch).items()}
+
+    def _normalized(self, index: int, reward: Tensor) -> Tensor:
+        """Divided by its root mean square so far. It is not centered, as that would change the task."""
+        self.count[index] += len(reward)
+        self.mean_squares[index] += (reward.square() - self.mean_squares[index]).sum() / self.count[index]
+        return (reward / (self.mean_squares[index].clamp(min=0).sqrt() + 1e-8)).clamp(-10, 10)
