@@ -1,0 +1,176 @@
+"""`train` and `evaluate`: they choose the parts that a config calls for, and wire them together."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rltrain import registry
+from rltrain.config.loading import ConfigSource, Override, load_config, override
+from rltrain.config.settings import Config
+from rltrain.envs.base import EnvContext
+from rltrain.envs.opening import FROM_FACTORY, EnvSource, open_envs, split_prefix
+from rltrain.errors import UserError
+from rltrain.run import evaluation, hardware, inference, restoring
+from rltrain.run.collector import Collector, Source
+from rltrain.run.evaluation import Score
+from rltrain.run.folder import RunFolder
+from rltrain.run.interrupts import stop_on_signals
+from rltrain.run.messages import show_messages
+from rltrain.run.orchestrator import Orchestrator
+from rltrain.run.trained import TrainedRun, collector_for, seeded
+
+log = logging.getLogger(__name__)
+
+SideChannels = Sequence[Any] | Callable[[int], Sequence[Any]]
+
+
+def train(
+    config: ConfigSource = None,
+    env: EnvSource | Path = None,
+    *,
+    run_id: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    side_channels: SideChannels = (),
+) -> Path:
+    """Train, and return the run's folder.
+
+    `config` is a YAML file's path, or the same data as a dict. `env` is what `--env` takes, or a
+    function that makes a Gymnasium, PettingZoo or `mlagents_envs` environment. `overrides` maps
+    dotted keys to values, like `--set`. `side_channels` is a list for one Unity player, or a
+    function from each player's index to its list.
+    """
+    show_messages()
+    named = {"checkpoint_settings.run_id": run_id} if run_id is not None else {}
+    loaded = load_config(config, _overrides(env, {**(overrides or {}), **named}))
+    return run_training(loaded, env if callable(env) else None, side_channels)
+
+
+def evaluate(
+    run_dir: str | Path,
+    env: EnvSource | Path = None,
+    *,
+    episodes: int = 100,
+    checkpoint: str | int = "latest",
+    deterministic: bool = True,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Score]:
+    """Each behavior's `mean`, `std`, `ci95` and `episodes`. `checkpoint` is "latest", "best" or a step."""
+    show_messages()
+    run = TrainedRun(Path(run_dir), str(checkpoint))
+    config = run.config(_overrides(env, overrides or {}))
+    return run_evaluation(run, config, env if callable(env) else None, episodes, deterministic)
+
+
+def run_evaluation(
+    run: TrainedRun, config: Config, factory: EnvSource, episodes: int, deterministic: bool
+) -> dict[str, Score]:
+    if episodes < 1:
+        raise UserError(f"The number of episodes must be 1 or more, not {episodes}.")
+    orders, stop = run.orders(config, run.policies(config), deterministic), threading.Event()
+    with (
+        hardware.tuned_for_small_networks(),
+        seeded(config.env_settings.seed),
+        collector_for(config, factory, stop) as collector,
+    ):
+        return evaluation.evaluate(collector, orders, episodes, stop)
+
+
+def run_training(config: Config, factory: EnvSource = None, side_channels: SideChannels = ()) -> Path:
+    show_messages(config.debug)
+    config, stop = _settled(config, factory), threading.Event()
+    folder, channels = RunFolder(config.checkpoint_settings.run_dir), _per_player(side_channels, config)
+    _check_folder(config, folder)
+    with stop_on_signals(stop), hardware.tuned_for_small_networks(), seeded(config.env_settings.seed):
+        if config.checkpoint_settings.inference:
+            inference.watch(config, factory, stop, side_channels=channels)
+            return folder.path
+        with folder.claimed():
+            _check_folder(config, folder)  # another run may have come and gone meanwhile
+            orchestrator = Orchestrator(config, folder, stop)
+            # A resumed run must not replay the episodes that it began with.
+            seed = config.env_settings.seed + sum(saved.step for saved in orchestrator.roster.saved.values())
+            context = EnvContext(
+                config.env_settings,
+                config.engine_settings,
+                0,
+                seed % 2**31,
+                folder.logs,
+                False,
+                config.debug,
+                channels,
+                stop,
+            )
+            folder.set_logs_aside()
+            with contextlib.closing(_source(orchestrator, factory, context)) as source:
+                orchestrator.run(source)
+    return folder.path
+
+
+def _source(orchestrator: Orchestrator, factory: EnvSource, context: EnvContext) -> Source:
+    config = orchestrator.config
+    return Collector(open_envs(config, factory or config.env_settings.env_path, context))
+
+
+def _overrides(env: EnvSource | Path, values: Mapping[str, Any]) -> Iterable[Override]:
+    if isinstance(env, str | Path):
+        yield override("env_settings.env_path", env, "env")
+    for path, value in values.items():
+        yield override(path, value, "overrides")
+
+
+def _settled(config: Config, factory: EnvSource) -> Config:
+    """With all that was left open decided, so that the saved configuration repeats the run."""
+    env, saving = config.env_settings, config.checkpoint_settings
+    if env.seed < 0:
+        env = attrs.evolve(env, seed=secrets.randbelow(10_000))
+    adapter, target = split_prefix(env.env_path)
+    if factory:
+        env = attrs.evolve(env, env_path=FROM_FACTORY)
+    elif adapter == "unity" and target and not env.attach and any(map(_needs_env, config.behavior_configs)):
+        from rltrain.envs.unity.player import find_build
+
+        env = attrs.evolve(env, env_path=find_build(target).as_posix())
+    resume = saving.resume or saving.load_model or (saving.inference and not saving.initialize_from)
+    if resume and saving.initialize_from:
+        log.warning("Both resume and initialize_from are set. The run is resumed.")
+    saving = attrs.evolve(saving, resume=resume, initialize_from=None if resume else saving.initialize_from)
+    if not config.behavior_configs:
+        raise UserError("The config names no behavior. Add a 'behaviors:' section, or 'default_settings:'.")
+    return attrs.evolve(config, env_settings=env, checkpoint_settings=saving)
+
+
+def _needs_env(behavior: Any) -> bool:
+    return registry.load("trainers", behavior.trainer_type).needs_env
+
+
+def _check_folder(config: Config, folder: RunFolder) -> None:
+    settings = config.checkpoint_settings
+    if settings.resume and not folder.holds_a_run():
+        raise UserError(f"There is no run to resume in {folder.path}. Check --run-id and --results-dir.")
+    if folder.holds_a_run() and not (settings.resume or settings.force or settings.inference):
+        raise UserError(
+            f"{folder.path} already holds a run. Continue it with --resume, replace it with --force, "
+            "or choose another --run-id."
+        )
+    if settings.initialize_from:
+        source = restoring.run_to_start_from(settings)
+        if source.path.resolve() == folder.path.resolve() and not settings.inference:
+            raise UserError("--initialize-from names the run itself. Use --resume, or another --run-id.")
+
+
+def _per_player(side_channels: SideChannels, config: Config) -> Callable[[int], Sequence[Any]]:
+    if callable(side_channels):
+        return side_channels
+    if side_channels and config.env_settings.num_envs > 1:
+        raise UserError(
+            "A side channel serves one player. For several, pass a function from index to channels."
+        )
+    return lambda index: side_channels

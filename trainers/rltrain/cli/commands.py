@@ -1,0 +1,144 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import json
+import logging
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import attrs
+
+from rltrain import registry
+from rltrain.cli import flags
+from rltrain.config import loading
+from rltrain.config.settings import Config
+from rltrain.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+
+class Command:
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        pass
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        raise NotImplementedError
+
+
+class Train(Command):
+    """Train the behaviors of a Unity, Gymnasium or PettingZoo environment."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("config", nargs="?", help="an ML-Agents YAML file; without one, the defaults")
+        flags.add_config_flags(parser)
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        config = _load(arguments)
+        from rltrain.api import run_training
+
+        run_training(config)
+
+
+class Check(Command):
+    """Check a config, and print it with every default filled in."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("config")
+        flags.add_config_flags(parser)
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        config = _load(arguments)
+        for path in loading.missing_files(config):
+            log.warning("%s does not exist. Training will need it.", path)
+        print(loading.to_yaml(config), end="")
+
+
+class Eval(Command):
+    """Score a run's models."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        _add_playing_arguments(parser, episodes=100)
+        parser.add_argument("--json", action="store_true", help="print JSON")
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        from rltrain.api import run_evaluation
+        from rltrain.run.trained import TrainedRun
+
+        run = TrainedRun(arguments.run_dir, arguments.checkpoint)
+        config = run.config(flags.overrides_from(arguments))
+        scores = run_evaluation(run, config, None, arguments.episodes, not arguments.sample)
+        if arguments.json:
+            print(json.dumps({name: attrs.asdict(score) for name, score in scores.items()}))
+        else:
+            print(*(f"{name}: {score}" for name, score in scores.items()), sep="\n")
+
+
+class Export(Command):
+    """Write a checkpoint as ONNX for Unity. No environment is needed."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        _add_run_arguments(parser)
+        parser.add_argument("--out", type=Path, help="a folder, or for one behavior an .onnx file")
+        parser.add_argument(
+            "--unity-version", help="of the ML-Agents package that will run it (the one trained with)"
+        )
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        from rltrain.run.trained import TrainedRun
+
+        run = TrainedRun(arguments.run_dir, arguments.checkpoint)
+        for path in run.export(arguments.out, arguments.unity_version):
+            print(path)
+
+
+class Plugins(Command):
+    """List what is registered, by which package, and what failed to load."""
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        found = registry.survey()
+        for kind in registry.KINDS:
+            print(f"rltrain.{kind}")
+            for plugin in (each for each in found if each.kind == kind):
+                print(
+                    f"  {plugin.name:<18} {plugin.package}{f'  FAILED: {plugin.problem}' if plugin.problem else ''}"
+                )
+
+
+COMMANDS: dict[str, type[Command]] = {"check": Check, "eval": Eval, "export": Export, "plugins": Plugins}
+
+
+def _load(arguments: Namespace) -> Config:
+    if arguments.config and not Path(arguments.config).suffix and not Path(arguments.config).exists():
+        raise UserError(
+            f"'{arguments.config}' is no config file, and no command. {did_you_mean(arguments.config, COMMANDS)}"
+        )
+    config = loading.load_config(arguments.config, flags.overrides_from(arguments))
+    return loading.made_deterministic(config) if arguments.deterministic else config
+
+
+def _add_run_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, help="a run's folder, or one checkpoint in it")
+    parser.add_argument(
+        "--checkpoint", default="latest", metavar="WHICH", help="latest (the default), best or a step"
+    )
+
+
+def _add_playing_arguments(parser: ArgumentParser, episodes: int) -> None:
+    _add_run_arguments(parser)
+    parser.add_argument(
+        "--episodes", type=int, default=episodes, metavar="N", help=f"for each behavior ({episodes})"
+    )
+    parser.add_argument(
+        "--sample", action="store_true", help="sample actions, instead of taking the likeliest"
+    )
+    flags.add_config_flags(parser, flags.FOR_PLAYING)

@@ -1,0 +1,93 @@
+"""`mlagents-learn`'s flags. Each one sets a key of the config, and is checked there."""
+
+import argparse
+import logging
+from typing import Any
+
+from rltrain.config.loading import Override, override, parse_override
+
+log = logging.getLogger(__name__)
+
+SWITCH = None
+# Section, then flag: (what its value is, help). The key is the flag's name, unless `_KEYS` says otherwise.
+FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
+    "checkpoint_settings": {
+        "--run-id": ("ID", "names the run and its folder (ppo)"),
+        "--results-dir": ("DIR", "holds the runs' folders (results)"),
+        "--resume": (SWITCH, "continue the run"),
+        "--checkpoint": ("WHICH", "the one to resume: latest, best or a step"),
+        "--force": (SWITCH, "replace an earlier run of this id"),
+        "--initialize-from": ("ID", "start from the networks of another run, or of an mlagents-learn run"),
+        "--inference": (SWITCH, "play the run's models until stopped, without training"),
+        "--load": (SWITCH, "the old name of --resume"),
+        "--train": (SWITCH, "has no effect; training is the default"),
+    },
+    "env_settings": {
+        "--env": ("ENV", "a Unity build's path, gym:ID or pettingzoo:MODULE (the Unity Editor)"),
+        "--num-envs": ("N", "how many copies of the environment run at once (1)"),
+        "--num-areas": ("N", "how many training areas each Unity player replicates (1)"),
+        "--seed": ("N", "seeds the networks and the environments (random)"),
+        "--base-port": ("PORT", "the first build's port (free ports)"),
+        "--timeout-wait": ("SECONDS", "how long an environment may stay silent (60)"),
+        "--max-lifetime-restarts": ("N", "restarts of one environment in all, or -1 for no limit (10)"),
+        "--restarts-rate-limit-n": ("N", "restarts of one environment in a period, or -1 (1)"),
+        "--restarts-rate-limit-period-s": ("SECONDS", "that period (60)"),
+        "--attach": (SWITCH, "wait for --num-envs players that you start, from --base-port up"),
+        "--bind-address": ("ADDRESS", "where to listen for players; there is no authentication (loopback)"),
+    },
+    "engine_settings": {
+        "--no-graphics": (SWITCH, "run builds without a window; cameras then see nothing"),
+        "--no-graphics-monitor": (SWITCH, "the same, for all but the first"),
+        "--width": ("PIXELS", "of the window (84)"),
+        "--height": ("PIXELS", "of the window (84)"),
+        "--quality-level": ("N", "Unity's quality level (5)"),
+        "--time-scale": ("X", "Unity's time scale (20)"),
+        "--target-frame-rate": ("N", "Unity's target frame rate (-1)"),
+        "--capture-frame-rate": ("N", "Unity's capture frame rate (60)"),
+    },
+    "torch_settings": {
+        "--torch-device": ("DEVICE", "cpu, cuda or cuda:N (cuda for images if there is one, else cpu)"),
+    },
+}
+_KEYS = {"--env": "env_path", "--load": "load_model", "--train": "train_model", "--torch-device": "device"}
+FOR_PLAYING = ("env_settings", "engine_settings", "torch_settings")
+
+
+def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] = tuple(FLAGS)) -> None:
+    for section in sections:
+        group = parser.add_argument_group(section)
+        for flag, (metavar, text) in FLAGS[section].items():
+            kind: dict[str, Any] = (
+                {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
+            )
+            group.add_argument(flag, dest=flag, help=text, **kind)
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="A.B.C=VALUE", help="set any key of the config"
+    )
+    parser.add_argument("--debug", action="store_true", help="show tracebacks, and the players' output")
+    parser.add_argument(
+        "--env-args", nargs=argparse.REMAINDER, help="everything after this goes to the build"
+    )
+    if "checkpoint_settings" in sections:
+        parser.add_argument("--deterministic", action="store_true", help="always take the likeliest action")
+        for removed in ("--torch", "--tensorflow"):
+            parser.add_argument(removed, action="store_true", help="has no effect")
+
+
+def overrides_from(arguments: argparse.Namespace) -> list[Override]:
+    given, found = vars(arguments), []
+    if given.get("--resume") or given.get("--initialize-from"):  # either flag outranks both keys in the file
+        found.append(override("checkpoint_settings.resume", False, "--initialize-from"))
+        found.append(override("checkpoint_settings.initialize_from", None, "--resume"))
+    for section, flags in FLAGS.items():
+        for flag in flags:
+            if given.get(flag) is not None:
+                key = _KEYS.get(flag) or flag[2:].replace("-", "_")
+                found.append(override(f"{section}.{key}", given[flag], flag))
+    if arguments.env_args is not None:
+        found.append(override("env_settings.env_args", arguments.env_args, "--env-args"))
+    if arguments.debug:
+        found.append(override("debug", True, "--debug"))
+    if given.get("tensorflow"):
+        log.warning("--tensorflow has no effect. Training uses torch.")
+    return found + [parse_override(assignment) for assignment in arguments.set]

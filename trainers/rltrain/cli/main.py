@@ -1,0 +1,64 @@
+"""Chooses the command, runs it, and turns its errors into a message and an exit code."""
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import metadata
+
+from rltrain.cli import commands
+from rltrain.envs.base import Stopped
+from rltrain.errors import RltrainError, UserError
+from rltrain.run.messages import show_messages
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run
+            stream.reconfigure(errors="backslashreplace")
+    name = words.pop(0) if words[:1] and words[0] in commands.COMMANDS else None
+    command = commands.COMMANDS[name] if name else commands.Train
+    parser = argparse.ArgumentParser(
+        prog=f"rltrain {name or ''}".strip(),
+        description=command.__doc__,
+        epilog=None if name else _other_commands(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("rltrain"))
+    command.add_arguments(parser)
+    arguments = parser.parse_args(words)
+    show_messages()
+    try:
+        command.run(arguments)
+    except Stopped:
+        pass
+    except KeyboardInterrupt:
+        print("Interrupted. Earlier checkpoints are whole.", file=sys.stderr)
+        return 1
+    except RltrainError as error:
+        if getattr(arguments, "debug", False):
+            traceback.print_exc()
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    finally:
+        _flush_quietly()
+    return 0
+
+
+def _other_commands() -> str:
+    lines = (f"  rltrain {name:<8} {command.__doc__}" for name, command in commands.COMMANDS.items())
+    return "\n".join(["other commands, each with its own --help:", *lines])
+
+
+def _flush_quietly() -> None:
+    """If whoever read the output has gone, Python would complain at exit and change the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,109 @@
+"""One behavior in a run: its trainer, and the bookkeeping around it."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+
+from rltrain.algorithms.trainer import Trainer
+from rltrain.errors import RltrainError
+from rltrain.rewards.base import REWARD_TAG
+from rltrain.run import stats
+from rltrain.run.collector import Assignment, Block
+from rltrain.run.episodes import Episodes, Finished
+from rltrain.run.scores import Scores
+
+log = logging.getLogger(__name__)
+
+MAX_SKIPPED_STEPS = 1000  # without one good summary period between them
+EXTRINSIC_REWARD = REWARD_TAG.format("Extrinsic")
+
+
+class Behavior:
+    def __init__(self, name: str, trainer: Trainer) -> None:
+        self.name, self.trainer, self.config = name, trainer, trainer.config
+        self.episodes, self.tally, self.scores = Episodes(), stats.Tally(), Scores(trainer.config)
+        self.assignment = Assignment(
+            trainer.policy, self.config.network_settings.deterministic, learning=True, backlog=trainer.backlog
+        )
+        self.first_step = trainer.steps
+        self.stop_reason: str | None = None
+        self._lengths: deque[float] = deque(maxlen=100)
+        self._skipped = self._skipped_in_a_row = 0
+        self._publish()
+
+    @property
+    def steps(self) -> int:
+        return self.trainer.steps
+
+    @property
+    def is_finished(self) -> bool:
+        """A finished behavior goes on acting until the others are done too."""
+        return self.stop_reason is not None or self.steps >= self.config.max_steps
+
+    def observe(self, block: Block) -> Finished | None:
+        if self.is_finished:
+            return None
+        if block.dropped is not None:
+            self.episodes.forget(block.dropped)
+        for slots in (block.dropped, block.skipped):
+            if slots is not None:
+                self.trainer.buffer.forget(slots)
+        if block.learned:
+            self.trainer.advance(block.learned[0])
+            self._note_update(block.learned[1])
+        elif block.steps:
+            self.trainer.observe(block.steps, block.decisions)
+            if lag := self.trainer.updates - block.version:
+                self.tally.add("Policy/Lag", [lag], "mean")
+        finished = block.steps and self.episodes.add(block.steps)
+        if finished:
+            self._note_episodes(finished)
+        self._publish()
+        return finished or None
+
+    def is_ready(self) -> bool:
+        return not self.is_finished and self.trainer.is_ready()
+
+    def update(self) -> None:
+        self._note_update(self.trainer.update())
+        self._publish()
+
+    def summarize(self, step: int) -> stats.Summary:
+        self._check_skipped_steps()
+        return self.tally.summarize(step)
+
+    def _publish(self) -> None:
+        self.assignment.version, self.assignment.revision = self.trainer.updates, self.trainer.revision
+
+    def _note_episodes(self, finished: Finished) -> None:
+        total = finished.reward + finished.group_reward
+        self.tally.add(stats.REWARD, finished.reward.tolist(), "histogram")
+        self.tally.add(stats.GROUP_REWARD, finished.group_reward[finished.in_group].tolist(), "histogram")
+        self.tally.add(stats.EPISODE_LENGTH, finished.length.tolist())
+        if extrinsic := self.config.reward_signals.get("extrinsic"):
+            self.tally.add(EXTRINSIC_REWARD, (total * extrinsic.strength).tolist())
+        self._lengths.extend(finished.length.tolist())
+        self.scores.add(total)
+        self.trainer.on_episodes(total)
+
+    def _note_update(self, results: dict[str, float]) -> None:
+        per_step = self.trainer.signals.tags(REWARD_TAG)
+        for tag, value in results.items():
+            if tag not in per_step:
+                self.tally.add(tag, [value])
+            elif tag != EXTRINSIC_REWARD and self._lengths:  # ML-Agents reports these by the episode
+                self.tally.add(tag, [value * sum(self._lengths) / len(self._lengths)])
+
+    def _check_skipped_steps(self) -> None:
+        total = sum(int(optimizer.skipped) for optimizer in self.trainer.optimizers())
+        new, self._skipped = total - self._skipped, total
+        self._skipped_in_a_row = self._skipped_in_a_row + new if new else 0
+        if new:
+            problem = (
+                f"'{self.name}': the loss was NaN or inf, so {new} gradient steps were skipped. Look for huge "
+                "rewards or observations; try normalize: true, or a lower learning_rate."
+            )
+            if self._skipped_in_a_row >= MAX_SKIPPED_STEPS:
+                raise RltrainError(problem)
+            log.warning("%s", problem)

@@ -1,0 +1,128 @@
+"""The checkpoint format, and finding the right one in a behavior's folder."""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import attrs
+import cattrs
+import torch
+
+from rltrain import registry
+from rltrain.config.loading import behavior_from_dict
+from rltrain.config.settings import BehaviorConfig
+from rltrain.errors import UserError
+from rltrain.networks.policy import Policy
+from rltrain.specs import BehaviorSpec
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+LATEST = "checkpoint.pt"
+BEST = "best.pt"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """One behavior at one step. On disk it is tensors and plain data only."""
+
+    behavior: str
+    step: int
+    spec: BehaviorSpec
+    settings: dict[str, Any]  # its entry of `behaviors:`, in full
+    trainer: dict[str, Any]  # `Trainer.state_dict()`
+    run: dict[str, Any]  # random state, lessons, opponents and scores, by owner
+
+    def to_bytes(self) -> bytes:
+        fields = attrs.asdict(self, recurse=False) | {"spec": attrs.asdict(self.spec)}
+        file = io.BytesIO()
+        torch.save({"format": FORMAT, **fields}, file)
+        return file.getvalue()
+
+    @staticmethod
+    def read(path: Path) -> Checkpoint:
+        return Checkpoint.from_data(read_data(path), path)
+
+    @staticmethod
+    def from_data(data: dict[str, Any], path: Path) -> Checkpoint:
+        if is_from_mlagents(data):
+            raise UserError(
+                f"{path} was written by mlagents-learn. To take that run over, train under a new --run-id "
+                "with --initialize-from."
+            )
+        if not isinstance(data.get("format"), int):
+            raise UserError(f"{path} is not a checkpoint of rltrain or ML-Agents.")
+        if data["format"] > FORMAT:
+            raise UserError(
+                f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it."
+            )
+        fields = {name: data[name] for name in attrs.fields_dict(Checkpoint)}
+        return Checkpoint(**fields | {"spec": cattrs.structure(data["spec"], BehaviorSpec)})
+
+    @property
+    def config(self) -> BehaviorConfig:
+        return behavior_from_dict(self.settings, f"the checkpoint of '{self.behavior}'")
+
+    def policy(self) -> Policy:
+        config = self.config
+        with torch.random.fork_rng(devices=[]):
+            policy = registry.load("trainers", config.trainer_type).make_policy(self.spec, config)
+        policy.load_state_dict(self.trainer["policy"])
+        return policy
+
+
+def read_data(path: Path) -> dict[str, Any]:
+    """Onto the CPU, whichever device wrote it, and without running any code from the file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
+        data = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise UserError(f"There is no checkpoint at {path}.") from None
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise DamagedCheckpoint(f"{path} is cut short, damaged or no checkpoint ({cause}).") from error
+    return data if isinstance(data, dict) else {}
+
+
+def is_from_mlagents(data: dict[str, Any]) -> bool:
+    return "Policy" in data and "format" not in data
+
+
+def numbered(folder: Path) -> dict[int, Path]:
+    """The `<Behavior>-<step>.pt` files by step, oldest first."""
+    files = folder.iterdir() if folder.is_dir() else ()
+    matches = (re.fullmatch(rf"{re.escape(folder.name)}-(\d+)\.pt", file.name) for file in files)
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def find(folder: Path, which: str = "latest") -> tuple[dict[str, Any], Path]:
+    """The data of `latest`, `best` or a step, and its file. `latest` is the newest one that is whole."""
+    steps = numbered(folder)
+    if which != "latest":
+        path = folder / BEST if which == "best" else steps.get(int(which)) if which.isdecimal() else None
+        if path is None or not path.exists():
+            choices = ["latest", *["best"] * (folder / BEST).exists(), *map(str, steps)]
+            raise UserError(f"{folder} has no checkpoint '{which}'. It has: {', '.join(choices)}.")
+        return read_data(path), path
+    for path in [folder / LATEST, *reversed(steps.values())]:
+        try:
+            if path.exists():
+                return read_data(path), path
+        except DamagedCheckpoint as error:
+            log.warning("%s Using the newest whole one instead.", error)
+    raise UserError(f"{folder} holds no whole checkpoint. Restore one, or start over with --force.")
+
+
+def load(folder: Path, which: str = "latest") -> Checkpoint:
+    return Checkpoint.from_data(*find(folder, which))

@@ -1,0 +1,40 @@
+"""Writing files so that a crash at any moment leaves the old one whole."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rltrain.errors import RltrainError
+
+UNFINISHED = ".unfinished"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    draft = path.with_name(path.name + UNFINISHED)
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+def write_for_user(path: Path, data: bytes | str) -> None:
+    """For a path that the user chose, whose folder may not exist yet."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, data)
+    except OSError as error:
+        raise RltrainError(
+            f"Cannot write {path}: {error.strerror}. Choose another place with --out."
+        ) from error

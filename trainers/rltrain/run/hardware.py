@@ -1,0 +1,69 @@
+"""Chooses a device and a number of threads for each behavior."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from rltrain.algorithms.trainer import Trainer
+from rltrain.config.settings import TorchSettings
+from rltrain.errors import UserError
+from rltrain.specs import BehaviorSpec
+
+# Below about this many multiplications in a layer's product, a second thread costs more than it saves.
+WORK_PER_THREAD = 20_000_000
+MAX_THREADS = 8
+
+
+def requested_device(settings: TorchSettings) -> torch.device | None:
+    device = torch.device(settings.device.lower()) if settings.device else None
+    if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"The device is {settings.device}, but torch {torch.__version__} sees {torch.cuda.device_count()} "
+            "CUDA devices. Install a CUDA build of torch, or pass --torch-device cpu."
+        )
+    return device
+
+
+def device_for(spec: BehaviorSpec, settings: TorchSettings) -> torch.device:
+    """Unless one is named, a GPU is used only for images. Small networks are quicker without the transfers."""
+    use_gpu = _has_images(spec) and torch.cuda.is_available()
+    return requested_device(settings) or torch.device("cuda" if use_gpu else "cpu")
+
+
+def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
+    if settings.threads:
+        return settings.threads
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
+    most = min(usable, psutil.cpu_count(logical=False) or 1, MAX_THREADS)
+    work = sum(each.numel() for each in trainer.policy.parameters()) * trainer.settings.batch_size
+    return most if _has_images(trainer.spec) else max(1, min(most, work // WORK_PER_THREAD))
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    if count != previous:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != previous:
+            torch.set_num_threads(previous)
+
+
+@contextlib.contextmanager
+def tuned_for_small_networks() -> Iterator[None]:
+    """One thread, and no denormal floats, which Adam's averages decay into and CPUs are slow at."""
+    torch.set_flush_denormal(True)
+    try:
+        with torch_threads(1):
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _has_images(spec: BehaviorSpec) -> bool:
+    return any(sensor.kind == "image" for sensor in spec.observations)

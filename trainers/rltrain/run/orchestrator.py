@@ -1,0 +1,166 @@
+"""The training loop: collect, record, update, report, checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from rltrain.config.settings import Config
+from rltrain.envs.base import Stopped
+from rltrain.errors import RltrainError
+from rltrain.run import hardware
+from rltrain.run.behavior import Behavior
+from rltrain.run.collector import Block, Orders, Report, Source
+from rltrain.run.curriculum import Curriculum
+from rltrain.run.folder import RunFolder
+from rltrain.run.records import Records
+from rltrain.run.roster import Roster
+from rltrain.run.self_play import League
+from rltrain.run.timing import Timing
+
+log = logging.getLogger(__name__)
+
+Watcher = Callable[["Orchestrator", Report], None]
+
+
+class Orchestrator:
+    """Steps many behaviors, each with its own trainer. Watchers are called after each pass of the loop."""
+
+    def __init__(self, config: Config, folder: RunFolder, stop: threading.Event) -> None:
+        self.config, self.stop = config, stop
+        self.roster = Roster(config, folder)
+        self.curriculum = Curriculum(config.environment_parameters)
+        for saved in self.roster.saved.values():
+            self.curriculum.load_state_dict(saved.run["lessons"])
+        self.orders = Orders(parameters=self.curriculum.values)
+        self.league = League(self.orders)
+        self.records = Records(config, folder, self.curriculum, self.league)
+        self.behaviors: dict[str, Behavior] = {}
+        self.watchers: list[Watcher] = []
+        self.timing = Timing()
+        self._threads: dict[str, int] = {}
+
+    def run(self, source: Source) -> None:
+        """Whatever ends it but a second Ctrl-C, what has been learned is saved."""
+        for name in self.curriculum.lessons:
+            self.curriculum.announce(name)
+        with contextlib.closing(self.records):
+            try:
+                while not (self.stop.is_set() or self._is_done()):
+                    self.step(source.collect(self.orders))
+            except Stopped:
+                pass
+            except Exception:
+                try:
+                    self._finish()
+                except RltrainError as error:
+                    log.warning("%s", error)
+                raise
+            self._finish()
+
+    def step(self, report: Report) -> None:
+        if report.newcomers:
+            self._welcome(report)
+        self.timing.seconds["env"] += report.env_seconds
+        self.timing.seconds["inference"] += report.acting_seconds
+        for block in report.blocks:
+            self._record(block)
+        for behavior in self.behaviors.values():
+            for tag, value, how in () if behavior.is_finished else report.stats:
+                behavior.tally.add(tag, [value], how)
+            if behavior.is_ready():
+                self._update(behavior)
+            if self.records.is_summary_due(behavior):
+                self.records.summarize(behavior)
+                self._judge(behavior)
+            if self.records.is_checkpoint_due(behavior):
+                self.records.save(behavior)
+            self._apply_stop_rules(behavior)
+        for watcher in self.watchers:
+            watcher(self, report)
+        self.records.display.refresh(self.behaviors)
+
+    def _welcome(self, report: Report) -> None:
+        """All are built before any is opened, so that a misfit leaves the run's folder as it was."""
+        new = {name: each for name, each in report.newcomers.items() if name not in self.behaviors}
+        self.roster.check_names(list(new), list(self.behaviors))
+        trainers = {name: self.roster.trainer_for(name, spec) for name, (spec, _) in new.items()}
+        for name, trainer in trainers.items():
+            behavior, saved = Behavior(name, trainer), self.roster.saved.pop(name, None)
+            if saved:
+                behavior.scores.load_state_dict(saved.run["scores"])
+            if trainer.config.self_play:
+                self.league.join(
+                    behavior, new[name][1], self.roster.seed_of(name), saved and saved.run["self_play"]
+                )
+            self._threads[name] = hardware.update_threads(trainer, self.config.torch_settings)
+            log.info(
+                "Training '%s' with %s on %s. %s",
+                name,
+                trainer.config.trainer_type,
+                trainer.device,
+                trainer.describe(),
+            )
+            self.records.open(behavior, resumed=saved is not None)
+            if not self.behaviors:
+                self.timing.start()
+            self.behaviors[name], self.orders.assignments[name] = behavior, behavior.assignment
+
+    def _record(self, block: Block) -> None:
+        behavior = self.behaviors[block.behavior]
+        finished = behavior.observe(block)
+        if behavior.config.self_play:
+            self.league.observe(block, finished)
+        if met := self.curriculum.advance(behavior.name, behavior.trainer.progress, finished):
+            self.orders.parameters = self.curriculum.values
+            self.orders.resets += any(criteria.require_reset for criteria in met)
+            for each in self.behaviors.values():
+                each.scores.start_over(each.steps)
+
+    def _update(self, behavior: Behavior) -> None:
+        started = time.perf_counter()
+        with hardware.torch_threads(self._threads[behavior.name]):
+            behavior.update()
+        self.timing.seconds["update"] += time.perf_counter() - started
+
+    def _judge(self, behavior: Behavior) -> None:
+        """By its training episodes, unless evaluations do the judging."""
+        if not self.config.evaluation.every_steps and (score := behavior.scores.training_score) is not None:
+            self.records.judge(behavior, score)
+
+    def _apply_stop_rules(self, behavior: Behavior) -> None:
+        if not behavior.is_finished:
+            behavior.stop_reason = behavior.scores.reason_to_stop(behavior.steps, self.curriculum.is_complete)
+            if behavior.stop_reason:
+                log.info(
+                    "'%s' stops at step %s, as %s.",
+                    behavior.name,
+                    f"{behavior.steps:,}",
+                    behavior.stop_reason,
+                )
+
+    def _is_done(self) -> bool:
+        """A resumed behavior that has not appeared again yet is waited for."""
+        if not self.behaviors or not all(behavior.is_finished for behavior in self.behaviors.values()):
+            return False
+        listed = self.config.behaviors
+        return not any(
+            name in listed and saved.step < listed[name].max_steps
+            for name, saved in self.roster.saved.items()
+        )
+
+    def _finish(self) -> None:
+        if self.stop.is_set() and self.behaviors:
+            log.info("Stopping. Press Ctrl-C again to leave without saving.")
+        for behavior in self.behaviors.values():
+            self._judge(behavior)
+        self.records.finish(self.behaviors, self.timing)
+        if self.behaviors and (
+            absent := [name for name in self.config.behaviors if name not in self.behaviors]
+        ):
+            log.warning(
+                "The config's %s never appeared. The environment had %s.", absent, list(self.behaviors)
+            )

@@ -1,0 +1,195 @@
+"""Everything that a run puts on disk and on the screen, and when."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rltrain import registry
+from rltrain.config.settings import Config
+from rltrain.errors import RltrainError
+from rltrain.run import checkpoint, restoring
+from rltrain.run.behavior import Behavior
+from rltrain.run.checkpoint import Checkpoint
+from rltrain.run.curriculum import Curriculum
+from rltrain.run.display import Display, say
+from rltrain.run.files import write_whole
+from rltrain.run.folder import RunFolder
+from rltrain.run.saving import SaveError, Saver
+from rltrain.run.self_play import League
+from rltrain.run.stats import StatsWriter, Summary
+from rltrain.run.timing import Timing
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define(eq=False)
+class _Ledger:
+    saver: Saver
+    writers: list[StatsWriter]
+    next_summary: int
+    next_checkpoint: int
+    saved_step: int | None
+
+
+def _next_multiple(step: int, interval: int) -> int:
+    return (step // interval + 1) * interval
+
+
+class Records:
+    def __init__(self, config: Config, folder: RunFolder, curriculum: Curriculum, league: League) -> None:
+        self.folder, self.display = folder, Display()
+        self.listeners: list[Callable[[str, Summary], None]] = []
+        self._config, self._curriculum, self._league = config, curriculum, league
+        self._ledgers: dict[str, _Ledger] = {}
+
+    def open(self, behavior: Behavior, resumed: bool) -> None:
+        settings = self._config.checkpoint_settings
+        if not self.folder.has_begun:
+            self.folder.begin(self._config, erase=settings.force and not settings.resume)
+        name, step, config = behavior.name, behavior.steps, behavior.config
+        saver = Saver(name, self.folder, config.keep_checkpoints)
+        saver.folder.mkdir(exist_ok=True)
+        saver.export(behavior.trainer.policy)  # a model that cannot ship should say so now, not in days
+        writers = [
+            registry.load("stats_writers", kind)(name, saver.folder, step)
+            for kind in self._config.stats_writers
+        ]
+        self._ledgers[name] = _Ledger(
+            saver,
+            writers,
+            _next_multiple(step, config.summary_freq),
+            _next_multiple(step, config.steps_between_checkpoints),
+            step if resumed else None,
+        )
+        if resumed and (best := saver.folder / checkpoint.BEST).exists():
+            self._recall_best(behavior, best)
+        self.display.add(behavior)
+
+    def is_summary_due(self, behavior: Behavior) -> bool:
+        return behavior.steps >= self._ledgers[behavior.name].next_summary
+
+    def is_checkpoint_due(self, behavior: Behavior) -> bool:
+        return behavior.steps >= self._ledgers[behavior.name].next_checkpoint
+
+    def summarize(self, behavior: Behavior) -> None:
+        frequency = behavior.config.summary_freq
+        self._ledgers[behavior.name].next_summary = _next_multiple(behavior.steps, frequency)
+        for name, number in self._curriculum.lessons.items():
+            behavior.tally.add(f"Environment/Lesson Number/{name}", [number], "latest")
+        summary = behavior.summarize(behavior.steps // frequency * frequency)
+        self.write(behavior.name, summary)
+        self.display.summary(behavior, summary, self._curriculum.describe())
+
+    def write(self, behavior: str, summary: Summary) -> None:
+        for writer in self._ledgers[behavior].writers:
+            try:
+                writer.write(summary)
+            except OSError as error:
+                log.warning(
+                    "%s cannot write its summary: %s. Training goes on.",
+                    type(writer).__name__,
+                    error.strerror,
+                )
+        for listener in self.listeners:
+            listener(behavior, summary)
+
+    def save(self, behavior: Behavior) -> None:
+        """If the disk is full, training goes on, and the next checkpoint tries again."""
+        try:
+            self._save(behavior)
+        except SaveError as error:
+            log.warning("%s Training goes on.", error)
+
+    def judge(self, behavior: Behavior, score: float) -> None:
+        """Keep the behavior as it is now, if this score is its best."""
+        before = behavior.scores.best, behavior.scores.best_step
+        if behavior.scores.judge(score, behavior.steps):
+            try:
+                self._ledgers[behavior.name].saver.save_best(
+                    self._checkpoint(behavior), behavior.trainer.policy
+                )
+            except SaveError as error:
+                behavior.scores.best, behavior.scores.best_step = before
+                log.warning("%s Training goes on.", error)
+
+    def finish(self, behaviors: dict[str, Behavior], timing: Timing) -> None:
+        """Saves every behavior, even if one of them fails."""
+        self.display.refresh(behaviors, now=True)
+        self.display.close()
+        failures = []
+        for name, ledger in self._ledgers.items():
+            try:
+                if ledger.saved_step != behaviors[name].steps or not ledger.saver.model.exists():
+                    self._save(behaviors[name])
+                shipped = f", and its model as {ledger.saver.model}" * ledger.saver.model.exists()
+                say(f"Saved '{name}' at step {behaviors[name].steps:,}{shipped}.")
+            except RltrainError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        if self._ledgers:
+            self._write_json("timers.json", timing.as_timers())
+            say(timing.advice(self._config))
+
+    def close(self) -> None:
+        self.display.close()
+        for ledger in self._ledgers.values():
+            for writer in ledger.writers:
+                writer.close()
+
+    def _save(self, behavior: Behavior) -> None:
+        ledger = self._ledgers[behavior.name]
+        ledger.next_checkpoint = _next_multiple(behavior.steps, behavior.config.steps_between_checkpoints)
+        ledger.saver.save(self._checkpoint(behavior), behavior.trainer, behavior.scores.recent_mean)
+        ledger.saved_step = behavior.steps
+        status = {name: each.saver.status() for name, each in self._ledgers.items()}
+        for name, contender in self._league.contenders.items():
+            status.setdefault(name, {})["elo"] = contender.elo
+        for name, number in self._curriculum.lessons.items():
+            status.setdefault(name, {})["lesson_num"] = number
+        about = {"stats_format_version": "0.3.0", "rltrain_version": metadata.version("rltrain")}
+        self._write_json("training_status.json", status | {"metadata": about})
+
+    def _checkpoint(self, behavior: Behavior) -> Checkpoint:
+        trainer = behavior.trainer
+        run = {
+            "random": restoring.random_state(trainer),
+            "lessons": self._curriculum.state_dict(),
+            "self_play": self._league.state_of(behavior.name),
+            "scores": behavior.scores.state_dict(),
+        }
+        return Checkpoint(
+            behavior.name,
+            trainer.steps,
+            trainer.spec,
+            attrs.asdict(trainer.config),
+            trainer.state_dict(),
+            run,
+        )
+
+    def _recall_best(self, behavior: Behavior, path: Path) -> None:
+        """The best model may be newer than the checkpoint that was resumed."""
+        try:
+            best = Checkpoint.read(path)
+        except checkpoint.DamagedCheckpoint as error:
+            log.warning("%s The next score takes its place.", error)
+            behavior.scores.start_over(behavior.steps)
+            return
+        if best.run["lessons"] == self._curriculum.lessons:
+            behavior.scores.best, behavior.scores.best_step = (
+                best.run["scores"]["best"],
+                min(best.step, behavior.steps),
+            )
+
+    def _write_json(self, name: str, data: dict[str, Any]) -> None:
+        try:
+            write_whole(self.folder.logs / name, json.dumps(data, indent=4))
+        except OSError as error:
+            log.warning("Cannot write %s: %s.", name, error.strerror)

@@ -1,0 +1,107 @@
+"""Builds each behavior's trainer: from its config, its demos, and a checkpoint to resume or start from."""
+
+import logging
+import zlib
+
+import torch
+
+from rltrain import registry
+from rltrain.algorithms.trainer import Trainer
+from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.errors import UserError, did_you_mean
+from rltrain.experience.demonstrations import Demonstrations, read_recordings
+from rltrain.run import checkpoint, hardware, restoring
+from rltrain.run.checkpoint import Checkpoint
+from rltrain.run.folder import RunFolder
+from rltrain.run.saving import REPLAY
+from rltrain.specs import BehaviorSpec
+
+log = logging.getLogger(__name__)
+
+
+class Roster:
+    """Whatever can be checked before an environment starts is checked when this is made."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        settings = config.checkpoint_settings
+        hardware.requested_device(config.torch_settings)
+        paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
+        self.recordings = {
+            path: read_recordings(path, config.env_settings.float_image_order) for path in sorted(paths)
+        }
+        self.saved: dict[str, Checkpoint] = {}
+        if settings.resume:
+            self.saved = {
+                name: checkpoint.load(folder.of(name), settings.checkpoint) for name in folder.behaviors()
+            }
+        for name, saved in self.saved.items():
+            if name in config.behaviors or config.default_settings:
+                restoring.resume(self._new_trainer(name, saved.spec), saved)
+        for name, behavior in config.behaviors.items():
+            if behavior.init_path and name not in self.saved:
+                restoring.starting_point(name, behavior.init_path, settings)
+
+    def config_of(self, name: str) -> BehaviorConfig:
+        found = self._config.behaviors.get(name) or self._config.default_settings
+        assert found
+        return found
+
+    def check_names(self, new: list[str], known: list[str]) -> None:
+        """A typo in a behavior's name must not pass unseen, even where the defaults cover it."""
+        listed = self._config.behaviors
+        for name in new:
+            if name in listed or (self._config.default_settings and not listed):
+                continue
+            unmatched = [each for each in listed if each not in (*new, *known)]
+            both = (
+                f"The environment's behavior '{name}' has no entry in the config. "
+                f"The environment has {[*known, *new]}, and the config has {list(listed)}."
+            )
+            hint = f" {did_you_mean(name, unmatched)}" if unmatched else ""
+            if not self._config.default_settings:
+                raise UserError(f"{both}{hint} Add an entry of that name, or default_settings.")
+            log.warning("%s It trains with default_settings.", both)
+
+    def trainer_for(self, name: str, spec: BehaviorSpec) -> Trainer:
+        trainer = self._new_trainer(name, spec)
+        if saved := self.saved.get(name):
+            restoring.resume(trainer, saved)
+            log.info("Resuming '%s' from step %s.", name, f"{saved.step:,}")
+            replay = self._folder.of(name) / REPLAY
+            if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
+                trainer.buffer.load(replay)
+        elif path := restoring.starting_point(
+            name, trainer.config.init_path, self._config.checkpoint_settings
+        ):
+            restoring.initialize(trainer, path)
+        elif self._config.checkpoint_settings.resume:
+            log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
+        return trainer
+
+    def seed_of(self, name: str) -> int:
+        """Its own, so that it does not depend on which behaviors came before."""
+        return zlib.crc32(name.encode(), self._config.env_settings.seed)
+
+    def _new_trainer(self, name: str, spec: BehaviorSpec) -> Trainer:
+        config, seed = self.config_of(name), self.seed_of(name)
+        memory = config.network_settings.memory
+        demonstrations = {}
+        for path in config.demo_paths:
+            if misfit := next((each for each in self.recordings[path] if not each.suits(spec)), None):
+                table = misfit.spec.beside(spec, ("demo", "agent"))
+                raise UserError(
+                    f"The demo {path} is not of this agent. Record one of '{name}' as it is now.\n{table}"
+                )
+            demonstrations[path] = Demonstrations(
+                self.recordings[path], spec, memory.memory_size if memory else 0
+            )
+        device = hardware.device_for(spec, self._config.torch_settings)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            try:
+                return registry.load("trainers", config.trainer_type)(
+                    spec, config, device, seed, demonstrations
+                )
+            except UserError as error:
+                raise UserError(f"Behavior '{name}': {error}") from error

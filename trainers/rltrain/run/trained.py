@@ -1,0 +1,123 @@
+"""A run folder, opened to use its models: for eval, export, record and `--inference`."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from rltrain.config.loading import Override, load_config
+from rltrain.config.settings import Config
+from rltrain.envs.base import EnvContext
+from rltrain.envs.opening import EnvSource, open_envs
+from rltrain.envs.unity.decoding import version_numbers
+from rltrain.errors import UserError
+from rltrain.export.onnx import to_onnx
+from rltrain.networks.policy import Policy
+from rltrain.run import checkpoint, hardware
+from rltrain.run.checkpoint import Checkpoint
+from rltrain.run.collector import Collector, Orders
+from rltrain.run.curriculum import Curriculum
+from rltrain.run.evaluation import orders_for
+from rltrain.run.files import write_for_user
+from rltrain.run.folder import CONFIGURATION, RunFolder
+
+EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not those it trained on
+
+
+class TrainedRun:
+    def __init__(self, path: Path, which: str = "latest") -> None:
+        """`path` is a run's folder, or one checkpoint file inside it."""
+        if path.is_file():
+            saved = Checkpoint.read(path)
+            self.folder, self.checkpoints = RunFolder(path.absolute().parents[1]), {saved.behavior: saved}
+            self._models = {saved.behavior: path.with_suffix(".onnx")}
+            return
+        self.folder = RunFolder(path)
+        if not (names := self.folder.behaviors()):
+            guess = RunFolder(Path("results") / path)
+            hint = (
+                f"Did you mean {guess.path}?"
+                if guess.behaviors()
+                else "Give a run's folder, such as results/my-run."
+            )
+            raise UserError(f"{path} holds no checkpoint. {hint}")
+        self.checkpoints, self._models = {}, {}
+        for name in names:
+            data, file = checkpoint.find(self.folder.of(name), which)
+            self.checkpoints[name] = Checkpoint.from_data(data, file)
+            self._models[name] = (
+                self.folder.model_of(name) if which == "latest" else file.with_suffix(".onnx")
+            )
+
+    def export(self, out: Path | None, unity_version: str | None) -> Iterator[Path]:
+        """Writes each behavior's model, by default where training puts it, and yields its path."""
+        if out and out.suffix == ".onnx" and len(self.checkpoints) > 1:
+            raise UserError(f"The run has {len(self.checkpoints)} behaviors, so --out must be a folder.")
+        if unity_version and not version_numbers(unity_version):
+            raise UserError(
+                f"--unity-version must be the ML-Agents package's, such as 2.0.1, not '{unity_version}'."
+            )
+        for name, saved in self.checkpoints.items():
+            policy, path = saved.policy(), self._models[name]
+            policy.spec = attrs.evolve(policy.spec, unity_version=unity_version or policy.spec.unity_version)
+            if out:
+                path = out if out.suffix == ".onnx" else out / self.folder.model_of(name).name
+            write_for_user(path, to_onnx(policy))
+            yield path
+
+    def config(self, overrides: Iterable[Override] = ()) -> Config:
+        return load_config(self.folder.path / CONFIGURATION, overrides)
+
+    def policies(self, config: Config) -> dict[str, Policy]:
+        """On the CPU, unless the config names a device that this machine has."""
+        device = None
+        with contextlib.suppress(UserError):
+            device = hardware.requested_device(config.torch_settings)
+        return {name: saved.policy().to(device or "cpu") for name, saved in self.checkpoints.items()}
+
+    def orders(self, config: Config, policies: Mapping[str, Policy], deterministic: bool) -> Orders:
+        """With the parameters of the lesson that the run had reached."""
+        curriculum, orders = Curriculum(config.environment_parameters), orders_for(policies, deterministic)
+        for saved in self.checkpoints.values():
+            curriculum.load_state_dict(saved.run["lessons"])
+        orders.parameters = curriculum.values
+        return orders
+
+
+@contextlib.contextmanager
+def collector_for(
+    config: Config, env: EnvSource, stop: threading.Event, render: bool = False, **context: Any
+) -> Iterator[Collector]:
+    """Environments of their own, which leave nothing in the run's folder."""
+    seed = (config.env_settings.seed + EVALUATION_SEED) % 2**31
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as logs:
+        first = EnvContext(
+            config.env_settings,
+            config.engine_settings,
+            0,
+            seed,
+            Path(logs),
+            render,
+            config.debug,
+            stop=stop,
+            **context,
+        )
+        with open_envs(config, env or config.env_settings.env_path, first) as envs:
+            yield Collector(envs)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A random stream of its own, after which the earlier one goes on where it was."""
+    with torch.random.fork_rng(
+        devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    ):
+        torch.manual_seed(seed)
+        yield
