@@ -14,9 +14,9 @@ behaviors:
       extrinsic:
         gamma: 0.98
         strength: 0.1
-    max_steps: 150000
+    max_steps: 80000
+    summary_freq: 8000
     time_horizon: 128
-    summary_freq: 10000
 env_settings:
   env_path: gym:CartPole-v1
   num_envs: 8

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from rltrain.envs.unity import protobuf_hook
 
 if TYPE_CHECKING:
+    from rltrain.algorithms.cloning import cloning_loss
+    from rltrain.algorithms.off_policy import OffPolicySettings, OffPolicyTrainer
     from rltrain.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer, kl_estimate
     from rltrain.algorithms.trainer import Trainer
     from rltrain.api import evaluate, train
@@ -18,14 +20,11 @@ if TYPE_CHECKING:
     from rltrain.envs.base import Env, EnvContext, Tick
     from rltrain.errors import EnvError, RltrainError, UserError
     from rltrain.experience.batch import Batch
+    from rltrain.experience.groups import GroupBuffer
     from rltrain.networks.body import Body
     from rltrain.networks.critics import QNetwork, ValueNetwork
-    from rltrain.networks.distributions import (
-        ActionDistribution,
-        Deterministic,
-        flat_actions,
-        masked_branches,
-    )
+    from rltrain.networks.distributions import ActionDistribution, Deterministic, flat_actions, masked_branches
+    from rltrain.networks.group_critic import GroupCritic
     from rltrain.networks.layers import MLP, linear
     from rltrain.networks.optimizer import Adam, Loss, Stats
     from rltrain.networks.policy import Policy, StochasticPolicy
@@ -36,6 +35,8 @@ if TYPE_CHECKING:
 protobuf_hook.install()
 
 _NAMES_BY_MODULE = {
+    "algorithms.cloning": ["cloning_loss"],
+    "algorithms.off_policy": ["OffPolicySettings", "OffPolicyTrainer"],
     "algorithms.on_policy": ["OnPolicySettings", "OnPolicyTrainer", "kl_estimate"],
     "algorithms.trainer": ["Trainer"],
     "api": ["evaluate", "train"],
@@ -44,9 +45,11 @@ _NAMES_BY_MODULE = {
     "envs.base": ["Env", "EnvContext", "Tick"],
     "errors": ["EnvError", "RltrainError", "UserError"],
     "experience.batch": ["Batch"],
+    "experience.groups": ["GroupBuffer"],
     "networks.body": ["Body"],
     "networks.critics": ["QNetwork", "ValueNetwork"],
     "networks.distributions": ["ActionDistribution", "Deterministic", "flat_actions", "masked_branches"],
+    "networks.group_critic": ["GroupCritic"],
     "networks.layers": ["MLP", "linear"],
     "networks.optimizer": ["Adam", "Loss", "Stats"],
     "networks.policy": ["Policy", "StochasticPolicy"],
@@ -69,10 +72,14 @@ __all__ = [
     "EnvContext",
     "EnvError",
     "FilePath",
+    "GroupBuffer",
+    "GroupCritic",
     "Hyperparameters",
     "Loss",
     "NetworkSettings",
     "ObservationSpec",
+    "OffPolicySettings",
+    "OffPolicyTrainer",
     "OnPolicySettings",
     "OnPolicyTrainer",
     "Policy",
@@ -94,6 +101,7 @@ __all__ = [
     "ValueNetwork",
     "at_least",
     "between",
+    "cloning_loss",
     "evaluate",
     "flat_actions",
     "kl_estimate",

@@ -19,13 +19,15 @@ from rltrain.envs.base import EnvContext
 from rltrain.envs.opening import FROM_FACTORY, EnvSource, open_envs, split_prefix
 from rltrain.errors import UserError
 from rltrain.run import evaluation, hardware, inference, restoring
+from rltrain.run.background import BackgroundCollector
 from rltrain.run.collector import Collector, Source
 from rltrain.run.evaluation import Score
 from rltrain.run.folder import RunFolder
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.run.messages import show_messages
+from rltrain.run.offline import DemosOnly
 from rltrain.run.orchestrator import Orchestrator
-from rltrain.run.trained import TrainedRun, collector_for, seeded
+from rltrain.run.trained import TrainedRun, seeded
 
 log = logging.getLogger(__name__)
 
@@ -70,17 +72,12 @@ def evaluate(
 
 
 def run_evaluation(
-    run: TrainedRun, config: Config, factory: EnvSource, episodes: int, deterministic: bool
+    run: TrainedRun, config: Config, factory: EnvSource, episodes: int, deterministic: bool, onnx: bool = False
 ) -> dict[str, Score]:
     if episodes < 1:
         raise UserError(f"The number of episodes must be 1 or more, not {episodes}.")
-    orders, stop = run.orders(config, run.policies(config), deterministic), threading.Event()
-    with (
-        hardware.tuned_for_small_networks(),
-        seeded(config.env_settings.seed),
-        collector_for(config, factory, stop) as collector,
-    ):
-        return evaluation.evaluate(collector, orders, episodes, stop)
+    with run.playing(config, factory, deterministic, onnx=onnx) as (collector, orders):
+        return evaluation.evaluate(collector, orders, episodes, threading.Event())
 
 
 def run_training(config: Config, factory: EnvSource = None, side_channels: SideChannels = ()) -> Path:
@@ -116,7 +113,24 @@ def run_training(config: Config, factory: EnvSource = None, side_channels: SideC
 
 def _source(orchestrator: Orchestrator, factory: EnvSource, context: EnvContext) -> Source:
     config = orchestrator.config
-    return Collector(open_envs(config, factory or config.env_settings.env_path, context))
+    if _all_trainers(config, "asynchronous", True):
+        from rltrain.cluster.asynchronous import AsynchronousWorkers
+
+        return AsynchronousWorkers(config, factory, context, orchestrator.behaviors)
+    if _all_trainers(config, "needs_env", False):
+        return DemosOnly(config, orchestrator.roster)
+    collector = Collector(open_envs(config, factory or config.env_settings.env_path, context))
+    is_threaded = any(behavior.threaded for behavior in config.behavior_configs)
+    return BackgroundCollector(collector, context.stop) if is_threaded else collector
+
+
+def _all_trainers(config: Config, trait: str, value: bool) -> bool:
+    """Such a trainer needs a loop of its own, which it cannot share with other kinds."""
+    kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
+    special = {kind for kind in kinds if getattr(registry.load("trainers", kind), trait) == value}
+    if special and special != kinds:
+        raise UserError(f"{sorted(special)} cannot share a run with {sorted(kinds - special)}. Train them apart.")
+    return bool(special)
 
 
 def _overrides(env: EnvSource | Path, values: Mapping[str, Any]) -> Iterable[Override]:
@@ -134,7 +148,7 @@ def _settled(config: Config, factory: EnvSource) -> Config:
     adapter, target = split_prefix(env.env_path)
     if factory:
         env = attrs.evolve(env, env_path=FROM_FACTORY)
-    elif adapter == "unity" and target and not env.attach and any(map(_needs_env, config.behavior_configs)):
+    elif adapter == "unity" and target and not env.attach and not _all_trainers(config, "needs_env", False):
         from rltrain.envs.unity.player import find_build
 
         env = attrs.evolve(env, env_path=find_build(target).as_posix())
@@ -145,10 +159,6 @@ def _settled(config: Config, factory: EnvSource) -> Config:
     if not config.behavior_configs:
         raise UserError("The config names no behavior. Add a 'behaviors:' section, or 'default_settings:'.")
     return attrs.evolve(config, env_settings=env, checkpoint_settings=saving)
-
-
-def _needs_env(behavior: Any) -> bool:
-    return registry.load("trainers", behavior.trainer_type).needs_env
 
 
 def _check_folder(config: Config, folder: RunFolder) -> None:
@@ -170,7 +180,5 @@ def _per_player(side_channels: SideChannels, config: Config) -> Callable[[int], 
     if callable(side_channels):
         return side_channels
     if side_channels and config.env_settings.num_envs > 1:
-        raise UserError(
-            "A side channel serves one player. For several, pass a function from index to channels."
-        )
+        raise UserError("A side channel serves one player. For several, pass a function from index to channels.")
     return lambda index: side_channels

@@ -161,14 +161,18 @@ class Steps:
         """All rows of `parts`: first the endings, then the decisions, each in the order given."""
         if len(parts) == 1:
             return parts[0]
+        joined = Steps.concatenate(parts)
+        return joined[np.argsort(joined.status == 0, kind="stable")] if joined.endings else joined
+
+    @staticmethod
+    def concatenate(parts: Sequence[Steps]) -> Steps:
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in attrs.fields_dict(Steps)
             if name != "observations"
         }
         sensors = zip(*(part.observations for part in parts), strict=True)
-        joined = Steps(observations=[np.concatenate(sensor) for sensor in sensors], **columns)
-        return joined[np.argsort(joined.status == 0, kind="stable")] if joined.endings else joined
+        return Steps(observations=[np.concatenate(sensor) for sensor in sensors], **columns)
 
 
 def with_room_for(slots: np.ndarray, array: np.ndarray, fill: float = 0) -> np.ndarray:

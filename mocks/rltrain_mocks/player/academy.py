@@ -54,7 +54,9 @@ class Academy:
             "capabilities": dict.fromkeys(CAPABILITIES, True),
         }
         try:
-            first = self._call(UnityMessageProto(header={"status": 200}, unity_output={"rl_initialization_output": hello}))
+            first = self._call(
+                UnityMessageProto(header={"status": 200}, unity_output={"rl_initialization_output": hello})
+            )
             second = self._call(UnityMessageProto(header={"status": 200}))
         except grpc.RpcError:
             return False
@@ -146,7 +148,9 @@ class Academy:
             return []
         if unknown := set(command.agent_actions) - self._described:
             raise Violation(f"actions for {unknown}, which never had a record")
-        return [each for name in sorted(self._described) for each in self._checked(name, waiting.get(name, []), command)]
+        return [
+            each for name in sorted(self._described) for each in self._checked(name, waiting.get(name, []), command)
+        ]
 
     def _checked(
         self, name: str, waiting: list[tuple[Agent, list[bool]]], command: Any

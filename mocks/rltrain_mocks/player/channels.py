@@ -10,7 +10,13 @@ PARAMETERS = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
 STATS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 ECHO = uuid.UUID("0ec40000-0000-4000-8000-000000000001")  # a game's own channel: it sends back what it gets
 
-_ENGINE_SETTINGS = [("resolution", "<ii"), ("quality", "<i"), ("time scale", "<f"), ("target rate", "<i"), ("capture rate", "<i")]
+_ENGINE_SETTINGS = [
+    ("resolution", "<ii"),
+    ("quality", "<i"),
+    ("time scale", "<f"),
+    ("target rate", "<i"),
+    ("capture rate", "<i"),
+]
 
 
 class Channels:
@@ -60,5 +66,9 @@ class Channels:
         numbers = struct.unpack(f"<{len(floats) // 4}f", floats)
         ranges = list(zip(numbers[::2], numbers[1::2], strict=True))
         widths = [high - low + 1e-9 for low, high in ranges]
-        self._samplers[name] = lambda: rng.gauss(*numbers) if kind == 1 else rng.uniform(*rng.choices(ranges, widths)[0])
-        self._log(f"parameter {name}: {('uniform', 'gaussian', 'multirange')[kind]} {' '.join(f'{n:g}' for n in numbers)}")
+        self._samplers[name] = lambda: (
+            rng.gauss(*numbers) if kind == 1 else rng.uniform(*rng.choices(ranges, widths)[0])
+        )
+        self._log(
+            f"parameter {name}: {('uniform', 'gaussian', 'multirange')[kind]} {' '.join(f'{n:g}' for n in numbers)}"
+        )

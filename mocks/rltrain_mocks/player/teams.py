@@ -91,7 +91,9 @@ class DuelScene(Scene):
     def __init__(self, academy: Academy, options: Namespace) -> None:
         super().__init__(academy, options)
         names = ("Striker", "Goalie") if options.asymmetric else ("Duelist", "Duelist")
-        self.pairs = [[Guesser(academy, name, [], team) for team, name in enumerate(names)] for _ in range(options.agents)]
+        self.pairs = [
+            [Guesser(academy, name, [], team) for team, name in enumerate(names)] for _ in range(options.agents)
+        ]
         self.round = 0
         for pair in self.pairs:
             for agent in pair:

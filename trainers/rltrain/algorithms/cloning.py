@@ -24,9 +24,7 @@ def cloning_loss(policy: Policy, batch: Batch) -> Loss:
         target = policy.to_model_scale(shown.continuous)
         terms.append(batch.mean((actions.continuous.sample() - target).square()))
     for index, branch in enumerate(actions.branches):
-        terms.append(
-            -batch.mean(branch.log_prob(shown.discrete[:, index : index + 1])) / len(actions.branches)
-        )
+        terms.append(-batch.mean(branch.log_prob(shown.discrete[:, index : index + 1])) / len(actions.branches))
     total = sum(terms[1:], terms[0])
     return total, {"Losses/Pretraining Loss": total}
 
@@ -60,9 +58,7 @@ class Cloner:
         self.optimizer.learning_rate = self._first_rate * remaining
         if self.optimizer.learning_rate <= 0:
             return [{"Losses/Pretraining Loss": 0.0}]
-        most = (
-            max(1, settings.samples_per_update // self._batch_size) if settings.samples_per_update else None
-        )
+        most = max(1, settings.samples_per_update // self._batch_size) if settings.samples_per_update else None
         length, stats = self._policy.settings.sequence_length, []
         for _ in range(settings.num_epoch or 3):
             batches = shown.minibatches(shown.transitions, self._batch_size, length, self._rng)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal
 
 import attrs
@@ -40,6 +40,7 @@ class OnPolicyTrainer(Trainer):
     """Has `self.policy` and `self.critic`. Its batches have `log_prob`, `advantage` and `returns`."""
 
     Settings = OnPolicySettings
+    Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
     learns_from: ClassVar[Unit] = "segments"
 
     buffer: RolloutBuffer
@@ -57,17 +58,21 @@ class OnPolicyTrainer(Trainer):
             settings.final_std,
         )
 
-    def make_buffer(self, kind: type[RolloutBuffer] = RolloutBuffer) -> RolloutBuffer:
-        memory_size, horizon = self.policy.body.memory_size, self.config.time_horizon
-        buffer = kind(self.spec, self.settings.buffer_size * 3 // 2, memory_size, horizon, self.learns_from)
+    def make_critic(self) -> Any:
+        return ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
+
+    def make_buffer(self) -> RolloutBuffer:
+        capacity, memory_size = self.settings.buffer_size * 3 // 2, self.policy.body.memory_size
+        buffer = self.Buffer(self.spec, capacity, memory_size, self.config.time_horizon, self.learns_from)
         buffer.add_column("advantage", (1,))
         buffer.add_column("returns", (len(self.signals),))
-        buffer.add_column("critic_memory", (memory_size,))
-        self.adaptive_rate = float(self.settings.learning_rate)
+        buffer.add_column("critic_memory", (self.critic.memory_size if self.critic else 0,))
         return buffer
 
-    def build(self) -> None:
-        self.critic = ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
+    def prepare(self) -> None:
+        self.critic = self.make_critic()
+        self.adaptive_rate = float(self.settings.learning_rate)
+        super().prepare()
 
     def is_ready(self) -> bool:
         """ML-Agents waits until its segments exceed `buffer_size`."""
@@ -78,9 +83,7 @@ class OnPolicyTrainer(Trainer):
         stats = [self.estimate_targets(rows)]
         for _ in range(self.settings.num_epoch):
             self.optimizer.learning_rate = self._learning_rate()
-            for batch in self.buffer.minibatches(
-                rows, self.settings.batch_size, self.sequence_length, self.rng
-            ):
+            for batch in self.minibatches(rows):
                 stats.append(self.learn(batch) | self.signals.update(batch))
             if self.settings.learning_rate_schedule == "adaptive":
                 self._adapt_learning_rate(self.kl_from_actor(rows))
@@ -91,37 +94,35 @@ class OnPolicyTrainer(Trainer):
         self.updates += 1
         return averaged(stats)
 
+    def minibatches(self, rows: np.ndarray) -> Iterator[Batch]:
+        """If one batch is asked to be the whole buffer, it takes all rows, however far they overshot."""
+        settings = self.settings
+        is_one_batch = settings.batch_size == settings.buffer_size and self.learns_from != "segments"
+        size = len(rows) * self.sequence_length if is_one_batch else settings.batch_size
+        return self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
+
     def estimate_targets(self, rows: np.ndarray) -> Stats:
         """Fills in `advantage` and `returns`."""
         buffer = self.buffer
-        values = self.values()
+        values, baselines = self.values_and_baselines()
         rewards = np.zeros_like(values)  # [buffer.size, signals]
         rewards[rows] = self.evaluate(self.signals.rewards, rows)
         discounts = self.signals.discounts(buffer.is_true_end())
         next_rows = buffer["next"][: buffer.size]
-        gae = links.advantages(rewards, values, discounts, self.lambd, next_rows, buffer.segment_links())
+        gae = links.advantages(rewards, values, discounts, self.settings.lambd, next_rows, buffer.segment_links())
         buffer["returns"][rows] = (gae + values)[rows]
 
-        advantage = (buffer["returns"][rows] - self.baselines(rows, values)).mean(axis=1)
+        advantage = (buffer["returns"][rows] - baselines[rows]).mean(axis=1)
         buffer["advantage"][rows, 0] = (advantage - advantage.mean()) / (advantage.std() + 1e-10)
         stats = dict(
-            zip(
-                self.signals.tags("Policy/{} Value Estimate"), values[rows].mean(axis=0).tolist(), strict=True
-            )
+            zip(self.signals.tags("Policy/{} Value Estimate"), values[rows].mean(axis=0).tolist(), strict=True)
         )
         return stats | self.signals.per_step_stats(rewards[rows])
 
-    @property
-    def lambd(self) -> float:
-        return self.settings.lambd
-
-    def values(self) -> np.ndarray:
-        """[buffer.size, signals] to bootstrap from. The critic never runs while acting."""
-        return self.run_critic(self.critic, "critic_memory")
-
-    def baselines(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """[rows, signals] what a return is compared with."""
-        return values[rows]
+    def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:
+        """[buffer.size, signals] twice: what to bootstrap from, and what to compare a return with."""
+        values = self.run_critic()
+        return values, values
 
     def after_epochs(self, rows: np.ndarray) -> Stats:
         """Called once an update, while `rows` are still in the buffer."""
@@ -135,18 +136,22 @@ class OnPolicyTrainer(Trainer):
         return torch.cat([function(chunk) for chunk in chunks]).cpu().numpy()
 
     @torch.no_grad()
-    def run_critic(self, critic: Any, memory_column: str) -> np.ndarray:
-        """Its value for every row. A recurrent one walks each agent's rows, and leaves its memory in them."""
-        buffer = self.buffer
+    def run_critic(self) -> np.ndarray:
+        """Its output for every row. It runs only here and in the loss, never while acting.
+
+        A recurrent one walks along each agent's rows, and leaves its memory in them.
+        """
+        buffer, critic = self.buffer, self.critic
         if not critic.memory_size:
             return self.evaluate(critic, np.arange(buffer.size))
-        memories, values = buffer[memory_column], np.zeros((buffer.size, len(self.signals)), np.float32)
-        memories[: buffer.size][buffer["age"][: buffer.size] == 0] = 0
-        for wave in buffer.waves():
-            values[wave], memory = (each.cpu().numpy() for each in critic.step(Batch(buffer, wave)))
+        memories, waves, outputs = buffer["critic_memory"][: buffer.size], list(buffer.waves()), []
+        memories[buffer["age"][: buffer.size] == 0] = 0
+        for wave in waves:
+            output, memory = (each.cpu().numpy() for each in critic.step(Batch(buffer, wave)))
             following = buffer["next"][wave]
             memories[following[following >= 0]] = memory[following >= 0]
-        return values
+            outputs.append(output)
+        return np.concatenate(outputs)[np.argsort(np.concatenate(waves))]
 
     @torch.no_grad()
     def kl_from_actor(self, rows: np.ndarray) -> float:

@@ -23,9 +23,7 @@ FINAL_EPSILON, FINAL_BETA = 0.1, 1e-5
 
 
 def _like_learning_rate() -> Any:
-    return attrs.Factory(
-        lambda self: "linear" if self.learning_rate_schedule == "linear" else "constant", True
-    )
+    return attrs.Factory(lambda self: "linear" if self.learning_rate_schedule == "linear" else "constant", True)
 
 
 @attrs.frozen
@@ -41,7 +39,6 @@ class PPO(OnPolicyTrainer):
     Settings = PPOSettings
 
     def build(self) -> None:
-        super().build()
         self.kl_coefficient = torch.tensor(1.0)
 
     def loss(self, batch: Batch) -> Loss:

@@ -40,6 +40,7 @@ class Trainer:
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
 
     optimizer: Adam
+    buffer: Any
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class Trainer:
 
         self.policy = self.make_policy(spec, config)
         self.signals = RewardSignals(spec, config.reward_signals, self.rng, self.demonstrations)
-        self.buffer = self.make_buffer()
+        self.prepare()
         self.build()
         if not hasattr(self, "optimizer"):
             self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
@@ -80,6 +81,10 @@ class Trainer:
 
     def make_buffer(self) -> Any:
         return AgentBuffer(self.spec, 0, self.policy.body.memory_size)
+
+    def prepare(self) -> None:
+        """What a base class sets up for its algorithms, before `build`."""
+        self.buffer = self.make_buffer()
 
     def build(self) -> None:
         """Create networks as attributes. `self.optimizer` then covers them all, unless it is set here."""
@@ -104,6 +109,10 @@ class Trainer:
 
     def on_episodes(self, returns: np.ndarray) -> None:
         """Told the environment's total reward of each episode, as they end."""
+
+    def assess(self) -> dict[str, float]:
+        """Stats that are worked out only once a summary, such as a held-out score."""
+        return {}
 
     # What an algorithm can use.
 
@@ -167,9 +176,7 @@ class Trainer:
         found = {}
         for prefix, owner in owners.items():
             for name, value in vars(owner).items():
-                is_state = isinstance(value, Tensor | int | float | np.number) or hasattr(
-                    value, "load_state_dict"
-                )
+                is_state = isinstance(value, Tensor | int | float | np.number) or hasattr(value, "load_state_dict")
                 if is_state and not name.startswith("_") and name != "training":
                     found[prefix + name] = value
         return found
@@ -198,12 +205,8 @@ class Trainer:
 
     def _update_normalizer(self) -> None:
         normalizer = self.policy.body.normalizer
-        columns = {
-            index: np.concatenate([each[index] for each in self._unseen]) for index in normalizer.sensors
-        }
-        normalizer.update(
-            {index: torch.from_numpy(values).to(self.device) for index, values in columns.items()}
-        )
+        columns = {index: np.concatenate([each[index] for each in self._unseen]) for index in normalizer.sensors}
+        normalizer.update({index: torch.from_numpy(values).to(self.device) for index, values in columns.items()})
         self._seen_rows += self._unseen_rows
         self._unseen, self._unseen_rows = [], 0
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 import attrs
@@ -65,6 +65,7 @@ class Eval(Command):
     def add_arguments(parser: ArgumentParser) -> None:
         _add_playing_arguments(parser, episodes=100)
         parser.add_argument("--json", action="store_true", help="print JSON")
+        parser.add_argument("--onnx", action="store_true", help="play the exported file, which is what will ship")
 
     @staticmethod
     def run(arguments: Namespace) -> None:
@@ -73,7 +74,7 @@ class Eval(Command):
 
         run = TrainedRun(arguments.run_dir, arguments.checkpoint)
         config = run.config(flags.overrides_from(arguments))
-        scores = run_evaluation(run, config, None, arguments.episodes, not arguments.sample)
+        scores = run_evaluation(run, config, None, arguments.episodes, not arguments.sample, arguments.onnx)
         if arguments.json:
             print(json.dumps({name: attrs.asdict(score) for name, score in scores.items()}))
         else:
@@ -87,9 +88,7 @@ class Export(Command):
     def add_arguments(parser: ArgumentParser) -> None:
         _add_run_arguments(parser)
         parser.add_argument("--out", type=Path, help="a folder, or for one behavior an .onnx file")
-        parser.add_argument(
-            "--unity-version", help="of the ML-Agents package that will run it (the one trained with)"
-        )
+        parser.add_argument("--unity-version", help="of the ML-Agents package that will run it (the one trained with)")
 
     @staticmethod
     def run(arguments: Namespace) -> None:
@@ -98,6 +97,53 @@ class Export(Command):
         run = TrainedRun(arguments.run_dir, arguments.checkpoint)
         for path in run.export(arguments.out, arguments.unity_version):
             print(path)
+
+
+class Record(Command):
+    """Record a run's model at play, as a .demo or a .gif."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        _add_playing_arguments(parser, episodes=None)
+        parser.add_argument("--out", type=Path, required=True, help="FILE.demo or FILE.gif")
+        parser.add_argument("--behavior", help="if the run has several")
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        from rltrain.experience import demo_file
+        from rltrain.run import recording
+        from rltrain.run.files import write_for_user
+        from rltrain.run.trained import TrainedRun
+
+        if (kind := arguments.out.suffix.lower()) not in (".demo", ".gif"):
+            raise UserError(f"--out must end in .demo or .gif, and {arguments.out} does not.")
+        run = TrainedRun(arguments.run_dir, arguments.checkpoint)
+        config, behavior = run.config(flags.overrides_from(arguments)), run.only_behavior(arguments.behavior)
+        with run.playing(config, None, not arguments.sample, render=kind == ".gif") as (collector, orders):
+            if kind == ".gif":
+                data = recording.record_gif(collector, orders, behavior, arguments.episodes or 1)
+            else:
+                data = demo_file.to_bytes(
+                    recording.record_episodes(collector, orders, behavior, arguments.episodes or 20)
+                )
+        write_for_user(arguments.out, data)
+        print(arguments.out)
+
+
+class Inspect(Command):
+    """Describe a demo, a checkpoint or a model."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument("file", help="a .demo, a folder of them, minari:ID, a .pt or an .onnx")
+        parser.add_argument("--json", action="store_true", help="print JSON")
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        from rltrain.run.inspection import inspect
+
+        facts = inspect(arguments.file)
+        print(json.dumps(facts) if arguments.json else "\n".join(f"{name}: {value}" for name, value in facts.items()))
 
 
 class Plugins(Command):
@@ -109,12 +155,12 @@ class Plugins(Command):
         for kind in registry.KINDS:
             print(f"rltrain.{kind}")
             for plugin in (each for each in found if each.kind == kind):
-                print(
-                    f"  {plugin.name:<18} {plugin.package}{f'  FAILED: {plugin.problem}' if plugin.problem else ''}"
-                )
+                print(f"  {plugin.name:<18} {plugin.package}{f'  FAILED: {plugin.problem}' if plugin.problem else ''}")
 
 
-COMMANDS: dict[str, type[Command]] = {"check": Check, "eval": Eval, "export": Export, "plugins": Plugins}
+COMMANDS: dict[str, type[Command]] = {
+    each.__name__.lower(): each for each in (Check, Eval, Export, Record, Inspect, Plugins)
+}
 
 
 def _load(arguments: Namespace) -> Config:
@@ -128,17 +174,23 @@ def _load(arguments: Namespace) -> Config:
 
 def _add_run_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run_dir", type=Path, help="a run's folder, or one checkpoint in it")
-    parser.add_argument(
-        "--checkpoint", default="latest", metavar="WHICH", help="latest (the default), best or a step"
-    )
+    parser.add_argument("--checkpoint", default="latest", metavar="WHICH", help="latest (the default), best or a step")
 
 
-def _add_playing_arguments(parser: ArgumentParser, episodes: int) -> None:
+def _add_playing_arguments(parser: ArgumentParser, episodes: int | None) -> None:
     _add_run_arguments(parser)
     parser.add_argument(
-        "--episodes", type=int, default=episodes, metavar="N", help=f"for each behavior ({episodes})"
+        "--episodes",
+        type=_count,
+        default=episodes,
+        metavar="N",
+        help=f"how many ({episodes or '20 for a demo, 1 for a GIF'})",
     )
-    parser.add_argument(
-        "--sample", action="store_true", help="sample actions, instead of taking the likeliest"
-    )
+    parser.add_argument("--sample", action="store_true", help="sample actions, instead of taking the likeliest")
     flags.add_config_flags(parser, flags.FOR_PLAYING)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number of 1 or more, not '{text}'")
+    return int(text)

@@ -57,17 +57,11 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
     for section in sections:
         group = parser.add_argument_group(section)
         for flag, (metavar, text) in FLAGS[section].items():
-            kind: dict[str, Any] = (
-                {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
-            )
+            kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
             group.add_argument(flag, dest=flag, help=text, **kind)
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="A.B.C=VALUE", help="set any key of the config"
-    )
+    parser.add_argument("--set", action="append", default=[], metavar="A.B.C=VALUE", help="set any key of the config")
     parser.add_argument("--debug", action="store_true", help="show tracebacks, and the players' output")
-    parser.add_argument(
-        "--env-args", nargs=argparse.REMAINDER, help="everything after this goes to the build"
-    )
+    parser.add_argument("--env-args", nargs=argparse.REMAINDER, help="everything after this goes to the build")
     if "checkpoint_settings" in sections:
         parser.add_argument("--deterministic", action="store_true", help="always take the likeliest action")
         for removed in ("--torch", "--tensorflow"):

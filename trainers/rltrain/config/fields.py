@@ -35,7 +35,7 @@ def positive(default: Any) -> Any:
     return _limited(default, lambda value: value > 0, "above 0")
 
 
-def at_least(low: float, default: float | None) -> Any:
+def at_least(low: float, default: Any) -> Any:
     """A numeric setting of `low` or more."""
     return _limited(default, lambda value: value >= low, f"{low} or more")
 

@@ -62,9 +62,7 @@ def to_yaml(config: Config) -> str:
 
 def made_deterministic(config: Config) -> Config:
     def changed(behavior: BehaviorConfig) -> BehaviorConfig:
-        return attrs.evolve(
-            behavior, network_settings=attrs.evolve(behavior.network_settings, deterministic=True)
-        )
+        return attrs.evolve(behavior, network_settings=attrs.evolve(behavior.network_settings, deterministic=True))
 
     behaviors = {name: changed(behavior) for name, behavior in config.behaviors.items()}
     defaults = config.default_settings and changed(config.default_settings)
@@ -76,9 +74,7 @@ def missing_files(config: Config) -> list[str]:
     paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
     if not config.checkpoint_settings.initialize_from:  # under that, init_path may be a bare file name
         paths |= {behavior.init_path for behavior in config.behavior_configs if behavior.init_path}
-    return sorted(
-        path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists())
-    )
+    return sorted(path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists()))
 
 
 def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
@@ -121,11 +117,7 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
 def _inherit(defaults: Tree, own: Tree) -> Tree:
     # An empty section inherits. Only for the optional ones does null mean "off".
     optional = ("self_play", "behavioral_cloning", "init_path")
-    own = {
-        key: value
-        for key, value in own.items()
-        if value is not None or key in optional or key not in defaults
-    }
+    own = {key: value for key, value in own.items() if value is not None or key in optional or key not in defaults}
     shared = defaults.get("hyperparameters")
     if isinstance(shared, dict) and "trainer_type" in own:
         known = attrs.fields_dict(trainer_of(own)[1].Settings)
@@ -140,9 +132,7 @@ def _check_names(config: Config, tree: Tree) -> None:
     for name, parameter in config.environment_parameters.items():
         key = key_in(tree["environment_parameters"], name)
         if parameter.curriculum[-1].completion_criteria:
-            log.warning(
-                "%s: the last lesson of '%s' never ends; its criteria have no effect.", key.where, key
-            )
+            log.warning("%s: the last lesson of '%s' never ends; its criteria have no effect.", key.where, key)
         for lesson in parameter.curriculum[:-1]:
             assert lesson.completion_criteria
             behavior = lesson.completion_criteria.behavior

@@ -160,6 +160,7 @@ class AgentRole:
     behavior: str | None = None
     team: int = at_least(0, 0)
     group: int = at_least(0, 0)
+    reward: Literal["own", "group"] = "own"  # what the env's reward for the agent counts as
 
 
 @attrs.frozen

@@ -112,9 +112,7 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
         for key, item in section({Text("extrinsic"): None} if listed is None else listed).items():
             with blaming(key):
                 signals[key.lower()] = structure(item, registry.load("reward_signals", key).Settings)
-    return _settings(
-        tree, BehaviorConfig, trainer_type=name, hyperparameters=hyperparameters, reward_signals=signals
-    )
+    return _settings(tree, BehaviorConfig, trainer_type=name, hyperparameters=hyperparameters, reward_signals=signals)
 
 
 def trainer_of(behavior: Tree) -> tuple[str, Any]:

@@ -49,6 +49,10 @@ class EnvContext:
     stop: threading.Event = attrs.Factory(threading.Event)  # while waiting, raise `Stopped` if set
     wake: threading.Event = attrs.Factory(threading.Event)  # set this when `is_ready` turns true
 
+    def for_instance(self, number: int) -> EnvContext:
+        """That of the instance `number` places after this one."""
+        return attrs.evolve(self, index=self.index + number, seed=(self.seed + number) % 2**31)
+
 
 class Env(ABC):
     """One running environment. Write `reset` and `step`; the rest is optional.

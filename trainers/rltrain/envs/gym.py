@@ -101,9 +101,7 @@ class GymEnv(RemoteEnv):
             self._deciding = ~(terminated | truncated)
             steps = steps[self._deciding]
         else:
-            steps = self._decisions(
-                *self._vector.reset(options={"reset_mask": terminated | truncated}), steps.reward
-            )
+            steps = self._decisions(*self._vector.reset(options={"reset_mask": terminated | truncated}), steps.reward)
         return Tick({BEHAVIOR: Steps.join([endings, steps])})
 
     def render(self) -> np.ndarray | None:
@@ -127,9 +125,7 @@ class GymEnv(RemoteEnv):
         if self._observations.holds_mask or MASK_KEY in info:
             given = observation[MASK_KEY] if self._observations.holds_mask else info[MASK_KEY]
             present = info.get(f"_{MASK_KEY}", np.ones(len(self._agents), bool))
-            mask = np.stack(
-                [self._actions_codec.mask(given[i] if present[i] else None) for i in self._agents]
-            )
+            mask = np.stack([self._actions_codec.mask(given[i] if present[i] else None) for i in self._agents])
         status = np.zeros(len(self._agents), np.int8)
         return Steps(self._agents, self._observations.from_batch(observation), mask, reward, status)
 
@@ -158,9 +154,7 @@ class GymEnv(RemoteEnv):
                 raise
             process = self._worker.processes[0]
             process.join(0.5)
-            cause = (
-                f"exit code {process.exitcode}" if process.exitcode else f"{type(error).__name__}: {error}"
-            )
+            cause = f"exit code {process.exitcode}" if process.exitcode else f"{type(error).__name__}: {error}"
             watchdog.kill_tree(process.pid)
             self._worker.closed = True
             raise EnvError(f"Env worker {self.context.index} failed ({cause}).") from error

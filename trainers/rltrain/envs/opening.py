@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
 from rltrain import registry
 from rltrain.config.settings import Config
 from rltrain.envs.base import Env, EnvContext
@@ -26,10 +24,7 @@ def split_prefix(env_path: str | None) -> tuple[str, str | None]:
 def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool:
     """`context` is the first instance's. The others count up from its index and seed."""
     make, count = _from_factory(source, context) if callable(source) else _from_path(source, context)
-    contexts = [
-        attrs.evolve(context, index=context.index + number, seed=(context.seed + number) % 2**31)
-        for number in range(count)
-    ]
+    contexts = [context.for_instance(number) for number in range(count)]
     only_name = next(iter(config.behaviors)) if len(config.behaviors) == 1 else None
 
     def rename(env: Env, name: str) -> str:
@@ -41,9 +36,7 @@ def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool
 def _from_path(env_path: str | None, context: EnvContext) -> tuple[Callable[[EnvContext], Env], int]:
     prefix, target = split_prefix(env_path)
     if env_path == FROM_FACTORY:
-        raise UserError(
-            "This run's env came from a Python factory. Pass that as env again, or name one with --env."
-        )
+        raise UserError("This run's env came from a Python factory. Pass that as env again, or name one with --env.")
     adapter = registry.load("envs", prefix)
     return lambda each: adapter(target, each), adapter.instance_count(context.settings)
 
@@ -71,9 +64,7 @@ def _from_factory(factory: Callable[[], Any], context: EnvContext) -> tuple[Call
         from rltrain.envs.unity.base_env import BaseEnvAdapter
 
         return lambda each: BaseEnvAdapter(next_env(), each), count
-    raise UserError(
-        f"The env factory returned {first!r}. It must return a Gymnasium, PettingZoo or mlagents_envs env."
-    )
+    raise UserError(f"The env factory returned {first!r}. It must return a Gymnasium, PettingZoo or mlagents_envs env.")
 
 
 def _is_instance(value: object, module: str, class_name: str) -> bool:

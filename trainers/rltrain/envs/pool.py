@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,15 +12,13 @@ import numpy as np
 
 from rltrain.config.parameters import Distribution
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Stopped, Tick, take_actions
+from rltrain.envs.restarts import RestartBudget
 from rltrain.envs.screening import Screen
 from rltrain.envs.slots import Slots
 from rltrain.errors import EnvError, UserError
 from rltrain.specs import BehaviorSpec, Steps
 
-log = logging.getLogger(__name__)
-
 GROUPS_PER_INSTANCE = 1 << 32
-SEEDS_PER_RESTART = 100_003
 
 
 @attrs.define(eq=False)
@@ -38,9 +34,9 @@ class _Request:
 class _Instance:
     context: EnvContext
     env: Env
+    restarts: RestartBudget
     requests: dict[str, _Request] | None = None  # None while it is stepping
     failure: EnvError | None = None
-    restart_times: list[float] = attrs.Factory(list)
     screens: dict[str, Screen] = attrs.Factory(dict)
 
 
@@ -63,7 +59,7 @@ class EnvPool:
         self._has_started = False
         try:
             for context in contexts:
-                self._instances.append(_Instance(context, make(context), requests={}))
+                self._instances.append(_Instance(context, make(context), RestartBudget(context.settings), requests={}))
         except BaseException:
             self.close()
             raise
@@ -194,18 +190,9 @@ class EnvPool:
     def _restart(self, instance: _Instance, error: EnvError) -> None:
         if not (self._has_started and instance.env.restartable):
             raise error
-        settings, now, times = instance.context.settings, time.monotonic(), instance.restart_times
-        recent = sum(now - then < settings.restarts_rate_limit_period_s for then in times)
-        for count, limit, flag in (
-            (len(times), settings.max_lifetime_restarts, "--max-lifetime-restarts"),
-            (recent, settings.restarts_rate_limit_n, "--restarts-rate-limit-n"),
-        ):
-            if 0 <= limit <= count:
-                raise EnvError(f"{error}\nIt is not restarted again, as {flag} is {limit}.") from error
-        log.warning("%s\nRestarting it. Its unfinished steps are dropped.", error)
-        times.append(now)
+        instance.restarts.spend(error)
         instance.env.close()
-        seed = (instance.context.seed + SEEDS_PER_RESTART * len(times)) % 2**31
+        seed = instance.restarts.seed(instance.context.seed)
         instance.env, instance.failure = self._make(attrs.evolve(instance.context, seed=seed)), None
         if self._parameters:
             self._try(instance, instance.env.set_parameters, self._parameters)

@@ -95,9 +95,7 @@ def _sensor(space: Any, name: str) -> tuple[ObservationSpec, Convert]:
     )
 
 
-def _image(
-    shape: tuple[int, ...], name: str, is_bytes: bool, is_goal: bool
-) -> tuple[ObservationSpec, Convert]:
+def _image(shape: tuple[int, ...], name: str, is_bytes: bool, is_goal: bool) -> tuple[ObservationSpec, Convert]:
     """[H, W], [H, W, C], [C, H, W] or a stack of those, to [C, H, W]. The shorter end holds the channels."""
     channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
     height, width = shape[-3:-1] if channels_last else shape[-2:]
@@ -128,9 +126,7 @@ class ActionCodec:
         self.spec = ActionSpec(continuous, branches)
 
     def to_batch(self, actions: Actions[np.ndarray]) -> Any:
-        return self._assemble(
-            self._space, (), {path: decode(actions) for path, decode in self._decoders.items()}
-        )
+        return self._assemble(self._space, (), {path: decode(actions) for path, decode in self._decoders.items()})
 
     def to_each(self, actions: Actions[np.ndarray]) -> list[Any]:
         leaves = {path: decode(actions) for path, decode in self._decoders.items()}
@@ -201,6 +197,4 @@ def _box_decoder(box: spaces.Box, start: int) -> Callable[[Actions[np.ndarray]],
 def _choice_decoder(space: Any, start: int) -> Callable[[Actions[np.ndarray]], np.ndarray]:
     firsts = _choices(space)[1]
     columns = slice(start, start + len(firsts))
-    return lambda actions: (
-        (actions.discrete[:, columns] + firsts).reshape(-1, *space.shape).astype(space.dtype)
-    )
+    return lambda actions: (actions.discrete[:, columns] + firsts).reshape(-1, *space.shape).astype(space.dtype)

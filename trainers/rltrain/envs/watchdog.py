@@ -25,9 +25,7 @@ OWN_GROUP: dict[str, Any] = (
 def start() -> subprocess.Popen[str]:
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-P", __file__]
-    return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, text=True, **OWN_GROUP
-    )
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, text=True, **OWN_GROUP)
 
 
 def guard(pid: int) -> None:

@@ -76,9 +76,7 @@ class AgentBuffer:
         """These agents will not report on their pending rows."""
         self._pending[slots[slots < len(self._pending)]] = -1
 
-    def batch(
-        self, rows: np.ndarray, real: np.ndarray | None = None, weights: np.ndarray | None = None
-    ) -> Batch:
+    def batch(self, rows: np.ndarray, real: np.ndarray | None = None, weights: np.ndarray | None = None) -> Batch:
         """From [sequences, length] rows. `real` marks what is not padding; `weights` is [sequences]."""
         row_weights = None if real is None else real / real.mean()
         if weights is not None:
@@ -95,9 +93,7 @@ class AgentBuffer:
         chain[rows] = np.where(joins[self["next"][rows]], self["next"][rows], -1)
         return links.unroll(np.setdiff1d(rows, chain), chain, length)
 
-    def minibatches(
-        self, rows: np.ndarray, batch_size: int, length: int, rng: np.random.Generator
-    ) -> Iterator[Batch]:
+    def minibatches(self, rows: np.ndarray, batch_size: int, length: int, rng: np.random.Generator) -> Iterator[Batch]:
         """One shuffled pass over `rows`. What is left after dividing by `batch_size` is dropped."""
         grid, real = self.sequences(rows, length)
         order = rng.permutation(len(grid))

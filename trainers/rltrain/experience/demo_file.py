@@ -32,9 +32,7 @@ MAX_DECODED_BYTES = 1 << 33
 def read(path: Path, image_order: str = "auto") -> Recording:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(
-                f"{path} is above {MAX_FILE_BYTES >> 30} GiB, the limit for one demo. Record shorter ones."
-            )
+            raise UserError(f"{path} is above {MAX_FILE_BYTES >> 30} GiB, the limit for one demo. Record shorter ones.")
         return _parse(path.read_bytes(), path, image_order)
     except OSError as error:
         raise UserError(f"Cannot read the demo {path}: {error.strerror}.") from error
@@ -74,9 +72,7 @@ def _parse(data: bytes, path: Path, image_order: str) -> Recording:
         raise EnvError(f"it would unpack to more than {MAX_DECODED_BYTES >> 30} GiB, the limit")
     steps = decoder.steps([each.agent_info for each in pairs])
     actions = _actions(taken, decoder.spec.actions)
-    if not all(
-        np.isfinite(values).all() for values in [*steps.observations, steps.reward, actions.continuous]
-    ):
+    if not all(np.isfinite(values).all() for values in [*steps.observations, steps.reward, actions.continuous]):
         raise EnvError("it holds NaN or inf")
     return Recording(split_name(brain.brain_name)[0], decoder.spec, steps, actions)
 
@@ -118,9 +114,7 @@ def _adopt_recorded_sizes(brain: Any, actions: list[Any]) -> None:
     spec, first = brain.action_spec, actions[0]
     if first.continuous_actions or first.discrete_actions:
         spec.num_continuous_actions = len(first.continuous_actions)
-        if len(first.discrete_actions) != len(
-            spec.discrete_branch_sizes
-        ):  # the largest choice is a lower bound
+        if len(first.discrete_actions) != len(spec.discrete_branch_sizes):  # the largest choice is a lower bound
             by_branch = zip(*(each.discrete_actions for each in actions), strict=False)
             spec.discrete_branch_sizes[:] = [min(max(choices), MAX_ACTIONS) + 1 for choices in by_branch]
 
@@ -128,8 +122,7 @@ def _adopt_recorded_sizes(brain: Any, actions: list[Any]) -> None:
 def _actions(messages: list[Any], spec: ActionSpec) -> Actions[np.ndarray]:
     width = spec.continuous + len(spec.branches)
     rows = [
-        [*each.continuous_actions, *each.discrete_actions] or each.vector_actions_deprecated[:]
-        for each in messages
+        [*each.continuous_actions, *each.discrete_actions] or each.vector_actions_deprecated[:] for each in messages
     ]
     if any(len(row) not in (0, width) for row in rows) or len(rows) * width * 8 > MAX_DECODED_BYTES:
         raise EnvError(f"a record's action does not fit {spec}")
@@ -170,9 +163,7 @@ def to_bytes(recording: Recording) -> bytes:
     episodes = max(1, steps.endings)
     meta = DemonstrationMetaProto(
         api_version=1,
-        demonstration_name=recording.behavior.encode()[:12].decode(
-            errors="ignore"
-        ),  # the header has 33 bytes
+        demonstration_name=recording.behavior.encode()[:12].decode(errors="ignore"),  # the header has 33 bytes
         number_steps=len(steps),
         number_episodes=episodes,
         mean_reward=float(steps.reward.sum()) / episodes,
@@ -186,9 +177,7 @@ def _observation(spec: ObservationSpec, values: np.ndarray) -> dict[str, Any]:
         data, mapping = png.encode(values)
         compressed = {"compression_type": 1, "compressed_data": data, "compressed_channel_mapping": mapping}
         return message | compressed | {"dimension_properties": (1, 2, 2)}
-    if (
-        spec.kind == "image"
-    ):  # floats under a (C, H, W) shape are ambiguous in a demo; under (H, W, C) they are not
+    if spec.kind == "image":  # floats under a (C, H, W) shape are ambiguous in a demo; under (H, W, C) they are not
         values = values.transpose(1, 2, 0)
     properties = {"vector": (1,), "entities": ENTITY_LIST, "image": (2, 2, 1)}[spec.kind]
     floats = {"data": values.ravel().tolist()}

@@ -63,9 +63,7 @@ def widest_spec(recordings: Sequence[Recording]) -> BehaviorSpec:
     first = recordings[0].spec
     sizes = [each.spec.actions.branches for each in recordings]
     alike = [each for each in sizes if len(each) == len(sizes[0])]
-    return attrs.evolve(
-        first, actions=attrs.evolve(first.actions, branches=tuple(map(max, zip(*alike, strict=True))))
-    )
+    return attrs.evolve(first, actions=attrs.evolve(first.actions, branches=tuple(map(max, zip(*alike, strict=True)))))
 
 
 def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -86,9 +84,7 @@ def read_recordings(path: str, image_order: str = "auto") -> list[Recording]:
         raise UserError(f"demo_path: {path} does not exist. A relative path starts from {Path.cwd()}.")
     files = [place]
     if place.is_dir():  # macOS leaves "._" files beside the real ones
-        files = sorted(
-            each for each in place.iterdir() if each.suffix.lower() == ".demo" and each.name[:2] != "._"
-        )
+        files = sorted(each for each in place.iterdir() if each.suffix.lower() == ".demo" and each.name[:2] != "._")
     if not files:
         raise UserError(f"demo_path: the folder {path} holds no .demo file.")
     recordings = [demo_file.read(file, image_order) for file in files]
@@ -96,9 +92,7 @@ def read_recordings(path: str, image_order: str = "auto") -> list[Recording]:
     for file, recording in zip(files, recordings, strict=True):
         if not recording.suits(spec):
             table = recordings[0].spec.beside(recording.spec, (files[0].name, file.name))
-            raise UserError(
-                f"The demos in {path} are of different agents. Keep one kind to a folder.\n{table}"
-            )
+            raise UserError(f"The demos in {path} are of different agents. Keep one kind to a folder.\n{table}")
     if not any((each.steps.status[:-1] == 0).any() for each in recordings):
         raise UserError(f"{path} holds no complete step. Record for longer.")
     return recordings

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rltrain.envs.unity.decoding import version_numbers
 from rltrain.errors import RltrainError
 from rltrain.networks.policy import Policy
+from rltrain.specs import BehaviorSpec
 
 OPSET = 9  # the only one with a record on Barracuda, Sentis and the Inference Engine alike
 MODEL_VERSION = 3
@@ -25,6 +26,11 @@ UNITY_OPERATORS = frozenset(
 
 class ExportError(RltrainError):
     pass
+
+
+def has_channel_last_entities(spec: BehaviorSpec) -> bool:
+    """Package 2.x writes a buffer sensor's rows flat into a channel-last tensor, which the graph must undo."""
+    return version_numbers(spec.unity_version)[:1] == (2,)
 
 
 class _UnityGraph(nn.Module):
@@ -53,9 +59,9 @@ class _UnityGraph(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         policy, given = self.policy, dict(zip(self.inputs, tensors, strict=True))
         observations = list(tensors[: len(policy.spec.observations)])
-        if version_numbers(policy.spec.unity_version)[:1] == (2,):
+        if has_channel_last_entities(policy.spec):
             for index, sensor in enumerate(policy.spec.observations):
-                if sensor.kind == "entities":  # package 2.x writes the rows into a channel-last tensor
+                if sensor.kind == "entities":
                     observations[index] = observations[index].transpose(1, 2).reshape(-1, *sensor.shape)
         mask = given.get("action_masks", torch.ones(1, 0))
         actions, memory = policy.step(observations, mask, given.get("recurrent_in"))

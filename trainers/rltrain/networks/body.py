@@ -25,16 +25,10 @@ class Senses(nn.Module):
         self.normalizer = normalizer or Normalizer(spec, settings.normalize)
         sensors = {index: each for index, each in enumerate(spec.observations) if math.prod(each.shape)}
         if not sensors:
-            raise UserError(
-                "The agent observes nothing. Give it a sensor, or a vector observation size above 0."
-            )
+            raise UserError("The agent observes nothing. Give it a sensor, or a vector observation size above 0.")
         encoder = registry.load("encoders", settings.vis_encode_type)
         self.images = nn.ModuleDict(
-            {
-                str(i): encoder(each.shape, settings.hidden_units)
-                for i, each in sensors.items()
-                if each.kind == "image"
-            }
+            {str(i): encoder(each.shape, settings.hidden_units) for i, each in sensors.items() if each.kind == "image"}
         )
         sizes = {
             index: settings.hidden_units if each.kind == "image" else each.shape[0]

@@ -88,9 +88,7 @@ class ActionDistribution:
         self.continuous, self.branches = continuous, branches
 
     def sample(self) -> Actions[Tensor]:
-        return _joined(
-            self.continuous and self.continuous.sample(), [each.sample() for each in self.branches]
-        )
+        return _joined(self.continuous and self.continuous.sample(), [each.sample() for each in self.branches])
 
     def mode(self) -> Actions[Tensor]:
         return _joined(self.continuous and self.continuous.mode(), [each.mode() for each in self.branches])
@@ -141,6 +139,6 @@ def flat_actions(action: Actions[Tensor], spec: ActionSpec) -> Tensor:
     """[n, continuous + sum(branches)] with each branch one-hot, as an input to a network."""
     parts = [action.continuous] if spec.continuous else []
     for branch, size in enumerate(spec.branches):
-        choices = torch.arange(size, device=action.discrete.device)
-        parts.append((action.discrete[:, branch : branch + 1] == choices).float())
+        choices = torch.arange(size, dtype=torch.float32, device=action.discrete.device)
+        parts.append(((action.discrete[:, branch : branch + 1].float() - choices).abs() < 0.5).float())
     return side_by_side(parts)

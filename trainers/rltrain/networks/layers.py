@@ -24,9 +24,7 @@ def xavier_linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
 class MLP(nn.Module):
     """Linear layers of one width, with Swish after each."""
 
-    def __init__(
-        self, inputs: int, width: int, layers: int, gain: float = 1.0, std: float | None = None
-    ) -> None:
+    def __init__(self, inputs: int, width: int, layers: int, gain: float = 1.0, std: float | None = None) -> None:
         super().__init__()
         sizes = [inputs] + [width] * (max(layers, 1) - 1)
         self.layers = nn.ModuleList(linear(size, width, gain, std) for size in sizes)

@@ -38,9 +38,7 @@ class GRU(nn.Module):
         if length == 1:
             output = self._one_step(features, memory.reshape(-1, self.output_size))
             return output, output.reshape(-1, 1, self.output_size)
-        outputs, state = self.cell(
-            features.reshape(-1, length, self.inputs), memory.transpose(0, 1).contiguous()
-        )
+        outputs, state = self.cell(features.reshape(-1, length, self.inputs), memory.transpose(0, 1).contiguous())
         return outputs.reshape(-1, self.output_size), state.transpose(0, 1)
 
     def _one_step(self, features: Tensor, state: Tensor) -> Tensor:

@@ -19,9 +19,7 @@ LossFunction = Callable[..., Loss]
 class Adam:
     """Torch's fused Adam with default betas, plus clipping. A step that is not finite is skipped."""
 
-    def __init__(
-        self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float | None = None
-    ) -> None:
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float | None = None) -> None:
         self.parameters = [each for each in dict.fromkeys(parameters) if each.requires_grad]
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
         self.state = {
@@ -40,9 +38,7 @@ class Adam:
     def gradients(self, loss: LossFunction, *batches: Batch) -> tuple[list[Tensor], Stats]:
         total, stats = loss(*batches)
         gradients = torch.autograd.grad(total, self.parameters, materialize_grads=True)
-        detached = {
-            tag: value.detach() if isinstance(value, Tensor) else value for tag, value in stats.items()
-        }
+        detached = {tag: value.detach() if isinstance(value, Tensor) else value for tag, value in stats.items()}
         return [each.contiguous() for each in gradients], detached
 
     @torch.no_grad()
@@ -63,7 +59,12 @@ class Adam:
             grad_scale=None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1),
             found_inf=is_bad,
             lr=self.learning_rate,
-            amsgrad=False, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, maximize=False,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0.0,
+            maximize=False,
         )
 
     def to(self, device: torch.device) -> None:

@@ -102,9 +102,7 @@ class StochasticPolicy(Policy):
         return ActionDistribution(continuous, branches)
 
     def to_env_scale(self, continuous: Tensor) -> Tensor:
-        return (
-            continuous if self.squash else continuous.clamp(-GAUSSIAN_RANGE, GAUSSIAN_RANGE) / GAUSSIAN_RANGE
-        )
+        return continuous if self.squash else continuous.clamp(-GAUSSIAN_RANGE, GAUSSIAN_RANGE) / GAUSSIAN_RANGE
 
     def to_model_scale(self, continuous: Tensor) -> Tensor:
         return continuous if self.squash else continuous * GAUSSIAN_RANGE

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from rltrain import registry
 from rltrain.config.settings import RewardSignalSettings
 from rltrain.experience.batch import Batch
+from rltrain.networks.body import Body
+from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.optimizer import Stats
 from rltrain.specs import BehaviorSpec
 
@@ -30,9 +33,7 @@ class RewardSignal(nn.Module):
 
     Settings: ClassVar[type[RewardSignalSettings]] = RewardSignalSettings
 
-    def __init__(
-        self, spec: BehaviorSpec, settings: Any, rng: np.random.Generator, demonstrations: Any = None
-    ) -> None:
+    def __init__(self, spec: BehaviorSpec, settings: Any, rng: np.random.Generator, demonstrations: Any = None) -> None:
         super().__init__()
         self.spec, self.settings, self.rng, self.demonstrations = spec, settings, rng, demonstrations
         self.build()
@@ -47,6 +48,10 @@ class RewardSignal(nn.Module):
     def update(self, batch: Batch) -> Stats:
         """Learn from a minibatch."""
         return {}
+
+    def make_body(self, extra_inputs: int = 0, normalizer: Normalizer | None = None) -> Body:
+        """A network as the signal's `network_settings` describe it, but without memory."""
+        return Body(self.spec, attrs.evolve(self.settings.network_settings, memory=None), normalizer, extra_inputs)
 
 
 class RewardSignals(nn.Module):
@@ -66,9 +71,7 @@ class RewardSignals(nn.Module):
         settings = dict(sorted(settings.items()))  # so that reordering the YAML cannot swap value heads
         self.names = list(settings)
         self.members = [
-            registry.load("reward_signals", name)(
-                spec, each, rng, demonstrations.get(getattr(each, "demo_path", ""))
-            )
+            registry.load("reward_signals", name)(spec, each, rng, demonstrations.get(getattr(each, "demo_path", "")))
             for name, each in settings.items()
         ]
         for name, signal in zip(self.names, self.members, strict=True):

@@ -30,11 +30,7 @@ class Actor:
         observations = [torch.as_tensor(sensor[endings:], device=device) for sensor in steps.observations]
         mask = torch.as_tensor(steps.mask[endings:].astype(np.float32), device=device)
         before = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
-        memory = (
-            torch.as_tensor(before[:, None, : self._memory_size], device=device)
-            if self._memory_size
-            else None
-        )
+        memory = torch.as_tensor(before[:, None, : self._memory_size], device=device) if self._memory_size else None
         distribution, memory = policy.step(observations, mask, memory)
         action = distribution.mode() if deterministic else distribution.sample()
         if memory is not None:

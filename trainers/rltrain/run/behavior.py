@@ -71,6 +71,8 @@ class Behavior:
 
     def summarize(self, step: int) -> stats.Summary:
         self._check_skipped_steps()
+        for tag, value in self.trainer.assess().items():
+            self.tally.add(tag, [value], "latest")
         return self.tally.summarize(step)
 
     def _publish(self) -> None:

@@ -62,9 +62,7 @@ class Checkpoint:
         if not isinstance(data.get("format"), int):
             raise UserError(f"{path} is not a checkpoint of rltrain or ML-Agents.")
         if data["format"] > FORMAT:
-            raise UserError(
-                f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it."
-            )
+            raise UserError(f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it.")
         fields = {name: data[name] for name in attrs.fields_dict(Checkpoint)}
         return Checkpoint(**fields | {"spec": cattrs.structure(data["spec"], BehaviorSpec)})
 

@@ -77,6 +77,15 @@ class Report:
         self.env_seconds += other.env_seconds
         self.acting_seconds += other.acting_seconds
 
+    def as_part(self, index: int, parts: int) -> Report:
+        """Renumbers the slots, in place, so that those of several collectors do not collide."""
+        for block in self.blocks:
+            if block.steps:
+                block.steps.agent = block.steps.agent * parts + index
+            block.dropped = None if block.dropped is None else block.dropped * parts + index
+            block.skipped = None if block.skipped is None else block.skipped * parts + index
+        return self
+
 
 class Source(Protocol):
     """Where a run's experience comes from."""
@@ -149,9 +158,7 @@ class Collector:
         if steps is None:
             return block, None
         if assignment.opponent is None:
-            block.decisions = actor.act(
-                assignment.policy, steps, assignment.deterministic, assignment.learning
-            )
+            block.decisions = actor.act(assignment.policy, steps, assignment.deterministic, assignment.learning)
             return block, block.decisions and block.decisions.env_action
 
         is_ours, endings = steps.team == orders.learning_team, steps.endings

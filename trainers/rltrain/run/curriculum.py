@@ -19,12 +19,8 @@ class Curriculum:
         # As in ML-Agents, a behavior's rewards are averaged over the longest min_lesson_length that names it.
         windows: dict[str, int] = {}
         for parameter in parameters.values():
-            for criteria in filter(
-                None, (lesson.completion_criteria for lesson in parameter.curriculum[:-1])
-            ):
-                windows[criteria.behavior] = max(
-                    windows.get(criteria.behavior, 1), criteria.min_lesson_length
-                )
+            for criteria in filter(None, (lesson.completion_criteria for lesson in parameter.curriculum[:-1])):
+                windows[criteria.behavior] = max(windows.get(criteria.behavior, 1), criteria.min_lesson_length)
         self._rewards = {
             behavior: {measure: deque[float](maxlen=size) for measure in ("reward", "group_reward")}
             for behavior, size in windows.items()
@@ -67,9 +63,7 @@ class Curriculum:
 
     def announce(self, name: str) -> None:
         lesson = self._parameters[name].curriculum[self.lessons[name]]
-        title = f" in lesson {self.lessons[name]} {lesson.name}".rstrip() * (
-            len(self._parameters[name].curriculum) > 1
-        )
+        title = f" in lesson {self.lessons[name]} {lesson.name}".rstrip() * (len(self._parameters[name].curriculum) > 1)
         log.info("Parameter '%s' is %s%s.", name, lesson.value.sampler_parameters, title)
 
     def describe(self) -> list[str]:
@@ -78,9 +72,7 @@ class Curriculum:
         for name, number in self.lessons.items():
             if criteria := self._criteria(name):
                 measure = f"{self._measures[name]:.3g}" if name in self._measures else "?"
-                lines.append(
-                    f"{name} lesson {number}: {criteria.measure} {measure} of {criteria.threshold:g}"
-                )
+                lines.append(f"{name} lesson {number}: {criteria.measure} {measure} of {criteria.threshold:g}")
         return lines
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,18 +81,14 @@ class Curriculum:
     def load_state_dict(self, lessons: Mapping[str, int]) -> None:
         """Each behavior's checkpoint has its say. Lessons only advance, so the highest is the newest."""
         for name, parameter in self._parameters.items():
-            self.lessons[name] = min(
-                max(self.lessons[name], lessons.get(name, 0)), len(parameter.curriculum) - 1
-            )
+            self.lessons[name] = min(max(self.lessons[name], lessons.get(name, 0)), len(parameter.curriculum) - 1)
 
     def _criteria(self, name: str) -> CompletionCriteria | None:
         lessons, number = self._parameters[name].curriculum, self.lessons[name]
         return lessons[number].completion_criteria if number + 1 < len(lessons) else None
 
     def _is_met(self, name: str, criteria: CompletionCriteria, progress: float) -> bool:
-        rewards = self._rewards[criteria.behavior][
-            "group_reward" if criteria.measure == "group_reward" else "reward"
-        ]
+        rewards = self._rewards[criteria.behavior]["group_reward" if criteria.measure == "group_reward" else "reward"]
         if criteria.measure == "progress":
             measure = progress
         elif not rewards:

@@ -35,9 +35,7 @@ class Display:
         self._started[behavior.name] = time.monotonic()
         if self._bars is not None:
             self._bars.start()
-            self._tasks[behavior.name] = self._bars.add_task(
-                behavior.name, total=behavior.config.max_steps, details=""
-            )
+            self._tasks[behavior.name] = self._bars.add_task(behavior.name, total=behavior.config.max_steps, details="")
 
     def refresh(self, behaviors: dict[str, Behavior], now: bool = False) -> None:
         if self._bars is None or (time.monotonic() - self._refreshed < REFRESH_SECONDS and not now):
@@ -61,9 +59,7 @@ class Display:
         elif behavior.trainer.needs_env:
             parts.append("no episode has ended")
         shown = {"group reward": stats.GROUP_REWARD, "ELO": stats.ELO, **stats.HELD_OUT}
-        parts += [
-            f"{label} {summary.scalars[tag]:.3f}" for label, tag in shown.items() if tag in summary.scalars
-        ]
+        parts += [f"{label} {summary.scalars[tag]:.3f}" for label, tag in shown.items() if tag in summary.scalars]
         say(", ".join([*parts, *self._pace(behavior), *notes]))
 
     def close(self) -> None:
@@ -72,9 +68,7 @@ class Display:
                 self._bars.stop()
 
     def _pace(self, behavior: Behavior) -> list[str]:
-        rate = (behavior.steps - behavior.first_step) / max(
-            time.monotonic() - self._started[behavior.name], 1e-3
-        )
+        rate = (behavior.steps - behavior.first_step) / max(time.monotonic() - self._started[behavior.name], 1e-3)
         if not rate:
             return []
         left = min(max(behavior.config.max_steps - behavior.steps, 0) / rate, 1e10)

@@ -39,11 +39,7 @@ class Score:
 def _student_t(freedom: int) -> float:
     """The two-sided 95% point. Beyond the table, the series is right to three digits."""
     table = (0.0, 12.706, 4.303, 3.182, 2.776, 2.571)
-    return (
-        table[freedom]
-        if freedom < len(table)
-        else 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
-    )
+    return table[freedom] if freedom < len(table) else 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
 
 
 def orders_for(policies: Mapping[str, Policy], deterministic: bool) -> Orders:

@@ -35,6 +35,4 @@ def write_for_user(path: Path, data: bytes | str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, data)
     except OSError as error:
-        raise RltrainError(
-            f"Cannot write {path}: {error.strerror}. Choose another place with --out."
-        ) from error
+        raise RltrainError(f"Cannot write {path}: {error.strerror}. Choose another place with --out.") from error

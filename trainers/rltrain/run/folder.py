@@ -45,11 +45,7 @@ class RunFolder:
 
     def behaviors(self) -> list[str]:
         """Those that have a checkpoint."""
-        saved = [
-            each
-            for each in self._behavior_folders()
-            if any(file.suffix == ".pt" for file in _own_files(each))
-        ]
+        saved = [each for each in self._behavior_folders() if any(file.suffix == ".pt" for file in _own_files(each))]
         return [unquote(each.name).strip("\0") for each in saved]
 
     def holds_a_run(self) -> bool:
@@ -63,9 +59,7 @@ class RunFolder:
             self.logs.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}. Stop it, or use another --run-id."
-            ) from None
+            raise UserError(f"Another process is training in {self.path}. Stop it, or use another --run-id.") from None
         except OSError as error:
             raise RltrainError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --results-dir."
@@ -115,7 +109,5 @@ class RunFolder:
 def _own_files(folder: Path) -> list[Path]:
     """Those that rltrain or ML-Agents wrote in a behavior's folder."""
     models = rf"(checkpoint|best|{re.escape(folder.name)}-\d+)\.(pt|onnx|gif)"
-    pattern = (
-        rf"({models}|last_replay_buffer\.(npz|hdf5)|events\.out\.tfevents\..*)({re.escape(UNFINISHED)})?"
-    )
+    pattern = rf"({models}|last_replay_buffer\.(npz|hdf5)|events\.out\.tfevents\..*)({re.escape(UNFINISHED)})?"
     return [file for file in folder.iterdir() if re.fullmatch(pattern, file.name) and file.is_file()]

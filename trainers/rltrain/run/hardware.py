@@ -27,9 +27,11 @@ def requested_device(settings: TorchSettings) -> torch.device | None:
     return device
 
 
-def device_for(spec: BehaviorSpec, settings: TorchSettings) -> torch.device:
+def device_for(spec: BehaviorSpec, settings: TorchSettings, is_shared: bool = False) -> torch.device:
     """Unless one is named, a GPU is used only for images. Small networks are quicker without the transfers."""
-    use_gpu = _has_images(spec) and torch.cuda.is_available()
+    if is_shared and (settings.device or "cpu").lower() != "cpu":
+        raise UserError("An asynchronous trainer shares its weights in main memory. Pass --torch-device cpu.")
+    use_gpu = not is_shared and _has_images(spec) and torch.cuda.is_available()
     return requested_device(settings) or torch.device("cuda" if use_gpu else "cpu")
 
 
@@ -63,6 +65,12 @@ def tuned_for_small_networks() -> Iterator[None]:
             yield
     finally:
         torch.set_flush_denormal(False)
+
+
+def tune_this_thread() -> None:
+    """The same, for good. Both settings belong to a thread."""
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(1)
 
 
 def _has_images(spec: BehaviorSpec) -> bool:

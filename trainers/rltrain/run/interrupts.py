@@ -5,9 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
-]
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
@@ -25,9 +23,7 @@ def stop_on_signals(stop: threading.Event) -> Iterator[None]:
     previous = {}
     if threading.current_thread() is threading.main_thread():
         # Under nohup, a hang-up is meant to be ignored.
-        wanted = [
-            each for each in _SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN
-        ]
+        wanted = [each for each in _SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]
         previous = {each: signal.signal(each, handle) for each in wanted}
     try:
         yield

@@ -38,9 +38,7 @@ def load(trainer: Trainer, data: dict[str, Any], path: Path) -> None:
     critic = getattr(trainer, "critic", None)
     if isinstance(critic, ValueNetwork) and critic.body is not trainer.policy.body:
         with contextlib.suppress(_Misfit):  # then it is learned anew
-            critic.load_state_dict(
-                _translated(critic, data.get("Optimizer:critic", {}), trainer), strict=False
-            )
+            critic.load_state_dict(_translated(critic, data.get("Optimizer:critic", {}), trainer), strict=False)
     trainer.policy.load_state_dict(state, strict=False)
 
 
@@ -66,9 +64,7 @@ def _translated(module: Any, theirs: dict[str, Tensor], trainer: Trainer) -> dic
             raise _Misfit(f"it has {len(found)} tensors in {place.strip('.')}, where {len(names)} are needed")
         state |= {name: theirs[key] for name, key in zip(names, _in_our_order(found), strict=True)}
     for kind in ("weight", "bias"):
-        if branches := [
-            theirs[key] for key in theirs if re.fullmatch(rf"action_model\..*branches\.\d+\.{kind}", key)
-        ]:
+        if branches := [theirs[key] for key in theirs if re.fullmatch(rf"action_model\..*branches\.\d+\.{kind}", key)]:
             state[f"logits.{kind}"] = torch.cat(branches)
         heads = [theirs.get(f"value_heads.value_heads.{name}.{kind}") for name in trainer.signals.names]
         if isinstance(module, ValueNetwork) and None not in heads:
@@ -112,12 +108,7 @@ def _require_complete(module: nn.Module, state: dict[str, Tensor], theirs: dict[
             found = list(state[name].shape) if name in state else "none"
             raise _Misfit(f"{name} must be {list(parameter.shape)}, and it has {found}")
     own = module.state_dict()
-    if misfit := next(
-        (name for name in state if name not in own or own[name].shape != state[name].shape), None
-    ):
+    if misfit := next((name for name in state if name not in own or own[name].shape != state[name].shape), None):
         raise _Misfit(f"its {misfit} has no place here")
-    if (
-        any(key.startswith("network_body.lstm.") for key in theirs)
-        and not module.get_submodule("body").memory_size
-    ):
+    if any(key.startswith("network_body.lstm.") for key in theirs) and not module.get_submodule("body").memory_size:
         raise _Misfit("it was trained with memory")

@@ -66,22 +66,27 @@ class Orchestrator:
             self._welcome(report)
         self.timing.seconds["env"] += report.env_seconds
         self.timing.seconds["inference"] += report.acting_seconds
-        for block in report.blocks:
-            self._record(block)
         for behavior in self.behaviors.values():
             for tag, value, how in () if behavior.is_finished else report.stats:
                 behavior.tally.add(tag, [value], how)
-            if behavior.is_ready():
-                self._update(behavior)
-            if self.records.is_summary_due(behavior):
-                self.records.summarize(behavior)
-                self._judge(behavior)
-            if self.records.is_checkpoint_due(behavior):
-                self.records.save(behavior)
-            self._apply_stop_rules(behavior)
+            if not behavior.trainer.needs_env:
+                self._advance(behavior)
+        for block in report.blocks:
+            self._record(block)
+            self._advance(self.behaviors[block.behavior])
         for watcher in self.watchers:
             watcher(self, report)
         self.records.display.refresh(self.behaviors)
+
+    def _advance(self, behavior: Behavior) -> None:
+        if behavior.is_ready():
+            self._update(behavior)
+        if self.records.is_summary_due(behavior):
+            self.records.summarize(behavior)
+            self._judge(behavior)
+        if self.records.is_checkpoint_due(behavior):
+            self.records.save(behavior)
+        self._apply_stop_rules(behavior)
 
     def _welcome(self, report: Report) -> None:
         """All are built before any is opened, so that a misfit leaves the run's folder as it was."""
@@ -93,9 +98,7 @@ class Orchestrator:
             if saved:
                 behavior.scores.load_state_dict(saved.run["scores"])
             if trainer.config.self_play:
-                self.league.join(
-                    behavior, new[name][1], self.roster.seed_of(name), saved and saved.run["self_play"]
-                )
+                self.league.join(behavior, new[name][1], self.roster.seed_of(name), saved and saved.run["self_play"])
             self._threads[name] = hardware.update_threads(trainer, self.config.torch_settings)
             log.info(
                 "Training '%s' with %s on %s. %s",
@@ -148,8 +151,7 @@ class Orchestrator:
             return False
         listed = self.config.behaviors
         return not any(
-            name in listed and saved.step < listed[name].max_steps
-            for name, saved in self.roster.saved.items()
+            name in listed and saved.step < listed[name].max_steps for name, saved in self.roster.saved.items()
         )
 
     def _finish(self) -> None:
@@ -158,9 +160,5 @@ class Orchestrator:
         for behavior in self.behaviors.values():
             self._judge(behavior)
         self.records.finish(self.behaviors, self.timing)
-        if self.behaviors and (
-            absent := [name for name in self.config.behaviors if name not in self.behaviors]
-        ):
-            log.warning(
-                "The config's %s never appeared. The environment had %s.", absent, list(self.behaviors)
-            )
+        if self.behaviors and (absent := [name for name in self.config.behaviors if name not in self.behaviors]):
+            log.warning("The config's %s never appeared. The environment had %s.", absent, list(self.behaviors))

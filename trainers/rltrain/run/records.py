@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 from collections.abc import Callable
@@ -58,8 +59,7 @@ class Records:
         saver.folder.mkdir(exist_ok=True)
         saver.export(behavior.trainer.policy)  # a model that cannot ship should say so now, not in days
         writers = [
-            registry.load("stats_writers", kind)(name, saver.folder, step)
-            for kind in self._config.stats_writers
+            registry.load("stats_writers", kind)(name, saver.folder, step) for kind in self._config.stats_writers
         ]
         self._ledgers[name] = _Ledger(
             saver,
@@ -112,9 +112,7 @@ class Records:
         before = behavior.scores.best, behavior.scores.best_step
         if behavior.scores.judge(score, behavior.steps):
             try:
-                self._ledgers[behavior.name].saver.save_best(
-                    self._checkpoint(behavior), behavior.trainer.policy
-                )
+                self._ledgers[behavior.name].saver.save_best(self._checkpoint(behavior))
             except SaveError as error:
                 behavior.scores.best, behavior.scores.best_step = before
                 log.warning("%s Training goes on.", error)
@@ -165,14 +163,10 @@ class Records:
             "self_play": self._league.state_of(behavior.name),
             "scores": behavior.scores.state_dict(),
         }
-        return Checkpoint(
-            behavior.name,
-            trainer.steps,
-            trainer.spec,
-            attrs.asdict(trainer.config),
-            trainer.state_dict(),
-            run,
+        saved = Checkpoint(
+            behavior.name, trainer.steps, trainer.spec, attrs.asdict(trainer.config), trainer.state_dict(), run
         )
+        return copy.deepcopy(saved) if trainer.asynchronous else saved  # its workers go on writing
 
     def _recall_best(self, behavior: Behavior, path: Path) -> None:
         """The best model may be newer than the checkpoint that was resumed."""

@@ -35,9 +35,7 @@ def resume(trainer: Trainer, saved: Checkpoint) -> None:
 
 def random_state(trainer: Trainer) -> dict[str, Any]:
     state = {"numpy": trainer.rng.bit_generator.state, "torch": torch.get_rng_state()}
-    return state | (
-        {"cuda": torch.cuda.get_rng_state(trainer.device)} if trainer.device.type == "cuda" else {}
-    )
+    return state | ({"cuda": torch.cuda.get_rng_state(trainer.device)} if trainer.device.type == "cuda" else {})
 
 
 def run_to_start_from(settings: CheckpointSettings) -> RunFolder:
@@ -88,9 +86,7 @@ def initialize(trainer: Trainer, path: Path) -> None:
 def _fits(module: nn.Module, state: Any) -> bool:
     own = module.state_dict()
     return (
-        isinstance(state, Mapping)
-        and own.keys() == state.keys()
-        and all(own[k].shape == state[k].shape for k in own)
+        isinstance(state, Mapping) and own.keys() == state.keys() and all(own[k].shape == state[k].shape for k in own)
     )
 
 
@@ -121,7 +117,5 @@ def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         for key in old | new:
             yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
     elif old != new:
-        was, now = (
-            "set" if isinstance(each, dict) else "absent" if each is None else each for each in (old, new)
-        )
+        was, now = ("set" if isinstance(each, dict) else "absent" if each is None else each for each in (old, new))
         yield f"{path}: was {was}, is now {now}"

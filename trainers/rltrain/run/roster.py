@@ -27,17 +27,13 @@ class Roster:
         settings = config.checkpoint_settings
         hardware.requested_device(config.torch_settings)
         paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
-        self.recordings = {
-            path: read_recordings(path, config.env_settings.float_image_order) for path in sorted(paths)
-        }
+        self.recordings = {path: read_recordings(path, config.env_settings.float_image_order) for path in sorted(paths)}
         self.saved: dict[str, Checkpoint] = {}
         if settings.resume:
-            self.saved = {
-                name: checkpoint.load(folder.of(name), settings.checkpoint) for name in folder.behaviors()
-            }
+            self.saved = {name: checkpoint.load(folder.of(name), settings.checkpoint) for name in folder.behaviors()}
         for name, saved in self.saved.items():
             if name in config.behaviors or config.default_settings:
-                restoring.resume(self._new_trainer(name, saved.spec), saved)
+                restoring.resume(self.new_trainer(name, saved.spec), saved)
         for name, behavior in config.behaviors.items():
             if behavior.init_path and name not in self.saved:
                 restoring.starting_point(name, behavior.init_path, settings)
@@ -64,16 +60,14 @@ class Roster:
             log.warning("%s It trains with default_settings.", both)
 
     def trainer_for(self, name: str, spec: BehaviorSpec) -> Trainer:
-        trainer = self._new_trainer(name, spec)
+        trainer = self.new_trainer(name, spec)
         if saved := self.saved.get(name):
             restoring.resume(trainer, saved)
             log.info("Resuming '%s' from step %s.", name, f"{saved.step:,}")
             replay = self._folder.of(name) / REPLAY
             if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
                 trainer.buffer.load(replay)
-        elif path := restoring.starting_point(
-            name, trainer.config.init_path, self._config.checkpoint_settings
-        ):
+        elif path := restoring.starting_point(name, trainer.config.init_path, self._config.checkpoint_settings):
             restoring.initialize(trainer, path)
         elif self._config.checkpoint_settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
@@ -83,25 +77,20 @@ class Roster:
         """Its own, so that it does not depend on which behaviors came before."""
         return zlib.crc32(name.encode(), self._config.env_settings.seed)
 
-    def _new_trainer(self, name: str, spec: BehaviorSpec) -> Trainer:
+    def new_trainer(self, name: str, spec: BehaviorSpec) -> Trainer:
         config, seed = self.config_of(name), self.seed_of(name)
         memory = config.network_settings.memory
         demonstrations = {}
         for path in config.demo_paths:
             if misfit := next((each for each in self.recordings[path] if not each.suits(spec)), None):
                 table = misfit.spec.beside(spec, ("demo", "agent"))
-                raise UserError(
-                    f"The demo {path} is not of this agent. Record one of '{name}' as it is now.\n{table}"
-                )
-            demonstrations[path] = Demonstrations(
-                self.recordings[path], spec, memory.memory_size if memory else 0
-            )
-        device = hardware.device_for(spec, self._config.torch_settings)
+                raise UserError(f"The demo {path} is not of this agent. Record one of '{name}' as it is now.\n{table}")
+            demonstrations[path] = Demonstrations(self.recordings[path], spec, memory.memory_size if memory else 0)
+        kind = registry.load("trainers", config.trainer_type)
+        device = hardware.device_for(spec, self._config.torch_settings, kind.asynchronous)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             try:
-                return registry.load("trainers", config.trainer_type)(
-                    spec, config, device, seed, demonstrations
-                )
+                return kind(spec, config, device, seed, demonstrations)
             except UserError as error:
                 raise UserError(f"Behavior '{name}': {error}") from error

@@ -33,11 +33,9 @@ class Saver:
 
     def save(self, saved: Checkpoint, trainer: Trainer, reward: float | None) -> None:
         numbered = self.folder / f"{self.folder.name}-{saved.step}.pt"
-        self._write(
-            saved, self.folder / checkpoint.LATEST, numbered
-        )  # in this order, the first is never behind
+        self._write(saved, self.folder / checkpoint.LATEST, numbered)  # in this order, the first is never behind
         self._rewards[saved.step] = reward
-        self.export(trainer.policy, numbered.with_suffix(".onnx"), self.model)
+        self.export(saved.policy(), numbered.with_suffix(".onnx"), self.model)
         try:
             if getattr(trainer.settings, "save_replay_buffer", False):
                 with replacing(self.folder / REPLAY) as file:
@@ -48,14 +46,12 @@ class Saver:
                 path.unlink()
                 path.with_suffix(".onnx").unlink(missing_ok=True)
         except OSError as error:
-            log.warning(
-                "The checkpoint is saved, but not the replay buffer or the clean-up after it: %s.", error
-            )
+            log.warning("The checkpoint is saved, but not the replay buffer or the clean-up after it: %s.", error)
 
-    def save_best(self, saved: Checkpoint, policy: Policy) -> None:
+    def save_best(self, saved: Checkpoint) -> None:
         path = self.folder / checkpoint.BEST
         self._write(saved, path)
-        self.export(policy, path.with_suffix(".onnx"))
+        self.export(saved.policy(), path.with_suffix(".onnx"))
 
     def export(self, policy: Policy, *paths: Path) -> None:
         """A failure never ends training. With no paths, this is a trial."""

@@ -75,20 +75,14 @@ class Contender:
         self._field(state["opponent"])
 
     def _snapshot(self) -> None:
-        place = (
-            self.snapshots % self.settings.window
-            if len(self.pool) >= self.settings.window
-            else len(self.pool)
-        )
+        place = self.snapshots % self.settings.window if len(self.pool) >= self.settings.window else len(self.pool)
         self.pool[place : place + 1], self.pool_elos[place : place + 1] = [self._weights()], [self.elo]
         self.snapshots, self.last_snapshot = self.snapshots + 1, self.behavior.steps
         if place == self.opponent_index:  # the one on the field has lost its rating
             self.swap()
 
     def _weights(self) -> dict[str, Tensor]:
-        return {
-            name: tensor.cpu().clone() for name, tensor in self.behavior.trainer.policy.state_dict().items()
-        }
+        return {name: tensor.cpu().clone() for name, tensor in self.behavior.trainer.policy.state_dict().items()}
 
     def _field(self, weights: dict[str, Tensor]) -> None:
         """Always a new object, as a collector on another thread may be using the last one."""
@@ -163,9 +157,7 @@ class League:
     def _change_team(self) -> None:
         current = self._orders.learning_team
         assert current is not None
-        waiting = {
-            team for each in self.contenders.values() if not each.behavior.is_finished for team in each.teams
-        }
+        waiting = {team for each in self.contenders.values() if not each.behavior.is_finished for team in each.teams}
         if not (waiting := waiting - {current}):
             return
         self._orders.learning_team = min(waiting, key=lambda team: (team < current, team))

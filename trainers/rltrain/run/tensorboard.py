@@ -22,12 +22,8 @@ class TensorBoardWriter(StatsWriter):
         self._event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, summary: Summary) -> None:
-        values: list[dict[str, Any]] = [
-            {"tag": tag, "simple_value": value} for tag, value in summary.scalars.items()
-        ]
-        values += [
-            {"tag": f"{tag}_hist", "histo": _histogram(each)} for tag, each in summary.histograms.items()
-        ]
+        values: list[dict[str, Any]] = [{"tag": tag, "simple_value": value} for tag, value in summary.scalars.items()]
+        values += [{"tag": f"{tag}_hist", "histo": _histogram(each)} for tag, each in summary.histograms.items()]
         self._event(step=summary.step, summary={"value": values})
 
     def close(self) -> None:

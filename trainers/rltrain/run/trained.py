@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
 from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.envs.unity.decoding import version_numbers
-from rltrain.errors import UserError
+from rltrain.errors import UserError, did_you_mean
 from rltrain.export.onnx import to_onnx
-from rltrain.networks.policy import Policy
+from rltrain.export.runtime import OnnxPolicy
 from rltrain.run import checkpoint, hardware
 from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.collector import Collector, Orders
@@ -43,27 +43,21 @@ class TrainedRun:
         if not (names := self.folder.behaviors()):
             guess = RunFolder(Path("results") / path)
             hint = (
-                f"Did you mean {guess.path}?"
-                if guess.behaviors()
-                else "Give a run's folder, such as results/my-run."
+                f"Did you mean {guess.path}?" if guess.behaviors() else "Give a run's folder, such as results/my-run."
             )
             raise UserError(f"{path} holds no checkpoint. {hint}")
         self.checkpoints, self._models = {}, {}
         for name in names:
             data, file = checkpoint.find(self.folder.of(name), which)
             self.checkpoints[name] = Checkpoint.from_data(data, file)
-            self._models[name] = (
-                self.folder.model_of(name) if which == "latest" else file.with_suffix(".onnx")
-            )
+            self._models[name] = self.folder.model_of(name) if which == "latest" else file.with_suffix(".onnx")
 
     def export(self, out: Path | None, unity_version: str | None) -> Iterator[Path]:
         """Writes each behavior's model, by default where training puts it, and yields its path."""
         if out and out.suffix == ".onnx" and len(self.checkpoints) > 1:
             raise UserError(f"The run has {len(self.checkpoints)} behaviors, so --out must be a folder.")
         if unity_version and not version_numbers(unity_version):
-            raise UserError(
-                f"--unity-version must be the ML-Agents package's, such as 2.0.1, not '{unity_version}'."
-            )
+            raise UserError(f"--unity-version must be the ML-Agents package's, such as 2.0.1, not '{unity_version}'.")
         for name, saved in self.checkpoints.items():
             policy, path = saved.policy(), self._models[name]
             policy.spec = attrs.evolve(policy.spec, unity_version=unity_version or policy.spec.unity_version)
@@ -75,20 +69,33 @@ class TrainedRun:
     def config(self, overrides: Iterable[Override] = ()) -> Config:
         return load_config(self.folder.path / CONFIGURATION, overrides)
 
-    def policies(self, config: Config) -> dict[str, Policy]:
-        """On the CPU, unless the config names a device that this machine has."""
-        device = None
-        with contextlib.suppress(UserError):
-            device = hardware.requested_device(config.torch_settings)
-        return {name: saved.policy().to(device or "cpu") for name, saved in self.checkpoints.items()}
-
-    def orders(self, config: Config, policies: Mapping[str, Policy], deterministic: bool) -> Orders:
-        """With the parameters of the lesson that the run had reached."""
+    @contextlib.contextmanager
+    def playing(
+        self, config: Config, env: EnvSource, deterministic: bool, render: bool = False, onnx: bool = False
+    ) -> Iterator[tuple[Collector, Orders]]:
+        """Environments, and orders for them with the parameters of the lesson that the run had reached."""
+        policies = {name: saved.policy() for name, saved in self.checkpoints.items()}
+        if onnx:
+            policies = {name: OnnxPolicy(self._models[name], policy) for name, policy in policies.items()}
+        with contextlib.suppress(UserError):  # a run from a GPU still plays on a machine without one
+            device = None if onnx else hardware.requested_device(config.torch_settings)
+            policies = {name: policy.to(device or "cpu") for name, policy in policies.items()}
         curriculum, orders = Curriculum(config.environment_parameters), orders_for(policies, deterministic)
         for saved in self.checkpoints.values():
             curriculum.load_state_dict(saved.run["lessons"])
         orders.parameters = curriculum.values
-        return orders
+        with (
+            hardware.tuned_for_small_networks(),
+            seeded(config.env_settings.seed),
+            collector_for(config, env, threading.Event(), render) as collector,
+        ):
+            yield collector, orders
+
+    def only_behavior(self, wanted: str | None) -> str:
+        names = list(self.checkpoints)
+        if wanted in names or (wanted is None and len(names) == 1):
+            return wanted or names[0]
+        raise UserError(f"Name one of the run's behaviors with --behavior. {did_you_mean(wanted or '', names)}")
 
 
 @contextlib.contextmanager
@@ -116,8 +123,6 @@ def collector_for(
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """A random stream of its own, after which the earlier one goes on where it was."""
-    with torch.random.fork_rng(
-        devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    ):
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         torch.manual_seed(seed)
         yield

@@ -20,9 +20,7 @@ class BaseEnvAdapter(Env):
         self._masks: dict[str, np.ndarray] = {}  # of the agents that wait, by wire name
 
     def set_parameters(self, parameters: Any) -> None:
-        raise UserError(
-            "environment_parameters cannot reach a ready-made BaseEnv. Pass the build's path as env."
-        )
+        raise UserError("environment_parameters cannot reach a ready-made BaseEnv. Pass the build's path as env.")
 
     def reset(self) -> Tick:
         return self._after(self._env.reset)
@@ -31,9 +29,7 @@ class BaseEnvAdapter(Env):
         taken: dict[str, int] = defaultdict(int)
         for wire_name, mask in self._masks.items():
             name = split_name(wire_name)[0]
-            chosen, taken[name] = take_actions(
-                actions.get(name), taken[name], self.specs[name].actions, mask, None
-            )
+            chosen, taken[name] = take_actions(actions.get(name), taken[name], self.specs[name].actions, mask, None)
             self._env.set_actions(wire_name, ActionTuple(*chosen))
         return self._after(self._env.step)
 
@@ -70,18 +66,14 @@ def _spec(theirs: Any) -> BehaviorSpec:
         for each in theirs.observation_specs
     )
     actions = theirs.action_spec
-    return BehaviorSpec(
-        sensors, ActionSpec(int(actions.continuous_size), tuple(map(int, actions.discrete_branches)))
-    )
+    return BehaviorSpec(sensors, ActionSpec(int(actions.continuous_size), tuple(map(int, actions.discrete_branches))))
 
 
 def _steps(rows: Any, theirs: Any, team: int) -> Steps:
     observations = []
     for values, sensor in zip(rows.obs, theirs.observation_specs, strict=True):
         channels_last = values.ndim == 4 and _properties(sensor) != CHANNELS_FIRST
-        observations.append(
-            np.array(np.moveaxis(values, -1, 1) if channels_last else values, np.float32, order="C")
-        )
+        observations.append(np.array(np.moveaxis(values, -1, 1) if channels_last else values, np.float32, order="C"))
     status = np.zeros(len(rows), np.int8)
     mask = np.ones((len(rows), sum(theirs.action_spec.discrete_branches)), bool)
     if hasattr(rows, "interrupted"):

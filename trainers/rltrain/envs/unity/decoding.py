@@ -38,9 +38,7 @@ def action_spec(brain: Any) -> ActionSpec:
     continuous, branches = brain.action_spec.num_continuous_actions, brain.action_spec.discrete_branch_sizes
     if not (continuous or branches):  # before API 1.3
         sizes = brain.vector_action_size_deprecated
-        continuous, branches = (
-            (sum(sizes[:1]), ()) if brain.vector_action_space_type_deprecated else (0, sizes)
-        )
+        continuous, branches = (sum(sizes[:1]), ()) if brain.vector_action_space_type_deprecated else (0, sizes)
     if continuous < 0 or min(branches, default=1) < 1 or continuous + sum(branches) > MAX_ACTIONS:
         raise EnvError(
             f"it has {continuous} continuous actions and the branches {list(branches)[:20]}; each branch "
@@ -109,9 +107,7 @@ class Decoder:
         for index, spec in enumerate(self.spec.observations):
             messages = [sensors[index] for sensors in by_agent]
             if spec.dtype == "uint8":
-                decoded = [
-                    png.decode(m.compressed_data, spec.shape, m.compressed_channel_mapping) for m in messages
-                ]
+                decoded = [png.decode(m.compressed_data, spec.shape, m.compressed_channel_mapping) for m in messages]
                 arrays.append(np.stack(decoded))
             else:
                 arrays.append(_floats(messages, spec, self._channels_last[index]))
@@ -122,9 +118,7 @@ class Decoder:
         for row, record in enumerate(records if allowed.size else ()):
             if forbidden := record.action_mask:  # empty until the agent first masks an action
                 if len(forbidden) != allowed.shape[1]:
-                    raise EnvError(
-                        f"an action mask has {len(forbidden)} entries for {allowed.shape[1]} actions"
-                    )
+                    raise EnvError(f"an action mask has {len(forbidden)} entries for {allowed.shape[1]} actions")
                 allowed[row] = np.logical_not(forbidden[:])
         return allowed
 

@@ -26,9 +26,7 @@ API_VERSION = "1.5.0"
 TRAINER_VERSION = "1.1.0"  # the ML-Agents release whose behavior this side follows
 MAX_STEP_BYTES = 1 << 29
 FIRST_ATTACH_PORT = 5005
-CAPABILITIES = {
-    field.name: field.name != "trainingAnalytics" for field in UnityRLCapabilitiesProto.DESCRIPTOR.fields
-}
+CAPABILITIES = {field.name: field.name != "trainingAnalytics" for field in UnityRLCapabilitiesProto.DESCRIPTOR.fields}
 
 
 class UnityEnv(RemoteEnv):
@@ -85,9 +83,7 @@ class UnityEnv(RemoteEnv):
         output = self._next_request().unity_output
         self._has_stepped = True
         side_channel = output.rl_output.side_channel
-        return Tick(
-            self._exchange.read(output), self._channels.incoming(side_channel) if side_channel else []
-        )
+        return Tick(self._exchange.read(output), self._channels.incoming(side_channel) if side_channel else [])
 
     def close(self) -> None:
         self._server.say_goodbye()
@@ -112,9 +108,7 @@ class UnityEnv(RemoteEnv):
             "capabilities": CAPABILITIES,
             "num_areas": settings.num_areas,
         }
-        self._reply(
-            UnityMessageProto(header={"status": 200}, unity_input={"rl_initialization_input": answer})
-        )
+        self._reply(UnityMessageProto(header={"status": 200}, unity_input={"rl_initialization_input": answer}))
         self._next_request()  # an empty one, to be answered with the first command
         log.info("%s connected, with ML-Agents package %s.", self._name, hello.package_version)
 
@@ -182,9 +176,7 @@ class UnityEnv(RemoteEnv):
                 f"connected, but no agent asked for a decision {waited}. An agent needs a Decision "
                 "Requester or a call to RequestDecision, and its Behavior Type must be Default."
             )
-        return (
-            f"stopped answering: nothing came {waited}. It hangs, is paused, or has no deciding agent left."
-        )
+        return f"stopped answering: nothing came {waited}. It hangs, is paused, or has no deciding agent left."
 
     def _failure(self, problem: str) -> EnvError:
         self._has_failed = True

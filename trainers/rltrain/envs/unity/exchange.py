@@ -60,9 +60,7 @@ class Exchange:
                 actions.get(waiting.behavior), taken[waiting.behavior], spec, waiting.mask, waiting.live
             )
             add = rl_input.agent_actions[waiting.wire_name].value.add
-            for continuous, discrete in zip(
-                chosen.continuous.tolist(), chosen.discrete.tolist(), strict=True
-            ):
+            for continuous, discrete in zip(chosen.continuous.tolist(), chosen.discrete.tolist(), strict=True):
                 add(continuous_actions=continuous, discrete_actions=discrete)
 
     def _meet(self, wire_name: str, first_record: Any) -> tuple[str, int, Decoder]:

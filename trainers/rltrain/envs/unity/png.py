@@ -44,9 +44,7 @@ def encode(image: np.ndarray) -> tuple[bytes, list[int]]:
 
 def _mean(planes: np.ndarray) -> np.ndarray:
     """The plain mean, rounded, as [1, H, W]. Unity uses no luma weights."""
-    return ((planes.sum(axis=0, keepdims=True, dtype=np.uint32) + len(planes) // 2) // len(planes)).astype(
-        np.uint8
-    )
+    return ((planes.sum(axis=0, keepdims=True, dtype=np.uint32) + len(planes) // 2) // len(planes)).astype(np.uint8)
 
 
 def _split(data: bytes) -> list[bytes]:

@@ -1,0 +1,26 @@
+behaviors:
+  Corridor:
+    trainer_type: ppo
+    hyperparameters:
+      batch_size: 128
+      buffer_size: 512
+      learning_rate: 2.0e-3
+      beta: 0.01
+      num_epoch: 3
+    network_settings: &id001
+      hidden_units: 64
+    reward_signals:
+      extrinsic:
+        gamma: 0.97
+        strength: 1.0
+      curiosity:
+        gamma: 0.9
+        strength: 0.02
+        normalize: true
+        learning_rate: 1.0e-3
+        network_settings: *id001
+    max_steps: 60000
+    summary_freq: 6000
+env_settings:
+  env_path: gym:rltrain_mocks:Corridor-v0
+  num_envs: 16

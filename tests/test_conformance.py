@@ -1,0 +1,22 @@
+"""Every built-in trainer passes the suite that plugin authors get."""
+
+import rltrain_mocks
+from rltrain import registry
+
+TestPPO = rltrain_mocks.conformance("ppo")
+TestPOCA = rltrain_mocks.conformance("poca")
+TestSAC = rltrain_mocks.conformance("sac", init_entcoef=0.02)
+TestBC = rltrain_mocks.conformance("bc", steps=20_000)
+TestA2C = rltrain_mocks.conformance("a2c", steps=12_000)
+TestA3C = rltrain_mocks.conformance("a3c", steps=12_000)
+TestReinforce = rltrain_mocks.conformance("reinforce", steps=12_000)
+TestDDPG = rltrain_mocks.conformance("ddpg")
+TestD4PG = rltrain_mocks.conformance("d4pg", v_min=-1, v_max=1)
+TestA2S = rltrain_mocks.conformance("a2s")
+
+
+def test_no_built_in_is_left_out():
+    built_in = {
+        each.name for each in registry.survey() if each.kind == "trainers" and each.package.startswith("rltrain ")
+    }
+    assert built_in == {suite.trainer_type for name, suite in globals().items() if name.startswith("Test")}

@@ -1,0 +1,24 @@
+"""Advantage Actor-Critic: the synchronous form of Mnih et al. (2016)."""
+
+import attrs
+
+from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, at_least, positive
+
+
+@attrs.frozen
+class A2CSettings(OnPolicySettings):
+    beta: float = at_least(0, 5e-3)
+    num_epoch: int = positive(1)
+
+
+class A2C(OnPolicyTrainer):
+    Settings = A2CSettings
+    learns_from = "steps"
+
+    def loss(self, batch: Batch) -> Loss:
+        actions, values = self.policy(batch), self.critic(batch)
+        policy_loss = -batch.mean(actions.log_prob(batch.action) * batch.advantage)
+        value_loss = batch.mean((values - batch.returns) ** 2)
+        entropy = batch.mean(actions.entropy())
+        total = policy_loss + 0.5 * value_loss - self.settings.beta * entropy
+        return total, {"Losses/Policy Loss": policy_loss, "Losses/Value Loss": value_loss, "Policy/Entropy": entropy}

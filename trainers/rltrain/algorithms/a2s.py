@@ -1,0 +1,152 @@
+"""Advantage Actor Suggestor: the policy suggests several actions, and a Q network picks the one to take."""
+
+import copy
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain import (
+    MLP,
+    ActionDistribution,
+    Actions,
+    Batch,
+    BehaviorConfig,
+    BehaviorSpec,
+    Loss,
+    OnPolicySettings,
+    OnPolicyTrainer,
+    Policy,
+    Stats,
+    StochasticPolicy,
+    at_least,
+    between,
+    flat_actions,
+    linear,
+    positive,
+)
+
+
+@attrs.frozen
+class A2SSettings(OnPolicySettings):
+    number_of_suggestions: int = between(1, 100, 5)
+    suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
+    beta: float = at_least(0, 5e-3)
+    restore_episodes: int = positive(20)  # in each score that is compared with the best
+    restore_threshold: float = at_least(0, 4.0)  # in standard errors
+    restore_rate_factor: float = between(0, 1, 0.7)
+
+
+class Pick(ActionDistribution):
+    """The suggestions' distribution, except that `sample` and `mode` give the one that Q likes best."""
+
+    def __init__(self, suggestions: ActionDistribution, policy: "SuggestingPolicy", features: Tensor) -> None:
+        super().__init__(suggestions.continuous, suggestions.branches)
+        self._suggestions, self._policy, self._features = suggestions, policy, features
+
+    def sample(self) -> Actions[Tensor]:
+        return self._best([self._suggestions.sample() for _ in range(self._policy.suggestions)])
+
+    def mode(self) -> Actions[Tensor]:
+        """Without chance, the suggestions are spread evenly around the likeliest one."""
+        likeliest, count = self._suggestions.mode(), self._policy.suggestions
+        if not self.continuous or count == 1:
+            return likeliest
+        std, offsets = self.continuous.log_std.exp(), np.linspace(-1, 1, count).tolist()
+        return self._best([likeliest._replace(continuous=likeliest.continuous + std * each) for each in offsets])
+
+    def _best(self, candidates: list[Actions[Tensor]]) -> Actions[Tensor]:
+        """By arithmetic rather than indexing, so that Unity can run it."""
+        best, *others = candidates
+        continuous, discrete = best.continuous, best.discrete.float()
+        top = self._policy.q(self._features, best).mean(dim=1, keepdim=True)
+        for other in others:
+            score = self._policy.q(self._features, other).mean(dim=1, keepdim=True)
+            is_better = (score > top).float()
+            top = torch.max(top, score)
+            continuous = continuous + is_better * (other.continuous - continuous)
+            discrete = discrete + is_better * (other.discrete.float() - discrete)
+        return Actions(continuous, discrete.long())
+
+
+class SuggestingPolicy(StochasticPolicy):
+    def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
+        settings, network = config.hyperparameters, config.network_settings
+        super().__init__(spec, network, False, settings.action_std, settings.initial_std, settings.final_std)
+        self.suggestions = settings.number_of_suggestions
+        inputs = self.body.size + spec.actions.continuous + sum(spec.actions.branches)
+        width, signals = network.hidden_units, len(config.reward_signals)
+        self.q_network = nn.Sequential(MLP(inputs, width, network.num_layers), linear(width, signals))
+
+    def distribution(self, features: Tensor, mask: Tensor) -> Pick:
+        return Pick(super().distribution(features, mask), self, features)
+
+    def q(self, features: Tensor, action: Actions[Tensor]) -> Tensor:
+        """[n, signals] how much better than V the action is. Adding V, the same for all, would not alter a pick."""
+        action = action._replace(continuous=self.to_env_scale(action.continuous))
+        return self.q_network(torch.cat([features, flat_actions(action, self.spec.actions)], dim=1))
+
+
+class A2S(OnPolicyTrainer):
+    Settings = A2SSettings
+    policy: SuggestingPolicy
+
+    @classmethod
+    def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
+        return SuggestingPolicy(spec, config)
+
+    def build(self) -> None:
+        self.best = copy.deepcopy(self._networks()).requires_grad_(False)
+        self.best_score, self.best_error, self.rate_factor = -np.inf, 0.0, 1.0
+        self._returns: list[float] = []
+
+    def loss(self, batch: Batch) -> Loss:
+        features = self.policy.body(batch)
+        actions, values = self.policy.distribution(features, batch.mask), self.critic(batch)
+        q = values.detach() + self.policy.q(features.detach(), batch.action)
+        q_loss, value_loss = batch.mean((q - batch.returns).square()), batch.mean((values - batch.returns).square())
+
+        log_prob = actions.log_prob(batch.action)  # of Q's picks, as those are what was taken
+        suggestion_loss, policy_loss = -batch.mean(log_prob), -batch.mean(log_prob * batch.advantage)
+        entropy = batch.mean(actions.entropy())
+        actor_loss = policy_loss + self.settings.suggestion_weight * suggestion_loss - self.settings.beta * entropy
+        return actor_loss + 0.5 * (q_loss + value_loss), {
+            "Losses/Policy Loss": policy_loss,
+            "Losses/Suggestion Loss": suggestion_loss,
+            "Losses/Q Loss": q_loss,
+            "Losses/Value Loss": value_loss,
+            "Policy/Entropy": entropy,
+        }
+
+    def scheduled_learning_rate(self, start: float) -> float:
+        return self.rate_factor * super().scheduled_learning_rate(start)
+
+    def on_episodes(self, returns: np.ndarray) -> None:
+        self._returns += returns.tolist()
+
+    def update(self) -> dict[str, float]:
+        """The episodes judge the networks that played them, so this comes before the gradient steps."""
+        if len(self._returns) < self.settings.restore_episodes:
+            return super().update()
+        returns, self._returns = np.array(self._returns), []
+        score, error = float(returns.mean()), float(returns.std() / np.sqrt(len(returns)))
+        if score >= self.best_score:
+            self.best_score, self.best_error = score, error
+            self.best.load_state_dict(self._networks().state_dict())
+        elif self.best_score - score > self.settings.restore_threshold * np.hypot(error, self.best_error):
+            return self._restore(score)
+        return super().update()
+
+    def _restore(self, score: float) -> Stats:
+        self._networks().load_state_dict(self.best.state_dict())
+        self.advance(0)
+        self.rate_factor *= self.settings.restore_rate_factor
+        self.best_score = (self.best_score + score) / 2  # a best that was luck must not hold the run forever
+        self.buffer.clear()  # its steps are of the discarded policy
+        self.updates += 1
+        return {"Policy/Restored Rate Factor": self.rate_factor}
+
+    def _networks(self) -> Any:
+        return nn.ModuleList([self.policy, self.critic])

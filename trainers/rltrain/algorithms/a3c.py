@@ -1,0 +1,18 @@
+"""A3C (Mnih et al., 2016): A2C's loss, applied by worker processes to shared weights without waiting."""
+
+import attrs
+
+from rltrain import positive
+from rltrain.algorithms.a2c import A2C, A2CSettings
+
+
+@attrs.frozen
+class A3CSettings(A2CSettings):
+    batch_size: int = positive(32)
+    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))
+    max_grad_norm: float | None = positive(5.0)
+
+
+class A3C(A2C):
+    Settings = A3CSettings
+    asynchronous = True

@@ -1,0 +1,111 @@
+"""Deep Deterministic Policy Gradient (Lillicrap et al., 2015). Three options make it TD3 (Fujimoto et al., 2018)."""
+
+from typing import Literal
+
+import attrs
+import torch
+from torch import Tensor
+
+from rltrain import (
+    Actions,
+    Adam,
+    Batch,
+    BehaviorConfig,
+    BehaviorSpec,
+    Deterministic,
+    Loss,
+    OffPolicySettings,
+    OffPolicyTrainer,
+    Policy,
+    QNetwork,
+    Stats,
+    at_least,
+    between,
+    linear,
+    positive,
+)
+
+
+@attrs.frozen
+class DDPGSettings(OffPolicySettings):
+    buffer_init_steps: int = at_least(0, 1000)  # of uniformly random actions
+    critic_learning_rate: float = at_least(0, attrs.Factory(lambda self: self.learning_rate, takes_self=True))
+    noise: Literal["ornstein_uhlenbeck", "gaussian"] = "ornstein_uhlenbeck"
+    noise_std: float = at_least(0, 0.2)
+    final_noise_std: float = at_least(0, 0.02)
+    noise_theta: float = between(0, 1, 0.15)
+    twin_critics: bool = False
+    policy_delay: int = positive(1)
+    target_noise: float = at_least(0, 0.0)
+    target_noise_clip: float = at_least(0, 0.5)
+
+
+class DeterministicPolicy(Policy):
+    def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
+        super().__init__(spec, config.network_settings)
+        self.head = linear(self.body.size, spec.actions.continuous, gain=0.1)
+        self.exploration_size = spec.actions.continuous
+        self._noise = config.hyperparameters
+        self._warm_up = self._noise.buffer_init_steps / max(config.max_steps, 1)
+
+    def distribution(self, features: Tensor, mask: Tensor) -> Deterministic:
+        return Deterministic(self.head(features).tanh())
+
+    def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        settings, progress = self._noise, float(self.progress)
+        if progress < self._warm_up:
+            return action._replace(continuous=2 * torch.rand_like(state) - 1)
+        std = settings.noise_std + min(settings.final_noise_std - settings.noise_std, 0) * progress
+        state.mul_(1 - settings.noise_theta if settings.noise == "ornstein_uhlenbeck" else 0)
+        state.add_(torch.randn_like(state), alpha=std)
+        return action._replace(continuous=(action.continuous + state).clamp(-1, 1))
+
+
+class DDPG(OffPolicyTrainer):
+    Settings = DDPGSettings
+    action_kinds = ("continuous",)
+
+    @classmethod
+    def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
+        return DeterministicPolicy(spec, config)
+
+    def build(self, outputs: int = 1) -> None:
+        settings = self.settings
+        self.critic = QNetwork(self.policy, len(self.signals), outputs, copies=1 + settings.twin_critics)
+        self.target_critic, self.target_policy = self.target_of(self.critic), self.target_of(self.policy)
+        self.optimizer = Adam(self.policy.parameters(), settings.learning_rate, settings.max_grad_norm)
+        self.critic_optimizer = Adam(self.critic.parameters(), settings.critic_learning_rate, settings.max_grad_norm)
+
+    def learn(self, batch: Batch) -> Stats:
+        self.critic_optimizer.learning_rate = self.scheduled_learning_rate(self.settings.critic_learning_rate)
+        stats = self.critic_optimizer.minimize(self.critic_loss, batch)
+        if self.updates % self.settings.policy_delay == 0:
+            stats |= self.optimizer.minimize(self.loss, batch)
+        return stats
+
+    def critic_loss(self, batch: Batch) -> Loss:
+        target = batch.rewards + batch.discount * self.next_outputs(batch).amin(dim=0)[..., 0]
+        errors = self.critic(batch, batch.action.continuous)[..., 0] - target  # [copies, n, signals]
+        loss = batch.mean(errors.square().sum(dim=0))
+        return loss, {"Losses/Value Loss": loss, "priority": errors.abs().mean(dim=(0, 2))}
+
+    def loss(self, batch: Batch) -> Loss:
+        with torch.no_grad():
+            features = self.critic.features(batch)
+        value = self.expected(self.critic.judge(features, self.policy(batch).mode().continuous))  # [n, signals]
+        loss = -batch.mean(value)
+        values = dict(zip(self.signals.tags("Policy/{} Value"), value.mean(dim=0), strict=True))
+        return loss, {"Losses/Policy Loss": loss, **values}
+
+    def expected(self, outputs: Tensor) -> Tensor:
+        """The value that the critic's last axis stands for."""
+        return outputs[..., 0]
+
+    @torch.no_grad()
+    def next_outputs(self, batch: Batch) -> Tensor:
+        """[copies, n, signals, outputs] of the target critic, for the target policy's action."""
+        action, clip = self.target_policy(batch.bootstrap).mode().continuous, self.settings.target_noise_clip
+        if self.settings.target_noise:
+            noise = (self.settings.target_noise * torch.randn_like(action)).clamp(-clip, clip)
+            action = (action + noise).clamp(-1, 1)
+        return self.target_critic(batch.bootstrap, action)

@@ -1,0 +1,40 @@
+"""REINFORCE (Williams, 1992): the policy gradient of whole episodes, with no critic."""
+
+import attrs
+import numpy as np
+
+from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, at_least, between, positive
+
+
+@attrs.frozen
+class ReinforceSettings(OnPolicySettings):
+    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))  # the least steps
+    min_episodes: int = positive(1)
+    beta: float = at_least(0, 0.0)
+    num_epoch: int = positive(1)
+    lambd: float = between(1, 1, 1.0)  # without a critic, only the full return is an estimate
+
+
+class Reinforce(OnPolicyTrainer):
+    Settings = ReinforceSettings
+    learns_from = "episodes"
+
+    def make_critic(self) -> None:
+        return None
+
+    def is_ready(self) -> bool:
+        return super().is_ready() and self.buffer.finished_episodes >= self.settings.min_episodes
+
+    def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:
+        """Zeros. Standardizing the advantages then makes the mean return the baseline."""
+        zeros = np.zeros((self.buffer.size, len(self.signals)), np.float32)
+        return zeros, zeros
+
+    def loss(self, batch: Batch) -> Loss:
+        actions = self.policy(batch)
+        policy_loss = -batch.mean(actions.log_prob(batch.action) * batch.advantage)
+        entropy = batch.mean(actions.entropy())
+        return policy_loss - self.settings.beta * entropy, {
+            "Losses/Policy Loss": policy_loss,
+            "Policy/Entropy": entropy,
+        }

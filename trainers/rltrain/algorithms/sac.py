@@ -1,0 +1,111 @@
+"""Soft Actor-Critic (Haarnoja et al., 2018), with discrete branches after Christodoulou (2019)."""
+
+import math
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from rltrain import (
+    ActionDistribution,
+    Batch,
+    BehaviorConfig,
+    BehaviorSpec,
+    Loss,
+    OffPolicySettings,
+    OffPolicyTrainer,
+    Policy,
+    QNetwork,
+    StochasticPolicy,
+    flat_actions,
+    positive,
+)
+
+DISCRETE_ENTROPY_SHARE = 0.2  # of a uniform choice's entropy, as in ML-Agents
+
+
+@attrs.frozen
+class SACSettings(OffPolicySettings):
+    init_entcoef: float = positive(1.0)
+
+
+class SAC(OffPolicyTrainer):
+    """The action has parts: the continuous block, and each branch. Each has its own entropy coefficient.
+
+    Q takes the continuous action as an input, and has an output for each discrete choice.
+    """
+
+    Settings = SACSettings
+
+    @classmethod
+    def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
+        return StochasticPolicy(spec, config.network_settings, squash=True, std="network")
+
+    def build(self) -> None:
+        actions = self.spec.actions
+        self.critic = QNetwork(self.policy, len(self.signals), max(sum(actions.branches), 1), copies=2)
+        self.target_critic = self.target_of(self.critic)
+        targets = [-float(actions.continuous)] if actions.continuous else []
+        targets += [DISCRETE_ENTROPY_SHARE * math.log(size) for size in actions.branches]
+        self.target_entropy = torch.tensor(targets)  # [parts]
+        self.log_alpha = nn.Parameter(torch.full((len(targets),), math.log(self.settings.init_entcoef)))
+
+    def loss(self, batch: Batch) -> Loss:
+        alpha = self.log_alpha.detach().exp()
+
+        with torch.no_grad():
+            next_actions = self.policy(batch.bootstrap)
+            next_continuous, next_entropy = self._sample(next_actions, batch)
+            next_q = self.target_critic(batch.bootstrap, next_continuous).amin(dim=0)
+            target = batch.rewards + batch.discount * self._soft_value(next_q, next_actions, next_entropy, alpha)
+
+        features = self.critic.features(batch)
+        q = self._chosen(self.critic.evaluate(features, batch.action.continuous), batch)  # [2, n, signals]
+        errors = q - target
+        q1_loss, q2_loss = (0.5 * batch.mean(each) for each in errors.square())
+
+        actions = self.policy(batch)
+        continuous, entropy = self._sample(actions, batch)
+        value = self._soft_value(self.critic.judge(features, continuous), actions, entropy, alpha)
+        policy_loss = -batch.mean(value)
+        alpha_loss = batch.mean((self.log_alpha * (entropy.detach() - self.target_entropy)).sum(dim=1))
+
+        stats: dict[str, Any] = {
+            "Losses/Policy Loss": policy_loss,
+            "Losses/Q1 Loss": q1_loss,
+            "Losses/Q2 Loss": q2_loss,
+            "Policy/Entropy": batch.mean(entropy.sum(dim=1)),
+            "priority": errors.abs().mean(dim=(0, 2)),
+        }
+        stats |= zip(self.signals.tags("Policy/{} Value"), value.mean(dim=0), strict=True)
+        if actions.continuous:
+            stats["Policy/Continuous Entropy Coeff"] = alpha[0]
+        if actions.branches:
+            stats["Policy/Discrete Entropy Coeff"] = alpha[-len(actions.branches) :].mean()
+        return q1_loss + q2_loss + policy_loss + alpha_loss, stats
+
+    def _sample(self, actions: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A continuous action, and each part's entropy as [n, parts]: sampled for that, exact for branches."""
+        continuous, entropies = batch.action.continuous, []  # of width 0, if there are only branches
+        if actions.continuous:
+            continuous, log_prob = actions.continuous.sample_with_log_prob()
+            entropies.append(-log_prob.sum(dim=1))
+        return continuous, torch.stack(entropies + [branch.entropy() for branch in actions.branches], dim=1)
+
+    def _soft_value(self, q: Tensor, actions: ActionDistribution, entropy: Tensor, alpha: Tensor) -> Tensor:
+        """[n, signals] from q of [n, signals, choices]: Q's expectation plus entropy, averaged over branches."""
+        bonus, branches = entropy * alpha, len(actions.branches)
+        if not branches:
+            return q[:, :, 0] + bonus
+        probabilities = torch.cat([branch.logits.softmax(dim=1) for branch in actions.branches], dim=1)
+        expected = (q * probabilities[:, None]).sum(dim=2) + bonus[:, -branches:].sum(dim=1, keepdim=True)
+        return expected / branches + bonus[:, :-branches].sum(dim=1, keepdim=True)
+
+    def _chosen(self, q: Tensor, batch: Batch) -> Tensor:
+        """The mean over branches of the outputs for the choices that were made."""
+        actions = self.spec.actions
+        if not actions.branches:
+            return q[..., 0]
+        one_hot = flat_actions(batch.action, actions)[:, actions.continuous :]  # [n, choices]
+        return (q * one_hot[:, None]).sum(dim=3) / len(actions.branches)

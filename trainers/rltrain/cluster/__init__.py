@@ -1,0 +1,1 @@
+"""Collecting and learning in more than one process."""

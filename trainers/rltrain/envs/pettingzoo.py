@@ -1,0 +1,184 @@
+"""PettingZoo environments, parallel or turn-based."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltrain.config.settings import AgentRole
+from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
+from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
+from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from rltrain.errors import UserError
+from rltrain.specs import BehaviorSpec, Status, Steps
+
+
+class _Agent(NamedTuple):
+    id: int
+    behavior: str
+    role: AgentRole
+    observations: ObservationCodec
+    actions: ActionCodec
+
+
+class _Record(NamedTuple):
+    name: Any
+    observation: Any
+    reward: float
+    status: Status
+    info: dict[str, Any]
+
+
+class PettingZooEnv(Env):
+    """`env_settings.agents` maps agents to behaviors, teams and groups. `player_0` is `player` otherwise."""
+
+    def __init__(self, target: Any, context: EnvContext) -> None:
+        super().__init__(target, context)
+        if context.settings.subprocesses:
+            raise UserError("env_settings.subprocesses is for Gymnasium. PettingZoo envs run in this process.")
+        self._env = _make(target, context) if isinstance(target, str) else target
+        self._takes_turns = hasattr(self._env, "agent_iter")
+        self._agents: dict[Any, _Agent] = {}
+        self._deciding: dict[str, list[Any]] = {}
+        self._draws, self._steps_left = ParameterDraws(), np.inf
+        self._seed: int | None = context.seed
+        names = [str(name) for name in getattr(self._env, "possible_agents", ())]
+        for pattern in context.settings.agents if names else ():
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise UserError(f"env_settings.agents: '{pattern}' matches none of the env's agents, {names}.")
+        self.takes_config_name = not any(role.behavior for role in context.settings.agents.values()) and (
+            len(set(map(_default_behavior, names))) == 1
+        )
+
+    def reset(self) -> Tick:
+        return self._tick(self._new_episode())
+
+    def step(self, actions: ActionsByBehavior) -> Tick:
+        chosen = {}
+        for behavior, names in self._deciding.items():
+            for row, name in enumerate(names):
+                own = actions[behavior]._make(column[row : row + 1] for column in actions[behavior])
+                (chosen[name],) = self._agents[name].actions.to_each(own)
+        self._steps_left -= 1
+        if self._takes_turns:
+            self._env.step(*chosen.values())
+            records = self._until_next_turn()
+        else:
+            observations, rewards, terminated, truncated, infos = self._env.step(chosen)
+            records = [
+                _Record(
+                    name,
+                    seen,
+                    rewards.get(name, 0),
+                    self._status(terminated[name], truncated[name]),
+                    infos.get(name, {}),
+                )
+                for name, seen in observations.items()
+                if name in chosen or name in self._env.agents
+            ]
+        if all(record.status for record in records):
+            records += self._new_episode()
+        return self._tick(records)
+
+    def render(self) -> np.ndarray | None:
+        return np.asarray(self._env.render()) if getattr(self._env, "render_mode", None) == "rgb_array" else None
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _new_episode(self) -> list[_Record]:
+        self._draws.distributions = self.parameters
+        options = self._draws.draw(self._seed)
+        self._steps_left = options.pop(STEP_LIMIT, np.inf)
+        result, self._seed = self._env.reset(seed=self._seed, options=options or None), None
+        if self._takes_turns:
+            return self._until_next_turn()
+        observations, infos = result
+        return [_Record(name, observations[name], 0, Status.DECIDING, infos.get(name, {})) for name in self._env.agents]
+
+    def _until_next_turn(self) -> list[_Record]:
+        """The endings of agents that are done, then the record of the one whose turn it is."""
+        env, records = self._env, []
+        while env.agents:
+            observation, reward, terminated, truncated, info = env.last()
+            if self._steps_left <= 0 and not (terminated or truncated):
+                rewards = env.unwrapped._cumulative_rewards  # what `last` would give each in its turn
+                ends = {name: self._status(env.terminations[name], True) for name in env.agents}
+                return records + [_Record(name, env.observe(name), rewards[name], ends[name], {}) for name in ends]
+            records.append(_Record(env.agent_selection, observation, reward, self._status(terminated, truncated), info))
+            if not records[-1].status:
+                break
+            env.step(None)
+        return records
+
+    def _status(self, terminated: bool, truncated: bool) -> Status:
+        if terminated:
+            return Status.TERMINATED
+        return Status.TRUNCATED if truncated or self._steps_left <= 0 else Status.DECIDING
+
+    def _tick(self, records: list[_Record]) -> Tick:
+        by_behavior: dict[str, list[_Record]] = defaultdict(list)
+        for record in sorted(records, key=lambda record: not record.status):
+            by_behavior[(self._agents.get(record.name) or self._meet(record.name)).behavior].append(record)
+        self._deciding = {name: [each.name for each in own if not each.status] for name, own in by_behavior.items()}
+        return Tick({behavior: self._steps(own) for behavior, own in by_behavior.items()})
+
+    def _steps(self, records: list[_Record]) -> Steps:
+        agents = [self._agents[record.name] for record in records]
+        codec = agents[0].observations
+        masks = [each.observation[MASK_KEY] if codec.holds_mask else each.info.get(MASK_KEY) for each in records]
+        rewards = np.array([record.reward for record in records], np.float32)
+        is_shared = np.array([agent.role.reward == "group" for agent in agents])
+        return Steps(
+            agent=np.array([agent.id for agent in agents]),
+            observations=codec.from_each([record.observation for record in records]),
+            mask=np.stack([agent.actions.mask(mask) for agent, mask in zip(agents, masks, strict=True)]),
+            reward=np.where(is_shared, np.float32(0), rewards),
+            status=np.array([record.status for record in records], np.int8),
+            team=np.array([agent.role.team for agent in agents]),
+            group=np.array([agent.role.group for agent in agents]),
+            group_reward=np.where(is_shared, rewards, np.float32(0)),
+        )
+
+    def _meet(self, name: Any) -> _Agent:
+        roles = self.context.settings.agents
+        role = next((role for pattern, role in roles.items() if fnmatchcase(str(name), pattern)), AgentRole())
+        behavior = role.behavior or _default_behavior(str(name))
+        observations, actions = (
+            ObservationCodec(self._env.observation_space(name)),
+            ActionCodec(self._env.action_space(name)),
+        )
+        spec = BehaviorSpec(observations.specs, actions.spec)
+        if not (known := self.specs.setdefault(behavior, spec)).fits(spec):
+            table = known.beside(spec, (behavior, str(name)))
+            raise UserError(
+                f"'{name}' is unlike the rest of '{behavior}'. Give it a behavior in env_settings.agents.\n{table}"
+            )
+        self._agents[name] = _Agent(len(self._agents), behavior, role, observations, actions)
+        return self._agents[name]
+
+
+def _default_behavior(agent: str) -> str:
+    return re.sub(r"[_-]?\d+$", "", agent) or "agent"
+
+
+def _make(module_name: str, context: EnvContext) -> Any:
+    try:
+        import pettingzoo  # noqa: F401
+    except ImportError as error:
+        raise UserError("PettingZoo envs need rltrain's 'pettingzoo' extra. Install it.") from error
+    kwargs = ({"render_mode": "rgb_array"} if context.render else {}) | context.settings.env_kwargs
+    try:
+        module = importlib.import_module(module_name)
+        return (getattr(module, "parallel_env", None) or module.env)(**kwargs)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot load '{module_name}': {error}. Name an installed module that has parallel_env() or env()."
+        ) from error
+    except TypeError as error:
+        raise UserError(f"Cannot make '{module_name}'. Check env_settings.env_kwargs: {error}") from error

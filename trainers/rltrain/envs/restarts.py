@@ -1,0 +1,34 @@
+"""How often one player or worker may be started anew."""
+
+import logging
+import time
+
+from rltrain.config.settings import EnvSettings
+from rltrain.errors import EnvError
+
+log = logging.getLogger(__name__)
+
+SEEDS_PER_RESTART = 100_003
+
+
+class RestartBudget:
+    def __init__(self, settings: EnvSettings) -> None:
+        self._settings = settings
+        self._times: list[float] = []
+
+    def spend(self, error: EnvError) -> None:
+        """Raises if the limits are reached."""
+        settings, now = self._settings, time.monotonic()
+        recent = sum(now - then < settings.restarts_rate_limit_period_s for then in self._times)
+        for count, limit, flag in (
+            (len(self._times), settings.max_lifetime_restarts, "--max-lifetime-restarts"),
+            (recent, settings.restarts_rate_limit_n, "--restarts-rate-limit-n"),
+        ):
+            if 0 <= limit <= count:
+                raise EnvError(f"{error}\nIt is not restarted again, as {flag} is {limit}.") from error
+        log.warning("%s\nRestarting it. Its unfinished steps are dropped.", error)
+        self._times.append(now)
+
+    def seed(self, first: int) -> int:
+        """A new one for each restart, so that the same crash is not replayed."""
+        return (first + SEEDS_PER_RESTART * len(self._times)) % 2**31

@@ -1,0 +1,37 @@
+"""Draws rows in proportion to their priority."""
+
+import numpy as np
+
+FAN_OUT = 32  # a wide tree is shallow, and each level costs a handful of array calls
+
+
+class SumTree:
+    def __init__(self, capacity: int) -> None:
+        self._levels: list[np.ndarray] = []  # from the leaves up, each [nodes above, FAN_OUT]
+        while not self._levels or capacity > 1:
+            capacity = -(-capacity // FAN_OUT)
+            self._levels.append(np.zeros((capacity, FAN_OUT)))
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self._levels[0].ravel()[rows]
+
+    def __setitem__(self, rows: np.ndarray, priorities: np.ndarray | float) -> None:
+        for level in self._levels:
+            level.ravel()[rows] = priorities
+            rows = rows // FAN_OUT
+            priorities = level[rows].sum(axis=1)
+
+    @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    def find(self, shares: np.ndarray) -> np.ndarray:
+        """The rows at these shares, from 0 up to but not including 1, of the running total."""
+        nodes, remaining, each = np.zeros(len(shares), np.int64), shares * self.total, np.arange(len(shares))
+        for level in reversed(self._levels):
+            ends = level[nodes].cumsum(axis=1)  # [n, FAN_OUT]
+            remaining = remaining.clip(0, ends[:, -1] * (1 - 1e-12))  # rounding must not reach an empty child
+            child = (ends <= remaining[:, None]).sum(axis=1)
+            remaining = remaining - (ends[each, child] - level[nodes, child])
+            nodes = nodes * FAN_OUT + child
+        return nodes

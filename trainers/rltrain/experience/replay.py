@@ -1,0 +1,161 @@
+"""The off-policy buffer: a ring that is sampled from."""
+
+from __future__ import annotations
+
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import psutil
+
+from rltrain.errors import UserError
+from rltrain.experience import links
+from rltrain.experience.batch import Batch
+from rltrain.experience.buffer import AgentBuffer
+from rltrain.experience.priorities import SumTree
+from rltrain.specs import BehaviorSpec, Steps
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class ReplayBuffer(AgentBuffer):
+    """The oldest rows are overwritten first. A link always leads to a newer row, so none ever dangles.
+
+    Samples are sequences of `length` that start at multiples of it within an episode. With a
+    `priority_exponent` above zero they are drawn by priority (Schaul et al., 2016).
+    """
+
+    def __init__(
+        self, spec: BehaviorSpec, capacity: int, memory_size: int = 0, length: int = 1, priority_exponent: float = 0
+    ) -> None:
+        self.row_bytes = sum(column.nbytes for column in AgentBuffer(spec, 1, memory_size).columns.values()) + 8
+        if self.row_bytes * capacity > (total := machine_memory()):
+            raise UserError(
+                f"A replay buffer of {capacity:,} steps needs {self.row_bytes * capacity / 2**30:,.1f} GiB, and this "
+                f"machine has {total / 2**30:.1f}. Lower buffer_size well below {total // self.row_bytes:,}."
+            )
+        super().__init__(spec, capacity, memory_size)
+        self.add_column("slot", dtype=np.int64)
+        self.starts = 0  # how many rows a sample can start from
+        self._length, self._exponent, self._head = length, priority_exponent, 0
+        self._priorities = SumTree(capacity) if priority_exponent else None
+        self._highest_priority = 1.0
+
+    def sample(self, batch_size: int, rng: np.random.Generator, correction: float = 1.0) -> Batch:
+        """`correction`, from 0 to 1, is how fully the weights make up for the priorities."""
+        count, weights = max(1, batch_size // self._length), None
+        if self._priorities:
+            starts = self._priorities.find((np.arange(count) + rng.random(count)) / count)
+            weights = self._priorities[starts] ** -correction
+            weights /= weights.max()
+        else:
+            starts = np.zeros(0, np.int64)
+            while len(starts) < count:
+                candidates = rng.integers(self.size, size=(count + 16) * self.size // self.starts)
+                starts = np.append(starts, candidates[self._is_start(candidates)])[:count]
+        if self._length == 1:
+            return self.batch(starts[:, None], None, weights)
+        rows, real = links.unroll(starts, self["next"], self._length)
+        real &= self["next"][rows] >= 0
+        return self.batch(np.where(real, rows, starts[:, None]), real, weights)
+
+    def following(self, batch: Batch, steps: int) -> tuple[list[np.ndarray], Batch]:
+        """The rows of the next `steps` transitions (-1 where none is left), and the batch that they lead to."""
+        transitions, landing, hops = [batch.rows], self["next"][batch.rows], np.ones(len(batch), np.int64)
+        for _ in range(steps - 1):
+            goes_on = self["next"][landing] >= 0
+            transitions.append(np.where(goes_on, landing, -1))
+            landing, hops = np.where(goes_on, self["next"][landing], landing), hops + goes_on
+        bootstrap = Batch(self, landing)
+        if self["memory"].shape[1]:
+            span = batch.length + steps
+            history, _ = links.unroll(batch.rows[:: batch.length], self["next"], span)
+            first_rows = np.repeat(batch.rows[:: batch.length], batch.length)
+            places = np.arange(len(batch)) // batch.length * span + self["age"][batch.rows] - self["age"][first_rows]
+            bootstrap.related["history"] = Batch(self, history.ravel(), span)
+            bootstrap["place_in_history"] = places + hops
+        return transitions, bootstrap
+
+    def set_priorities(self, batch: Batch, errors: np.ndarray) -> None:
+        """From [n] errors. A sequence takes its largest."""
+        assert self._priorities
+        errors = errors if batch.weights is None else errors * (batch.weights > 0)
+        priorities = (np.abs(errors).reshape(-1, batch.length).max(axis=1) + 1e-6) ** self._exponent
+        if np.isfinite(priorities).all():
+            self._priorities[batch.rows[:: batch.length]] = priorities
+            self._highest_priority = max(self._highest_priority, float(priorities.max()))
+
+    def save(self, file: BinaryIO) -> None:
+        columns: dict[str, Any] = {name: column[: self.size] for name, column in self.columns.items()}
+        if self._priorities:
+            columns["priority"] = self._priorities[np.arange(self.size)]
+        np.savez(file, format=FORMAT, head=self._head, **columns)
+
+    def load(self, path: Path) -> None:
+        """Into an empty buffer. If it is smaller than the saved one, the newest rows are kept."""
+        try:
+            with np.load(path) as saved:
+                if saved["format"] > FORMAT:
+                    raise UserError(f"{path} was written by a newer rltrain. Upgrade it.")
+                size = len(saved["next"])
+                kept = np.roll(np.arange(size), -int(saved["head"]))[-self.capacity :]
+                for name, column in self.columns.items():
+                    values = saved[name]
+                    if values.dtype != column.dtype:
+                        raise ValueError(f"its column {name} is {values.dtype}")
+                    np.take(values, kept, axis=0, out=column[: len(kept)], mode="clip")
+                priorities = saved["priority"][kept] if "priority" in saved else np.ones(len(kept))
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            log.warning("%s cannot be used (%s). The replay buffer starts empty.", path, error)
+            return
+        moved = np.full(size + 1, -1)
+        moved[kept] = rows = np.arange(len(kept))
+        self["next"][rows] = moved[self["next"][rows]]
+        self.size, self._head = len(kept), len(kept) % self.capacity
+        is_start = self._is_start(rows)
+        self.starts = int(is_start.sum())
+        if self._priorities:
+            self._highest_priority = float(priorities.max(initial=1))
+            self._priorities[rows] = np.where(priorities > 0, priorities, self._highest_priority) * is_start
+        log.info("Loaded %s steps of replay.", f"{self.size:,}")
+
+    def _is_start(self, rows: np.ndarray) -> np.ndarray:
+        is_closed = self["next"][rows] >= 0
+        return is_closed if self._length == 1 else is_closed & (self["age"][rows] % self._length == 0)
+
+    def _allocate(self, count: int) -> np.ndarray:
+        if 2 * count > self.capacity:
+            raise UserError(f"buffer_size ({self.capacity}) is too small for {count} agents at once. Raise it.")
+        rows = np.arange(self._head, self._head + count) % self.capacity
+        if self.size + count > self.capacity:
+            self._release(rows[rows < self.size])
+        self._head, self.size = (self._head + count) % self.capacity, min(self.size + count, self.capacity)
+        return rows
+
+    def _release(self, rows: np.ndarray) -> None:
+        self.starts -= int(np.count_nonzero(self._is_start(rows)))
+        if self._priorities:
+            self._priorities[rows] = 0
+        slots = self["slot"][rows]
+        slots, rows = slots[slots < len(self._pending)], rows[slots < len(self._pending)]
+        self._pending[slots[self._pending[slots] == rows]] = -1  # an agent that was silent for a whole lap
+
+    def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
+        self["slot"][rows] = steps.agent
+        starts = closed if self._length == 1 else closed[self._is_start(closed)]
+        self.starts += len(starts)
+        if self._priorities:
+            self._priorities[starts] = self._highest_priority
+        return len(closed)
+
+
+def machine_memory() -> int:
+    """In bytes. A container's limit counts, if it is lower."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    total: int = psutil.virtual_memory().total
+    return min(total, int(text)) if text.isdigit() else total

@@ -1,0 +1,62 @@
+"""Plays an exported file in onnxruntime, fed the way that Unity feeds it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.errors import UserError
+from rltrain.export.onnx import has_channel_last_entities
+from rltrain.networks.distributions import ActionDistribution
+from rltrain.networks.policy import Policy
+from rltrain.specs import Actions
+
+
+class _Answers(ActionDistribution):
+    def __init__(self, sampled: Actions[Tensor], likeliest: Actions[Tensor]) -> None:
+        super().__init__(None, [])
+        self._sampled, self._likeliest = sampled, likeliest
+
+    def sample(self) -> Actions[Tensor]:
+        return self._sampled
+
+    def mode(self) -> Actions[Tensor]:
+        return self._likeliest
+
+
+class OnnxPolicy(Policy):
+    """Stands in for `original`, of which it uses only the spec. Its actions are on the environment's scale."""
+
+    def __init__(self, path: Path, original: Policy) -> None:
+        super().__init__(original.spec, original.settings)
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise UserError("Playing an ONNX file needs rltrain's 'onnxruntime' extra. Install it.") from error
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        try:
+            self._session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise UserError(f"Cannot load {path}: {error}. 'rltrain export' writes it anew.") from error
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+
+    def step(
+        self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
+    ) -> tuple[ActionDistribution, Tensor | None]:
+        feed = {"action_masks": mask, "recurrent_in": memory}
+        for index, values in enumerate(observations):
+            if values.ndim == 3 and has_channel_last_entities(self.spec):
+                values = values.reshape(len(values), values.shape[2], values.shape[1]).transpose(1, 2)
+            feed[f"obs_{index}"] = values / 255 if values.dtype == torch.uint8 else values
+        arrays = self._session.run(None, {name: np.ascontiguousarray(feed[name]) for name in self._inputs})
+        outputs = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
+        nothing = Actions(torch.zeros(len(mask), 0), torch.zeros(len(mask), 0, dtype=torch.int64))
+        sampled, likeliest = (
+            Actions(*(outputs.get(f"{prefix}{kind}_actions", empty) for kind, empty in nothing._asdict().items()))
+            for prefix in ("", "deterministic_")
+        )
+        return _Answers(sampled, likeliest), outputs.get("recurrent_out")

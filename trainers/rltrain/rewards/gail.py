@@ -1,0 +1,110 @@
+"""Adversarial imitation (Ho and Ermon, 2016): pays for steps that pass for the demonstrator's.
+
+With `use_vail`, the discriminator sees them through a bottleneck (Peng et al., 2018).
+"""
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rltrain import (
+    Adam,
+    Batch,
+    FilePath,
+    Loss,
+    RewardSignal,
+    RewardSignalSettings,
+    Stats,
+    at_least,
+    flat_actions,
+    linear,
+)
+
+PENALTY_WEIGHT = 10.0
+BOTTLENECK, TARGET_KL, BETA_STEP = 128, 0.5, 5e-4
+MAX_REWARD = 16.0  # about -log(1e-7), where ML-Agents' reward tops out
+
+
+@attrs.frozen
+class GAILSettings(RewardSignalSettings):
+    demo_path: FilePath = attrs.field(kw_only=True)
+    learning_rate: float = at_least(0, 3e-4)
+    use_actions: bool = False
+    use_vail: bool = False
+
+
+class GAIL(RewardSignal):
+    Settings = GAILSettings
+    beta: Tensor
+
+    def build(self) -> None:
+        actions, settings = self.spec.actions, self.settings
+        self.encoder = self.make_body(actions.continuous + sum(actions.branches) + 1 if settings.use_actions else 0)
+        if settings.use_vail:
+            self.to_code = linear(self.encoder.size, BOTTLENECK, gain=0.1)
+            self.code_std = nn.Parameter(torch.ones(BOTTLENECK))
+            self.register_buffer("beta", torch.tensor(0.0))
+        self.head = linear(BOTTLENECK if settings.use_vail else self.encoder.size, 1, gain=0.2)
+        self.optimizer = Adam(self.parameters(), settings.learning_rate)
+
+    def reward(self, batch: Batch) -> Tensor:
+        """-log(1 - D). It is always positive, so it favors staying alive."""
+        logit, _ = self._discriminate(self._inputs(batch), noisy=False)
+        return functional.softplus(logit).clamp(max=MAX_REWARD)
+
+    def update(self, batch: Batch) -> Stats:
+        expert = self.demonstrations.sample(len(batch), self.rng)
+        self.encoder.normalizer.update(expert.observations)
+        stats = self.optimizer.minimize(self.loss, batch, expert)
+        if self.settings.use_vail:
+            self.beta.add_(BETA_STEP * (stats["Losses/GAIL KL Loss"].nan_to_num(0, 0) - TARGET_KL)).clamp_(min=0)
+            stats["Policy/GAIL Beta"] = self.beta.clone()
+        return stats
+
+    def loss(self, batch: Batch, expert: Batch) -> Loss:
+        ours, theirs = self._inputs(batch), self._inputs(expert)
+        (our_logit, our_code), (their_logit, their_code) = self._discriminate(ours), self._discriminate(theirs)
+        confusion = batch.mean(functional.softplus(our_logit)) + functional.softplus(-their_logit).mean()
+        penalty = PENALTY_WEIGHT * batch.mean(self._gradient_penalty(ours, theirs))
+        total, stats = (
+            confusion + penalty,
+            {
+                "Losses/GAIL Loss": confusion,
+                "Policy/GAIL Policy Estimate": batch.mean(our_logit.sigmoid()),
+                "Policy/GAIL Expert Estimate": their_logit.sigmoid().mean(),
+                "Policy/GAIL Grad Mag Loss": penalty,
+            },
+        )
+        if self.settings.use_vail:
+            variance = self.code_std.square()
+            kl = batch.mean(
+                (0.5 * (our_code.square() + their_code.square()) + variance - variance.log() - 1).sum(dim=1)
+            )
+            total, stats["Losses/GAIL KL Loss"] = total + self.beta * (kl - TARGET_KL), kl
+        return total, stats
+
+    def _inputs(self, batch: Batch) -> list[Tensor]:
+        """The observations as floats, then with `use_actions` the action and whether it ended the episode."""
+        inputs = [each / 255 if each.dtype == torch.uint8 else each for each in batch.observations]
+        if self.settings.use_actions:
+            ended = (batch["status"] != 0).float()[:, None]
+            inputs.append(torch.cat([flat_actions(batch.env_action, self.spec.actions), ended], dim=1))
+        return inputs
+
+    def _discriminate(self, inputs: list[Tensor], noisy: bool = True) -> tuple[Tensor, Tensor]:
+        """The [n] logit of being the demonstrator's, and the code that it was read from."""
+        sensors = len(self.spec.observations)
+        code = self.encoder.encode(inputs[:sensors], *inputs[sensors:])
+        if not self.settings.use_vail:
+            return self.head(code)[:, 0], code
+        code = self.to_code(code)
+        return self.head(code + torch.randn_like(code) * self.code_std if noisy else code)[:, 0], code
+
+    def _gradient_penalty(self, ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
+        """[n] how far D's slope is from 1 between the two, over all of its inputs together."""
+        mixed = [torch.lerp(a, b, torch.rand_like(a)).requires_grad_() for a, b in zip(ours, theirs, strict=True)]
+        estimate = self._discriminate(mixed)[0].sigmoid().sum()
+        slopes = torch.autograd.grad(estimate, mixed, create_graph=True, materialize_grads=True)
+        squares = torch.stack([slope.square().flatten(1).sum(dim=1) for slope in slopes]).sum(dim=0)
+        return ((squares + 1e-7).sqrt() - 1).square()

@@ -1,0 +1,32 @@
+"""Random Network Distillation (Burda et al., 2018): pays for observations that it has seldom seen."""
+
+import attrs
+from torch import Tensor
+
+from rltrain import Adam, Batch, Loss, RewardSignal, RewardSignalSettings, Stats, at_least
+
+
+@attrs.frozen
+class RNDSettings(RewardSignalSettings):
+    use_terminal_states: bool = False
+    learning_rate: float = at_least(0, 1e-4)
+
+
+class RND(RewardSignal):
+    Settings = RNDSettings
+
+    def build(self) -> None:
+        self.target = self.make_body().requires_grad_(False)
+        self.predictor = self.make_body(normalizer=self.target.normalizer)
+        self.optimizer = Adam(self.predictor.parameters(), self.settings.learning_rate)
+
+    def reward(self, batch: Batch) -> Tensor:
+        return (self.predictor(batch) - self.target(batch)).square().sum(dim=1)
+
+    def update(self, batch: Batch) -> Stats:
+        self.target.normalizer.update(batch.observations)
+        return self.optimizer.minimize(self.loss, batch)
+
+    def loss(self, batch: Batch) -> Loss:
+        error = batch.mean(self.reward(batch))
+        return error, {"Losses/RND Loss": error}
