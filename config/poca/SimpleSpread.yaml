@@ -18,7 +18,7 @@ behaviors:
     max_steps: 200000
     summary_freq: 20000
 env_settings:
-  env_path: pettingzoo:mpe2.simple_spread_v3
+  env_path: pettingzoo:mpe2.simple_spread_v4
   num_envs: 8
   agents:
     '*':

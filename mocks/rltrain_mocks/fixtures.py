@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+pytest.register_assert_rewrite("rltrain_mocks.suite")
+
 
 @pytest.fixture
 def mock_spec() -> Callable[..., Any]:

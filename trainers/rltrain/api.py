@@ -21,12 +21,14 @@ from rltrain.errors import UserError
 from rltrain.run import evaluation, hardware, inference, restoring
 from rltrain.run.background import BackgroundCollector
 from rltrain.run.collector import Collector, Source
+from rltrain.run.display import say
 from rltrain.run.evaluation import Score
 from rltrain.run.folder import RunFolder
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.run.messages import show_messages
 from rltrain.run.offline import DemosOnly
 from rltrain.run.orchestrator import Orchestrator
+from rltrain.run.periodic import Examiner
 from rltrain.run.trained import TrainedRun, seeded
 
 log = logging.getLogger(__name__)
@@ -91,24 +93,33 @@ def run_training(config: Config, factory: EnvSource = None, side_channels: SideC
             return folder.path
         with folder.claimed():
             _check_folder(config, folder)  # another run may have come and gone meanwhile
-            orchestrator = Orchestrator(config, folder, stop)
-            # A resumed run must not replay the episodes that it began with.
-            seed = config.env_settings.seed + sum(saved.step for saved in orchestrator.roster.saved.values())
-            context = EnvContext(
-                config.env_settings,
-                config.engine_settings,
-                0,
-                seed % 2**31,
-                folder.logs,
-                False,
-                config.debug,
-                channels,
-                stop,
-            )
-            folder.set_logs_aside()
-            with contextlib.closing(_source(orchestrator, factory, context)) as source:
-                orchestrator.run(source)
+            _orchestrate(Orchestrator(config, folder, stop), factory, channels)
     return folder.path
+
+
+def _orchestrate(run: Orchestrator, factory: EnvSource, side_channels: Callable[[int], Sequence[Any]]) -> None:
+    config, folder = run.config, run.records.folder
+    steps_so_far = sum(saved.step for saved in run.roster.saved.values())
+    context = EnvContext(
+        config.env_settings,
+        config.engine_settings,
+        seed=(config.env_settings.seed + steps_so_far) % 2**31,  # a resumed run must not replay its first episodes
+        log_dir=folder.logs,
+        render=config.dashboard_port is not None,
+        debug=config.debug,
+        side_channels=side_channels,
+        stop=run.stop,
+    )
+    with contextlib.ExitStack() as stack:
+        examiner = stack.enter_context(contextlib.closing(Examiner(run, factory, side_channels)))
+        run.watchers.append(examiner)
+        if config.dashboard_port is not None:
+            from rltrain.dashboard.server import Board, serving
+
+            run.watchers.append(board := Board(run, examiner))
+            say(f"Dashboard: {stack.enter_context(serving(board, config.dashboard_port))}")
+        folder.set_logs_aside()
+        run.run(stack.enter_context(contextlib.closing(_source(run, factory, context))))
 
 
 def _source(orchestrator: Orchestrator, factory: EnvSource, context: EnvContext) -> Source:

@@ -19,6 +19,6 @@ class EnvError(RltrainError):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them when none is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1):
+    if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.65):
         return f"Did you mean '{by_lowercase[nearest[0]]}'?"
     return f"The choices are: {', '.join(sorted(by_lowercase.values())) or 'none'}."

@@ -114,6 +114,10 @@ class Trainer:
         """Stats that are worked out only once a summary, such as a held-out score."""
         return {}
 
+    def value_distribution(self, batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
+        """Possible returns and their probabilities for a batch of one, if the critic has them. For the dashboard."""
+        return None
+
     # What an algorithm can use.
 
     def scheduled(self, start: float, end: float, schedule: Schedule) -> Tensor | float:

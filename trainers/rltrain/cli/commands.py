@@ -130,6 +130,24 @@ class Record(Command):
         print(arguments.out)
 
 
+class Plot(Command):
+    """Draw learning curves, and write the same data as CSV."""
+
+    @staticmethod
+    def add_arguments(parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "runs", type=Path, nargs="+", metavar="run_dir", help="those that differ only in seed are grouped"
+        )
+        parser.add_argument("--out", type=Path, default=Path("curves.png"), help="FILE.png, .svg or .csv (curves.png)")
+        parser.add_argument("--tag", default="Environment/Cumulative Reward", help="a TensorBoard tag (the reward)")
+
+    @staticmethod
+    def run(arguments: Namespace) -> None:
+        from rltrain.run.plots import plot
+
+        print(*plot(arguments.runs, arguments.tag, arguments.out), sep="\n")
+
+
 class Inspect(Command):
     """Describe a demo, a checkpoint or a model."""
 
@@ -159,7 +177,7 @@ class Plugins(Command):
 
 
 COMMANDS: dict[str, type[Command]] = {
-    each.__name__.lower(): each for each in (Check, Eval, Export, Record, Inspect, Plugins)
+    each.__name__.lower(): each for each in (Check, Eval, Export, Record, Plot, Inspect, Plugins)
 }
 
 

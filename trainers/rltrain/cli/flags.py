@@ -47,6 +47,7 @@ FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
     },
     "torch_settings": {
         "--torch-device": ("DEVICE", "cpu, cuda or cuda:N (cuda for images if there is one, else cpu)"),
+        "--compile": ("WHEN", "compile the update: auto, true or false (auto)"),
     },
 }
 _KEYS = {"--env": "env_path", "--load": "load_model", "--train": "train_model", "--torch-device": "device"}
@@ -63,6 +64,7 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
     parser.add_argument("--debug", action="store_true", help="show tracebacks, and the players' output")
     parser.add_argument("--env-args", nargs=argparse.REMAINDER, help="everything after this goes to the build")
     if "checkpoint_settings" in sections:
+        parser.add_argument("--dashboard", action="store_true", help="serve a live page, to watch and steer the run")
         parser.add_argument("--deterministic", action="store_true", help="always take the likeliest action")
         for removed in ("--torch", "--tensorflow"):
             parser.add_argument(removed, action="store_true", help="has no effect")
@@ -82,6 +84,8 @@ def overrides_from(arguments: argparse.Namespace) -> list[Override]:
         found.append(override("env_settings.env_args", arguments.env_args, "--env-args"))
     if arguments.debug:
         found.append(override("debug", True, "--debug"))
+    if given.get("dashboard"):
+        found.append(override("dashboard_port", 0, "--dashboard"))
     if given.get("tensorflow"):
         log.warning("--tensorflow has no effect. Training uses torch.")
     return found + [parse_override(assignment) for assignment in arguments.set]

@@ -156,7 +156,7 @@ def _tensors(trainer: Trainer) -> list[torch.Tensor]:
         elif isinstance(part, torch.Tensor):
             found.append(part)
     for optimizer in trainer.optimizers():
-        found += [optimizer.skipped, *(tensor for tensors in optimizer.state.values() for tensor in tensors)]
+        found += [tensor for tensors in optimizer.state.values() for tensor in tensors]
     return found
 
 

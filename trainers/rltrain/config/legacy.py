@@ -9,6 +9,7 @@ from rltrain.config import scalars
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.config.structure import blaming, key_in, section, trainer_of
+from rltrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,13 @@ def is_legacy(tree: Tree) -> bool:
     return any(isinstance(entry, dict) and "trainer" in entry for entry in tree.values())
 
 
-def converted(tree: Tree) -> Tree:
+def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
+    """Unity's own files of that time repeat keys, so that is no error here."""
     log.warning(
         "%s is in ML-Agents' format from before 2020, and was converted as it loaded. "
-        "'rltrain check' prints it in today's format.",
+        "'rltrain check' prints it in today's format.%s",
         next(iter(tree)).source,
+        "".join(f"\n{error} The later one is used." for error in duplicates),
     )
     default, behaviors = section(tree.get("default")), {}
     for name, entry in tree.items():

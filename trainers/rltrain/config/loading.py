@@ -23,15 +23,18 @@ Override = tuple[Text, Any]  # a dotted path, and the tree to put there
 
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
     """Read a YAML file, or the same data as a dict. With neither, every behavior gets the defaults."""
+    duplicates: list[UserError] = []
     if source is None:
         tree: Tree = {Text("default_settings"): {}}
     elif isinstance(source, Mapping):
         tree = reader.from_python(source, "config")
     else:
-        tree = reader.read_file(Path(source))
+        tree = reader.read_file(Path(source), duplicates)
     was_legacy = legacy.is_legacy(tree)
     if was_legacy:
-        tree = legacy.converted(tree)
+        tree = legacy.converted(tree, duplicates)
+    elif duplicates:
+        raise duplicates[0]
     for path, value in overrides:
         tree = _with_override(tree, path, path.split("."), value)
     config = structure(_with_complete_behaviors(tree, was_legacy), Config)

@@ -48,7 +48,8 @@ class Text(str):
         return Text(text, self.source, self.line)
 
 
-def read_file(path: Path) -> Tree:
+def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
+    """A key that stands twice is an error, unless there is a list for those. Then the later one wins."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -56,13 +57,13 @@ def read_file(path: Path) -> Tree:
         raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Is it one?")
-    tree = read_text(_QUOTED_PATH.sub(_keep_backslashes, _decode(data)), str(path), from_file=True)
+    tree = read_text(_QUOTED_PATH.sub(_keep_backslashes, _decode(data)), str(path), True, duplicates)
     if not isinstance(tree, dict | None):
         raise UserError(f"{path}, line 1: a config is made of 'key: value' lines, such as 'behaviors:'.")
     return tree or {}
 
 
-def read_text(text: str, source: str, from_file: bool = False) -> Any:
+def read_text(text: str, source: str, from_file: bool = False, duplicates: list[UserError] | None = None) -> Any:
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -72,7 +73,7 @@ def read_text(text: str, source: str, from_file: bool = False) -> Any:
         raise UserError(f"{source}, line {line}: this is not text. Save the file as UTF-8.") from error
     except RecursionError as error:
         raise UserError(f"{source}: nested deeper than {MAX_DEPTH} levels, the limit.") from error
-    return node and _TreeBuilder(source, from_file).build(node)
+    return node and _TreeBuilder(source, from_file, duplicates).build(node)
 
 
 def from_python(value: Any, source: str) -> Any:
@@ -129,8 +130,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
 
 
 class _TreeBuilder:
-    def __init__(self, source: str, from_file: bool) -> None:
-        self._source, self._from_file = source, from_file
+    def __init__(self, source: str, from_file: bool, duplicates: list[UserError] | None) -> None:
+        self._source, self._from_file, self._duplicates = source, from_file, duplicates
         self._values = 0
 
     def build(self, node: yaml.Node, depth: int = 0) -> Any:
@@ -162,7 +163,11 @@ class _TreeBuilder:
                     inherited = _replaced(parent, inherited)
             elif key in own:
                 first = next(other for other in own if other == key)
-                raise self._error(key_node, f"'{key}' is already set at {first.where}. Keep only one")
+                error = self._error(key_node, f"'{key}' is already set at {first.where}. Keep only one")
+                if self._duplicates is None:
+                    raise error
+                self._duplicates.append(error)
+                own = _replaced(own, {key: value})
             else:
                 own[key] = value
         return _replaced(inherited, own)

@@ -247,6 +247,7 @@ class Config:
     torch_settings: TorchSettings = TorchSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     stats_writers: list[str] = attrs.Factory(lambda: ["tensorboard"])
+    dashboard_port: int | None = between(0, 65535, None)  # None for no dashboard, 0 for a free port
     debug: bool = False
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import multiprocessing
 import signal
 import time
@@ -20,6 +21,8 @@ from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from rltrain.errors import EnvError, UserError
 from rltrain.specs import BehaviorSpec, Status, Steps
+
+log = logging.getLogger(__name__)
 
 BEHAVIOR = "Agent"
 Factory = Callable[[], gymnasium.Env]
@@ -43,6 +46,7 @@ class GymEnv(RemoteEnv):
         self._all_allowed = np.ones((len(self._agents), sum(self._actions_codec.spec.branches)), bool)
         self._deciding: np.ndarray | None = None  # [n] bool, if some copies spend the next step resetting
         self._seed: int | None = context.seed
+        self._can_render = self._vector.render_mode == "rgb_array"
         self._unsent_parameters: Mapping[str, Distribution] = {}
 
     @classmethod
@@ -105,13 +109,15 @@ class GymEnv(RemoteEnv):
         return Tick({BEHAVIOR: Steps.join([endings, steps])})
 
     def render(self) -> np.ndarray | None:
-        if self._vector.render_mode != "rgb_array":
+        if not self._can_render:
             return None
         first = self._vector.envs[0] if isinstance(self._vector, SyncVectorEnv) else None
         try:
             return np.asarray(first.render() if first else self._vector.render()[0])  # type: ignore[index]
         except gymnasium.error.DependencyNotInstalled as error:
-            raise UserError(f"The env cannot be drawn: {error}") from error
+            log.warning("The env cannot be drawn: %s", error)
+            self._can_render = False
+            return None
 
     def close(self) -> None:
         if self._is_worker and self._worker._state.value != "default":  # it may never answer
@@ -183,9 +189,11 @@ class _WithParameters(gymnasium.Wrapper):
 
 
 def _vectorize(target: str | Factory, context: EnvContext) -> VectorEnv:
-    kwargs = {"render_mode": "rgb_array"} if context.render else {}
-    kwargs |= context.settings.env_kwargs
-    factory = functools.partial(_make, target, kwargs) if isinstance(target, str) else target
+    factory = (
+        functools.partial(_make, target, context.settings.env_kwargs, context.render)
+        if isinstance(target, str)
+        else target
+    )
     if not context.settings.subprocesses:
         copies = [lambda: _WithParameters(factory())] * context.settings.num_envs
         return SyncVectorEnv(copies, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
@@ -196,8 +204,12 @@ def _vectorize(target: str | Factory, context: EnvContext) -> VectorEnv:
     return vector
 
 
-def _make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+def _make(env_id: str, kwargs: dict[str, Any], render: bool) -> gymnasium.Env:
     try:
+        if render:
+            with contextlib.closing(gymnasium.make(env_id, **kwargs)) as trial:
+                if "rgb_array" in trial.metadata.get("render_modes", ()):
+                    kwargs = kwargs | {"render_mode": "rgb_array"}
         return gymnasium.make(env_id, **kwargs)
     except (gymnasium.error.Error, ImportError) as error:
         raise UserError(f"Cannot make the Gymnasium env '{env_id}': {error}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import re
 from collections import defaultdict
@@ -172,10 +173,14 @@ def _make(module_name: str, context: EnvContext) -> Any:
         import pettingzoo  # noqa: F401
     except ImportError as error:
         raise UserError("PettingZoo envs need rltrain's 'pettingzoo' extra. Install it.") from error
-    kwargs = ({"render_mode": "rgb_array"} if context.render else {}) | context.settings.env_kwargs
+    kwargs = context.settings.env_kwargs
     try:
         module = importlib.import_module(module_name)
-        return (getattr(module, "parallel_env", None) or module.env)(**kwargs)
+        make = getattr(module, "parallel_env", None) or module.env
+        with contextlib.suppress(TypeError, AssertionError):  # how envs refuse a render mode
+            if context.render:
+                return make(**kwargs | {"render_mode": "rgb_array"})
+        return make(**kwargs)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"Cannot load '{module_name}': {error}. Name an installed module that has parallel_env() or env()."

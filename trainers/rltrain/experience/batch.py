@@ -112,6 +112,12 @@ class Batch:
         """The rows reached after `n_step` steps, or at the episode's end. Off-policy only."""
         return self.related["bootstrap"]
 
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """Batches with the same layout give tensors of the same shapes."""
+        mates = self.buffer.columns.get("mates")
+        return len(self), self.length, self.weights is None, 0 if mates is None else mates.shape[1]
+
     def relative(self, column: str) -> Batch:
         """The rows that a column of links points to. A row stands in for a link that it lacks."""
         if column not in self.related:

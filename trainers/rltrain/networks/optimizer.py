@@ -2,74 +2,76 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from rltrain.experience.batch import Batch
+from rltrain.networks.compiler import Compiler
 
 Stats = dict[str, Any]  # TensorBoard tag to a number, or a tensor of one
 Loss = tuple[Tensor, Stats]
 LossFunction = Callable[..., Loss]
 
+_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+
 
 class Adam:
-    """Torch's fused Adam with default betas, plus clipping. A step that is not finite is skipped."""
+    """Torch's fused Adam, plus clipping. A step whose gradient is not finite is skipped.
+
+    It calls the kernel directly: for small networks, `torch.optim`'s bookkeeping costs more than the step.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float | None = None) -> None:
         self.parameters = [each for each in dict.fromkeys(parameters) if each.requires_grad]
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self.compiler: Compiler | None = None
         self.state = {
             "means": [torch.zeros_like(each) for each in self.parameters],
             "squares": [torch.zeros_like(each) for each in self.parameters],
-            "steps": [torch.zeros(()) for _ in self.parameters],
+            "counts": [torch.zeros(()), torch.zeros(())],  # of steps taken, and of steps skipped
         }
-        self.skipped = torch.zeros(())
+
+    @property
+    def skipped(self) -> int:
+        return int(self.state["counts"][1])
 
     def minimize(self, loss: LossFunction, *batches: Batch) -> Stats:
         """One step down `loss(*batches)`. Returns that function's stats."""
-        gradients, stats = self.gradients(loss, *batches)
-        self.apply(gradients)
-        return stats
+        if self.compiler:
+            results = self.compiler.run((self, loss), functools.partial(self.gradients, loss), batches)
+        else:
+            results = self.gradients(loss, *batches)
+        self.apply(*results[:3])
+        return results[3]
 
-    def gradients(self, loss: LossFunction, *batches: Batch) -> tuple[list[Tensor], Stats]:
+    def gradients(self, loss: LossFunction, *batches: Batch) -> tuple[list[Tensor], Tensor, Tensor, Stats]:
+        """With their norm, a flag that is 1 if they are not finite, and the stats. This is what gets compiled."""
         total, stats = loss(*batches)
-        gradients = torch.autograd.grad(total, self.parameters, materialize_grads=True)
-        detached = {tag: value.detach() if isinstance(value, Tensor) else value for tag, value in stats.items()}
-        return [each.contiguous() for each in gradients], detached
+        gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
+        norm = torch.linalg.vector_norm(torch.cat([each.view(-1) for each in gradients]))
+        is_bad = (norm + 0 * total.detach()).mul(0).isnan().float()
+        return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
     @torch.no_grad()
-    def apply(self, gradients: list[Tensor]) -> None:
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        is_bad = (~norm.isfinite()).float()  # a tensor, so that a GPU is never waited for
-        self.skipped += is_bad
-        adam(
-            *(
-                self.parameters,
-                gradients,
-                self.state["means"],
-                self.state["squares"],
-                [],
-                self.state["steps"],
-            ),
-            fused=True,
+    def apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor) -> None:
+        """Nothing here reads a value, so a GPU is never waited for."""
+        taken, skipped = self.state["counts"]
+        taken += 1 - is_bad
+        skipped += is_bad
+        torch._fused_adam_(  # type: ignore[call-overload]
+            *(self.parameters, gradients, self.state["means"], self.state["squares"], [], [taken] * len(gradients)),
+            lr=self.learning_rate,
             grad_scale=None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1),
             found_inf=is_bad,
-            lr=self.learning_rate,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            weight_decay=0.0,
-            maximize=False,
+            **_DEFAULTS,
         )
 
     def to(self, device: torch.device) -> None:
         self.state = {name: [each.to(device) for each in tensors] for name, tensors in self.state.items()}
-        self.skipped = self.skipped.to(device)
 
     def state_dict(self) -> dict[str, list[Tensor]]:
         return self.state

@@ -27,9 +27,10 @@ class Behavior:
             trainer.policy, self.config.network_settings.deterministic, learning=True, backlog=trainer.backlog
         )
         self.first_step = trainer.steps
+        self.latest_stats: dict[str, float] = {}
         self.stop_reason: str | None = None
         self._lengths: deque[float] = deque(maxlen=100)
-        self._skipped = self._skipped_in_a_row = 0
+        self._skipped, self._skipped_in_a_row = sum(each.skipped for each in trainer.optimizers()), 0
         self._publish()
 
     @property
@@ -90,6 +91,7 @@ class Behavior:
         self.trainer.on_episodes(total)
 
     def _note_update(self, results: dict[str, float]) -> None:
+        self.latest_stats |= results
         per_step = self.trainer.signals.tags(REWARD_TAG)
         for tag, value in results.items():
             if tag not in per_step:
@@ -98,7 +100,7 @@ class Behavior:
                 self.tally.add(tag, [value * sum(self._lengths) / len(self._lengths)])
 
     def _check_skipped_steps(self) -> None:
-        total = sum(int(optimizer.skipped) for optimizer in self.trainer.optimizers())
+        total = sum(optimizer.skipped for optimizer in self.trainer.optimizers())
         new, self._skipped = total - self._skipped, total
         self._skipped_in_a_row = self._skipped_in_a_row + new if new else 0
         if new:

@@ -66,13 +66,15 @@ class Curriculum:
         title = f" in lesson {self.lessons[name]} {lesson.name}".rstrip() * (len(self._parameters[name].curriculum) > 1)
         log.info("Parameter '%s' is %s%s.", name, lesson.value.sampler_parameters, title)
 
-    def describe(self) -> list[str]:
+    def describe(self, all_parameters: bool = False) -> list[str]:
         """Each unfinished parameter's measure against its threshold."""
         lines = []
         for name, number in self.lessons.items():
             if criteria := self._criteria(name):
                 measure = f"{self._measures[name]:.3g}" if name in self._measures else "?"
                 lines.append(f"{name} lesson {number}: {criteria.measure} {measure} of {criteria.threshold:g}")
+            elif all_parameters:
+                lines.append(f"{name} lesson {number}: {self.values[name]}")
         return lines
 
     def state_dict(self) -> dict[str, Any]:

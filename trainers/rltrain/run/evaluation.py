@@ -6,7 +6,7 @@ import math
 import statistics
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import attrs
 
@@ -15,6 +15,9 @@ from rltrain.errors import UserError, did_you_mean
 from rltrain.networks.policy import Policy
 from rltrain.run.collector import Assignment, Block, Collector, Orders, Report
 from rltrain.run.episodes import Episodes
+from rltrain.specs import BehaviorSpec
+
+Improviser = Callable[[str, BehaviorSpec], Policy]
 
 
 @attrs.frozen
@@ -46,15 +49,17 @@ def orders_for(policies: Mapping[str, Policy], deterministic: bool) -> Orders:
     return Orders({name: Assignment(policy, deterministic) for name, policy in policies.items()})
 
 
-def play(collector: Collector, orders: Orders) -> Iterator[Report]:
-    """Tick after tick. Every behavior that appears must have a policy."""
+def play(collector: Collector, orders: Orders, improvise: Improviser | None = None) -> Iterator[Report]:
+    """Tick after tick. A behavior that has no policy gets one from `improvise`, or is an error."""
     while True:
         report = collector.collect(orders)
-        for name in report.newcomers:
-            raise UserError(
-                f"The environment has the behavior '{name}', but the run has no model of it. "
-                f"{did_you_mean(name, orders.assignments)}"
-            )
+        for name, (spec, _) in report.newcomers.items():
+            if improvise is None:
+                raise UserError(
+                    f"The environment has the behavior '{name}', but the run has no model of it. "
+                    f"{did_you_mean(name, orders.assignments)}"
+                )
+            orders.assignments[name] = Assignment(improvise(name, spec))
         yield report
 
 
@@ -85,11 +90,13 @@ class _Sample:
             self._next_number += 1
 
 
-def evaluate(collector: Collector, orders: Orders, episodes: int, stop: threading.Event) -> dict[str, Score]:
+def evaluate(
+    collector: Collector, orders: Orders, episodes: int, stop: threading.Event, improvise: Improviser | None = None
+) -> dict[str, Score]:
     """A behavior that has not appeared by the time that the others are done is given ten times as long."""
     samples: dict[str, _Sample] = defaultdict(lambda: _Sample(episodes))
     last_tick = math.inf
-    for tick, report in enumerate(play(collector, orders)):
+    for tick, report in enumerate(play(collector, orders, improvise)):
         if stop.is_set():
             raise Stopped
         for block in report.blocks:

@@ -10,6 +10,7 @@ import torch
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.settings import TorchSettings
 from rltrain.errors import UserError
+from rltrain.networks.compiler import Compiler, has_cpp_compiler
 from rltrain.specs import BehaviorSpec
 
 # Below about this many multiplications in a layer's product, a second thread costs more than it saves.
@@ -40,8 +41,21 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
         return settings.threads
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
     most = min(usable, psutil.cpu_count(logical=False) or 1, MAX_THREADS)
-    work = sum(each.numel() for each in trainer.policy.parameters()) * trainer.settings.batch_size
-    return most if _has_images(trainer.spec) else max(1, min(most, work // WORK_PER_THREAD))
+    return most if _has_images(trainer.spec) else max(1, min(most, _work(trainer) // WORK_PER_THREAD))
+
+
+def choose_compiler(trainer: Trainer, settings: TorchSettings) -> None:
+    """Unasked, only where it is known to pay: on networks whose time goes to calls, not arithmetic."""
+    is_light = (
+        not (_has_images(trainer.spec) or trainer.policy.body.memory_size) and _work(trainer) < 2 * WORK_PER_THREAD
+    )
+    would_help = trainer.device.type == "cuda" or (is_light and has_cpp_compiler())
+    if trainer.asynchronous or settings.compile == "false" or (settings.compile == "auto" and not would_help):
+        return
+    first, last = trainer.steps, trainer.config.max_steps
+    compiler = Compiler(lambda: (last - trainer.steps) / max(trainer.steps - first, 1), settings.compile == "true")
+    for optimizer in trainer.optimizers():
+        optimizer.compiler = compiler
 
 
 @contextlib.contextmanager
@@ -75,3 +89,7 @@ def tune_this_thread() -> None:
 
 def _has_images(spec: BehaviorSpec) -> bool:
     return any(sensor.kind == "image" for sensor in spec.observations)
+
+
+def _work(trainer: Trainer) -> int:
+    return sum(each.numel() for each in trainer.policy.parameters()) * trainer.settings.batch_size

@@ -11,7 +11,7 @@ from PIL import Image
 from rltrain.errors import UserError
 from rltrain.experience.demonstrations import Recording
 from rltrain.run.collector import Block, Collector, Orders, Report
-from rltrain.run.evaluation import play
+from rltrain.run.evaluation import Improviser, play
 from rltrain.specs import Actions, BehaviorSpec, Steps
 
 MAX_FRAMES = 600
@@ -68,12 +68,14 @@ def frame_in(report: Report, block: Block | None, row: int = -1) -> np.ndarray |
     return newest.transpose(1, 2, 0)
 
 
-def record_gif(collector: Collector, orders: Orders, behavior: str, episodes: int) -> bytes:
+def record_gif(
+    collector: Collector, orders: Orders, behavior: str, episodes: int, improvise: Improviser | None = None
+) -> bytes:
     """Follows one agent, for `episodes` or MAX_FRAMES frames."""
     frames: list[Image.Image] = []
     followed = None
     orders.frames += 1
-    for report in play(collector, orders):
+    for report in play(collector, orders, improvise):
         orders.frames += 1
         block = next((each for each in report.blocks if each.behavior == behavior and each.steps), None)
         if not (block and block.steps):

@@ -100,11 +100,13 @@ class Records:
         for listener in self.listeners:
             listener(behavior, summary)
 
-    def save(self, behavior: Behavior) -> None:
+    def save(self, behavior: Behavior, must_succeed: bool = False) -> None:
         """If the disk is full, training goes on, and the next checkpoint tries again."""
         try:
             self._save(behavior)
         except SaveError as error:
+            if must_succeed:
+                raise
             log.warning("%s Training goes on.", error)
 
     def judge(self, behavior: Behavior, score: float) -> None:

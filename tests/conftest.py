@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import Process, Result
+from rltrain.cli.main import main
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def samples():
+    folder = os.environ.get("RLTRAIN_SAMPLES")
+    if not folder:
+        pytest.skip("RLTRAIN_SAMPLES does not name the folder of real ML-Agents files")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(capsys, caplog):
+    """Runs the command line in this process."""
+
+    def run(*words):
+        caplog.clear()
+        code = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return Result(code, out, "".join(f"{record.getMessage()}\n" for record in caplog.records) + err)
+
+    return run
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts the command line as a real process, and ends it after the test."""
+    started = []
+
+    def start(*words, **options):
+        started.append(Process(words, tmp_path / f"output-{len(started)}.txt", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.end()

@@ -1,0 +1,1 @@
+"""The live page. It needs the `dashboard` extra."""

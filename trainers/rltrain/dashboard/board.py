@@ -1,0 +1,187 @@
+"""The training thread's side of the dashboard: it takes snapshots, and carries out the page's commands.
+
+The server's threads only read `state` and `frames`, which are replaced whole, and add to `commands`.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import queue
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rltrain.errors import RltrainError
+from rltrain.experience.batch import Batch
+from rltrain.experience.buffer import AgentBuffer
+from rltrain.run import recording
+from rltrain.run.behavior import Behavior
+from rltrain.run.collector import Block, Report
+from rltrain.run.orchestrator import Orchestrator
+from rltrain.run.periodic import Examiner
+from rltrain.run.stats import Summary
+
+COMMANDS = ("pause", "continue", "save", "evaluate", "gif", "stop")
+SNAPSHOT_SECONDS = 0.25
+POINT_SECONDS = 0.5
+VIEWER_SECONDS = 3  # since its last request, after which a page counts as closed
+MAX_POINTS = 600
+
+
+class Board:
+    def __init__(self, run: Orchestrator, examiner: Examiner) -> None:
+        self._run, self._examiner = run, examiner
+        self.commands: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self.last_visit = -math.inf
+        self.frames: dict[int, bytes] = {}  # PNG, by the behavior's place in `state`
+        self.gifs: list[Path] = []
+        self.state: dict[str, Any] = {}
+        self._status, self._notice = "waiting", ""
+        self._curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+        self._live: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._paces: dict[str, tuple[float, int, float]] = {}  # time, steps, steps a second
+        self._rendering: np.ndarray | None = None
+        self._blocks: dict[str, Block] = {}
+        self._next_snapshot = self._next_point = 0.0
+        self._point_seconds = POINT_SECONDS
+        run.records.listeners.append(self._on_summary)
+        self.publish()
+
+    def __call__(self, run: Orchestrator, report: Report) -> None:
+        now = time.monotonic()
+        if is_watched := now - self.last_visit < VIEWER_SECONDS:
+            self._blocks |= {block.behavior: block for block in report.blocks if block.decisions}
+            self._rendering = self._rendering if report.frame is None else report.frame
+        if now < self._next_snapshot or not run.behaviors:
+            return
+        self._status, self._next_snapshot = "training", now + SNAPSHOT_SECONDS
+        if now >= self._next_point:
+            self._add_points(now)
+        if is_watched:
+            run.orders.frames += 1
+            self._look_at_agents()
+            self.publish()
+        self._obey()
+
+    def publish(self, status: str | None = None) -> None:
+        run = self._run
+        self._status = status or self._status
+        self.state = {
+            "run": run.config.checkpoint_settings.run_id,
+            "status": self._status,
+            "notice": self._notice,
+            "gifs": len(self.gifs),
+            "lessons": run.curriculum.describe(all_parameters=True),
+            "behaviors": [self._describe(behavior) for behavior in run.behaviors.values()],
+        }
+
+    def _obey(self) -> None:
+        """While paused, the run waits in here. Each player waits for its reply, so none looks hung."""
+        is_paused = False
+        while (is_paused or not self.commands.empty()) and not self._run.stop.is_set():
+            try:
+                command = self.commands.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            is_paused = {"pause": True, "continue": False}.get(command, is_paused)
+            try:
+                self._notice = self._carry_out(command)
+            except RltrainError as error:
+                self._notice = str(error)
+            self.publish("stopping" if command == "stop" else "paused" if is_paused else "training")
+
+    def _carry_out(self, command: str) -> str:
+        run = self._run
+        if command == "stop":
+            run.stop.set()
+        elif command == "save":
+            self.publish("saving")
+            for behavior in run.behaviors.values():
+                run.records.save(behavior, must_succeed=True)
+            return " ".join(f"Saved {name} at step {each.steps:,}." for name, each in run.behaviors.items())
+        elif command == "evaluate":
+            self.publish("evaluating")
+            scores = self._examiner.evaluate(list(run.behaviors))
+            return " ".join(f"{name} scores {score}." for name, score in scores.items())
+        elif command == "gif":
+            self.publish("recording")
+            problems, before = [], len(self.gifs)
+            for name in run.behaviors:
+                try:
+                    self.gifs.append(self._examiner.record(name))
+                except RltrainError as error:
+                    problems.append(str(error))
+            return " ".join([*(f"Recorded {path}." for path in self.gifs[before:]), *problems])
+        return ""
+
+    def _add_points(self, now: float) -> None:
+        for name, behavior in self._run.behaviors.items():
+            then, steps, _ = self._paces.get(name, (now, behavior.steps, 0))
+            self._paces[name] = now, behavior.steps, (behavior.steps - steps) / max(now - then, 1e-3)
+            values = {tag: value for tag, value in behavior.latest_stats.items() if tag.startswith("Losses/")}
+            contender = self._run.league.contenders.get(name)
+            for tag, value in {
+                **values,
+                "Reward": behavior.scores.recent_mean,
+                "ELO": contender and contender.elo,
+            }.items():
+                if value is not None and math.isfinite(value) and not behavior.is_finished:
+                    self._curves[name][tag].append((behavior.steps, value))
+        if any(len(points) > MAX_POINTS for curves in self._curves.values() for points in curves.values()):
+            self._point_seconds *= 2  # so that a run of days keeps a page of constant size
+            for curves in self._curves.values():
+                curves |= {tag: points[::2] for tag, points in curves.items() if len(points) > MAX_POINTS // 4}
+        self._next_point = now + self._point_seconds
+
+    def _on_summary(self, name: str, summary: Summary) -> None:
+        if (score := summary.scalars.get("Evaluation/Cumulative Reward")) is not None:
+            self._curves[name]["Evaluation"].append((summary.step, score))
+
+    def _look_at_agents(self) -> None:
+        for place, (name, behavior) in enumerate(self._run.behaviors.items()):
+            if not (block := self._blocks.get(name)):
+                continue
+            assert block.steps and block.decisions
+            row, decisions = block.steps.endings, block.decisions
+            frame = recording.frame_in(Report(frame=self._rendering), block, row)
+            if frame is not None:
+                recording.enlarged(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
+                self.frames[place] = file.getvalue()
+            mask, slices = block.steps.mask[row], behavior.trainer.spec.actions.branch_slices
+            choices = zip(decisions.action.discrete[0].tolist(), slices, strict=True)
+            self._live[name] = {
+                "has_frame": frame is not None,
+                "continuous": decisions.env_continuous[0].tolist(),
+                "branches": [{"chosen": chosen, "allowed": mask[columns].tolist()} for chosen, columns in choices],
+                "distribution": _value_distribution(behavior, block),
+            }
+
+    def _describe(self, behavior: Behavior) -> dict[str, Any]:
+        best = behavior.scores.best
+        return {
+            "name": behavior.name,
+            "trainer": behavior.config.trainer_type,
+            "steps": behavior.steps,
+            "max_steps": behavior.config.max_steps,
+            "pace": self._paces.get(behavior.name, (0, 0, 0))[2],
+            "best": best if math.isfinite(best) else None,
+            "curves": {tag: list(points) for tag, points in self._curves[behavior.name].items()},
+            **self._live[behavior.name],
+        }
+
+
+def _value_distribution(behavior: Behavior, block: Block) -> list[list[float]] | None:
+    """For the first deciding agent."""
+    assert block.steps
+    trainer = behavior.trainer
+    if not block.steps.observations:
+        return None
+    tick = AgentBuffer(trainer.spec, len(block.steps), trainer.policy.body.memory_size)
+    tick.device = trainer.device
+    tick.add(block.steps, block.decisions)
+    found = trainer.value_distribution(Batch(tick, np.array([block.steps.endings])))
+    return found and [np.nan_to_num(each).tolist() for each in found]

@@ -1,0 +1,88 @@
+"""Serves the page on loopback. Everything about the run needs the token from the printed URL."""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+from rltrain.dashboard.board import COMMANDS, Board
+from rltrain.errors import RltrainError, UserError
+
+try:
+    import flask
+    from werkzeug.serving import make_server
+
+    PLOTLY = resources.files("plotly") / "package_data" / "plotly.min.js"
+except ImportError as error:
+    raise UserError("--dashboard needs rltrain's 'dashboard' extra. Install it.") from error
+
+POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
+FAREWELL_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def serving(board: Board, port: int) -> Iterator[str]:
+    """Yields the page's URL. A `port` of 0 takes a free one."""
+    token = secrets.token_urlsafe(16)
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    try:
+        server = make_server("127.0.0.1", port, _app(board, token), threaded=True)
+    except (OSError, SystemExit) as error:  # Werkzeug exits when the port is taken
+        raise RltrainError(f"The dashboard cannot listen on port {port}. Choose another, or leave it out.") from error
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}/#{token}"
+    finally:
+        board.publish("ended")
+        if time.monotonic() - board.last_visit < FAREWELL_SECONDS:  # lets an open page see that
+            time.sleep(FAREWELL_SECONDS)
+        server.shutdown()
+        server.server_close()
+
+
+def _app(board: Board, token: str) -> flask.Flask:
+    app = flask.Flask(__name__)
+    app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]  # no other site may rebind its name to us
+
+    @app.before_request
+    def require_token() -> None:
+        given = flask.request.headers.get("X-Token", "")
+        if flask.request.path.startswith("/api/") and not secrets.compare_digest(given.encode(), token.encode()):
+            flask.abort(403)
+
+    @app.after_request
+    def lock_down(response: flask.Response) -> flask.Response:
+        response.headers.update({"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff"})
+        return response
+
+    @app.get("/")
+    def page() -> Any:
+        return app.send_static_file("index.html")
+
+    @app.get("/plotly.js")
+    def plotly() -> Any:
+        return flask.send_file(str(PLOTLY), "text/javascript")
+
+    @app.get("/api/state")
+    def state() -> Any:
+        board.last_visit = time.monotonic()
+        return board.state
+
+    @app.get("/api/frame/<int:place>")
+    def frame(place: int) -> Any:
+        return flask.Response(board.frames.get(place) or flask.abort(404), mimetype="image/png")
+
+    @app.get("/api/gif/<int:number>")
+    def gif(number: int) -> Any:
+        return flask.send_file(board.gifs[number].absolute()) if number < len(board.gifs) else flask.abort(404)
+
+    @app.post(f"/api/<any({','.join(map(repr, COMMANDS))}):name>")
+    def command(name: str) -> Any:
+        board.commands.put(name)
+        return "", 202
+
+    return app
