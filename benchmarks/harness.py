@@ -1,11 +1,12 @@
 """What the benchmark scripts share: running the trainers as a user would, and reading their curves."""
 
 import json
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -23,12 +24,27 @@ def samples() -> Path:
 
 
 def rltrain(*words: object) -> str:
-    path = f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"
-    command = [sys.executable, "-m", "rltrain", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
-    return done.stdout
+    """One command in a process of its own. Where possible that is forked with torch already imported."""
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    processes = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    if can_fork:
+        processes.set_forkserver_preload(["rltrain.api", "gymnasium", "onnx", "torch.onnx"])
+    with tempfile.TemporaryDirectory() as folder:
+        process = processes.Process(target=_command, args=(list(map(str, words)), Path(folder)))
+        process.start()
+        process.join()
+        out, err = ((Path(folder) / name).read_text() for name in ("out", "err"))
+    if process.exitcode:
+        raise RuntimeError(f"rltrain {' '.join(map(str, words))}\n{out}{err}")
+    return out
+
+
+def _command(words: list[str], folder: Path) -> None:
+    from rltrain.cli.main import main
+
+    os.environ["PATH"] = f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"
+    sys.stdout, sys.stderr = ((folder / name).open("w") for name in ("out", "err"))
+    sys.exit(main(words))
 
 
 def evaluate(run: Path, *flags: object) -> dict[str, float]:

@@ -6,6 +6,7 @@ python benchmarks/learning.py sac gail   # the cases whose names hold one of the
 
 import argparse
 import functools
+import importlib.util
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -72,10 +73,10 @@ def door(run: Path) -> Scores:
     return {"group reward": evaluate(run)["Crew"], "door opened": curve(run / "Crew", "Scene/Door Opened")[-1].value}
 
 
-def random_policy(config: str) -> Callable[[str, int], Scores]:
+def random_policy(config: str, *flags: object) -> Callable[[str, int], Scores]:
     """An untrained policy's choices are as good as uniform."""
     untrained = ("--set", "default_settings.max_steps=0", *setting("max_steps", 0))
-    return plain(config, *untrained, judge=lambda run: evaluate(run, "--sample", "--episodes", 600))
+    return plain(config, *flags, *untrained, judge=lambda run: evaluate(run, "--sample", "--episodes", 600))
 
 
 def against_random_player(run: Path, games: int = 1000) -> Scores:
@@ -108,6 +109,12 @@ def many(run: Path) -> Scores:
     return evaluate(run, "--episodes", 600)
 
 
+def spread_env() -> tuple[str, str]:
+    """mpe2 1.2 renamed the task from v3 to v4."""
+    is_old = importlib.util.find_spec("mpe2") and importlib.util.find_spec("mpe2.simple_spread_v3")
+    return "--env", f"pettingzoo:mpe2.simple_spread_v{3 if is_old else 4}"
+
+
 NO_MEMORY = setting("network_settings.memory", "null")
 CASES = {
     "ppo-cartpole": plain("ppo/CartPole"),
@@ -135,9 +142,9 @@ CASES = {
     "entities": cue("entities"),
     "group-poca": plain("poca/StandInGroup", judge=door),
     "group-ppo": plain("poca/StandInGroup", *setting("trainer_type", "ppo"), judge=door),
-    "spread-random": random_policy("poca/SimpleSpread"),
-    "spread-poca": plain("poca/SimpleSpread", judge=many),
-    "spread-ppo": plain("poca/SimpleSpread", *setting("trainer_type", "ppo"), judge=many),
+    "spread-random": random_policy("poca/SimpleSpread", *spread_env()),
+    "spread-poca": plain("poca/SimpleSpread", *spread_env(), judge=many),
+    "spread-ppo": plain("poca/SimpleSpread", *spread_env(), *setting("trainer_type", "ppo"), judge=many),
     "speaker-listener-random": random_policy("ppo/SpeakerListener"),
     "speaker-listener": plain("ppo/SpeakerListener", judge=many),
     "tic-tac-toe": plain("ppo/TicTacToe", judge=against_random_player),

@@ -2,12 +2,12 @@ behaviors:
   Pendulum:
     trainer_type: a2s
     hyperparameters:
-      batch_size: 256
+      batch_size: 64
       buffer_size: 1024
       learning_rate: 2.0e-3
       lambd: 0.9
-      num_epoch: 3
       number_of_suggestions: 5
+      action_std: fixed
       initial_std: 2.0
       max_grad_norm: 1.0
     network_settings:

@@ -21,8 +21,8 @@ behaviors:
         strength: 0.1
         network_settings:
           hidden_units: 32
-    max_steps: 30000
-    summary_freq: 3000
+    max_steps: 20000
+    summary_freq: 2000
 env_settings:
   env_path: gym:CartPole-v1
   num_envs: 2

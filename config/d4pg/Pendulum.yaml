@@ -15,8 +15,8 @@ behaviors:
       extrinsic:
         gamma: 0.98
         strength: 0.1
-    max_steps: 20000
-    summary_freq: 2000
+    max_steps: 12000
+    summary_freq: 1200
 env_settings:
   env_path: gym:Pendulum-v1
   num_envs: 2

@@ -15,8 +15,8 @@ behaviors:
       extrinsic:
         gamma: 0.9
         strength: 0.1
-    max_steps: 200000
-    summary_freq: 20000
+    max_steps: 160000
+    summary_freq: 16000
 env_settings:
   env_path: pettingzoo:mpe2.simple_spread_v4
   num_envs: 8

@@ -14,8 +14,8 @@ behaviors:
       extrinsic:
         gamma: 0.97
         strength: 1.0
-    max_steps: 60000
-    summary_freq: 6000
+    max_steps: 40000
+    summary_freq: 4000
 env_settings:
   env_path: gym:rltrain_mocks:Corridor-v0
   num_envs: 16

@@ -19,8 +19,8 @@ behaviors:
         normalize: true
         learning_rate: 1.0e-3
         network_settings: *id001
-    max_steps: 60000
-    summary_freq: 6000
+    max_steps: 40000
+    summary_freq: 4000
 env_settings:
   env_path: gym:rltrain_mocks:Corridor-v0
   num_envs: 16

@@ -16,10 +16,11 @@ behaviors:
         gamma: 0.95
         strength: 0.1
         demo_path: demos/Reach.demo
+        use_actions: true
         learning_rate: 1.0e-3
         network_settings: *id001
-    max_steps: 120000
-    summary_freq: 12000
+    max_steps: 150000
+    summary_freq: 15000
 env_settings:
   env_path: gym:rltrain_mocks:Reach-v0
   num_envs: 16

@@ -14,8 +14,8 @@ default_settings:
     extrinsic:
       gamma: 0.9
       strength: 0.1
-  max_steps: 50000
-  summary_freq: 5000
+  max_steps: 20000
+  summary_freq: 2000
 env_settings:
   env_path: pettingzoo:mpe2.simple_speaker_listener_v4
   num_envs: 8

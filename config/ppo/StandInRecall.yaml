@@ -10,8 +10,8 @@ behaviors:
       memory:
         sequence_length: 8
         memory_size: 32
-    max_steps: 20000
-    summary_freq: 2000
+    max_steps: 15000
+    summary_freq: 1500
 env_settings:
   env_path: rltrain-standin
   env_args:

@@ -13,8 +13,8 @@ behaviors:
       extrinsic:
         gamma: 0.97
         strength: 1.0
-    max_steps: 120000
-    summary_freq: 12000
+    max_steps: 80000
+    summary_freq: 8000
     self_play:
       save_steps: 4000
       team_change: 2000

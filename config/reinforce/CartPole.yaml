@@ -12,8 +12,8 @@ behaviors:
       extrinsic:
         gamma: 0.99
         strength: 1.0
-    max_steps: 250000
-    summary_freq: 25000
+    max_steps: 150000
+    summary_freq: 15000
 env_settings:
   env_path: gym:CartPole-v1
   num_envs: 16

@@ -13,8 +13,8 @@ behaviors:
       extrinsic:
         gamma: 0.99
         strength: 1.0
-    max_steps: 20000
-    summary_freq: 2000
+    max_steps: 15000
+    summary_freq: 1500
 env_settings:
   env_path: gym:Pendulum-v1
   num_envs: 2

@@ -33,6 +33,7 @@ from rltrain import (
 class A2SSettings(OnPolicySettings):
     number_of_suggestions: int = between(1, 100, 5)
     suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
+    num_epoch: int = positive(1)  # nothing limits how far the advantage step moves the policy
     beta: float = at_least(0, 5e-3)
     restore_episodes: int = positive(20)  # in each score that is compared with the best
     restore_threshold: float = at_least(0, 4.0)  # in standard errors

@@ -7,6 +7,7 @@ a name. No tag is ever executed.
 from __future__ import annotations
 
 import codecs
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -82,6 +83,8 @@ def from_python(value: Any, source: str) -> Any:
         return {Text(str(key), source): from_python(item, source) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [from_python(item, source) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return Text(str(value).replace("inf", ".inf").replace("nan", ".nan"), source)
     if isinstance(value, str | Path | int | float):
         return Text(str(value), source, quoted=isinstance(value, str | Path))
     return value

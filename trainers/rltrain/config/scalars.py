@@ -84,8 +84,6 @@ def untyped(value: Any) -> Any:
         return str(value)
     if _NUMBER.fullmatch(value):
         return int(_number(value)) if value.lstrip("+-").replace("_", "").isdigit() else real(value)
-    if value.lower() in ("inf", "-inf"):
-        return float(value)
     try:
         parsed = yaml.safe_load(str(value))
     except (yaml.YAMLError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import re
 from collections import defaultdict
@@ -15,7 +16,7 @@ from rltrain.config.settings import AgentRole
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
-from rltrain.errors import UserError
+from rltrain.errors import UserError, did_you_mean
 from rltrain.specs import BehaviorSpec, Status, Steps
 
 
@@ -175,15 +176,28 @@ def _make(module_name: str, context: EnvContext) -> Any:
         raise UserError("PettingZoo envs need rltrain's 'pettingzoo' extra. Install it.") from error
     kwargs = context.settings.env_kwargs
     try:
-        module = importlib.import_module(module_name)
-        make = getattr(module, "parallel_env", None) or module.env
+        make = _constructor(module_name)
         with contextlib.suppress(TypeError, AssertionError):  # how envs refuse a render mode
             if context.render:
                 return make(**kwargs | {"render_mode": "rgb_array"})
         return make(**kwargs)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"Cannot load '{module_name}': {error}. Name an installed module that has parallel_env() or env()."
+            f"Cannot load '{module_name}': {error}. Name an installed module that has parallel_env() or env(); "
+            "its version suffix changes between releases."
         ) from error
     except TypeError as error:
         raise UserError(f"Cannot make '{module_name}'. Check env_settings.env_kwargs: {error}") from error
+
+
+def _constructor(name: str) -> Any:
+    """Of a module, or of an id in PettingZoo's registry, such as `classic/tictactoe-v3`."""
+    import pettingzoo
+
+    if "/" in name:
+        kind = "parallel" if name in pettingzoo.parallel_registry else "aec"
+        if name not in pettingzoo.aec_registry and kind == "aec":
+            raise ValueError(f"it is not registered. {did_you_mean(name, pettingzoo.aec_registry)}")
+        return functools.partial(pettingzoo.make, kind, name)
+    module = importlib.import_module(name)
+    return getattr(module, "parallel_env", None) or module.env

@@ -17,14 +17,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from rltrain.experience.batch import Batch
 
 log = logging.getLogger(__name__)
 
 DECIDE_AFTER = 100  # calls. Counts decide, never the clock, so that a seed still repeats a run.
-CALLS_TO_REPAY = 20_000  # compiling takes about as long as it saves over this many
 MAX_GRAPHS = 8
 CHECK_EVERY = 2000
 
@@ -36,17 +34,16 @@ def has_cpp_compiler() -> bool:
 
 
 class Compiler:
-    """`times_to_go` says how many times as much of the run is left as has passed."""
+    """`times_to_go` says how many times as much of the run is left as has passed.
 
-    def __init__(self, times_to_go: Callable[[], float], forced: bool = False) -> None:
-        self._times_to_go, self._forced = times_to_go, forced
+    A loss is compiled if it has `calls_to_repay` calls ahead of it. With 0, every loss is.
+    """
+
+    def __init__(self, times_to_go: Callable[[], float], calls_to_repay: int) -> None:
+        self._times_to_go, self._calls_to_repay = times_to_go, calls_to_repay
         self._calls: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, _Graph] = {}
         self._has_given_up = False
-
-    @property
-    def graph_count(self) -> int:
-        return len(self._graphs)
 
     def run(self, name: Hashable, function: Callable[..., Any], batches: Sequence[Batch]) -> Any:
         if self._has_given_up:
@@ -82,34 +79,34 @@ class Compiler:
     def _is_worth_it(self, calls: int) -> bool:
         if len(self._graphs) >= MAX_GRAPHS:
             return False
-        if self._forced:
+        if not self._calls_to_repay:
             return calls == 2  # a size that comes only once is not worth it even then
-        return calls % DECIDE_AFTER == 0 and calls * self._times_to_go() >= CALLS_TO_REPAY
+        return calls % DECIDE_AFTER == 0 and calls * self._times_to_go() >= self._calls_to_repay
 
 
 class _Graph:
     def __init__(self, function: Callable[..., Any], batches: Sequence[Batch]) -> None:
-        """`function` has run on these batches, so they hold every tensor that it reads."""
+        """`function` is `Adam.gradients`. It has run on these batches, so they hold every tensor that it reads."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
         self._paths = [list(_paths(batch)) for batch in batches]
 
         def tensors_only(*_: Tensor) -> list[Tensor]:
-            self._leaves, self._structure = pytree.tree_flatten(function(*batches))
-            return [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+            gradients, norm, is_bad, self._stats = function(*batches)
+            self._tags = [tag for tag, value in self._stats.items() if isinstance(value, Tensor)]
+            return [*(self._stats[tag] for tag in self._tags), norm, is_bad, *gradients]
 
         inputs = self._inputs(batches)
         traced = make_fx(tensors_only)(*inputs)
         self._state = _lift_constants(traced)
-        self._places = [place for place, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
         with torch.no_grad():
             self._run = (_captured if inputs[0].is_cuda else _compiled)(traced, inputs, self._state)
 
     @torch.no_grad()
     def __call__(self, batches: Sequence[Batch]) -> Any:
-        for place, output in zip(self._places, self._run(self._inputs(batches)), strict=True):
-            self._leaves[place] = output
-        return pytree.tree_unflatten(self._leaves, self._structure)
+        outputs = self._run(self._inputs(batches))
+        norm, is_bad, *gradients = outputs[len(self._tags) :]
+        return gradients, norm, is_bad, self._stats | dict(zip(self._tags, outputs, strict=False))
 
     def _inputs(self, batches: Sequence[Batch]) -> list[Tensor]:
         inputs = []
@@ -141,6 +138,8 @@ def _lift_constants(traced: torch.fx.GraphModule) -> list[Tensor]:
             lifted[id(tensor)] = tensor, last_input
         node.replace_all_uses_with(lifted[id(tensor)][1])
         graph.erase_node(node)
+    for node in graph.nodes:
+        node.meta.clear()  # the tracer's fake tensors would clash with Inductor's
     graph.set_codegen(torch.fx.graph.CodeGen())
     traced.recompile()
     return [tensor.detach() for tensor, _ in lifted.values()]

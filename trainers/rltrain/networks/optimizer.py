@@ -53,14 +53,14 @@ class Adam:
         total, stats = loss(*batches)
         gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
         norm = torch.linalg.vector_norm(torch.cat([each.view(-1) for each in gradients]))
-        is_bad = (norm + 0 * total.detach()).mul(0).isnan().float()
+        is_bad = (norm + total.detach()).isfinite().logical_not().float()
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
     @torch.no_grad()
     def apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor) -> None:
         """Nothing here reads a value, so a GPU is never waited for."""
         taken, skipped = self.state["counts"]
-        taken += 1 - is_bad
+        taken.add_(1).sub_(is_bad)
         skipped += is_bad
         torch._fused_adam_(  # type: ignore[call-overload]
             *(self.parameters, gradients, self.state["means"], self.state["squares"], [], [taken] * len(gradients)),

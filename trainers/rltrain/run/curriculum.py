@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rltrain.config.parameters import CompletionCriteria, Distribution, Parameter
+from rltrain.errors import UserError, did_you_mean
 from rltrain.run.episodes import Finished
 
 log = logging.getLogger(__name__)
@@ -32,12 +33,17 @@ class Curriculum:
         return {name: lesson.value.sampler_parameters for name, lesson in lessons.items()}
 
     @property
-    def watched_behaviors(self) -> list[str]:
-        return list(self._rewards)
-
-    @property
     def is_complete(self) -> bool:
         return not any(map(self._criteria, self.lessons))
+
+    def check_names(self, behaviors: list[str]) -> None:
+        """Under default_settings the config alone cannot tell, so this waits for the environment's names."""
+        for name in self._rewards:
+            if name not in behaviors:
+                raise UserError(
+                    f"A lesson names the unknown behavior '{name}'. {did_you_mean(name, behaviors)} "
+                    "If it only appears later on, give it an entry under 'behaviors'."
+                )
 
     def advance(self, behavior: str, progress: float, finished: Finished | None) -> list[CompletionCriteria]:
         """Take in a behavior's news. Returns the criteria that it has now met."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
+from rltrain.algorithms.off_policy import OffPolicyTrainer
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.settings import TorchSettings
 from rltrain.errors import UserError
@@ -16,6 +17,8 @@ from rltrain.specs import BehaviorSpec
 # Below about this many multiplications in a layer's product, a second thread costs more than it saves.
 WORK_PER_THREAD = 20_000_000
 MAX_THREADS = 8
+# Compiling takes about as long as it saves over this many gradient steps: on-policy, then off-policy.
+CALLS_TO_REPAY = (15_000, 6000)
 
 
 def requested_device(settings: TorchSettings) -> torch.device | None:
@@ -53,7 +56,8 @@ def choose_compiler(trainer: Trainer, settings: TorchSettings) -> None:
     if trainer.asynchronous or settings.compile == "false" or (settings.compile == "auto" and not would_help):
         return
     first, last = trainer.steps, trainer.config.max_steps
-    compiler = Compiler(lambda: (last - trainer.steps) / max(trainer.steps - first, 1), settings.compile == "true")
+    calls = 0 if settings.compile == "true" else CALLS_TO_REPAY[isinstance(trainer, OffPolicyTrainer)]
+    compiler = Compiler(lambda: (last - trainer.steps) / max(trainer.steps - first, 1), calls)
     for optimizer in trainer.optimizers():
         optimizer.compiler = compiler
 

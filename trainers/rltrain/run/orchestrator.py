@@ -92,6 +92,7 @@ class Orchestrator:
         """All are built before any is opened, so that a misfit leaves the run's folder as it was."""
         new = {name: each for name, each in report.newcomers.items() if name not in self.behaviors}
         self.roster.check_names(list(new), list(self.behaviors))
+        self.curriculum.check_names([*self.config.behaviors, *new, *self.behaviors])
         trainers = {name: self.roster.trainer_for(name, spec) for name, (spec, _) in new.items()}
         for name, trainer in trainers.items():
             behavior, saved = Behavior(name, trainer), self.roster.saved.pop(name, None)

@@ -24,6 +24,8 @@ def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.nd
             raise EnvError(f"an image of {channels} channels came with only {len(planes)}")
         return _mean(planes) if channels == 1 else planes[:channels]
 
+    if len(mapping) < len(planes):
+        raise EnvError(f"an image came with {len(planes)} channels, and a mapping for only {len(mapping)}")
     # Before package 4.1.0, a stack's still-empty frames are too short. They come first, and are black.
     targets = np.array(mapping)[-len(planes) :]
     image = np.zeros(shape, np.uint8)

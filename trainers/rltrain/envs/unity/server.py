@@ -1,5 +1,6 @@
 """The gRPC server that a Unity player dials. It hands raw messages to the training thread and back."""
 
+import contextlib
 import os
 import queue
 import socket
@@ -26,6 +27,7 @@ class Server:
     def __init__(self, address: str | None, port: int | None, on_request: Callable[[], None]) -> None:
         self.requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._on_request = on_request
         self._hosts = [address] if address else _loopback_hosts()
         for _ in range(1 if port else 20):  # a port that is free for IPv4 may be taken for IPv6
@@ -38,7 +40,10 @@ class Server:
         )
 
     def reply(self, message: bytes) -> None:
+        """Waits for gRPC's thread to take it. Otherwise that would sit behind the GIL, with the player idle."""
         self._replies.put(message)
+        with contextlib.suppress(queue.Empty):
+            self._taken.get(timeout=1)
 
     def say_goodbye(self) -> None:
         """Answers the pending call, or the next one, so that the player quits."""
@@ -69,6 +74,7 @@ class Server:
         reply = self._replies.get()
         if reply is GOODBYE:
             self._replies.put(GOODBYE)  # it stands for every later call too
+        self._taken.put(None)
         return reply
 
 

@@ -1,0 +1,223 @@
+"""The Gymnasium and PettingZoo adapters, and the pool around them."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import rltrain
+from helpers import RUN, actions, saved, scalars, small
+from rltrain import EnvContext, Status, UserError
+from rltrain.config.loading import load_config
+from rltrain.config.parameters import Constant, MultiRangeUniform, Uniform
+from rltrain.envs.opening import open_envs
+from rltrain.envs.slots import Slots
+from rltrain.envs.spaces import ActionCodec, ObservationCodec
+from toy_envs import Anything, Script, Squad
+
+
+def pool(source, seed=0, **settings):
+    config = load_config({"env_settings": settings})
+    return open_envs(config, source, EnvContext(config.env_settings, seed=seed))
+
+
+def play(envs, ticks):
+    tick = envs.reset()
+    for _ in range(ticks):
+        yield tick
+        tick = envs.step(
+            {name: envs.specs[name].actions.idle(steps.mask[steps.endings :]) for name, steps in tick.steps.items()}
+        )
+
+
+def rows(ticks, name="Agent"):
+    columns = (
+        (each.observations[0][:, 0], each.reward, each.status) for tick in ticks if (each := tick.steps.get(name))
+    )
+    return [row for each in columns for row in zip(*(column.tolist() for column in each), strict=True)]
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+@pytest.mark.parametrize("mode", ["here", "subprocess", *AutoresetMode])
+def test_an_ending_has_the_true_final_observation(mode, terminates):
+    make = functools.partial(Script, length=2, terminates=terminates)
+    source = make if isinstance(mode, str) else lambda: SyncVectorEnv([make], autoreset_mode=mode)
+    with pool(source, subprocesses=mode == "subprocess") as envs:
+        episode = [(0, 0, 0), (1, 1, 0), (2, 1, Status.TERMINATED if terminates else Status.TRUNCATED)]
+        assert rows(play(envs, 7))[:6] == episode * 2
+
+
+def test_observation_spaces_become_sensors():
+    space = spaces.Dict(
+        action_mask=spaces.MultiBinary(3),
+        board=spaces.Box(0, 1, (3, 3, 2), np.int8),
+        camera=spaces.Box(0, 255, (20, 24, 3), np.uint8),
+        entities=spaces.Box(-1, 1, (5, 2)),
+        frames=spaces.Box(0, 255, (4, 20, 24), np.uint8),
+        goal=spaces.Discrete(3, start=-1),
+        pair=spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), spaces.Box(0, 1, ())]),
+    )
+    codec, value = (
+        ObservationCodec(space),
+        space.sample() | {"goal": 1, "pair": (np.array([1, 0]), np.int8([0, 1]), 0.5)},
+    )
+    assert [str(each) for each in codec.specs] == [
+        "board vector [18]",
+        "camera image [3, 20, 24]",
+        "entities entities [5, 2]",
+        "frames image [4, 20, 24]",
+        "goal goal vector [3]",
+        "pair.0 vector [5]",
+        "pair.1 vector [2]",
+        "pair.2 vector [1]",
+    ]
+    _, camera, _, frames, *rest = (each[0] for each in codec.from_each([value]))
+    assert (camera.dtype, camera[2, 5, 7], frames[3, 5, 7]) == (
+        np.uint8,
+        value["camera"][5, 7, 2],
+        value["frames"][3, 5, 7],
+    )
+    assert [each.tolist() for each in rest] == [[0, 0, 1], [0, 1, 1, 0, 0], [0, 1], [0.5]]
+
+
+ACTIONS = spaces.Dict(
+    a=spaces.Box(np.float32([0, -4]), np.float32([10, 0])),
+    b=spaces.Tuple([spaces.Discrete(3, start=5), spaces.MultiDiscrete([2, 4]), spaces.MultiBinary(2)]),
+    c=spaces.Box(0, 4, (1,), np.int64),
+)
+
+
+def test_actions_are_scaled_to_their_bounds():
+    codec, chosen = ActionCodec(ACTIONS), actions([[1, -0.5, 0.5]], [[2, 1, 3, 0, 1]])
+    (action,) = codec.to_each(chosen)
+    assert str(codec.spec) == "3 continuous, branches [3, 2, 4, 2, 2]"
+    assert [np.ravel(each).tolist() for each in (action["a"], *action["b"], action["c"])] == [
+        [10, -3],
+        [7],
+        [1, 3],
+        [0, 1],
+        [3],
+    ]
+    np.testing.assert_equal(tuple(codec.from_batch(codec.to_batch(chosen))), tuple(chosen))
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "is_legal"),
+    [
+        (ACTIONS, None, lambda action: True),
+        (spaces.Discrete(3), np.int8([0, 1, 1]), lambda action: action != 0),
+        (
+            spaces.MultiDiscrete([2, 3]),
+            (np.int8([0, 1]), np.int8([1, 1, 0])),
+            lambda action: action[0] == 1 and action[1] < 2,
+        ),
+    ],
+)
+def test_any_space_trains_and_masks_hold(space, mask, is_legal):
+    made = []
+
+    def make():
+        made.append(Anything(spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (2, 2))]), space, mask))
+        return made[-1]
+
+    rltrain.train({"behaviors": {"Any name": small()}, "env_settings": {"num_envs": 2}}, make)
+    taken = [action for env in made for action in env.actions]
+    assert (len(made), saved("Any name").step >= 300) == (2, True)
+    assert all(map(is_legal, taken))
+    assert len(set(map(repr, taken))) > 1
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("gym:CartPol-v1", "CartPole"),
+        ("gim:CartPole-v1", "Did you mean 'gym'"),
+        ("pettingzoo:no.such", "parallel_env"),
+        ("builds/Nothing", "No Unity build was found"),
+        (lambda: 3, "must return a Gymnasium"),
+        (lambda: Anything(spaces.Text(3), spaces.Discrete(2)), "not supported"),
+    ],
+)
+def test_a_wrong_env_is_explained(source, words):
+    with pytest.raises(UserError, match=words):
+        pool(source)
+
+
+def test_env_kwargs_reach_the_constructor():
+    with pool("gym:toy_envs:Script-v0", env_kwargs={"length": 1}) as envs:
+        assert rows(play(envs, 2))[1] == (1, 1, Status.TERMINATED)
+
+
+def test_parameters_are_drawn_at_each_reset_and_can_limit_the_episode():
+    env = Script(length=100)
+    with pool(lambda: env) as envs:
+        envs.set_parameters(
+            {"mass": Uniform(2, 3), "size": MultiRangeUniform([[0, 1], [7, 10]]), "max_episode_steps": Constant(1)}
+        )
+        assert rows(play(envs, 400))[1] == (1, 1, Status.TRUNCATED)
+        envs.set_parameters({"mass": Constant(5), "max_episode_steps": Constant(3)})
+        assert [status for *_, status in rows(play(envs, 4))] == [0, 0, 0, Status.TRUNCATED, 0]
+    masses, sizes = np.array([list(each.values()) for each in env.options[:400]]).T
+    assert (len(set(masses)), masses.min() >= 2, masses.max() <= 3, env.options[-1]) == (400, True, True, {"mass": 5})
+    assert ((sizes > 7).mean(), ((sizes > 1) & (sizes < 7)).any()) == (pytest.approx(0.75, abs=0.07), False)
+
+
+def test_slots_stay_dense_as_ids_keep_changing():
+    slots = Slots()
+    assert slots.assign(0, np.array([50, 60]), 0).tolist() == [0, 1]
+    assert slots.assign(1, np.array([50]), 0).tolist() == [2]  # ids collide between players
+    assert slots.assign(0, np.array([60, 99, 60]), 2).tolist() == [1, -1, 1]  # 99 never decided
+    for agent in range(60, 1000):
+        slots.end_tick()
+        assert slots.assign(0, np.array([agent, agent + 1]), 1).max() <= 3
+
+
+def test_pettingzoo_agents_map_to_behaviors_teams_and_groups():
+    env, roles = Squad(), {"guard_1": {"team": 1, "group": 2, "reward": "group"}, "scout*": {"behavior": "Spy"}}
+    with pool(lambda: env, agents=roles) as envs:
+        envs.set_parameters({"fog": Constant(2)})
+        ticks = list(play(envs, 4))
+    assert rows(ticks, "Spy") == [(0, 0, 0), (1, 1, Status.TERMINATED), (0, 0, 0)]
+    guards = ticks[1].steps["guard"]
+    columns = (guards.team, guards.group, guards.reward, guards.group_reward)
+    assert [each.tolist() for each in columns] == [[0, 1], [0, 2], [1, 0], [0, 2]]
+    assert (ticks[3].steps["guard"].status.tolist(), env.options) == ([1, 1, 0, 0], [{"fog": 2}] * 2)
+
+
+def test_pettingzoo_refuses_a_pattern_that_matches_nobody_and_unlike_agents_in_one_behavior():
+    with pytest.raises(UserError, match="matches none"):
+        pool(Squad, agents={"gaurd*": {}})
+    with pytest.raises(UserError, match="unlike the rest"), pool(Squad, agents={"*": {"behavior": "All"}}) as envs:
+        envs.reset()
+
+
+@pytest.mark.parametrize("game", ["pettingzoo.classic.tictactoe_v3", "classic/tictactoe-v3"])
+@pytest.mark.parametrize(("limit", "length", "last"), [(99, 7, [(-1, 1), (1, 1)]), (3, 3, [(0, 2), (0, 2)])])
+def test_turn_based_games_pay_both_players_at_the_end(game, limit, length, last):
+    with pool(f"pettingzoo:{game}") as envs:
+        envs.set_parameters({"max_episode_steps": Constant(limit)})
+        ticks = list(play(envs, length + 1))  # both always take the first free square, so the first player wins
+    assert [int(tick.steps["player"].mask.sum()) for tick in ticks[:length]] == list(range(9, 9 - length, -1))
+    assert sorted(row[1:] for row in rows(ticks[-1:], "player")[:2]) == last
+
+
+def test_two_pettingzoo_behaviors_train_at_once_with_different_trainers():
+    behaviors = {"scout": small(max_steps=100), "guard": small(trainer_type="poca")}
+    rltrain.train({"behaviors": behaviors, "env_settings": {"num_envs": 2, "agents": {"guard*": {"group": 1}}}}, Squad)
+    assert {value for _, value in scalars(RUN / "guard")["Environment/Episode Length"]} == {3}
+    assert all(saved(name).trainer["updates"] for name in behaviors)
+
+
+def test_cartpole_is_learned():
+    settings = {"batch_size": 128, "buffer_size": 512, "learning_rate": 3e-3, "num_epoch": 4}
+    behavior = small(
+        hyperparameters=settings, network_settings={"hidden_units": 32, "normalize": True}, max_steps=12_000
+    )
+    run = rltrain.train(
+        {"behaviors": {"Pole": behavior}, "env_settings": {"num_envs": 16, "seed": 0}},
+        lambda: gymnasium.make("CartPole-v1"),
+    )
+    assert rltrain.evaluate(run, "gym:CartPole-v1", episodes=16)["Pole"].mean > 150  # at random, 22

@@ -1,0 +1,145 @@
+"""Against the official trainer. Opt in by setting RLTRAIN_MLAGENTS_LEARN to an `mlagents-learn` 1.1.0.
+
+As published, that program listens on every interface. Point its server at loopback first.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from helpers import RUN, saved, scalars, write_config
+from rltrain.run.actor import Actor
+from rltrain_mocks import mock_steps
+from test_unity import free_port
+
+OFFICIAL = os.environ.get("RLTRAIN_MLAGENTS_LEARN")
+pytestmark = pytest.mark.skipif(not OFFICIAL, reason="RLTRAIN_MLAGENTS_LEARN does not name an mlagents-learn")
+
+
+def train_officially(standin, scene, **settings):
+    config = write_config(None, **settings)
+    command = [
+        OFFICIAL,
+        config,
+        "--run-id",
+        "theirs",
+        "--base-port",
+        str(free_port()),
+        "--env",
+        standin,
+        "--env-args",
+        "--scene",
+    ]
+    subprocess.run([*command, *scene.split()], check=True, capture_output=True, timeout=400)
+    assert "the trainer said goodbye" in Path("results/theirs/run_logs/Player-0.log").read_text()
+    return config
+
+
+@pytest.mark.parametrize(
+    ("scene", "name", "settings", "tag"),
+    [
+        ("irregular", "Picker", {}, "Environment/Cumulative Reward"),
+        ("group", "Crew", {"trainer_type": "poca"}, "Scene/Door Opened"),
+        (
+            "duel",
+            "Duelist",
+            {"self_play": {"save_steps": 2000, "team_change": 10**6, "swap_steps": 10**6}},
+            "Environment/Cumulative Reward",
+        ),
+    ],
+)
+def test_the_official_trainer_learns_the_stand_ins_scenes(standin, scene, name, settings, tag):
+    sizes = {"batch_size": 128, "buffer_size": 512, "learning_rate": 3e-3}
+    train_officially(
+        standin,
+        scene,
+        hyperparameters=sizes,
+        network_settings={"hidden_units": 64},
+        max_steps=8000,
+        summary_freq=1000,
+        **settings,
+    )
+    curve = scalars(Path("results/theirs") / name)[tag]
+    assert curve[-1][1] > curve[0][1] + 0.15
+
+
+@pytest.mark.parametrize(
+    ("scene", "trainer", "network"),
+    [
+        ("ball", "ppo", {"normalize": True, "num_layers": 2}),
+        ("cue --actions hybrid", "poca", {}),
+        ("cue --actions hybrid --delay 2", "ppo", {"memory": {"sequence_length": 4, "memory_size": 16}}),
+        ("cue --actions hybrid --sensor png", "ppo", {}),
+        ("cue --actions hybrid --sensor png", "ppo", {"vis_encode_type": "resnet"}),
+        ("cue --actions hybrid --sensor entities", "ppo", {}),
+        ("cue --actions hybrid --sensor goal", "ppo", {"num_layers": 2}),
+        ("cue --actions hybrid", "sac", {"normalize": True}),
+    ],
+)
+def test_an_imported_policy_acts_as_the_official_model(cli, standin, scene, trainer, network):
+    config = train_officially(
+        standin, scene, trainer_type=trainer, network_settings=network, hyperparameters={"learning_rate": 3e-3}
+    )
+    flags = [
+        "--initialize-from",
+        "theirs",
+        "--set",
+        "default_settings.max_steps=0",
+        "--env",
+        standin,
+        "--env-args",
+        "--scene",
+        *scene.split(),
+    ]
+    assert cli(config, *flags).code == 0
+    (model,) = Path("results/theirs").glob("*.onnx")
+    policy, session, rng = saved(model.stem).policy(), onnxruntime.InferenceSession(model), np.random.default_rng(0)
+    actor, memory = Actor(policy), np.zeros((50, 1, policy.body.memory_size))
+    for _ in range(3):
+        steps = mock_steps(policy.spec, 50, rng=rng)
+        feed = {f"obs_{i}": each / 255 if each.dtype == np.uint8 else each for i, each in enumerate(steps.observations)}
+        feed |= {"action_masks": steps.mask, "recurrent_in": memory}
+        values = session.run(None, {each.name: np.float32(feed[each.name]) for each in session.get_inputs()})
+        theirs, ours = (
+            dict(zip([each.name for each in session.get_outputs()], values, strict=True)),
+            actor.act(policy, steps, True, False),
+        )
+        expected, memory = theirs["deterministic_continuous_actions"], theirs.get("recurrent_out", memory)
+        np.testing.assert_allclose(ours.env_continuous, np.tanh(expected) if trainer == "sac" else expected, atol=1e-4)
+        np.testing.assert_array_equal(
+            ours.action.discrete, theirs.get("deterministic_discrete_actions", np.zeros((50, 0)))
+        )
+    if trainer == "ppo":
+        critic = torch.load(f"results/theirs/{model.stem}/checkpoint.pt", weights_only=True)["Optimizer:critic"]
+        assert torch.equal(
+            saved(model.stem).trainer["critic"]["head.weight"], critic["value_heads.value_heads.extrinsic.weight"]
+        )
+    assert cli("check", "results/theirs/configuration.yaml").code == 0
+
+
+def test_the_official_loader_opens_a_recorded_demo(cli, standin):
+    cli(
+        write_config(None),
+        "--env",
+        standin,
+        "--env-args",
+        "--scene",
+        "cue",
+        "--sensor",
+        "png",
+        "--actions",
+        "hybrid",
+        "--delay",
+        "2",
+    )
+    cli("record", RUN, "--out", "a.demo", "--episodes", 5)
+    program = "from mlagents.trainers.demo_loader import *; s, b = demo_to_buffer('a.demo', 1); print(s.observation_specs[0].shape, b.num_experiences)"
+    done = subprocess.run(
+        [Path(OFFICIAL).with_name("python"), "-c", program], check=True, capture_output=True, text=True
+    )
+    assert done.stdout.strip() == "(3, 20, 20) 19"
