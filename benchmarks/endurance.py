@@ -137,7 +137,8 @@ def scaling() -> None:
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         print(
-            f"scaling: ten times the {name}: {seconds[1] / seconds[0]:.1f}x the time, {peaks[1] / peaks[0]:.1f}x the memory"
+            f"scaling: ten times the {name}: {seconds[1] / seconds[0]:.1f}x the time, "
+            f"{peaks[1] / peaks[0]:.1f}x the memory"
         )
 
 

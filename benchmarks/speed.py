@@ -75,7 +75,9 @@ def cold_cache() -> dict[str, str]:
 
 
 def measure(command: list, stop_at: int | None = None) -> Figures:
-    """Runs a trainer, and presses Ctrl-C at the summary of `stop_at`. Its memory is that of all its processes but the players."""
+    """Runs a trainer, and presses Ctrl-C at the summary of `stop_at`.
+
+    Its memory is that of all its processes but the players."""
     started, peak = time.time(), 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, env=cold_cache())

@@ -296,8 +296,10 @@ def test_a2s_loss_and_pick():
     trainer = make_trainer("a2s", LINE, hyperparameters={"beta": 0, "suggestion_weight": 0.5})
     for layer, output in ((trainer.policy.mean, 0.0), (trainer.policy.q_network[1], 2.0), (trainer.critic.head, 1.0)):
         answer_with(layer, output)
-    total, _ = trainer.loss(batch_of(trainer, 1, continuous=[[1]], advantage=[[3]], returns=[[7]]))
-    assert total.item() == approx(-(3 + 0.5) * (LOG_PEAK - 0.5) + 0.5 * ((3 - 7) ** 2 + (1 - 7) ** 2))
+    total, _ = trainer.loss(
+        batch_of(trainer, 1, continuous=[[1]], env_continuous=[[1 / 3]], log_prob=[[LOG_PEAK - 0.6]], advantage=[[3]], returns=[[7]])
+    )
+    assert total.item() == approx(-3 * math.exp(0.1) - 0.5 * (LOG_PEAK - 0.5) + 0.5 * ((3 - 7) ** 2 + (1 - 7) ** 2))
 
     trainer.policy.q = lambda features, action: action.continuous
     picks = trainer.policy.step([torch.zeros(5000, 4)], torch.ones(5000, 0), None)[0].sample().continuous

@@ -138,7 +138,8 @@ def test_the_official_loader_opens_a_recorded_demo(cli, standin):
         "2",
     )
     cli("record", RUN, "--out", "a.demo", "--episodes", 5)
-    program = "from mlagents.trainers.demo_loader import *; s, b = demo_to_buffer('a.demo', 1); print(s.observation_specs[0].shape, b.num_experiences)"
+    program = "from mlagents.trainers.demo_loader import *;"
+    program += "s, b = demo_to_buffer('a.demo', 1); print(s.observation_specs[0].shape, b.num_experiences)"
     done = subprocess.run(
         [Path(OFFICIAL).with_name("python"), "-c", program], check=True, capture_output=True, text=True
     )

@@ -108,7 +108,8 @@ def test_broken_and_clashing_plugins_are_named_and_harm_no_other_run(tmp_path, u
 
 
 def test_a_stats_writer_from_a_plugin(tmp_path, use, cli):
-    code = "import rltrain\nclass Echo(rltrain.StatsWriter):\n def write(self, summary): print('got', self.behavior, summary.step)"
+    code = "import rltrain\nclass Echo(rltrain.StatsWriter):\n"
+    code += " def write(self, summary): print('got', self.behavior, summary.step)"
     fake_package(tmp_path / "site", "echoing", "[rltrain.stats_writers]\necho = echoing:Echo", code)
     use(tmp_path / "site")
     assert "got Toy 200" in cli(write_config(top={"stats_writers": ["echo"]}), "--env", "toy:discrete").out

@@ -303,9 +303,9 @@ def test_after_kill_9_nothing_stays_alive_and_the_lock_is_free(spawn, cli, stand
 
 def test_kill_9_in_the_middle_of_a_save(spawn, cli):
     dies_in_the_second_save = """
-import os, pathlib, signal
+import os, signal
 def fsync(number):
-    if pathlib.Path("results/ppo/Toy.onnx").exists() and pathlib.Path("results/ppo/Toy/checkpoint.pt.unfinished").exists():
+    if all(os.path.exists("results/ppo/" + name) for name in ("Toy.onnx", "Toy/checkpoint.pt.unfinished")):
         os.ftruncate(number, 100)
         os.kill(os.getpid(), signal.SIGKILL)
 os.fsync = fsync"""
@@ -339,7 +339,8 @@ def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, 
 
 @pytest.mark.parametrize("fault", ["crash", "hang", "raise"])
 def test_a_failing_env_worker_is_restarted(cli, fault):
-    settings = f"env_settings={{subprocesses: true, env_path: '{SCRIPT[1]}', timeout_wait: 3, env_kwargs: {{fault: {fault}, marker: once}}}}"
+    settings = f"env_settings={{subprocesses: true, env_path: '{SCRIPT[1]}', timeout_wait: 3, "
+    settings += f"env_kwargs: {{fault: {fault}, marker: once}}}}"
     code, _, err = cli(write_config(), "--set", settings)
     assert (code, err.count("Restarting it")) == (0, 1)
     assert {value for _, value in scalars(RUN / "Toy")["Environment/Episode Length"]} == {

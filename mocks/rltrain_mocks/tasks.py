@@ -55,7 +55,7 @@ class Reach(gymnasium.Env):
         return self._observe(), float(is_near), False, self._steps_left == 0, {}
 
     def render(self) -> Any:
-        frame, grid = np.full((64, 64, 3), 24, np.uint8), np.stack(np.mgrid[-1:1:64j, -1:1:64j], axis=-1)
+        frame, grid = np.full((64, 64, 3), 24, np.uint8), np.indices((64, 64)).transpose(1, 2, 0) / 31.5 - 1
         for place, radius, color in ((self._target, 0.2, (46, 125, 90)), (self._point, 0.08, (255, 214, 90))):
             frame[np.linalg.norm(grid - place, axis=-1) < radius] = color
         return frame

@@ -50,7 +50,7 @@ class ToyTask(Env):
         if discrete.size:
             scores.append((discrete == self.best_actions().discrete).mean(axis=1))
         endings = self._deciding()
-        endings.reward, endings.status[:] = np.mean(scores, axis=0, dtype=np.float32), Status.TERMINATED
+        endings.reward[:], endings.status[:] = np.mean(scores, axis=0), Status.TERMINATED
         return Tick({BEHAVIOR: Steps.join([endings, self.reset().steps[BEHAVIOR]])})
 
     def best_actions(self) -> Actions[np.ndarray]:

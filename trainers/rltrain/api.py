@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 
 from rltrain import registry
+from rltrain.config.fields import FilePath
 from rltrain.config.loading import ConfigSource, Override, load_config, override
 from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
@@ -158,11 +159,11 @@ def _settled(config: Config, factory: EnvSource) -> Config:
         env = attrs.evolve(env, seed=secrets.randbelow(10_000))
     adapter, target = split_prefix(env.env_path)
     if factory:
-        env = attrs.evolve(env, env_path=FROM_FACTORY)
+        env = attrs.evolve(env, env_path=FilePath(FROM_FACTORY))
     elif adapter == "unity" and target and not env.attach and not _all_trainers(config, "needs_env", False):
         from rltrain.envs.unity.player import find_build
 
-        env = attrs.evolve(env, env_path=find_build(target).as_posix())
+        env = attrs.evolve(env, env_path=FilePath(find_build(target).as_posix()))
     resume = saving.resume or saving.load_model or (saving.inference and not saving.initialize_from)
     if resume and saving.initialize_from:
         log.warning("Both resume and initialize_from are set. The run is resumed.")

@@ -33,7 +33,7 @@ from rltrain import (
 class A2SSettings(OnPolicySettings):
     number_of_suggestions: int = between(1, 100, 5)
     suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
-    num_epoch: int = positive(1)  # nothing limits how far the advantage step moves the policy
+    epsilon: float = positive(0.2)  # clips the advantage step, as in PPO, so that Q can have several epochs
     beta: float = at_least(0, 5e-3)
     restore_episodes: int = positive(20)  # in each score that is compared with the best
     restore_threshold: float = at_least(0, 4.0)  # in standard errors
@@ -109,8 +109,12 @@ class A2S(OnPolicyTrainer):
         q = values.detach() + self.policy.q(features.detach(), batch.action)
         q_loss, value_loss = batch.mean((q - batch.returns).square()), batch.mean((values - batch.returns).square())
 
-        log_prob = actions.log_prob(batch.action)  # of Q's picks, as those are what was taken
-        suggestion_loss, policy_loss = -batch.mean(log_prob), -batch.mean(log_prob * batch.advantage)
+        # Q's picks are what was taken. Pulling toward them unclamped would drive the mean out of range for good.
+        pick = batch.action._replace(continuous=self.policy.to_model_scale(batch.env_action.continuous))
+        suggestion_loss = -batch.mean(actions.log_prob(pick))
+        ratio, epsilon = (actions.log_prob(batch.action) - batch.log_prob).exp(), self.settings.epsilon
+        clipped = ratio.clamp(1 - epsilon, 1 + epsilon)
+        policy_loss = -batch.mean(torch.min(ratio * batch.advantage, clipped * batch.advantage))
         entropy = batch.mean(actions.entropy())
         actor_loss = policy_loss + self.settings.suggestion_weight * suggestion_loss - self.settings.beta * entropy
         return actor_loss + 0.5 * (q_loss + value_loss), {

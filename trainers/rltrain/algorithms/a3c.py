@@ -14,5 +14,5 @@ class A3CSettings(A2CSettings):
 
 
 class A3C(A2C):
-    Settings = A3CSettings
+    Settings = A3CSettings  # type: ignore[assignment]
     asynchronous = True

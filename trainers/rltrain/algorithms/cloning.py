@@ -50,7 +50,7 @@ class Cloner:
         rng: np.random.Generator,
     ) -> Cloner | None:
         block = config.behavioral_cloning
-        return block and Cloner(policy, config, demonstrations[block.demo_path], rng)
+        return Cloner(policy, config, demonstrations[block.demo_path], rng) if block else None
 
     def update(self, step: int) -> list[Stats]:
         settings, shown = self._settings, self._demonstrations

@@ -27,7 +27,7 @@ class D4PGSettings(DDPGSettings):
 
 
 class D4PG(DDPG):
-    Settings = D4PGSettings
+    Settings = D4PGSettings  # type: ignore[assignment]
 
     def build(self, outputs: int = 1) -> None:
         super().build(self.settings.num_atoms)

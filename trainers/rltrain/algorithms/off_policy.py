@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -42,7 +42,7 @@ class OffPolicyTrainer(Trainer):
     batch.rewards + batch.discount * value(batch.bootstrap)
     """
 
-    Settings = OffPolicySettings
+    Settings: ClassVar[Any] = OffPolicySettings
     buffer: ReplayBuffer
 
     def prepare(self) -> None:

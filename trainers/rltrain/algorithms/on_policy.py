@@ -39,7 +39,7 @@ class OnPolicySettings(Hyperparameters):
 class OnPolicyTrainer(Trainer):
     """Has `self.policy` and `self.critic`. Its batches have `log_prob`, `advantage` and `returns`."""
 
-    Settings = OnPolicySettings
+    Settings: ClassVar[Any] = OnPolicySettings
     Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
     learns_from: ClassVar[Unit] = "segments"
 

@@ -34,7 +34,7 @@ class Trainer:
     checkpointed, unless their name starts with an underscore.
     """
 
-    Settings: ClassVar[type[Hyperparameters]] = Hyperparameters
+    Settings: ClassVar[Any] = Hyperparameters  # or a subclass
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("continuous", "discrete", "hybrid")
     asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself

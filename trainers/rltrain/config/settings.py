@@ -15,6 +15,15 @@ from rltrain.config.parameters import Parameter
 FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
 
 
+def _lowercase(name: str) -> str:
+    return name.lower()
+
+
+def _without_final_slash(name: str) -> FilePath:
+    """A shell's tab completion leaves one."""
+    return FilePath(name.rstrip("/") or name)
+
+
 @attrs.frozen
 class MemorySettings(Lenient):
     sequence_length: int = positive(64)
@@ -31,7 +40,7 @@ class NetworkSettings(Lenient):
     normalize: bool = False
     hidden_units: int = positive(128)
     num_layers: int = at_least(0, 2)  # 0 builds one layer, as in ML-Agents
-    vis_encode_type: str = attrs.field(default="simple", converter=str.lower)
+    vis_encode_type: str = attrs.field(default="simple", converter=_lowercase)
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
@@ -199,8 +208,7 @@ class EngineSettings:
 
 @attrs.frozen
 class CheckpointSettings:
-    # A shell's tab completion leaves a slash at the end.
-    run_id: FilePath = attrs.field(default="ppo", converter=lambda name: name.rstrip("/") or name)
+    run_id: FilePath = attrs.field(default=FilePath("ppo"), converter=_without_final_slash)
     checkpoint: str = "latest"  # which one to resume: latest, best or a step
     initialize_from: FilePath | None = None
     load_model: bool = False  # the old name of `resume`

@@ -13,7 +13,7 @@ import cattrs
 from rltrain import registry
 from rltrain.config import scalars
 from rltrain.config.fields import FilePath, Lenient, SettingError
-from rltrain.config.parameters import DISTRIBUTIONS, Lesson, Parameter, Sampler
+from rltrain.config.parameters import DISTRIBUTIONS, Constant, Lesson, Parameter, Sampler
 from rltrain.config.reader import Text, Tree
 from rltrain.config.settings import BehaviorConfig, Hyperparameters, MemorySettings, NetworkSettings
 from rltrain.errors import UserError, did_you_mean
@@ -73,7 +73,7 @@ def structure(tree: Any, cls: type[T]) -> T:
 def _settings(value: Any, cls: type[T], **ready: Any) -> T:
     """An attrs class from a section. `ready` holds the fields that the caller has already built."""
     tree = section(value)
-    fields = attrs.fields_dict(attrs.resolve_types(cls))  # type: ignore[type-var]
+    fields = attrs.fields_dict(attrs.resolve_types(cls))  # type: ignore[type-var, arg-type]
     values = dict(ready)
     for key, item in tree.items():
         if key not in fields:
@@ -130,7 +130,7 @@ def _network(value: Any, _: type) -> NetworkSettings:
 
 def _sampler(value: Any, _: type) -> Sampler:
     if not isinstance(value, dict):
-        return Sampler("constant", DISTRIBUTIONS["constant"](scalars.real(value)))
+        return Sampler("constant", Constant(scalars.real(value)))
     with blaming(key_in(value, "sampler_type")):
         kind = scalars.choice(value.get("sampler_type"), tuple(DISTRIBUTIONS))
     with blaming(key_in(value, "sampler_parameters")):

@@ -127,7 +127,7 @@ class Board:
             for tag, value in {
                 **values,
                 "Reward": behavior.scores.recent_mean,
-                "ELO": contender and contender.elo,
+                "ELO": contender.elo if contender else None,
             }.items():
                 if value is not None and math.isfinite(value) and not behavior.is_finished:
                     self._curves[name][tag].append((behavior.steps, value))

@@ -17,7 +17,7 @@ from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from rltrain.errors import UserError, did_you_mean
-from rltrain.specs import BehaviorSpec, Status, Steps
+from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 class _Agent(NamedTuple):
@@ -64,7 +64,7 @@ class PettingZooEnv(Env):
         chosen = {}
         for behavior, names in self._deciding.items():
             for row, name in enumerate(names):
-                own = actions[behavior]._make(column[row : row + 1] for column in actions[behavior])
+                own = Actions(*(column[row : row + 1] for column in actions[behavior]))
                 (chosen[name],) = self._agents[name].actions.to_each(own)
         self._steps_left -= 1
         if self._takes_turns:
@@ -105,7 +105,7 @@ class PettingZooEnv(Env):
 
     def _until_next_turn(self) -> list[_Record]:
         """The endings of agents that are done, then the record of the one whose turn it is."""
-        env, records = self._env, []
+        env, records = self._env, list[_Record]()
         while env.agents:
             observation, reward, terminated, truncated, info = env.last()
             if self._steps_left <= 0 and not (terminated or truncated):

@@ -50,7 +50,7 @@ class Screen:
             self._warnings += 1
             last = " Further ones are skipped without a message." * (self._warnings == MAX_WARNINGS)
             log.warning("%s That step is skipped.%s", problem, last)
-        return finite.all(axis=0)
+        return np.logical_and.reduce(finite)
 
     def _watch_images(self, steps: Steps) -> None:
         self._ticks += 1

@@ -28,7 +28,7 @@ def start() -> subprocess.Popen[str]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, text=True, **OWN_GROUP)
 
 
-def guard(pid: int) -> None:
+def guard(pid: int | None) -> None:
     """Have a process that this one started killed when this one ends."""
     with contextlib.suppress(OSError):
         print(pid, file=start().stdin, flush=True)

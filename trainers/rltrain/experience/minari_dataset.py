@@ -4,7 +4,7 @@ import numpy as np
 
 from rltrain.errors import UserError
 from rltrain.experience.demonstrations import Recording
-from rltrain.specs import BehaviorSpec, Status, Steps
+from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 def read(dataset_id: str) -> list[Recording]:
@@ -37,7 +37,7 @@ def read(dataset_id: str) -> list[Recording]:
             status,
         )
         taken = actions.from_batch(episode.actions)
-        padded = taken._make(np.pad(column, [(0, 1), (0, 0)]) for column in taken)
+        padded = Actions(*(np.pad(column, [(0, 1), (0, 0)]) for column in taken))
         recordings.append(Recording(BEHAVIOR, spec, steps, padded))
     if not recordings:
         raise UserError(f"The Minari dataset '{dataset_id}' holds no episode.")

@@ -54,9 +54,11 @@ class OnnxPolicy(Policy):
             feed[f"obs_{index}"] = values / 255 if values.dtype == torch.uint8 else values
         arrays = self._session.run(None, {name: np.ascontiguousarray(feed[name]) for name in self._inputs})
         outputs = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
-        nothing = Actions(torch.zeros(len(mask), 0), torch.zeros(len(mask), 0, dtype=torch.int64))
+        no_floats, no_choices = torch.zeros(len(mask), 0), torch.zeros(len(mask), 0, dtype=torch.int64)
         sampled, likeliest = (
-            Actions(*(outputs.get(f"{prefix}{kind}_actions", empty) for kind, empty in nothing._asdict().items()))
-            for prefix in ("", "deterministic_")
+            Actions(
+                outputs.get(f"{kind}continuous_actions", no_floats), outputs.get(f"{kind}discrete_actions", no_choices)
+            )
+            for kind in ("", "deterministic_")
         )
         return _Answers(sampled, likeliest), outputs.get("recurrent_out")

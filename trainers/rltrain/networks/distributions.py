@@ -88,10 +88,12 @@ class ActionDistribution:
         self.continuous, self.branches = continuous, branches
 
     def sample(self) -> Actions[Tensor]:
-        return _joined(self.continuous and self.continuous.sample(), [each.sample() for each in self.branches])
+        continuous = self.continuous.sample() if self.continuous else None
+        return _joined(continuous, [each.sample() for each in self.branches])
 
     def mode(self) -> Actions[Tensor]:
-        return _joined(self.continuous and self.continuous.mode(), [each.mode() for each in self.branches])
+        continuous = self.continuous.mode() if self.continuous else None
+        return _joined(continuous, [each.mode() for each in self.branches])
 
     def log_prob(self, action: Actions[Tensor]) -> Tensor:
         """[n, continuous + branches], not summed: ML-Agents forms PPO's ratio for each on its own."""

@@ -52,4 +52,6 @@ class GRU(nn.Module):
 
 
 def recurrent_layer(inputs: int, settings: MemorySettings | None) -> LSTM | GRU | None:
-    return settings and {"lstm": LSTM, "gru": GRU}[settings.cell](inputs, settings.memory_size)
+    if settings is None:
+        return None
+    return (LSTM if settings.cell == "lstm" else GRU)(inputs, settings.memory_size)

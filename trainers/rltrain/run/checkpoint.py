@@ -63,8 +63,8 @@ class Checkpoint:
             raise UserError(f"{path} is not a checkpoint of rltrain or ML-Agents.")
         if data["format"] > FORMAT:
             raise UserError(f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it.")
-        fields = {name: data[name] for name in attrs.fields_dict(Checkpoint)}
-        return Checkpoint(**fields | {"spec": cattrs.structure(data["spec"], BehaviorSpec)})
+        spec = cattrs.structure(data["spec"], BehaviorSpec)
+        return Checkpoint(data["behavior"], data["step"], spec, data["settings"], data["trainer"], data["run"])
 
     @property
     def config(self) -> BehaviorConfig:

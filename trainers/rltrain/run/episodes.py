@@ -40,7 +40,7 @@ class Episodes:
         deciding[:, _GROUP_REWARD] += steps.group_reward[endings:] * is_under_way
         deciding[:, _LENGTH] += 1
         deciding[:, _GROUP] = steps.group[endings:]
-        if new := len(deciding) - np.count_nonzero(is_under_way):
+        if new := len(deciding) - int(np.count_nonzero(is_under_way)):
             deciding[~is_under_way, _NUMBER] = np.arange(self.begun, self.begun + new)
             self.begun += new
         totals[slots[endings:]] = deciding

@@ -80,7 +80,7 @@ def _in_our_order(keys: list[str]) -> list[str]:
 
 
 def _normalizer_state(normalizer: Normalizer, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    state = {}
+    state: dict[str, Tensor] = {}
     pattern = re.escape(_SENSES) + r"processors\.(\d+)\.normalizer\.running_mean"
     indices = [int(match[1]) for key in theirs if (match := re.fullmatch(pattern, key))]
     if indices != normalizer.sensors:

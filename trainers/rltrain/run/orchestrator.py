@@ -99,7 +99,8 @@ class Orchestrator:
             if saved:
                 behavior.scores.load_state_dict(saved.run["scores"])
             if trainer.config.self_play:
-                self.league.join(behavior, new[name][1], self.roster.seed_of(name), saved and saved.run["self_play"])
+                standing = saved.run["self_play"] if saved else None
+                self.league.join(behavior, new[name][1], self.roster.seed_of(name), standing)
             hardware.choose_compiler(trainer, self.config.torch_settings)
             self._threads[name] = hardware.update_threads(trainer, self.config.torch_settings)
             log.info(

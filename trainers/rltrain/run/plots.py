@@ -60,7 +60,7 @@ def curves(runs: Sequence[Path], tag: str) -> list[Curve]:
                 by_behavior[folder.name].append(np.array(sorted(points.items())).T)
         for behavior, lines in by_behavior.items():
             steps = np.unique(np.concatenate([line[0] for line in lines]))
-            values = np.array([np.interp(steps, *line, left=np.nan, right=np.nan) for line in lines])
+            values = np.array([np.interp(steps, line[0], line[1], left=np.nan, right=np.nan) for line in lines])
             name = label if labels.count(label) == 1 else ", ".join(map(str, members))
             found.append(Curve(name, behavior, steps.astype(np.int64), values))
     if not found:

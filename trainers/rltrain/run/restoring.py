@@ -61,7 +61,7 @@ def starting_point(behavior: str, init_path: str | None, settings: CheckpointSet
             f"--initialize-from: {run.path} has no checkpoint of '{behavior}'. "
             f"{did_you_mean(behavior, run.behaviors())} init_path can name any checkpoint for one behavior."
         )
-    return run and run.of(behavior)
+    return run.of(behavior) if run else None
 
 
 def initialize(trainer: Trainer, path: Path) -> None:

@@ -50,7 +50,8 @@ def _mean(planes: np.ndarray) -> np.ndarray:
 
 
 def _split(data: bytes) -> list[bytes]:
-    files, start = [], 0
+    files: list[bytes] = []
+    start = 0
     while start < len(data) or not files:
         if not data.startswith(_SIGNATURE, start):
             raise EnvError("a compressed image is not a PNG file")

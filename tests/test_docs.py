@@ -1,0 +1,61 @@
+"""The manual stays true to the code."""
+
+import ast
+import re
+
+import attrs
+import pytest
+import yaml
+
+from helpers import ROOT
+from rltrain import registry
+from rltrain.config import parameters, settings
+from rltrain.config.loading import load_config
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def test_every_key_is_in_the_manual():
+    classes = [
+        each
+        for module in (settings, parameters)
+        for each in vars(module).values()
+        if isinstance(each, type) and attrs.has(each)
+    ]
+    built_in = [
+        each
+        for each in registry.survey()
+        if each.package.startswith("rltrain ") and each.kind in ("trainers", "reward_signals")
+    ]
+    classes += [registry.load(each.kind, each.name).Settings for each in built_in]
+    manual = "".join(text for path, text in PAGES.items() if path.stem in ("configuration", "trainers", "python-envs"))
+    keys = {key for each in classes for key in attrs.fields_dict(each)}
+    assert {key for key in keys if not re.search(rf"[`.]{key}[`:]|\b{key}:", manual)} == set()
+
+
+def test_every_example_config_loads():
+    blocks = re.findall(
+        r"```yaml\n(.*?)```", "".join(text for path, text in PAGES.items() if path.stem != "plugins"), re.S
+    )
+    assert len(blocks) >= 4
+    for block in blocks:
+        load_config({"default_settings": {}} | yaml.safe_load(block))
+
+
+def test_every_listed_message_exists():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "trainers").rglob("*.py")]
+    strings = "\n".join(
+        node.value for tree in trees for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str)
+    )
+    messages = re.findall(r"^\| ([^`|]+) \|", PAGES[ROOT / "docs/troubleshooting.md"], re.M)
+    assert len(messages) > 25
+    assert {each for each in messages if each not in strings} == {"The message says"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], anchor
