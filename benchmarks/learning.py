@@ -75,7 +75,7 @@ def door(run: Path) -> Scores:
 
 def random_policy(config: str, *flags: object) -> Callable[[str, int], Scores]:
     """An untrained policy's choices are as good as uniform."""
-    untrained = ("--set", "default_settings.max_steps=0", *setting("max_steps", 0))
+    untrained = setting("max_steps", 0)
     return plain(config, *flags, *untrained, judge=lambda run: evaluate(run, "--sample", "--episodes", 600))
 
 

@@ -170,3 +170,11 @@ def test_a_missing_demo_warns_in_check_and_fails_in_training(cli):
 def test_limits(text):
     with pytest.raises(UserError, match="limit"):
         load(text)
+
+
+def test_a_set_never_does_nothing_in_silence(caplog):
+    assert load("default_settings: {max_steps: 1}", "behaviors.*.max_steps=2").default_settings.max_steps == 2
+    load("behaviors: {3DBall: }", "behaviors.3dball.max_steps=2")
+    assert "adds the behavior '3dball'. Did you mean '3DBall'?" in caplog.text
+    with pytest.raises(UserError, match="matches nothing"):
+        load("behaviors: {A: }", "environment_parameters.*=2")

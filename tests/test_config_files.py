@@ -35,6 +35,7 @@ FORMS = {
     "UTF-16 without a BOM": CLEAN.encode("utf-16-le"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "no-break spaces": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
     "1e4": CLEAN.replace("10000", "1e4"),
     "5.0e5": CLEAN.replace("500000", "5.0e5"),
     "500_000": CLEAN.replace("500000", "500_000"),
@@ -73,6 +74,7 @@ def test_a_legacy_file_is_converted_with_one_notice(caplog):
 default: {trainer: ppo, batch_size: 64, gamma: 0.9, hidden_units: 32, max_steps: 5.0e4, memory_size: 16,
           sequence_length: 8, use_recurrent: false, use_curiosity: false, curiosity_strength: 0.01, encoding_size: 24}
 Curious: {use_curiosity: true, use_recurrent: true, pretraining: {demo_path: a.demo, steps: 10}}
+Student: {trainer: imitation, brain_to_imitate: Teacher}
 Clone: {trainer: offline_bc, batches_per_epoch: 10, demo_path: b.demo}
 """)
     assert len(caplog.records) == 1

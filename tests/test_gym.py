@@ -221,3 +221,21 @@ def test_cartpole_is_learned():
         lambda: gymnasium.make("CartPole-v1"),
     )
     assert rltrain.evaluate(run, "gym:CartPole-v1", episodes=16)["Pole"].mean > 150  # at random, 22
+
+
+def test_each_copy_and_each_final_observation_has_its_own_mask():
+    class Masked(Script):
+        observation_space = spaces.Dict(
+            x=Script.observation_space, action_mask=spaces.Tuple([spaces.MultiBinary(2)] * 2)
+        )
+        action_space = spaces.MultiDiscrete([2, 2])
+
+        def reset(self, **options):
+            return {"x": super().reset(**options)[0], "action_mask": np.int8([[1, 1], [1, 0]])}, {}
+
+        def step(self, action):
+            x, *rest = super().step(action)
+            return {"x": x, "action_mask": np.int8([[0, 1], [1, 1]])}, *rest
+
+    with pool(lambda: Masked(length=1), num_envs=2) as envs:
+        assert list(play(envs, 2))[1].steps["Agent"].mask.tolist() == [[0, 1, 1, 1]] * 2 + [[1, 1, 1, 0]] * 2

@@ -6,6 +6,7 @@ import random
 import warnings
 from pathlib import Path
 
+import attrs
 import gymnasium
 import numpy as np
 import pytest
@@ -15,9 +16,12 @@ from pytest import approx
 import rltrain
 from helpers import RUN, answer_with, batch_of, fill, make_trainer, saved, scalars, small, write_config
 from rltrain import ActionSpec, Batch, ObservationSpec, UserError
+from rltrain.config.loading import load_config
 from rltrain.experience import demo_file
 from rltrain.experience.demonstrations import Demonstrations, Recording, read_recordings
 from rltrain.run.actor import Actor
+from rltrain.run.folder import RunFolder
+from rltrain.run.roster import Roster
 from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.suite import write_toy_demo
 
@@ -279,3 +283,40 @@ def test_any_mix_of_signals_trains_without_the_extrinsic_one_and_resumes(kind):
     rltrain.train({"behaviors": {"Toy": reordered}}, "toy:hybrid", overrides={"checkpoint_settings.resume": True})
     assert {"cloner", "signal_gail.optimizer", "signal_rnd.optimizer", "signal_curiosity.optimizer"} <= set(first)
     torch.testing.assert_close(saved().trainer, first)
+
+
+def rewritten(recorded, change):
+    """A demo of these records, each passed through `change`, as Unity could have written it."""
+    data = demo_file.to_bytes(recorded)
+    brain, *records = demo_file._messages(data, 33)
+    messages = [
+        demo_file.BrainParametersProto.FromString(brain),
+        *demo_file._whole_pairs(iter(records), len(recorded.steps)),
+    ]
+    for message in messages:
+        change(message)
+    Path("a.demo").write_bytes(data[:33] + b"".join(map(demo_file._prefixed, messages)))
+    return "a.demo"
+
+
+@pytest.mark.parametrize("branches", [(9,), (9, 9)])
+def test_a_demo_of_an_actuator_component_is_read_though_its_spec_is_missing(branches):
+    spec = mock_spec(ActionSpec(0, branches))
+    path = rewritten(recording(spec), lambda each: hasattr(each, "action_spec") and each.ClearField("action_spec"))
+    (read,) = read_recordings(path)
+    assert (read.suits(spec), read.spec == spec) == (True, len(branches) == 1)
+
+
+def test_float_images_in_a_demo_are_read_by_the_connected_players_version():
+    recorded = recording(mock_spec(ActionSpec(1), ["float_image"]))
+
+    def channels_first(message):
+        for sensor in message.agent_info.observations if hasattr(message, "agent_info") else ():
+            sensor.float_data.data[:] = np.reshape(sensor.float_data.data, (20, 20, 3)).transpose(2, 0, 1).ravel()
+            sensor.shape[:], sensor.dimension_properties[:] = [3, 20, 20], [1, 2, 2]
+
+    config = load_config(
+        {"default_settings": small(behavioral_cloning={"demo_path": rewritten(recorded, channels_first)})}
+    )
+    trainer = Roster(config, RunFolder(RUN)).new_trainer("Toy", attrs.evolve(recorded.spec, unity_version="4.0.3"))
+    np.testing.assert_array_equal(trainer.demonstrations["a.demo"]["obs_0"], recorded.steps.observations[0])

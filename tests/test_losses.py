@@ -297,7 +297,15 @@ def test_a2s_loss_and_pick():
     for layer, output in ((trainer.policy.mean, 0.0), (trainer.policy.q_network[1], 2.0), (trainer.critic.head, 1.0)):
         answer_with(layer, output)
     total, _ = trainer.loss(
-        batch_of(trainer, 1, continuous=[[1]], env_continuous=[[1 / 3]], log_prob=[[LOG_PEAK - 0.6]], advantage=[[3]], returns=[[7]])
+        batch_of(
+            trainer,
+            1,
+            continuous=[[1]],
+            env_continuous=[[1 / 3]],
+            log_prob=[[LOG_PEAK - 0.6]],
+            advantage=[[3]],
+            returns=[[7]],
+        )
     )
     assert total.item() == approx(-3 * math.exp(0.1) - 0.5 * (LOG_PEAK - 0.5) + 0.5 * ((3 - 7) ** 2 + (1 - 7) ** 2))
 

@@ -388,3 +388,46 @@ def test_a_loss_that_is_not_finite_skips_the_step_and_such_weights_are_never_sav
     mocker.patch.object(PPO, "after_epochs", lambda self, rows: (self.critic.head.bias.data.fill_(torch.inf), {})[1])
     code, _, err = cli(config, *SCRIPT, *longer(600))
     assert (code, "are not saved" in err, before.items() <= contents(RUN / "Toy").items()) == (1, True, True)
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes_from_its_best_model(cli):
+    cli(config := write_config(score_episodes=2), *SCRIPT)
+    for name in ("checkpoint.pt", "Toy-300.pt"):
+        (RUN / "Toy" / name).unlink()
+    assert "from step 100" in cli(config, *SCRIPT, "--resume").err
+
+
+def test_the_saved_config_holds_no_flag_that_would_act_again_and_serves_a_bare_resume(cli):
+    cli(write_config(keep_checkpoints=0), *SCRIPT, "--force")
+    assert "already holds a run" in cli(RUN / "configuration.yaml").err
+    assert cli(*longer(400)).code == 0
+    assert (saved().step, saved().config.keep_checkpoints) == (400, 0)
+
+
+def test_a_step_stands_for_the_newest_checkpoint_up_to_it(cli):
+    cli(config := write_config(checkpoint_interval=100), *SCRIPT, "--run-id", "old")
+    assert (
+        "networks in results/old/Toy/Toy-200.pt"
+        in cli(config, *SCRIPT, "--initialize-from", "old", "--checkpoint", 250).err
+    )
+
+
+def test_a_resumed_behavior_that_is_gone_is_not_waited_for_forever(mock_env):
+    config = {"behaviors": {"A": small(), "B": small()}, "env_settings": {"timeout_wait": 0.2}}
+    rltrain.train(config, mock_env({"A": mock_spec(), "B": mock_spec()}))
+    rltrain.train(
+        config,
+        mock_env({"A": mock_spec()}),
+        overrides={"checkpoint_settings.resume": True, "behaviors.*.max_steps": 500},
+    )
+    assert saved("B").step < 500 <= saved("A").step
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_an_env_that_exits_the_program_does_not_lose_the_run(threaded):
+    with pytest.raises(SystemExit):
+        rltrain.train(
+            {"behaviors": {"Toy": small(threaded=threaded)}},
+            lambda: Script(reward=lambda env: env.total < 30 or sys.exit()),
+        )
+    assert saved().step == 25

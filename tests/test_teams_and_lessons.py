@@ -227,3 +227,10 @@ def test_a_finished_behavior_keeps_acting_until_all_are_done(mock_env):
         {"behaviors": {"A": small(max_steps=50), "B": small(max_steps=600)}}, mock_env({"A": SPEC, "B": SPEC})
     )
     assert (saved("A").step < 120, saved("B").step >= 600) == (True, True)
+
+
+def test_a_resumed_learning_team_keeps_its_turn_until_it_appears():
+    made, orders = league({"A": [0]})
+    orders.learning_team = 1
+    made.observe(Block("A"), None)
+    assert (orders.learning_team, orders.resets) == (1, 0)

@@ -174,3 +174,15 @@ def test_plot_groups_seeds_and_keeps_names_as_text(cli):
         all(each in Path("b.svg").read_text() for each in ("=a$^$ (2 runs)", "_other")),
     ) == ((1200, 675), True)
     assert "Did you mean 'Policy/Entropy'" in cli("plot", *runs, "--tag", "Policy/Entropi").err
+
+
+def test_an_episode_that_never_ends_stops_an_evaluation_but_not_the_training(mocker, caplog):
+    mocker.patch("rltrain.run.evaluation.MAX_EPISODE_TICKS", 50)
+    rltrain.train({"behaviors": {"Toy": small()}, "evaluation": {"every_steps": 200}}, lambda: Script(length=-1))
+    assert (saved().step, "has not ended in 50 steps" in caplog.text) == (320, True)
+
+
+def test_an_env_that_cannot_be_drawn_does_not_end_the_training(cli, mocker):
+    mocker.patch("rltrain_mocks.tasks.Reach.render", side_effect=OSError("no display"))
+    code, _, err = cli(write_config(top={"evaluation": {"gif_every_steps": 200}}), *REACH)
+    assert (code, "cannot be drawn: no display" in err, saved().step) == (0, True, 300)

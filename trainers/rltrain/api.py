@@ -80,7 +80,7 @@ def run_evaluation(
     if episodes < 1:
         raise UserError(f"The number of episodes must be 1 or more, not {episodes}.")
     with run.playing(config, factory, deterministic, onnx=onnx) as (collector, orders):
-        return evaluation.evaluate(collector, orders, episodes, threading.Event())
+        return evaluation.evaluate(collector, orders, episodes)
 
 
 def run_training(config: Config, factory: EnvSource = None, side_channels: SideChannels = ()) -> Path:
@@ -112,7 +112,11 @@ def _orchestrate(run: Orchestrator, factory: EnvSource, side_channels: Callable[
         stop=run.stop,
     )
     with contextlib.ExitStack() as stack:
-        examiner = stack.enter_context(contextlib.closing(Examiner(run, factory, side_channels)))
+        examiner = stack.enter_context(
+            contextlib.closing(
+                Examiner(run, factory, lambda index: side_channels(config.env_settings.num_envs + index))
+            )
+        )
         run.watchers.append(examiner)
         if config.dashboard_port is not None:
             from rltrain.dashboard.server import Board, serving
@@ -132,8 +136,7 @@ def _source(orchestrator: Orchestrator, factory: EnvSource, context: EnvContext)
     if _all_trainers(config, "needs_env", False):
         return DemosOnly(config, orchestrator.roster)
     collector = Collector(open_envs(config, factory or config.env_settings.env_path, context))
-    is_threaded = any(behavior.threaded for behavior in config.behavior_configs)
-    return BackgroundCollector(collector, context.stop) if is_threaded else collector
+    return BackgroundCollector(collector, context.stop) if config.is_threaded else collector
 
 
 def _all_trainers(config: Config, trait: str, value: bool) -> bool:
@@ -193,4 +196,4 @@ def _per_player(side_channels: SideChannels, config: Config) -> Callable[[int], 
         return side_channels
     if side_channels and config.env_settings.num_envs > 1:
         raise UserError("A side channel serves one player. For several, pass a function from index to channels.")
-    return lambda index: side_channels
+    return lambda index: side_channels if index == 0 else ()

@@ -73,6 +73,11 @@ class BehaviorSpec:
         shapes, other_shapes = ([sensor.shape for sensor in spec.observations] for spec in (self, other))
         return shapes == other_shapes and self.actions == other.actions
 
+    def can_share_arrays_with(self, other: BehaviorSpec) -> bool:
+        return self.fits(other) and all(
+            a.dtype == b.dtype for a, b in zip(self.observations, other.observations, strict=True)
+        )
+
     def beside(self, other: BehaviorSpec, titles: tuple[str, str]) -> str:
         """A table of both specs, sensor by sensor, with the differences marked."""
         rows = [("", *titles, False)]

@@ -22,7 +22,7 @@ def cloning_loss(policy: Policy, batch: Batch) -> Loss:
     terms: list[Tensor] = []
     if actions.continuous:
         target = policy.to_model_scale(shown.continuous)
-        terms.append(batch.mean((actions.continuous.sample() - target).square()))
+        terms.append(batch.mean((actions.sample().continuous - target).square()))
     for index, branch in enumerate(actions.branches):
         terms.append(-batch.mean(branch.log_prob(shown.discrete[:, index : index + 1])) / len(actions.branches))
     total = sum(terms[1:], terms[0])

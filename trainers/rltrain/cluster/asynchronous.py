@@ -20,7 +20,7 @@ import torch
 import torch.multiprocessing
 
 from rltrain.algorithms.trainer import Trainer
-from rltrain.config.settings import CheckpointSettings, Config
+from rltrain.config.settings import Config
 from rltrain.envs import watchdog
 from rltrain.envs.base import EnvContext, Stopped
 from rltrain.envs.opening import EnvSource, open_envs
@@ -179,10 +179,8 @@ def _work(pipe: Any, setup: bytes) -> None:
 
 class _Learner:
     def __init__(self, config: Config, collector: Collector, pipe: Any, seed: int) -> None:
-        fresh = attrs.evolve(
-            config, checkpoint_settings=CheckpointSettings(), env_settings=attrs.evolve(config.env_settings, seed=seed)
-        )
-        self._roster = Roster(fresh, RunFolder(config.checkpoint_settings.run_dir))
+        own = attrs.evolve(config, env_settings=attrs.evolve(config.env_settings, seed=seed))
+        self._roster = Roster(own, RunFolder(config.checkpoint_settings.run_dir), restores=False)
         self._collector, self._pipe = collector, pipe
         self._orders, self._finished = Orders(), set[str]()
         self._trainers: dict[str, Trainer] = {}

@@ -41,16 +41,23 @@ def is_legacy(tree: Tree) -> bool:
 
 def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
     """Unity's own files of that time repeat keys, so that is no error here."""
+    default, behaviors = section(tree.get("default")), {}
+    remarks = [f"{error} The later one is used." for error in duplicates]
+    for name, entry in tree.items():
+        with blaming(name):
+            flat = default | section(entry)  # whole keys are replaced, as they were then
+            if flat.get("trainer") in ("imitation", "online_bc"):
+                remarks.append(
+                    f"{name.where}: '{name}' imitates a live teacher, and is left out. Record a demo for bc."
+                )
+            else:
+                behaviors[name] = _behavior(flat)
     log.warning(
         "%s is in ML-Agents' format from before 2020, and was converted as it loaded. "
         "'rltrain check' prints it in today's format.%s",
         next(iter(tree)).source,
-        "".join(f"\n{error} The later one is used." for error in duplicates),
+        "".join(f"\n{remark}" for remark in remarks),
     )
-    default, behaviors = section(tree.get("default")), {}
-    for name, entry in tree.items():
-        with blaming(name):
-            behaviors[name] = _behavior(default | section(entry))  # whole keys replaced, as it was then
     fallback = behaviors.pop("default", None)
     return {Text("default_settings"): fallback, Text("behaviors"): behaviors}
 

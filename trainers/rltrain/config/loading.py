@@ -17,12 +17,17 @@ from rltrain.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
+CONFIGURATION = "configuration.yaml"  # what a run saves its config as
 ConfigSource = str | Path | Mapping[str, Any] | None
 Override = tuple[Text, Any]  # a dotted path, and the tree to put there
 
 
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
-    """Read a YAML file, or the same data as a dict. With neither, every behavior gets the defaults."""
+    """Read a YAML file, or the same data as a dict.
+
+    With neither, a resumed run keeps its own config, and a new one gets the defaults.
+    """
+    overrides = list(overrides)
     duplicates: list[UserError] = []
     if source is None:
         tree: Tree = {Text("default_settings"): {}}
@@ -36,8 +41,15 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     elif duplicates:
         raise duplicates[0]
     for path, value in overrides:
-        tree = _with_override(tree, path, path.split("."), value)
+        for names in _targets(tree, path):
+            tree = _with_override(tree, path, names, value)
     config = structure(_with_complete_behaviors(tree, was_legacy), Config)
+    saving = config.checkpoint_settings
+    if source is None and (saving.resume or saving.load_model or saving.inference):
+        own = saving.run_dir / CONFIGURATION
+        place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
+        if own.exists():
+            return load_config(own, [*place, *overrides])
     _check_names(config, tree)
     return config
 
@@ -80,6 +92,18 @@ def missing_files(config: Config) -> list[str]:
     return sorted(path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists()))
 
 
+def _targets(tree: Tree, path: Text) -> list[list[str]]:
+    """`behaviors.*` covers those that go by `default_settings` too."""
+    names, listed = path.split("."), tree.get("behaviors")
+    listed = listed if isinstance(listed, dict) else {}
+    if names[:2] == ["behaviors", "*"] and tree.get("default_settings") is not None:
+        return [["default_settings", *names[2:]], *[names] * bool(listed)]
+    is_new = not any(f"{path}.".startswith(f"behaviors.{name}.") for name in ["*", *listed])
+    if names[0] == "behaviors" and names[1:] and listed and is_new:
+        log.warning("%s adds the behavior '%s'. %s", path.where, names[1], did_you_mean(names[1], listed))
+    return [names]
+
+
 def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
     """`*` stands for every key of a section."""
     if not names:
@@ -89,6 +113,8 @@ def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
         return [*tree[:index], _with_override(tree[index], path, names[1:], value), *tree[index + 1 :]]
     tree = tree if isinstance(tree, dict) else {}
     if names[0] == "*":
+        if not tree:
+            raise ConfigError(path, "'*' matches nothing, as that section is empty.")
         return {key: _with_override(item, path, names[1:], value) for key, item in tree.items()}
     # A behavior's name may hold dots, so the longest existing key wins.
     used = next((count for count in range(len(names), 1, -1) if ".".join(names[:count]) in tree), 1)

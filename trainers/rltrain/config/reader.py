@@ -58,7 +58,8 @@ def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
         raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Is it one?")
-    tree = read_text(_QUOTED_PATH.sub(_keep_backslashes, _decode(data)), str(path), True, duplicates)
+    text = _decode(data).replace("\N{NO-BREAK SPACE}", " ")  # as in a config copied from a web page
+    tree = read_text(_QUOTED_PATH.sub(_keep_backslashes, text), str(path), True, duplicates)
     if not isinstance(tree, dict | None):
         raise UserError(f"{path}, line 1: a config is made of 'key: value' lines, such as 'behaviors:'.")
     return tree or {}

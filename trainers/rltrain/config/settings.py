@@ -261,3 +261,7 @@ class Config:
     @property
     def behavior_configs(self) -> list[BehaviorConfig]:
         return [*self.behaviors.values(), *filter(None, [self.default_settings])]
+
+    @property
+    def is_threaded(self) -> bool:
+        return any(behavior.threaded for behavior in self.behavior_configs)

@@ -1,6 +1,6 @@
 """The training thread's side of the dashboard: it takes snapshots, and carries out the page's commands.
 
-The server's threads only read `state` and `frames`, which are replaced whole, and add to `commands`.
+The server's threads only read `state` and `frames`, which are replaced whole, and `submit` commands.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ MAX_POINTS = 600
 class Board:
     def __init__(self, run: Orchestrator, examiner: Examiner) -> None:
         self._run, self._examiner = run, examiner
-        self.commands: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.last_visit = -math.inf
         self.frames: dict[int, bytes] = {}  # PNG, by the behavior's place in `state`
         self.gifs: list[Path] = []
@@ -67,6 +67,13 @@ class Board:
             self.publish()
         self._obey()
 
+    def submit(self, command: str) -> None:
+        if command == "stop":  # at once, so that it also ends an evaluation
+            self._run.stop.set()
+            self.state = self.state | {"status": "stopping"}
+        else:
+            self._commands.put(command)
+
     def publish(self, status: str | None = None) -> None:
         run = self._run
         self._status = status or self._status
@@ -81,10 +88,10 @@ class Board:
 
     def _obey(self) -> None:
         """While paused, the run waits in here. Each player waits for its reply, so none looks hung."""
-        is_paused = False
-        while (is_paused or not self.commands.empty()) and not self._run.stop.is_set():
+        is_paused, began = False, time.monotonic()
+        while (is_paused or not self._commands.empty()) and not self._run.stop.is_set():
             try:
-                command = self.commands.get(timeout=0.1)
+                command = self._commands.get(timeout=0.1)
             except queue.Empty:
                 continue
             is_paused = {"pause": True, "continue": False}.get(command, is_paused)
@@ -92,22 +99,22 @@ class Board:
                 self._notice = self._carry_out(command)
             except RltrainError as error:
                 self._notice = str(error)
-            self.publish("stopping" if command == "stop" else "paused" if is_paused else "training")
+            self.publish("paused" if is_paused else "training")
+        for behavior in self._run.behaviors.values():
+            behavior.scores.started += time.monotonic() - began  # a pause is not training time
 
     def _carry_out(self, command: str) -> str:
         run = self._run
-        if command == "stop":
-            run.stop.set()
-        elif command == "save":
+        if command == "save":
             self.publish("saving")
             for behavior in run.behaviors.values():
                 run.records.save(behavior, must_succeed=True)
             return " ".join(f"Saved {name} at step {each.steps:,}." for name, each in run.behaviors.items())
-        elif command == "evaluate":
+        if command == "evaluate":
             self.publish("evaluating")
             scores = self._examiner.evaluate(list(run.behaviors))
             return " ".join(f"{name} scores {score}." for name, score in scores.items())
-        elif command == "gif":
+        if command == "gif":
             self.publish("recording")
             problems, before = [], len(self.gifs)
             for name in run.behaviors:

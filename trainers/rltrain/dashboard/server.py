@@ -82,7 +82,7 @@ def _app(board: Board, token: str) -> flask.Flask:
 
     @app.post(f"/api/<any({','.join(map(repr, COMMANDS))}):name>")
     def command(name: str) -> Any:
-        board.commands.put(name)
+        board.submit(name)
         return "", 202
 
     return app

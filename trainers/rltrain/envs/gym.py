@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import multiprocessing
 import signal
 import time
@@ -12,17 +11,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
 
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EnvSettings
 from rltrain.envs import watchdog
 from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Stopped, Tick, take_actions
+from rltrain.envs.frames import Frames
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from rltrain.errors import EnvError, UserError
 from rltrain.specs import BehaviorSpec, Status, Steps
-
-log = logging.getLogger(__name__)
 
 BEHAVIOR = "Agent"
 Factory = Callable[[], gymnasium.Env]
@@ -46,7 +45,6 @@ class GymEnv(RemoteEnv):
         self._all_allowed = np.ones((len(self._agents), sum(self._actions_codec.spec.branches)), bool)
         self._deciding: np.ndarray | None = None  # [n] bool, if some copies spend the next step resetting
         self._seed: int | None = context.seed
-        self._can_render = self._vector.render_mode == "rgb_array"
         self._unsent_parameters: Mapping[str, Distribution] = {}
 
     @classmethod
@@ -101,6 +99,10 @@ class GymEnv(RemoteEnv):
         steps.reward[ended] = 0
         if self._autoreset == AutoresetMode.SAME_STEP:
             endings.observations = self._observations.from_each(info["final_obs"][ended])
+            if self._observations.holds_mask:
+                endings.mask = np.stack([self._actions_codec.mask(each[MASK_KEY]) for each in info["final_obs"][ended]])
+            else:
+                endings.mask = self._masks(None, info.get("final_info", {}))[ended]
         elif self._autoreset == AutoresetMode.NEXT_STEP:
             self._deciding = ~(terminated | truncated)
             steps = steps[self._deciding]
@@ -109,15 +111,12 @@ class GymEnv(RemoteEnv):
         return Tick({BEHAVIOR: Steps.join([endings, steps])})
 
     def render(self) -> np.ndarray | None:
-        if not self._can_render:
+        if self._vector.render_mode != "rgb_array":
             return None
-        first = self._vector.envs[0] if isinstance(self._vector, SyncVectorEnv) else None
-        try:
-            return np.asarray(first.render() if first else self._vector.render()[0])  # type: ignore[index]
-        except gymnasium.error.DependencyNotInstalled as error:
-            log.warning("The env cannot be drawn: %s", error)
-            self._can_render = False
-            return None
+        if isinstance(self._vector, SyncVectorEnv):
+            return self._vector.envs[0].render()  # type: ignore[return-value]
+        with self._watching_worker():
+            return self._worker.render()[0]
 
     def close(self) -> None:
         if self._is_worker and self._worker._state.value != "default":  # it may never answer
@@ -127,13 +126,21 @@ class GymEnv(RemoteEnv):
             self._vector.close()
 
     def _decisions(self, observation: Any, info: dict[str, Any], reward: np.ndarray) -> Steps:
-        mask = self._all_allowed
-        if self._observations.holds_mask or MASK_KEY in info:
-            given = observation[MASK_KEY] if self._observations.holds_mask else info[MASK_KEY]
-            present = info.get(f"_{MASK_KEY}", np.ones(len(self._agents), bool))
-            mask = np.stack([self._actions_codec.mask(given[i] if present[i] else None) for i in self._agents])
         status = np.zeros(len(self._agents), np.int8)
-        return Steps(self._agents, self._observations.from_batch(observation), mask, reward, status)
+        return Steps(
+            self._agents, self._observations.from_batch(observation), self._masks(observation, info), reward, status
+        )
+
+    def _masks(self, observation: Any, info: dict[str, Any]) -> np.ndarray:
+        if self._observations.holds_mask:
+            each = iterate(self._vector.observation_space[MASK_KEY], observation[MASK_KEY])  # type: ignore[index]
+        elif MASK_KEY in info:
+            each = (
+                mask if present else None for mask, present in zip(info[MASK_KEY], info[f"_{MASK_KEY}"], strict=True)
+            )
+        else:
+            return self._all_allowed
+        return np.stack([self._actions_codec.mask(mask) for mask in each])
 
     @property
     def _worker(self) -> Any:
@@ -171,8 +178,11 @@ class _WithParameters(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        self._draws = ParameterDraws()
+        self._draws, self._frames = ParameterDraws(), Frames()
         self._steps_left = np.inf
+
+    def render(self) -> Any:
+        return self._frames.draw(self.env)
 
     def set_environment_parameters(self, parameters: Mapping[str, Distribution]) -> None:
         self._draws.distributions = parameters

@@ -14,6 +14,7 @@ import numpy as np
 
 from rltrain.config.settings import AgentRole
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
+from rltrain.envs.frames import Frames
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from rltrain.errors import UserError, did_you_mean
@@ -48,6 +49,7 @@ class PettingZooEnv(Env):
         self._agents: dict[Any, _Agent] = {}
         self._deciding: dict[str, list[Any]] = {}
         self._draws, self._steps_left = ParameterDraws(), np.inf
+        self._frames = Frames()
         self._seed: int | None = context.seed
         names = [str(name) for name in getattr(self._env, "possible_agents", ())]
         for pattern in context.settings.agents if names else ():
@@ -88,7 +90,7 @@ class PettingZooEnv(Env):
         return self._tick(records)
 
     def render(self) -> np.ndarray | None:
-        return np.asarray(self._env.render()) if getattr(self._env, "render_mode", None) == "rgb_array" else None
+        return self._frames.draw(self._env)
 
     def close(self) -> None:
         self._env.close()
@@ -156,7 +158,7 @@ class PettingZooEnv(Env):
             ActionCodec(self._env.action_space(name)),
         )
         spec = BehaviorSpec(observations.specs, actions.spec)
-        if not (known := self.specs.setdefault(behavior, spec)).fits(spec):
+        if not (known := self.specs.setdefault(behavior, spec)).can_share_arrays_with(spec):
             table = known.beside(spec, (behavior, str(name)))
             raise UserError(
                 f"'{name}' is unlike the rest of '{behavior}'. Give it a behavior in env_settings.agents.\n{table}"

@@ -52,7 +52,7 @@ class EnvPool:
         self.specs: dict[str, BehaviorSpec] = {}
         self.lockstep = True
         self._make, self._rename = make, rename
-        self._context = contexts[0]
+        self.stop, self._wake = contexts[0].stop, contexts[0].wake
         self._parameters: Mapping[str, Distribution] = {}
         self._slots: dict[str, Slots] = defaultdict(Slots)
         self._instances: list[_Instance] = []
@@ -127,12 +127,12 @@ class EnvPool:
 
     def _ready_instances(self) -> list[_Instance]:
         while True:
-            self._context.wake.clear()
+            self._wake.clear()
             if ready := [each for each in self._instances if each.failure or each.env.is_ready()]:
                 return ready
-            if self._context.stop.is_set():
+            if self.stop.is_set():
                 raise Stopped
-            self._context.wake.wait(0.1)
+            self._wake.wait(0.1)
 
     def _try(self, instance: _Instance, call: Callable[..., Any], *arguments: Any) -> Any:
         """A failure is kept until the instance's turn to report, where it is restarted."""
@@ -179,7 +179,7 @@ class EnvPool:
 
     def _learn_spec(self, name: str, spec: BehaviorSpec) -> None:
         known = self.specs.setdefault(name, spec)
-        if not known.fits(spec):
+        if not known.can_share_arrays_with(spec):
             table = known.beside(spec, ("first seen", "now"))
             raise UserError(f"Agents of '{name}' differ. Give each kind its own behavior name.\n{table}")
 

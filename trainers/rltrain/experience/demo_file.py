@@ -65,7 +65,12 @@ def _parse(data: bytes, path: Path, image_order: str) -> Recording:
 
     # Unity converted its own old examples, and those keep each action beside its observation.
     taken = [each.action_info for each in (pairs if is_from_2019_or_before else [*pairs[1:], pairs[-1]])]
-    _adopt_recorded_sizes(brain, taken)
+    if _adopt_recorded_sizes(brain, pairs):
+        log.warning(
+            "%s does not store the sizes of its actuators' branches. They are at least %s.",
+            path,
+            brain.action_spec.discrete_branch_sizes[:20],
+        )
     decoder = Decoder(brain, pairs[0].agent_info, None, image_order)
     row_bytes = sum(np.prod(each.shape) * np.dtype(each.dtype).itemsize for each in decoder.spec.observations)
     if len(pairs) * (int(row_bytes) + sum(decoder.spec.actions.branches)) > MAX_DECODED_BYTES:
@@ -109,14 +114,24 @@ def _whole_pairs(messages: Iterator[bytes], announced: int) -> list[Any]:
     return pairs
 
 
-def _adopt_recorded_sizes(brain: Any, actions: list[Any]) -> None:
-    """The stored spec leaves out actuator components, though their actions are recorded."""
-    spec, first = brain.action_spec, actions[0]
-    if first.continuous_actions or first.discrete_actions:
-        spec.num_continuous_actions = len(first.continuous_actions)
-        if len(first.discrete_actions) != len(spec.discrete_branch_sizes):  # the largest choice is a lower bound
-            by_branch = zip(*(each.discrete_actions for each in actions), strict=False)
-            spec.discrete_branch_sizes[:] = [min(max(choices), MAX_ACTIONS) + 1 for choices in by_branch]
+def _adopt_recorded_sizes(brain: Any, pairs: list[Any]) -> bool:
+    """The stored spec leaves out actuator components, though their actions are recorded. True if sizes are guessed."""
+    spec, last = brain.action_spec, pairs[-1].action_info
+    if not (last.continuous_actions or last.discrete_actions):
+        return False
+    spec.num_continuous_actions = len(last.continuous_actions)
+    if len(last.discrete_actions) == len(spec.discrete_branch_sizes):
+        return False
+    if len(last.discrete_actions) == 1 and (mask_length := max(len(each.agent_info.action_mask) for each in pairs)):
+        spec.discrete_branch_sizes[:] = [mask_length]
+        return False
+    by_branch = zip(
+        *(each.action_info.discrete_actions for each in pairs if each.action_info.discrete_actions), strict=False
+    )
+    spec.discrete_branch_sizes[:] = [min(max(choices), MAX_ACTIONS) + 1 for choices in by_branch]
+    for pair in pairs:
+        pair.agent_info.ClearField("action_mask")
+    return True
 
 
 def _actions(messages: list[Any], spec: ActionSpec) -> Actions[np.ndarray]:

@@ -51,7 +51,7 @@ class Compiler:
         key = (name, *(batch.layout for batch in batches))
         self._calls[key] += 1
         graph = self._graphs.get(key)
-        if graph and self._calls[key] % CHECK_EVERY:
+        if graph and graph.calls > 1 and self._calls[key] % CHECK_EVERY:  # so its first new batch is checked too
             return graph(batches)
         if not (graph or self._is_worth_it(self._calls[key])):
             if len(self._calls) > 1000:  # batches of ever new sizes
@@ -89,6 +89,7 @@ class _Graph:
         """`function` is `Adam.gradients`. It has run on these batches, so they hold every tensor that it reads."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
+        self.calls = 0
         self._paths = [list(_paths(batch)) for batch in batches]
 
         def tensors_only(*_: Tensor) -> list[Tensor]:
@@ -104,6 +105,7 @@ class _Graph:
 
     @torch.no_grad()
     def __call__(self, batches: Sequence[Batch]) -> Any:
+        self.calls += 1
         outputs = self._run(self._inputs(batches))
         norm, is_bad, *gradients = outputs[len(self._tags) :]
         return gradients, norm, is_bad, self._stats | dict(zip(self._tags, outputs, strict=False))
@@ -156,17 +158,20 @@ def _compiled(traced: torch.fx.GraphModule, inputs: list[Tensor], state: list[Te
 
 
 def _captured(traced: torch.fx.GraphModule, inputs: list[Tensor], state: list[Tensor]) -> Callable[..., Any]:
-    fixed, side_stream, graph = [each.clone() for each in inputs], torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side_stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side_stream):  # libraries set themselves up on first use, which cannot be captured
-        traced(*fixed, *state)
-    torch.cuda.current_stream().wait_stream(side_stream)
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = traced(*fixed, *state)
+    device, fixed, graph = inputs[0].device, [each.clone() for each in inputs], torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # libraries set themselves up on first use, which cannot be captured
+            traced(*fixed, *state)
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
+            outputs = traced(*fixed, *state)
 
     def replay(fresh: list[Tensor]) -> list[Tensor]:
-        torch._foreach_copy_(fixed, fresh)
-        graph.replay()
+        with torch.cuda.device(device):
+            torch._foreach_copy_(fixed, fresh)
+            graph.replay()
         return [each.clone() for each in outputs]  # the next replay overwrites these
 
     return replay

@@ -71,7 +71,7 @@ class BackgroundCollector:
         try:
             while not self._is_closing:
                 self._hand_in(self._collector.collect(self._orders))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             with self._changed:
                 self._error = error
                 self._changed.notify_all()

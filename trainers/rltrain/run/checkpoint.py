@@ -108,12 +108,15 @@ def find(folder: Path, which: str = "latest") -> tuple[dict[str, Any], Path]:
     """The data of `latest`, `best` or a step, and its file. `latest` is the newest one that is whole."""
     steps = numbered(folder)
     if which != "latest":
-        path = folder / BEST if which == "best" else steps.get(int(which)) if which.isdecimal() else None
+        # Behaviors save at different steps, so a step stands for the newest checkpoint up to it.
+        earlier = [path for step, path in steps.items() if which.isdecimal() and step <= int(which)]
+        path = folder / BEST if which == "best" else earlier[-1] if earlier else None
         if path is None or not path.exists():
             choices = ["latest", *["best"] * (folder / BEST).exists(), *map(str, steps)]
             raise UserError(f"{folder} has no checkpoint '{which}'. It has: {', '.join(choices)}.")
+        log.info("Using %s.", path)
         return read_data(path), path
-    for path in [folder / LATEST, *reversed(steps.values())]:
+    for path in [folder / LATEST, *reversed(steps.values()), folder / BEST]:
         try:
             if path.exists():
                 return read_data(path), path

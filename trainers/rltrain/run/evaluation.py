@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 import statistics
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import attrs
 
 from rltrain.envs.base import Stopped
-from rltrain.errors import UserError, did_you_mean
+from rltrain.errors import RltrainError, UserError, did_you_mean
 from rltrain.networks.policy import Policy
 from rltrain.run.collector import Assignment, Block, Collector, Orders, Report
 from rltrain.run.episodes import Episodes
 from rltrain.specs import BehaviorSpec
 
+MAX_EPISODE_TICKS = 50_000
 Improviser = Callable[[str, BehaviorSpec], Policy]
 
 
@@ -52,6 +52,8 @@ def orders_for(policies: Mapping[str, Policy], deterministic: bool) -> Orders:
 def play(collector: Collector, orders: Orders, improvise: Improviser | None = None) -> Iterator[Report]:
     """Tick after tick. A behavior that has no policy gets one from `improvise`, or is an error."""
     while True:
+        if collector.envs.stop.is_set():
+            raise Stopped
         report = collector.collect(orders)
         for name, (spec, _) in report.newcomers.items():
             if improvise is None:
@@ -61,6 +63,21 @@ def play(collector: Collector, orders: Orders, improvise: Improviser | None = No
                 )
             orders.assignments[name] = Assignment(improvise(name, spec))
         yield report
+
+
+class Patience:
+    """Ends the wait for an episode that never does."""
+
+    def __init__(self) -> None:
+        self._achieved = self._ticks = 0
+
+    def tick(self, achieved: int) -> None:
+        self._achieved, self._ticks = achieved, 0 if achieved > self._achieved else self._ticks + 1
+        if self._ticks >= MAX_EPISODE_TICKS:
+            raise RltrainError(
+                f"An episode has not ended in {MAX_EPISODE_TICKS:,} steps. Give the agent a Max Step in Unity, "
+                "or set the environment parameter max_episode_steps."
+            )
 
 
 class _Sample:
@@ -91,18 +108,18 @@ class _Sample:
 
 
 def evaluate(
-    collector: Collector, orders: Orders, episodes: int, stop: threading.Event, improvise: Improviser | None = None
+    collector: Collector, orders: Orders, episodes: int, improvise: Improviser | None = None
 ) -> dict[str, Score]:
     """A behavior that has not appeared by the time that the others are done is given ten times as long."""
     samples: dict[str, _Sample] = defaultdict(lambda: _Sample(episodes))
-    last_tick = math.inf
+    last_tick, patience = math.inf, Patience()
     for tick, report in enumerate(play(collector, orders, improvise)):
-        if stop.is_set():
-            raise Stopped
         for block in report.blocks:
             samples[block.behavior].add(block)
         if samples and all(sample.is_complete for sample in samples.values()):
             last_tick = min(last_tick, 10 * tick)
             if len(samples) == len(orders.assignments) or tick >= last_tick:
                 break
+        else:
+            patience.tick(sum(len(sample.rewards) for sample in samples.values()))
     return {name: Score.of(sample.rewards) for name, sample in samples.items()}

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
+import attrs
 import filelock
 
-from rltrain.config.loading import to_yaml
+from rltrain.config.loading import CONFIGURATION, to_yaml
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, Config
 from rltrain.errors import RltrainError, UserError
 from rltrain.run.files import UNFINISHED, write_whole
 
-CONFIGURATION = "configuration.yaml"
 LOGS = "run_logs"
 LOCK = ".lock"
 _EARLIER = ".earlier"
@@ -91,7 +91,7 @@ class RunFolder:
         try:
             for file in doomed:
                 file.unlink(missing_ok=True)
-            write_whole(self.path / CONFIGURATION, to_yaml(config))
+            write_whole(self.path / CONFIGURATION, to_yaml(_without_one_off_flags(config)))
         except OSError as error:
             raise RltrainError(f"Cannot write to {self.path}: {error.strerror}. Free some space.") from error
         for folder in self._behavior_folders() if erase else ():
@@ -104,6 +104,12 @@ class RunFolder:
         inside = sorted(self.path.iterdir()) if self.path.is_dir() else []
         folders = [each for each in inside if each.is_dir() and not each.is_symlink() and each.name != LOGS]
         return [each for each in folders if not (each / CONFIGURATION).exists()]
+
+
+def _without_one_off_flags(config: Config) -> Config:
+    """A saved `force: true` would erase a run whenever the file is used as a config."""
+    saving = attrs.evolve(config.checkpoint_settings, force=False, resume=False, load_model=False, checkpoint="latest")
+    return attrs.evolve(config, checkpoint_settings=saving)
 
 
 def _own_files(folder: Path) -> list[Path]:

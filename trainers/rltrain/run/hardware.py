@@ -47,8 +47,10 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
     return most if _has_images(trainer.spec) else max(1, min(most, _work(trainer) // WORK_PER_THREAD))
 
 
-def choose_compiler(trainer: Trainer, settings: TorchSettings) -> None:
+def choose_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> None:
     """Unasked, only where it is known to pay: on networks whose time goes to calls, not arithmetic."""
+    if threaded and trainer.device.type == "cuda":  # a capture must have the GPU's random stream to itself
+        return
     is_light = (
         not (_has_images(trainer.spec) or trainer.policy.body.memory_size) and _work(trainer) < 2 * WORK_PER_THREAD
     )

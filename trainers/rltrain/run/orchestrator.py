@@ -41,6 +41,7 @@ class Orchestrator:
         self.behaviors: dict[str, Behavior] = {}
         self.watchers: list[Watcher] = []
         self.timing = Timing()
+        self._waiting_since: float | None = None
         self._threads: dict[str, int] = {}
 
     def run(self, source: Source) -> None:
@@ -53,7 +54,7 @@ class Orchestrator:
                     self.step(source.collect(self.orders))
             except Stopped:
                 pass
-            except Exception:
+            except (Exception, SystemExit):  # a game may call sys.exit when its window is closed
                 try:
                     self._finish()
                 except RltrainError as error:
@@ -101,7 +102,7 @@ class Orchestrator:
             if trainer.config.self_play:
                 standing = saved.run["self_play"] if saved else None
                 self.league.join(behavior, new[name][1], self.roster.seed_of(name), standing)
-            hardware.choose_compiler(trainer, self.config.torch_settings)
+            hardware.choose_compiler(trainer, self.config.torch_settings, self.config.is_threaded)
             self._threads[name] = hardware.update_threads(trainer, self.config.torch_settings)
             log.info(
                 "Training '%s' with %s on %s. %s",
@@ -111,6 +112,7 @@ class Orchestrator:
                 trainer.describe(),
             )
             self.records.open(behavior, resumed=saved is not None)
+            self._waiting_since = None
             if not self.behaviors:
                 self.timing.start()
             self.behaviors[name], self.orders.assignments[name] = behavior, behavior.assignment
@@ -149,13 +151,17 @@ class Orchestrator:
                 )
 
     def _is_done(self) -> bool:
-        """A resumed behavior that has not appeared again yet is waited for."""
+        """A resumed behavior that has not appeared again yet is waited for, as long as a silent player would be."""
         if not self.behaviors or not all(behavior.is_finished for behavior in self.behaviors.values()):
             return False
         listed = self.config.behaviors
-        return not any(
-            name in listed and saved.step < listed[name].max_steps for name, saved in self.roster.saved.items()
-        )
+        awaited = [
+            name for name, saved in self.roster.saved.items() if name in listed and saved.step < listed[name].max_steps
+        ]
+        if awaited and self._waiting_since is None:
+            log.info("The other behaviors are done. Waiting for %s to appear.", awaited)
+            self._waiting_since = time.monotonic()
+        return not awaited or time.monotonic() - (self._waiting_since or 0) > self.config.env_settings.timeout_wait
 
     def _finish(self) -> None:
         if self.stop.is_set() and self.behaviors:

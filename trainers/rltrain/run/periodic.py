@@ -54,7 +54,7 @@ class Examiner:
     def evaluate(self, names: Sequence[str]) -> dict[str, Score]:
         run = self._run
         with self._playing(render=False) as (collector, orders):
-            scores = evaluation.evaluate(collector, orders, self._settings.episodes, run.stop, self._untrained)
+            scores = evaluation.evaluate(collector, orders, self._settings.episodes, self._untrained)
         scores = {name: score for name, score in scores.items() if name in names}
         for name, score in scores.items():
             behavior = run.behaviors[name]

@@ -13,9 +13,9 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rltrain.config import reader, scalars
+from rltrain.config.loading import CONFIGURATION
 from rltrain.errors import UserError, did_you_mean
 from rltrain.run.files import write_for_user
-from rltrain.run.folder import CONFIGURATION
 
 
 @attrs.frozen(eq=False)

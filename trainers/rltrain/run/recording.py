@@ -11,7 +11,7 @@ from PIL import Image
 from rltrain.errors import UserError
 from rltrain.experience.demonstrations import Recording
 from rltrain.run.collector import Block, Collector, Orders, Report
-from rltrain.run.evaluation import Improviser, play
+from rltrain.run.evaluation import Improviser, Patience, play
 from rltrain.specs import Actions, BehaviorSpec, Steps
 
 MAX_FRAMES = 600
@@ -24,7 +24,11 @@ def record_episodes(collector: Collector, orders: Orders, behavior: str, episode
     spec = orders.assignments[behavior].policy.spec
     playing: dict[int, list[tuple[Steps, Actions[np.ndarray]]] | None] = {}  # by slot; None if not wanted
     done: list[list[tuple[Steps, Actions[np.ndarray]]]] = []
-    for block in (each for report in play(collector, orders) for each in report.blocks if each.behavior == behavior):
+    patience = Patience()
+    for report in play(collector, orders):
+        patience.tick(len(done))
+        if not (block := _block_of(report, behavior)):
+            continue
         for lost in (block.dropped, block.skipped):
             for slot in () if lost is None else lost.tolist():
                 playing[slot] = None
@@ -46,6 +50,10 @@ def record_episodes(collector: Collector, orders: Orders, behavior: str, episode
     return Recording(
         behavior, spec, Steps.concatenate(steps), Actions(*map(np.concatenate, zip(*actions, strict=True)))
     )
+
+
+def _block_of(report: Report, behavior: str) -> Block | None:
+    return next((each for each in report.blocks if each.behavior == behavior), None)
 
 
 def _row(block: Block, row: int, spec: BehaviorSpec) -> tuple[Steps, Actions[np.ndarray]]:
@@ -73,11 +81,12 @@ def record_gif(
 ) -> bytes:
     """Follows one agent, for `episodes` or MAX_FRAMES frames."""
     frames: list[Image.Image] = []
-    followed = None
+    followed, patience = None, Patience()
     orders.frames += 1
     for report in play(collector, orders, improvise):
         orders.frames += 1
-        block = next((each for each in report.blocks if each.behavior == behavior and each.steps), None)
+        patience.tick(len(frames))
+        block = _block_of(report, behavior)
         if not (block and block.steps):
             continue
         followed = block.steps.agent[-1 if block.steps.endings else 0] if followed is None else followed

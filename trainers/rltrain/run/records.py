@@ -57,6 +57,9 @@ class Records:
         name, step, config = behavior.name, behavior.steps, behavior.config
         saver = Saver(name, self.folder, config.keep_checkpoints)
         saver.folder.mkdir(exist_ok=True)
+        spec = behavior.trainer.spec
+        if not behavior.trainer.needs_env and any(sensor.kind == "entities" for sensor in spec.observations):
+            log.warning("For Unity package 2.x, export '%s' again with: rltrain export RUN --unity-version 2.0.1", name)
         saver.export(behavior.trainer.policy)  # a model that cannot ship should say so now, not in days
         writers = [
             registry.load("stats_writers", kind)(name, saver.folder, step) for kind in self._config.stats_writers

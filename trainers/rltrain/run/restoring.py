@@ -64,9 +64,9 @@ def starting_point(behavior: str, init_path: str | None, settings: CheckpointSet
     return run.of(behavior) if run else None
 
 
-def initialize(trainer: Trainer, path: Path) -> None:
+def initialize(trainer: Trainer, path: Path, which: str) -> None:
     """The policy must fit. Critics and signal networks come along if they do. Steps start from zero."""
-    data, path = checkpoint.find(path) if path.is_dir() else (checkpoint.read_data(path), path)
+    data, path = checkpoint.find(path, which) if path.is_dir() else (checkpoint.read_data(path), path)
     if checkpoint.is_from_mlagents(data):
         mlagents_import.load(trainer, data, path)
     else:

@@ -8,8 +8,9 @@ import torch
 from rltrain import registry
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean
-from rltrain.experience.demonstrations import Demonstrations, read_recordings
+from rltrain.experience.demonstrations import Demonstrations, Recording, read_recordings
 from rltrain.run import checkpoint, hardware, restoring
 from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.folder import RunFolder
@@ -22,13 +23,15 @@ log = logging.getLogger(__name__)
 class Roster:
     """Whatever can be checked before an environment starts is checked when this is made."""
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunFolder, restores: bool = True) -> None:
         self._config, self._folder = config, folder
         settings = config.checkpoint_settings
         hardware.requested_device(config.torch_settings)
         paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
         self.recordings = {path: read_recordings(path, config.env_settings.float_image_order) for path in sorted(paths)}
         self.saved: dict[str, Checkpoint] = {}
+        if not restores:  # a worker is handed its weights
+            return
         if settings.resume:
             self.saved = {name: checkpoint.load(folder.of(name), settings.checkpoint) for name in folder.behaviors()}
         for name, saved in self.saved.items():
@@ -68,7 +71,7 @@ class Roster:
             if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
                 trainer.buffer.load(replay)
         elif path := restoring.starting_point(name, trainer.config.init_path, self._config.checkpoint_settings):
-            restoring.initialize(trainer, path)
+            restoring.initialize(trainer, path, self._config.checkpoint_settings.checkpoint)
         elif self._config.checkpoint_settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
         return trainer
@@ -85,7 +88,9 @@ class Roster:
             if misfit := next((each for each in self.recordings[path] if not each.suits(spec)), None):
                 table = misfit.spec.beside(spec, ("demo", "agent"))
                 raise UserError(f"The demo {path} is not of this agent. Record one of '{name}' as it is now.\n{table}")
-            demonstrations[path] = Demonstrations(self.recordings[path], spec, memory.memory_size if memory else 0)
+            demonstrations[path] = Demonstrations(
+                self._as_written_by(spec, path), spec, memory.memory_size if memory else 0
+            )
         kind = registry.load("trainers", config.trainer_type)
         device = hardware.device_for(spec, self._config.torch_settings, kind.asynchronous)
         with torch.random.fork_rng(devices=[]):
@@ -94,3 +99,13 @@ class Roster:
                 return kind(spec, config, device, seed, demonstrations)
             except UserError as error:
                 raise UserError(f"Behavior '{name}': {error}") from error
+
+    def _as_written_by(self, spec: BehaviorSpec, path: str) -> list[Recording]:
+        """A demo does not say how its float images are ordered, but the connected player's version does."""
+        order, sensors = self._config.env_settings.float_image_order, self.recordings[path][0].spec.observations
+        if order == "auto" and any(each.kind == "image" and each.dtype == "float32" for each in sensors):
+            if spec.unity_version is None:
+                log.warning("If Unity package 4.0.1 or later recorded %s, set float_image_order: chw.", path)
+            elif not floats_are_channels_last(spec.unity_version, order):
+                return read_recordings(path, "chw")
+        return self.recordings[path]

@@ -14,7 +14,7 @@ class Scores:
     def __init__(self, config: BehaviorConfig) -> None:
         self._rules = config.stop
         self._recent: deque[float] = deque(maxlen=config.score_episodes)
-        self._started = time.monotonic()
+        self.started = time.monotonic()
         self.best, self.best_step = -math.inf, 0
         self.latest: float | None = None
 
@@ -45,7 +45,7 @@ class Scores:
 
     def reason_to_stop(self, step: int, is_last_lesson: bool) -> str | None:
         rules = self._rules
-        if rules.minutes is not None and time.monotonic() - self._started >= 60 * rules.minutes:
+        if rules.minutes is not None and time.monotonic() - self.started >= 60 * rules.minutes:
             return f"it has trained for {rules.minutes:g} minutes"
         if self.latest is None:
             return None

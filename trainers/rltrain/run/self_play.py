@@ -150,9 +150,9 @@ class League:
     def _is_turn_over(self) -> bool:
         learners = [each for each in self.contenders.values() if self._orders.learning_team in each.teams]
         active = [each for each in learners if not each.behavior.is_finished]
-        return not active or any(
-            each.behavior.steps - each.learning_since >= each.settings.team_change for each in active
-        )
+        if not active:
+            return bool(learners)  # after a resume, they may not have appeared yet
+        return any(each.behavior.steps - each.learning_since >= each.settings.team_change for each in active)
 
     def _change_team(self) -> None:
         current = self._orders.learning_team

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import torch
 
-from rltrain.config.loading import Override, load_config
+from rltrain.config.loading import CONFIGURATION, Override, load_config
 from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
 from rltrain.envs.opening import EnvSource, open_envs
@@ -26,7 +26,7 @@ from rltrain.run.collector import Collector, Orders
 from rltrain.run.curriculum import Curriculum
 from rltrain.run.evaluation import orders_for
 from rltrain.run.files import write_for_user
-from rltrain.run.folder import CONFIGURATION, RunFolder
+from rltrain.run.folder import RunFolder
 
 EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not those it trained on
 

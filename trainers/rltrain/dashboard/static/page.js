@@ -33,7 +33,7 @@ function draw(chart, traces, xFormat = "~s") {
     xaxis: { ...axis, tickformat: xFormat, showgrid: false },
     yaxis: { ...axis },
     showlegend: traces.length > 1,
-    legend: { orientation: "h", x: 0, y: 1.08 },
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
   };
   chart.parentElement.hidden = false;
   Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true });

@@ -69,9 +69,12 @@ class Exchange:
         behavior, team = split_name(wire_name)
         decoder = Decoder(self._brains[wire_name], first_record, self._package_version, self._image_order)
         known = self._specs.setdefault(behavior, decoder.spec)
-        if not known.fits(decoder.spec):
+        if not known.can_share_arrays_with(decoder.spec):
             table = known.beside(decoder.spec, ("other teams", f"team {team}"))
-            raise UserError(f"The teams of '{behavior}' differ. Give each its own behavior name.\n{table}")
+            raise UserError(
+                f"The teams of '{behavior}' differ in sensors, compression or actions. "
+                f"Give each its own behavior name.\n{table}"
+            )
         self._decoders[wire_name] = behavior, team, decoder
         return self._decoders[wire_name]
 
