@@ -75,9 +75,9 @@ default: {trainer: ppo, batch_size: 64, gamma: 0.9, hidden_units: 32, max_steps:
           sequence_length: 8, use_recurrent: false, use_curiosity: false, curiosity_strength: 0.01, encoding_size: 24}
 Curious: {use_curiosity: true, use_recurrent: true, pretraining: {demo_path: a.demo, steps: 10}}
 Student: {trainer: imitation, brain_to_imitate: Teacher}
-Clone: {trainer: offline_bc, batches_per_epoch: 10, demo_path: b.demo}
+Clone: {trainer: offline_bc, reward_signals: {rnd: }, batches_per_epoch: 10, demo_path: b.demo}
 """)
-    assert len(caplog.records) == 1
+    assert (len(caplog.records), load(to_yaml(config))) == (1, config)
     plain, curious, clone = config.default_settings, *config.behaviors.values()
     assert (plain.network_settings.memory, list(plain.reward_signals), plain.max_steps) == (None, ["extrinsic"], 50_000)
     assert (curious.network_settings.memory.memory_size, curious.hyperparameters.batch_size) == (16, 64)

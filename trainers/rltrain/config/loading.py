@@ -72,7 +72,11 @@ def behavior_from_dict(data: Mapping[str, Any], source: str) -> BehaviorConfig:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.dump(attrs.asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    data = attrs.asdict(config)
+    for behavior in data["behaviors"].values():
+        for name in config.default_settings.reward_signals if config.default_settings else ():
+            behavior["reward_signals"].setdefault(name, False)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def made_deterministic(config: Config) -> Config:

@@ -111,6 +111,8 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
         listed = tree.get("reward_signals")
         for key, item in section({Text("extrinsic"): None} if listed is None else listed).items():
             with blaming(key):
+                if isinstance(item, str) and item.lower() == "false":  # turns off one from default_settings
+                    continue
                 signals[key.lower()] = structure(item, registry.load("reward_signals", key).Settings)
     return _settings(tree, BehaviorConfig, trainer_type=name, hyperparameters=hyperparameters, reward_signals=signals)
 
