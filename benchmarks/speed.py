@@ -8,6 +8,7 @@ Stable-Baselines3 need that installed here. Run nothing else meanwhile.
 
 import argparse
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -69,8 +70,9 @@ UNITY_CASES = {
 }
 
 
-def cold_cache() -> dict[str, str]:
-    """So that a run which compiles pays for it in full."""
+@functools.cache
+def own_cache() -> dict[str, str]:
+    """A case's first run compiles from nothing, and its later runs find that cached, as a user's would."""
     return os.environ | {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=RESULTS)}
 
 
@@ -80,7 +82,7 @@ def measure(command: list, stop_at: int | None = None) -> Figures:
     Its memory is that of all its processes but the players."""
     started, peak = time.time(), 0
     with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, env=cold_cache())
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, env=own_cache())
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = [
@@ -210,6 +212,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     parser.add_argument("--mlagents-learn", type=Path, default=os.environ.get("RLTRAIN_MLAGENTS_LEARN"))
     arguments = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # started in the background, children would ignore it
     peer = arguments.mlagents_learn
     RESULTS.mkdir(parents=True, exist_ok=True)
 

@@ -347,3 +347,12 @@ def test_the_normalizer_starts_from_one_sample_and_clamps():
     vector, image = normalizer([torch.tensor([[4.0], [1e3]]), torch.tensor([51], dtype=torch.uint8)])
     assert vector[:, 0].tolist() == approx([(4 - 3) / math.sqrt((1 + 9 + 0 + 9) / 3), 5])
     assert image.item() == approx(0.2)
+
+
+def test_a2s_takes_a_share_of_random_actions_while_it_trains():
+    trainer, steps = make_trainer("a2s", BOTH, hyperparameters={"random_share": 0.4}), mock_steps(BOTH, 4000)
+    answer_with(trainer.policy.mean, 30.0)
+    trainer.advance(150)
+    taken = Actor(trainer.policy).act(trainer.policy, steps, False, True)
+    assert (taken.env_continuous < 1).mean() == approx(0.2, abs=0.03)
+    assert steps.mask[np.arange(4000), taken.action.discrete[:, 0]].all()

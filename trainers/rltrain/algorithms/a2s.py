@@ -15,6 +15,7 @@ from rltrain import (
     Batch,
     BehaviorConfig,
     BehaviorSpec,
+    Deterministic,
     Loss,
     OnPolicySettings,
     OnPolicyTrainer,
@@ -25,6 +26,7 @@ from rltrain import (
     between,
     flat_actions,
     linear,
+    masked_branches,
     positive,
 )
 
@@ -33,6 +35,7 @@ from rltrain import (
 class A2SSettings(OnPolicySettings):
     number_of_suggestions: int = between(1, 100, 5)
     suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
+    random_share: float = between(0, 1, 0.2)  # of training actions at first, falling to 0
     epsilon: float = positive(0.2)  # clips the advantage step, as in PPO, so that Q can have several epochs
     beta: float = at_least(0, 5e-3)
     restore_episodes: int = positive(20)  # in each score that is compared with the best
@@ -76,13 +79,23 @@ class SuggestingPolicy(StochasticPolicy):
     def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
         settings, network = config.hyperparameters, config.network_settings
         super().__init__(spec, network, False, settings.action_std, settings.initial_std, settings.final_std)
-        self.suggestions = settings.number_of_suggestions
+        self.suggestions, self._random_share = settings.number_of_suggestions, settings.random_share
         inputs = self.body.size + spec.actions.continuous + sum(spec.actions.branches)
         width, signals = network.hidden_units, len(config.reward_signals)
         self.q_network = nn.Sequential(MLP(inputs, width, network.num_layers), linear(width, signals))
 
     def distribution(self, features: Tensor, mask: Tensor) -> Pick:
         return Pick(super().distribution(features, mask), self, features)
+
+    def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        """Q learns only from what is taken. On its own picks alone, it would never find that it is wrong."""
+        is_random = torch.rand(len(mask), 1, device=mask.device) < self._random_share * (1 - self.progress)
+        continuous = (
+            self.to_model_scale(2 * torch.rand_like(action.continuous) - 1) if self.spec.actions.continuous else None
+        )
+        branches = masked_branches(torch.rand_like(mask), mask, self.spec.actions)
+        random = Deterministic(continuous, branches).mode()
+        return Actions(*(torch.where(is_random, *pair) for pair in zip(random, action, strict=True)))
 
     def q(self, features: Tensor, action: Actions[Tensor]) -> Tensor:
         """[n, signals] how much better than V the action is. Adding V, the same for all, would not alter a pick."""

@@ -63,8 +63,10 @@ class PPO(OnPolicyTrainer):
         ratio = log_ratio.exp()
         if self.settings.objective == "kl_penalty":
             return (ratio * advantage).sum(dim=1) - self.kl_coefficient * kl_estimate(log_ratio)
-        epsilon = self.epsilon
-        return torch.min(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+        # min(ratio * A, clip(ratio) * A), in the form whose backward pass takes the fewest calls.
+        side = advantage.sign()
+        limit = 1 + self.epsilon * side
+        return torch.where((ratio.detach() - limit) * side > 0, limit, ratio) * advantage
 
     @property
     def epsilon(self) -> Any:
