@@ -108,6 +108,8 @@ def from_curve(figures: Figures, run: Path, steps: int, tag: str, target: float 
     points = [each for each in curve(folder, tag) if each.step <= steps]
     began, started = EventAccumulator(str(folder)).FirstEventTimestamp(), figures.pop("started")
     figures |= {"steps/s": points[-1].step / (points[-1].wall_time - began)}
+    early = points[len(points) // 4]  # by then, any compiling is over
+    figures |= {"steps/s once under way": (points[-1].step - early.step) / (points[-1].wall_time - early.wall_time)}
     figures |= {"mean of the curve": statistics.fmean(each.value for each in points), "last": points[-1].value}
     if target is not None:
         reached = (each.wall_time - started for each in points if each.value >= target)
@@ -137,8 +139,8 @@ def side_by_side(name: str, ours, theirs, peer_name: str) -> None:
         print(
             f"{name}, {who}:", "; ".join(f"{key} {spread([each[key] for each in runs])}" for key in runs[0]), flush=True
         )
-    for key in ("steps/s", "seconds in all"):
-        ratios = [a[key] / b[key] if key == "steps/s" else b[key] / a[key] for a, b in results if key in a]
+    for key in ("steps/s", "steps/s once under way", "seconds in all"):
+        ratios = [a[key] / b[key] if key.startswith("steps/s") else b[key] / a[key] for a, b in results if key in a]
         print(f"{name}, times as fast by {key}: {spread(ratios)}", flush=True)
 
 
