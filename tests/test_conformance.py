@@ -12,7 +12,7 @@ TestA3C = rltrain_mocks.conformance("a3c", steps=12_000)
 TestReinforce = rltrain_mocks.conformance("reinforce", steps=12_000)
 TestDDPG = rltrain_mocks.conformance("ddpg")
 TestD4PG = rltrain_mocks.conformance("d4pg", v_min=-1, v_max=1)
-TestA2S = rltrain_mocks.conformance("a2s")
+TestA2S = rltrain_mocks.conformance("a2s", steps=12_000)  # a share of them is random
 
 
 def test_no_built_in_is_left_out():
