@@ -2,20 +2,25 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rltrain.config.parameters import CompletionCriteria, Distribution, Parameter
 from rltrain.errors import UserError, did_you_mean
+from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.episodes import Finished
 
 log = logging.getLogger(__name__)
 
 
 class Curriculum:
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
+    def __init__(self, parameters: Mapping[str, Parameter], checkpoints: Collection[Checkpoint] = ()) -> None:
         self._parameters = parameters
-        self.lessons = dict.fromkeys(parameters, 0)
+        # Each behavior's checkpoint has its say. Lessons only advance, so the highest is the newest.
+        self.lessons: dict[str, int] = {}
+        for name, parameter in parameters.items():
+            reached = max((saved.run["lessons"].get(name, 0) for saved in checkpoints), default=0)
+            self.lessons[name] = min(reached, len(parameter.curriculum) - 1)
         self._measures: dict[str, float] = {}
         # As in ML-Agents, a behavior's rewards are averaged over the longest min_lesson_length that names it.
         windows: dict[str, int] = {}
@@ -85,11 +90,6 @@ class Curriculum:
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.lessons)
-
-    def load_state_dict(self, lessons: Mapping[str, int]) -> None:
-        """Each behavior's checkpoint has its say. Lessons only advance, so the highest is the newest."""
-        for name, parameter in self._parameters.items():
-            self.lessons[name] = min(max(self.lessons[name], lessons.get(name, 0)), len(parameter.curriculum) - 1)
 
     def _criteria(self, name: str) -> CompletionCriteria | None:
         lessons, number = self._parameters[name].curriculum, self.lessons[name]

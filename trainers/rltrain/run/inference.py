@@ -20,10 +20,7 @@ from rltrain.run.trained import collector_for
 
 def watch(config: Config, env: EnvSource, stop: threading.Event, **context: Any) -> None:
     roster = Roster(config, RunFolder(config.checkpoint_settings.run_dir))
-    curriculum = Curriculum(config.environment_parameters)
-    for saved in roster.saved.values():
-        curriculum.load_state_dict(saved.run["lessons"])
-    orders = Orders(parameters=curriculum.values)
+    orders = Orders(parameters=Curriculum(config.environment_parameters, roster.saved.values()).values)
     episodes: dict[str, Episodes] = defaultdict(Episodes)
     rewards: dict[str, list[float]] = defaultdict(list)
     steps: dict[str, int] = defaultdict(int)

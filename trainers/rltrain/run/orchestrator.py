@@ -32,9 +32,7 @@ class Orchestrator:
     def __init__(self, config: Config, folder: RunFolder, stop: threading.Event) -> None:
         self.config, self.stop = config, stop
         self.roster = Roster(config, folder)
-        self.curriculum = Curriculum(config.environment_parameters)
-        for saved in self.roster.saved.values():
-            self.curriculum.load_state_dict(saved.run["lessons"])
+        self.curriculum = Curriculum(config.environment_parameters, self.roster.saved.values())
         self.orders = Orders(parameters=self.curriculum.values)
         self.league = League(self.orders)
         self.records = Records(config, folder, self.curriculum, self.league)

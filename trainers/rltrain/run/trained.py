@@ -80,10 +80,8 @@ class TrainedRun:
         with contextlib.suppress(UserError):  # a run from a GPU still plays on a machine without one
             device = None if onnx else hardware.requested_device(config.torch_settings)
             policies = {name: policy.to(device or "cpu") for name, policy in policies.items()}
-        curriculum, orders = Curriculum(config.environment_parameters), orders_for(policies, deterministic)
-        for saved in self.checkpoints.values():
-            curriculum.load_state_dict(saved.run["lessons"])
-        orders.parameters = curriculum.values
+        orders = orders_for(policies, deterministic)
+        orders.parameters = Curriculum(config.environment_parameters, self.checkpoints.values()).values
         with (
             hardware.tuned_for_small_networks(),
             seeded(config.env_settings.seed),
