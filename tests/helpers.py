@@ -112,6 +112,14 @@ def is_gone(process):
         return True
 
 
+def listening_addresses(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+    return found
+
+
 class Process:
     def __init__(self, words, log, prelude="", env=None):
         self._log = log

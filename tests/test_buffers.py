@@ -170,7 +170,8 @@ def test_replay_only_ever_gives_real_transitions(seed, length, exponent):
                 assert (buffer["reward"][row], buffer["status"][row]) == (reward, status)
             assert serials(buffer, bootstrap.rows[place]) == serial
             if length > 1:
-                assert bootstrap.related["history"].rows[bootstrap["place_in_history"][place]] == bootstrap.rows[place]
+                history = bootstrap.related["history"].rows.reshape(-1, bootstrap.related["history"].length)
+                assert history[place // length, bootstrap["place_in_history"][place]] == bootstrap.rows[place]
         assert (buffer["age"][batch.rows[::length]] % length == 0).all()
     assert draws > 10
 

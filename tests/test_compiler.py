@@ -1,5 +1,6 @@
-"""The compiled update against the eager one."""
+"""Replayed tapes against the eager functions."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,68 +8,129 @@ from helpers import fill, make_trainer, saved, write_config
 from rltrain.algorithms.a2c import A2C
 from rltrain.config.settings import TorchSettings
 from rltrain.networks import compiler
-from rltrain.run.hardware import choose_compiler
+from rltrain.networks.tape import NotRepeatable, Tape
+from rltrain.run import hardware
+from rltrain.run.actor import Actor
+from rltrain_mocks import mock_spec, mock_steps
 
-needs_cpp = pytest.mark.skipif(not compiler.has_cpp_compiler(), reason="needs a C++ compiler")
+WEIGHT = torch.linspace(-1, 1, 12).reshape(3, 4).requires_grad_()
+TINY = {"network_settings": {"hidden_units": 4, "num_layers": 1}}
 
 
-@pytest.fixture
-def traced_only(mocker):
-    """Runs the traced graph as it is. That tests all but Inductor, in a fraction of the time."""
-    return mocker.patch.object(
-        compiler, "_compiled", side_effect=lambda graph, _, state: lambda fresh: graph(*fresh, *state)
+def gradient(x):
+    return torch.autograd.grad(torch.nn.functional.silu(x @ WEIGHT).square().mean(), WEIGHT)[0]
+
+
+def scatter_into_zeros(x):
+    return torch.zeros(5, 3).scatter_add_(1, x.argmax(dim=1, keepdim=True), x)
+
+
+def reshape_in_place(x):
+    y = (x * 2).unsqueeze_(0)
+    return y.add_(1).squeeze_(0).t_() + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        gradient,
+        scatter_into_zeros,
+        reshape_in_place,
+        lambda x: x.t().reshape(-1) + torch.arange(15),
+        lambda x: (1 - x).exp().sqrt() / 3 + torch.tensor(0.5),
+        lambda x: torch.add(x, x.abs(), alpha=2).div(0.3, rounding_mode="floor"),
+        lambda x: x.max(dim=1).values + x.sort(dim=1).indices[:, 0],
+        lambda x: x[x.argmin(dim=0)].double().pow(3).mean(),
+        lambda x: torch.where(x > 0, x, torch.randn_like(x)) + torch.multinomial(x.softmax(1), 1),
+    ],
+)
+def test_a_replay_gives_what_the_function_would(function):
+    tape = Tape(function, [torch.randn(5, 3)])
+    for seed in range(3):
+        x = torch.randn(5, 3)
+        untouched = x.clone()
+        torch.manual_seed(seed)
+        expected = function(x)
+        torch.manual_seed(seed)
+        torch.testing.assert_close(tape.replay([x]), expected)
+        assert x.equal(untouched)
+        Tape(function, [x]).require_same_as(tape)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x[x > 0].sum(),
+        lambda x: x * torch.from_numpy(np.sin(x.numpy())),
+        lambda x: x * x.tolist()[0][0],
+        lambda x: (x, x.tolist()),
+    ],
+)
+def test_what_a_tape_would_get_wrong_is_found(function):
+    first, second = (Tape(function, [torch.randn(5, 3)]) for _ in range(2))
+    with pytest.raises(NotRepeatable):
+        second.require_same_as(first)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "memory"),
+    [
+        *[(kind, "continuous", None) for kind in ("ppo", "sac", "poca", "a2s", "ddpg", "d4pg")],
+        *[(kind, "hybrid", cell) for kind in ("ppo", "sac") for cell in ("lstm", "gru")],
+    ],
+)
+def test_a_compiled_run_ends_with_the_eager_weights(cli, mocker, kind, task, memory):
+    pace = {"steps_per_update": 12, "buffer_init_steps": 0} if kind in ("sac", "ddpg", "d4pg") else {}
+    memory = memory and {"cell": memory, "memory_size": 8, "sequence_length": 4}
+    config = write_config(
+        trainer_type=kind,
+        max_steps=500,
+        hyperparameters=pace,
+        network_settings={"normalize": True, "memory": memory},
+        reward_signals={"extrinsic": {}, "curiosity": TINY},
     )
-
-
-def both_ways(cli, **settings):
-    config, states = write_config(max_steps=500, **settings), []
+    replays, states = mocker.spy(Tape, "replay"), []
     for mode in ("false", "true"):
-        code, _, err = cli(config, "--env", "toy:continuous", "--seed", 1, "--force", "--compile", mode)
-        assert (code, "Compiling" in err, "uncompiled" in err) == (0, mode == "true", False), err
+        code, _, err = cli(config, "--env", f"toy:{task}", "--seed", 1, "--force", "--compile", mode)
+        assert (code, replays.call_count > 30, "uncompiled" in err) == (0, mode == "true", False), err
         states.append({name: saved().trainer[name] for name in ("policy", "critic", "signals")})
     torch.testing.assert_close(*states, atol=2e-4, rtol=0)
 
 
-@needs_cpp
-@pytest.mark.parametrize("kind", ["ppo", "sac"])
-def test_a_compiled_run_ends_with_the_eager_weights(cli, kind):
-    both_ways(
-        cli,
-        trainer_type=kind,
-        hyperparameters={"steps_per_update": 8} if kind == "sac" else {},
-        network_settings={"normalize": True},
-    )
-
-
-@pytest.mark.parametrize("kind", ["poca", "a2s", "ddpg", "d4pg"])
-def test_every_other_loss_traces_to_the_same_result(cli, traced_only, kind):
-    pace = {"steps_per_update": 16, "buffer_init_steps": 0} if kind.startswith("d") else {}
-    tiny = {"network_settings": {"hidden_units": 4, "num_layers": 1}}
-    both_ways(cli, trainer_type=kind, hyperparameters=pace, reward_signals={"extrinsic": {}, "curiosity": tiny})
-
-
-def test_without_a_compiler_it_says_so_once_and_trains_on(cli, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    code, _, err = cli(write_config(), "--env", "toy:hybrid", "--compile", "true")
-    assert (code, err.count("runs uncompiled"), "no C++ compiler" in err) == (0, 1, True)
+@pytest.mark.parametrize("kind", ["ppo", "sac", "ddpg", "a2s"])
+def test_compiled_acting_follows_the_weights_and_keeps_no_array_that_it_hands_out(mocker, kind):
+    spec = mock_spec("continuous" if kind == "ddpg" else "hybrid")
+    policy = make_trainer(kind, spec, network_settings={"memory": {"sequence_length": 4}}).policy
+    actors, rng = {Actor(policy): [], Actor(policy, compiled=True): []}, np.random.default_rng(0)
+    replays = mocker.spy(Tape, "replay")
+    for tick in range(compiler.RECORD_AFTER + 10):
+        steps = mock_steps(spec, 4, rng=rng)
+        policy.body.hidden.layers[0].bias.data += 0.05
+        for actor, decisions in actors.items():
+            torch.manual_seed(tick)
+            decisions.append(actor.act(policy, steps, False, True))
+    assert replays.call_count == 9
+    torch.testing.assert_close(*actors.values())
 
 
 @pytest.mark.parametrize("factor", [lambda self, total: total.item(), lambda self, total: 1.0 + self.updates])
-def test_a_loss_that_a_graph_would_get_wrong_falls_back(cli, mocker, traced_only, factor):
+def test_a_loss_that_a_tape_would_get_wrong_falls_back(cli, mocker, factor):
     def loss(self, batch, original=A2C.loss):
         total, stats = original(self, batch)
         return total * factor(self, total), stats
 
     mocker.patch.object(A2C, "loss", loss)
-    mocker.patch.object(compiler, "CHECK_EVERY", 5)
     code, _, err = cli(write_config(trainer_type="a2c"), "--env", "toy:hybrid", "--compile", "true")
     assert (code, err.count("runs uncompiled")) == (0, 1)
 
 
-@needs_cpp
-@pytest.mark.parametrize(("max_steps", "graphs"), [(5000, 0), (10**7, 1)])
-def test_it_is_chosen_only_for_a_run_that_repays_it(traced_only, max_steps, graphs):
-    trainer = make_trainer("ppo", hyperparameters={"num_epoch": 50}, max_steps=max_steps, time_horizon=4)
-    choose_compiler(trainer, TorchSettings())
+@pytest.mark.parametrize(("epochs", "is_replayed"), [(5, False), (50, True)])
+def test_it_is_chosen_only_once_it_would_repay_the_recording(mocker, epochs, is_replayed):
+    trainer, replays = (
+        make_trainer("ppo", hyperparameters={"num_epoch": epochs}, time_horizon=4),
+        mocker.spy(Tape, "replay"),
+    )
+    trainer.optimizer.compiler = hardware.update_compiler(trainer, TorchSettings())
     fill(trainer, 21).update()
-    assert traced_only.call_count == graphs
+    assert replays.called == is_replayed

@@ -35,7 +35,7 @@ class QPolicy(rltrain.Policy):
 
     def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
         settings = self._settings
-        fallen = min(float(self.progress) / settings.exploration_fraction, 1) * (
+        fallen = (self.progress / settings.exploration_fraction).clamp(max=1) * (
             settings.exploration_schedule == "linear"
         )
         epsilon = (1 - fallen) * settings.exploration_initial_eps + fallen * settings.exploration_final_eps

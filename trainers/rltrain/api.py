@@ -12,29 +12,27 @@ from typing import Any
 
 import attrs
 
-from rltrain import registry
+from rltrain.cluster import ranks, sources
 from rltrain.config.fields import FilePath
 from rltrain.config.loading import ConfigSource, Override, load_config, override
 from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
-from rltrain.envs.opening import FROM_FACTORY, EnvSource, open_envs, split_prefix
+from rltrain.envs.opening import FROM_FACTORY, EnvSource, split_prefix
 from rltrain.errors import UserError
 from rltrain.run import evaluation, hardware, inference, restoring
-from rltrain.run.background import BackgroundCollector
-from rltrain.run.collector import Collector, Source
 from rltrain.run.display import say
 from rltrain.run.evaluation import Score
 from rltrain.run.folder import RunFolder
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.run.messages import show_messages
-from rltrain.run.offline import DemosOnly
 from rltrain.run.orchestrator import Orchestrator
 from rltrain.run.periodic import Examiner
 from rltrain.run.trained import TrainedRun, seeded
 
 log = logging.getLogger(__name__)
 
-SideChannels = Sequence[Any] | Callable[[int], Sequence[Any]]
+PerPlayer = Callable[[int], Sequence[Any]]
+SideChannels = Sequence[Any] | PerPlayer
 
 
 def train(
@@ -87,65 +85,61 @@ def run_training(config: Config, factory: EnvSource = None, side_channels: SideC
     show_messages(config.debug)
     config, stop = _settled(config, factory), threading.Event()
     folder, channels = RunFolder(config.checkpoint_settings.run_dir), _per_player(side_channels, config)
-    _check_folder(config, folder)
-    with stop_on_signals(stop), hardware.tuned_for_small_networks(), seeded(config.env_settings.seed):
+    under_torchrun = ranks.are_launched()
+    sources.check_mode(config, under_torchrun)
+    with stop_on_signals(stop), hardware.tuned_for_small_networks(), contextlib.ExitStack() as stack:
+        peers = stack.enter_context(ranks.joined()) if under_torchrun else None
+        config = peers.agree_on(config) if peers else config
+        stack.enter_context(seeded(config.env_settings.seed))
         if config.checkpoint_settings.inference:
+            _check_folder(config, folder)
             inference.watch(config, factory, stop, side_channels=channels)
             return folder.path
-        with folder.claimed():
+        if not (peers and peers.index):
+            _check_folder(config, folder)
+            stack.enter_context(folder.claimed())
             _check_folder(config, folder)  # another run may have come and gone meanwhile
-            _orchestrate(Orchestrator(config, folder, stop), factory, channels)
+        run = Orchestrator(config, folder, stop, peers)
+        _orchestrate(run, factory, channels, peers, in_process=bool(factory or side_channels))
     return folder.path
 
 
-def _orchestrate(run: Orchestrator, factory: EnvSource, side_channels: Callable[[int], Sequence[Any]]) -> None:
+def _orchestrate(
+    run: Orchestrator, factory: EnvSource, side_channels: PerPlayer, peers: ranks.Ranks | None, in_process: bool
+) -> None:
     config, folder = run.config, run.records.folder
     steps_so_far = sum(saved.step for saved in run.roster.saved.values())
     context = EnvContext(
         config.env_settings,
         config.engine_settings,
         seed=(config.env_settings.seed + steps_so_far) % 2**31,  # a resumed run must not replay its first episodes
-        log_dir=folder.logs,
+        log_dir=folder.logs.absolute(),
         render=config.dashboard_port is not None,
         debug=config.debug,
         side_channels=side_channels,
         stop=run.stop,
     )
     with contextlib.ExitStack() as stack:
-        examiner = stack.enter_context(
-            contextlib.closing(
-                Examiner(run, factory, lambda index: side_channels(config.env_settings.num_envs + index))
-            )
-        )
-        run.watchers.append(examiner)
-        if config.dashboard_port is not None:
-            from rltrain.dashboard.server import Board, serving
-
-            run.watchers.append(board := Board(run, examiner))
-            say(f"Dashboard: {stack.enter_context(serving(board, config.dashboard_port))}")
-        folder.set_logs_aside()
-        run.run(stack.enter_context(contextlib.closing(_source(run, factory, context))))
+        if run.leads:
+            _add_watchers(run, factory, side_channels, stack)
+            folder.set_logs_aside()
+        if peers:
+            peers.gather(None)  # no player starts before rank 0 has the folder ready
+            context = context.for_instance(peers.index * config.env_settings.num_envs)
+        source = stack.enter_context(contextlib.closing(sources.open_source(run, factory, context, in_process)))
+        if peers:
+            source = stack.enter_context(ranks.JoinedSources(source, peers, run.behaviors, context.seed))
+        run.run(source)
 
 
-def _source(orchestrator: Orchestrator, factory: EnvSource, context: EnvContext) -> Source:
-    config = orchestrator.config
-    if _all_trainers(config, "asynchronous", True):
-        from rltrain.cluster.asynchronous import AsynchronousWorkers
+def _add_watchers(run: Orchestrator, factory: EnvSource, side_channels: PerPlayer, stack: contextlib.ExitStack) -> None:
+    examiner = Examiner(run, factory, lambda index: side_channels(run.config.env_settings.num_envs + index))
+    run.watchers.append(stack.enter_context(contextlib.closing(examiner)))
+    if (port := run.config.dashboard_port) is not None:
+        from rltrain.dashboard.server import Board, serving
 
-        return AsynchronousWorkers(config, factory, context, orchestrator.behaviors)
-    if _all_trainers(config, "needs_env", False):
-        return DemosOnly(config, orchestrator.roster)
-    collector = Collector(open_envs(config, factory or config.env_settings.env_path, context))
-    return BackgroundCollector(collector, context.stop) if config.is_threaded else collector
-
-
-def _all_trainers(config: Config, trait: str, value: bool) -> bool:
-    """Such a trainer needs a loop of its own, which it cannot share with other kinds."""
-    kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
-    special = {kind for kind in kinds if getattr(registry.load("trainers", kind), trait) == value}
-    if special and special != kinds:
-        raise UserError(f"{sorted(special)} cannot share a run with {sorted(kinds - special)}. Train them apart.")
-    return bool(special)
+        run.watchers.append(board := Board(run, examiner))
+        say(f"Dashboard: {stack.enter_context(serving(board, port))}")
 
 
 def _overrides(env: EnvSource | Path, values: Mapping[str, Any]) -> Iterable[Override]:
@@ -163,10 +157,12 @@ def _settled(config: Config, factory: EnvSource) -> Config:
     adapter, target = split_prefix(env.env_path)
     if factory:
         env = attrs.evolve(env, env_path=FilePath(FROM_FACTORY))
-    elif adapter == "unity" and target and not env.attach and not _all_trainers(config, "needs_env", False):
+    elif adapter == "unity" and target and not env.attach and not sources.all_trainers(config, "needs_env", False):
         from rltrain.envs.unity.player import find_build
 
-        env = attrs.evolve(env, env_path=FilePath(find_build(target).as_posix()))
+        # On Ray, the build may be on the workers' nodes alone.
+        with contextlib.suppress(UserError) if config.cluster_settings.ray else contextlib.nullcontext():
+            env = attrs.evolve(env, env_path=FilePath(find_build(target).as_posix()))
     resume = saving.resume or saving.load_model or (saving.inference and not saving.initialize_from)
     if resume and saving.initialize_from:
         log.warning("Both resume and initialize_from are set. The run is resumed.")
@@ -191,9 +187,9 @@ def _check_folder(config: Config, folder: RunFolder) -> None:
             raise UserError("--initialize-from names the run itself. Use --resume, or another --run-id.")
 
 
-def _per_player(side_channels: SideChannels, config: Config) -> Callable[[int], Sequence[Any]]:
+def _per_player(side_channels: SideChannels, config: Config) -> PerPlayer:
     if callable(side_channels):
         return side_channels
-    if side_channels and config.env_settings.num_envs > 1:
+    if side_channels and (config.env_settings.num_envs > 1 or config.cluster_settings.worker_count):
         raise UserError("A side channel serves one player. For several, pass a function from index to channels.")
     return lambda index: side_channels if index == 0 else ()

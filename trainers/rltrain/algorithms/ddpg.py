@@ -52,13 +52,12 @@ class DeterministicPolicy(Policy):
         return Deterministic(self.head(features).tanh())
 
     def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        settings, progress = self._noise, float(self.progress)
-        if progress < self._warm_up:
-            return action._replace(continuous=2 * torch.rand_like(state) - 1)
-        std = settings.noise_std + min(settings.final_noise_std - settings.noise_std, 0) * progress
+        settings = self._noise
+        std = settings.noise_std + min(settings.final_noise_std - settings.noise_std, 0) * self.progress
         state.mul_(1 - settings.noise_theta if settings.noise == "ornstein_uhlenbeck" else 0)
-        state.add_(torch.randn_like(state), alpha=std)
-        return action._replace(continuous=(action.continuous + state).clamp(-1, 1))
+        state.add_(std * torch.randn_like(state))
+        noisy, uniform = (action.continuous + state).clamp(-1, 1), 2 * torch.rand_like(state) - 1
+        return action._replace(continuous=torch.where(self.progress < self._warm_up, uniform, noisy))
 
 
 class DDPG(OffPolicyTrainer):

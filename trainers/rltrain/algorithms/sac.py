@@ -97,7 +97,7 @@ class SAC(OffPolicyTrainer):
         """[n, signals] from q of [n, signals, choices]: Q's expectation plus entropy, averaged over branches."""
         bonus, branches = entropy * alpha, len(actions.branches)
         if not branches:
-            return q[:, :, 0] + bonus
+            return q.squeeze(2) + bonus
         probabilities = torch.cat([branch.logits.softmax(dim=1) for branch in actions.branches], dim=1)
         expected = (q * probabilities[:, None]).sum(dim=2) + bonus[:, -branches:].sum(dim=1, keepdim=True)
         return expected / branches + bonus[:, :-branches].sum(dim=1, keepdim=True)
@@ -106,6 +106,6 @@ class SAC(OffPolicyTrainer):
         """The mean over branches of the outputs for the choices that were made."""
         actions = self.spec.actions
         if not actions.branches:
-            return q[..., 0]
+            return q.squeeze(3)
         one_hot = flat_actions(batch.action, actions)[:, actions.continuous :]  # [n, choices]
         return (q * one_hot[:, None]).sum(dim=3) / len(actions.branches)

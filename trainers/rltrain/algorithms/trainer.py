@@ -238,7 +238,10 @@ def averaged(steps: Iterable[Stats]) -> dict[str, float]:
     for stats in steps:
         for tag, value in stats.items():
             by_tag[tag].append(value)
-    return {
-        tag: float(torch.stack(values).mean()) if isinstance(values[0], Tensor) else float(np.mean(values))
-        for tag, values in by_tag.items()
-    }
+    return {tag: _mean(values) for tag, values in by_tag.items()}
+
+
+def _mean(values: list[Any]) -> float:
+    if isinstance(values[0], Tensor) and values[0].is_cuda:
+        return float(torch.stack(values).mean())
+    return sum(map(float, values)) / len(values)

@@ -1,8 +1,12 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import contextlib
+import gc
 import json
 import logging
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -37,7 +41,8 @@ class Train(Command):
     @staticmethod
     def run(arguments: Namespace) -> None:
         config = _load(arguments)
-        from rltrain.api import run_training
+        with _quick_imports():
+            from rltrain.api import run_training
 
         run_training(config)
 
@@ -212,3 +217,17 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a whole number of 1 or more, not '{text}'")
     return int(text)
+
+
+@contextlib.contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Torch makes many objects that live forever. The garbage collector would search them again and again."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from rltrain.config.loading import Override, override, parse_override
+from rltrain.config.settings import LOCAL_RAY
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,10 @@ FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "--torch-device": ("DEVICE", "cpu, cuda or cuda:N (cuda for images if there is one, else cpu)"),
         "--compile": ("WHEN", "compile the update: auto, true or false (auto)"),
     },
+    "cluster_settings": {
+        "--ray": ("ADDRESS", "run the workers on the Ray cluster there, or with no address, on a local Ray"),
+        "--workers": ("N", "processes that play, each with --num-envs environments, while this one learns (2 on Ray)"),
+    },
 }
 _KEYS = {"--env": "env_path", "--load": "load_model", "--train": "train_model", "--torch-device": "device"}
 FOR_PLAYING = ("env_settings", "engine_settings", "torch_settings")
@@ -59,6 +64,8 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
         group = parser.add_argument_group(section)
         for flag, (metavar, text) in FLAGS[section].items():
             kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
+            if flag == "--ray":
+                kind |= {"nargs": "?", "const": LOCAL_RAY}
             group.add_argument(flag, dest=flag, help=text, **kind)
     parser.add_argument("--set", action="append", default=[], metavar="A.B.C=VALUE", help="set any key of the config")
     parser.add_argument("--debug", action="store_true", help="show tracebacks, and the players' output")

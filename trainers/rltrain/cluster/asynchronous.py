@@ -9,28 +9,28 @@ import contextlib
 import multiprocessing.connection
 import signal
 import time
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import cloudpickle
-import numpy as np
 import torch
 import torch.multiprocessing
 
 from rltrain.algorithms.trainer import Trainer
+from rltrain.cluster.parts import Part
+from rltrain.cluster.rollout import open_setup, pack_setup, portable
 from rltrain.config.settings import Config
 from rltrain.envs import watchdog
-from rltrain.envs.base import EnvContext, Stopped
-from rltrain.envs.opening import EnvSource, open_envs
+from rltrain.envs.base import EnvContext
+from rltrain.envs.opening import EnvSource
 from rltrain.envs.restarts import RestartBudget
-from rltrain.errors import EnvError, RltrainError
+from rltrain.errors import EnvError
 from rltrain.run import hardware
 from rltrain.run.behavior import Behavior
 from rltrain.run.collector import Assignment, Block, Collector, Orders, Report
 from rltrain.run.folder import RunFolder
-from rltrain.run.messages import show_messages
+from rltrain.run.parcels import Receiver, Sender
 from rltrain.run.roster import Roster
 
 REPORT_SECONDS = 0.05
@@ -41,7 +41,7 @@ GRACE_SECONDS = 60  # on top of --timeout-wait, for a worker to import torch or 
 class _Reply:
     """The run's answer to a report. A worker sends its next report only once it has this."""
 
-    orders: bytes  # pickled, with no policy but the opponents
+    parcel: bytes
     steps: dict[str, int]
     finished: list[str]
     weights: dict[str, list[torch.Tensor]]  # in shared memory; only of behaviors that are new to the worker
@@ -51,10 +51,9 @@ class _Worker:
     def __init__(self, config: Config, factory: EnvSource, context: EnvContext, budget: RestartBudget) -> None:
         self.context, self.budget = context, budget
         self.known: set[str] = set()
-        self.slots: dict[str, int] = {}  # how many each behavior has used
+        self.sender = Sender()
         self.is_owed_reply, self.heard = False, time.monotonic()
-        plain = attrs.asdict(context, recurse=False, filter=lambda field, _: field.name not in ("stop", "wake"))
-        setup = cloudpickle.dumps((config, factory, plain | {"seed": budget.seed(context.seed)}))
+        setup = pack_setup(config, factory, attrs.evolve(context, seed=budget.seed(context.seed)))
         processes = torch.multiprocessing.get_context("spawn")
         self.pipe, far_end = processes.Pipe()
         self.process = processes.Process(target=_work, args=(far_end, setup))
@@ -77,6 +76,7 @@ class AsynchronousWorkers:
     ) -> None:
         self._config, self._factory, self._behaviors = config, factory, behaviors
         one_each = attrs.evolve(context.settings, num_envs=1, subprocesses=False)
+        self._parts = [Part(index, context.settings.num_envs) for index in range(context.settings.num_envs)]
         self._workers = [
             _Worker(
                 config, factory, attrs.evolve(context.for_instance(index), settings=one_each), RestartBudget(one_each)
@@ -115,21 +115,15 @@ class AsynchronousWorkers:
         if isinstance(report, Exception):
             raise report
         worker.is_owed_reply = True
-        for block in report.blocks:
-            if block.steps:
-                worker.slots[block.behavior] = max(
-                    worker.slots.get(block.behavior, 0), int(block.steps.agent.max()) + 1
-                )
-        return report.as_part(index, len(self._workers))
+        return self._parts[index].adopt(report)
 
     def _reply(self, worker: _Worker, orders: Orders) -> None:
         behaviors = self._behaviors
-        bare = {name: attrs.evolve(each, policy=None) for name, each in orders.assignments.items()}  # type: ignore[arg-type]
         new = {name: _tensors(each.trainer) for name, each in behaviors.items() if name not in worker.known}
         worker.known, worker.is_owed_reply, worker.heard = set(behaviors), False, time.monotonic()
         worker.pipe.send(
             _Reply(
-                cloudpickle.dumps(attrs.evolve(orders, assignments=bare)),
+                cloudpickle.dumps(worker.sender.pack(orders)),
                 {name: each.steps for name, each in behaviors.items()},
                 [name for name, each in behaviors.items() if each.is_finished],
                 {name: [tensor.detach().share_memory_() for tensor in tensors] for name, tensors in new.items()},
@@ -143,8 +137,7 @@ class AsynchronousWorkers:
             raise error
         old.budget.spend(error)
         self._workers[index] = _Worker(self._config, self._factory, old.context, old.budget)
-        lost = Report([Block(name, dropped=np.arange(count)) for name, count in old.slots.items()])
-        return lost.as_part(index, len(self._workers)).blocks
+        return self._parts[index].abandon()
 
 
 def _tensors(trainer: Trainer) -> list[torch.Tensor]:
@@ -162,27 +155,23 @@ def _tensors(trainer: Trainer) -> list[torch.Tensor]:
 
 def _work(pipe: Any, setup: bytes) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the run saves first, then closes the pipe
-    config, factory, context = cloudpickle.loads(setup)
-    show_messages(config.debug)
-    hardware.tune_this_thread()
-    torch.manual_seed(context["seed"])
     try:
-        with open_envs(config, factory or config.env_settings.env_path, EnvContext(**context)) as envs:
-            _Learner(config, Collector(envs), pipe, context["seed"]).run()
+        config, collector = open_setup(setup)
+        with contextlib.closing(collector):
+            _Learner(config, collector, pipe).run()
     except (EOFError, ConnectionError):
         pass
     except Exception as error:
-        is_expected = isinstance(error, RltrainError | Stopped)
         with contextlib.suppress(OSError):
-            pipe.send(error if is_expected else RltrainError(f"A worker failed:\n{traceback.format_exc()}"))
+            pipe.send(portable(error))
 
 
 class _Learner:
-    def __init__(self, config: Config, collector: Collector, pipe: Any, seed: int) -> None:
-        own = attrs.evolve(config, env_settings=attrs.evolve(config.env_settings, seed=seed))
+    def __init__(self, config: Config, collector: Collector, pipe: Any) -> None:
+        own = attrs.evolve(config, env_settings=attrs.evolve(config.env_settings, seed=torch.initial_seed()))
         self._roster = Roster(own, RunFolder(config.checkpoint_settings.run_dir), restores=False)
-        self._collector, self._pipe = collector, pipe
-        self._orders, self._finished = Orders(), set[str]()
+        self._collector, self._pipe, self._torch_settings = collector, pipe, config.torch_settings
+        self._orders, self._finished, self._receiver = Orders(), set[str](), Receiver()
         self._trainers: dict[str, Trainer] = {}
         self._weights: dict[str, list[torch.Tensor]] = {}
 
@@ -202,11 +191,7 @@ class _Learner:
         trainer, stats = self._trainers[block.behavior], {}
         before = trainer.steps
         if block.behavior not in self._finished:
-            for slots in (block.dropped, block.skipped):
-                if slots is not None:
-                    trainer.buffer.forget(slots)
-            if block.steps:
-                trainer.observe(block.steps, block.decisions)
+            block.show_to(trainer)
             stats = trainer.update() if trainer.is_ready() else {}
         block.learned, block.decisions = (trainer.steps - before, stats), None
         if block.steps:
@@ -215,12 +200,15 @@ class _Learner:
     def _exchange(self, report: Report) -> None:
         self._pipe.send(report)
         reply: _Reply = self._pipe.recv()
-        self._orders, self._finished = cloudpickle.loads(reply.orders), set(reply.finished)
+        self._orders, self._finished = self._receiver.unpack(cloudpickle.loads(reply.parcel)), set(reply.finished)
         self._weights |= reply.weights
         for name, (spec, _) in report.newcomers.items():
             self._trainers[name] = trainer = self._roster.new_trainer(name, spec)
             for own, shared in zip(_tensors(trainer), self._weights.pop(name), strict=True):
                 own.data = shared
+            compiler = hardware.update_compiler(trainer, self._torch_settings)
+            for optimizer in trainer.optimizers():
+                optimizer.compiler = compiler
         assignments: dict[str, Assignment] = {}
         for name, trainer in self._trainers.items():
             trainer.steps = reply.steps[name]

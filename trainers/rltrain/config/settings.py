@@ -13,6 +13,7 @@ from rltrain.config.parameters import Parameter
 
 # What Windows forbids in a file name. Refusing it everywhere keeps run folders portable.
 FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
+LOCAL_RAY = "local"
 
 
 def _lowercase(name: str) -> str:
@@ -243,6 +244,16 @@ class TorchSettings(Lenient):
 
 
 @attrs.frozen
+class ClusterSettings:
+    ray: str | None = None  # a cluster's address, or "local" to start one
+    workers: int | None = positive(None)
+
+    @property
+    def worker_count(self) -> int:
+        return self.workers or (2 if self.ray else 0)
+
+
+@attrs.frozen
 class Config:
     """A whole run."""
 
@@ -253,6 +264,7 @@ class Config:
     environment_parameters: dict[str, Parameter] = attrs.Factory(dict)
     checkpoint_settings: CheckpointSettings = CheckpointSettings()
     torch_settings: TorchSettings = TorchSettings()
+    cluster_settings: ClusterSettings = ClusterSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     stats_writers: list[str] = attrs.Factory(lambda: ["tensorboard"])
     dashboard_port: int | None = between(0, 65535, None)  # None for no dashboard, 0 for a free port

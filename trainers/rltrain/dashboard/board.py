@@ -23,7 +23,7 @@ from rltrain.run.behavior import Behavior
 from rltrain.run.collector import Block, Report
 from rltrain.run.orchestrator import Orchestrator
 from rltrain.run.periodic import Examiner
-from rltrain.run.stats import Summary
+from rltrain.run.stats import EVALUATION_REWARD, Summary
 
 COMMANDS = ("pause", "continue", "save", "evaluate", "gif", "stop")
 SNAPSHOT_SECONDS = 0.25
@@ -145,7 +145,7 @@ class Board:
         self._next_point = now + self._point_seconds
 
     def _on_summary(self, name: str, summary: Summary) -> None:
-        if (score := summary.scalars.get("Evaluation/Cumulative Reward")) is not None:
+        if (score := summary.scalars.get(EVALUATION_REWARD)) is not None:
             self._curves[name]["Evaluation"].append((summary.step, score))
 
     def _look_at_agents(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +14,8 @@ from rltrain.specs import Actions, Status
 
 if TYPE_CHECKING:
     from rltrain.experience.buffer import AgentBuffer
+
+Path = tuple[str, ...]  # through a batch's relatives, to one of its tensors
 
 
 class Batch:
@@ -124,6 +128,33 @@ class Batch:
             links = self.buffer[column][self.rows].reshape(len(self), -1)
             self.related[column] = Batch(self.buffer, np.where(links >= 0, links, self.rows[:, None]).ravel())
         return self.related[column]
+
+    def paths(self) -> Iterator[Path]:
+        """To each tensor that has been read so far, here or in a relative."""
+        yield from ((name,) for name in self.tensors)
+        for name, relative in self.related.items():
+            yield from ((name, *path) for path in relative.paths())
+
+    def at(self, path: Path) -> Tensor:
+        return self[path[0]] if len(path) == 1 else self.relative(path[0]).at(path[1:])
+
+    def holding(self, paths: Iterable[Path], tensors: Iterator[Tensor]) -> Batch:
+        """A copy that has the next of `tensors` at each of `paths`."""
+        twin = self.part(0, 1, 1)
+        for *relatives, name in paths:
+            functools.reduce(Batch.relative, relatives, twin).tensors[name] = next(tensors)
+        return twin
+
+    def part(self, start: int, end: int, total: int) -> Batch:
+        """Of `total` equal pieces, those from `start` to `end`, with the same of all tensors and relatives."""
+
+        def cut(values: Any) -> Any:
+            return values if end - start == total else values[len(values) * start // total : len(values) * end // total]
+
+        part = Batch(self.buffer, cut(self.rows), self.length, None if self.weights is None else cut(self.weights))
+        part.tensors = {name: cut(each) for name, each in self.tensors.items()}
+        part.related = {name: each.part(start, end, total) for name, each in self.related.items()}
+        return part
 
     def _gather(self, name: str) -> np.ndarray:
         if name == "weights":

@@ -75,9 +75,8 @@ class ReplayBuffer(AgentBuffer):
             span = batch.length + steps
             history, _ = links.unroll(batch.rows[:: batch.length], self["next"], span)
             first_rows = np.repeat(batch.rows[:: batch.length], batch.length)
-            places = np.arange(len(batch)) // batch.length * span + self["age"][batch.rows] - self["age"][first_rows]
             bootstrap.related["history"] = Batch(self, history.ravel(), span)
-            bootstrap["place_in_history"] = places + hops
+            bootstrap["place_in_history"] = self["age"][batch.rows] - self["age"][first_rows] + hops  # in its sequence
         return transitions, bootstrap
 
     def set_priorities(self, batch: Batch, errors: np.ndarray) -> None:

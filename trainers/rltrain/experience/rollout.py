@@ -81,7 +81,7 @@ class RolloutBuffer(AgentBuffer):
         return self["age"][rows] % self._horizon
 
     def _ends_segment(self, rows: np.ndarray) -> np.ndarray:
-        return (self["status"][rows] != Status.DECIDING) | (self._position(rows) == self._horizon - 1)
+        return self["status"][rows].astype(bool) | (self._position(rows) == self._horizon - 1)
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
         self.finished_episodes += steps.endings

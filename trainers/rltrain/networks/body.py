@@ -94,7 +94,11 @@ class Body(nn.Module):
         # The rows of `batch.bootstrap` lie within longer sequences, which have to be read from their start.
         source = batch.related.get("history", batch)
         features, _ = self.step(source.observations, source[memory_column][:, None], source.length)
-        return features if source is batch else features[batch["place_in_history"]]
+        if source is batch:
+            return features
+        sequences = features.view(-1, source.length, self.size)
+        places = batch["place_in_history"].view(len(sequences), -1, 1).expand(-1, -1, self.size)
+        return sequences.gather(1, places).flatten(0, 1)
 
     def encode(self, observations: Sequence[Tensor], extra: Tensor | None = None) -> Tensor:
         """Everything before the memory."""

@@ -52,7 +52,7 @@ class SquashedGaussian(Gaussian):
         return raw.tanh(), self._log_prob_before_tanh(raw)
 
     def _log_prob_before_tanh(self, raw: Tensor) -> Tensor:
-        log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))  # log(1 - tanh²)
+        log_slope = -2 * (raw + functional.softplus(-2 * raw) - math.log(2))  # log(1 - tanh²)
         return super().log_prob(raw) - log_slope
 
 

@@ -53,7 +53,7 @@ class Normalizer(nn.Module):
         self.sensors = [int(index) for index in self.moments]  # those that it learns from
 
     def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
-        scaled = [values / 255 if values.dtype == torch.uint8 else values for values in observations]
+        scaled = [values.float().div_(255) if values.dtype == torch.uint8 else values for values in observations]
         for index, moments in zip(self.sensors, self.moments.values(), strict=True):
             scaled[index] = moments(scaled[index])
         return scaled

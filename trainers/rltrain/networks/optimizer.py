@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rltrain.experience.batch import Batch
+from rltrain.experience.batch import Batch, Path
 from rltrain.networks.compiler import Compiler
+from rltrain.networks.sharing import Gradients, Peers, shared_gradients
 
 Stats = dict[str, Any]  # TensorBoard tag to a number, or a tensor of one
 Loss = tuple[Tensor, Stats]
 LossFunction = Callable[..., Loss]
 
+MAX_LAYOUTS = 1000
 _DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
@@ -29,6 +31,8 @@ class Adam:
         self.parameters = [each for each in dict.fromkeys(parameters) if each.requires_grad]
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
         self.compiler: Compiler | None = None
+        self.peers: Peers | None = None
+        self._reads: dict[Hashable, list[list[Path]]] = {}
         self.state = {
             "means": [torch.zeros_like(each) for each in self.parameters],
             "squares": [torch.zeros_like(each) for each in self.parameters],
@@ -41,30 +45,50 @@ class Adam:
 
     def minimize(self, loss: LossFunction, *batches: Batch) -> Stats:
         """One step down `loss(*batches)`. Returns that function's stats."""
-        if self.compiler:
-            results = self.compiler.run((self, loss), functools.partial(self.gradients, loss), batches)
+        gradients_of = functools.partial(self._compiled_gradients if self.compiler else self.gradients, loss)
+        if self.peers:
+            results, rate = shared_gradients(self.peers, gradients_of, batches, self.learning_rate)
         else:
-            results = self.gradients(loss, *batches)
-        self.apply(*results[:3])
-        return results[3]
+            results, rate = gradients_of(*batches), self.learning_rate
+        gradients, norm, is_bad, stats = results
+        self._apply(gradients, norm, is_bad, rate)
+        return {tag: value.clone() if isinstance(value, Tensor) else value for tag, value in stats.items()}
 
-    def gradients(self, loss: LossFunction, *batches: Batch) -> tuple[list[Tensor], Tensor, Tensor, Stats]:
+    def gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
         """With their norm, a flag that is 1 if they are not finite, and the stats. This is what gets compiled."""
         total, stats = loss(*batches)
         gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
-        norm = torch.linalg.vector_norm(torch.cat([each.view(-1) for each in gradients]))
+        flat = torch.cat([each.view(-1) for each in gradients])
+        norm = flat.dot(flat).sqrt()
         is_bad = (norm + total.detach()).isfinite().logical_not().float()
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
+    def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
+        """A loss's first run shows which of the batches' tensors it reads. Those are its inputs from then on."""
+        assert self.compiler
+        key = (self, loss, *(batch.layout for batch in batches))
+        if key not in self._reads:
+            results = self.gradients(loss, *batches)
+            if len(self._reads) < MAX_LAYOUTS:
+                self._reads[key] = [list(batch.paths()) for batch in batches]
+            return results
+        reads = list(zip(batches, self._reads[key], strict=True))
+
+        def of_tensors(*tensors: Tensor) -> Gradients:
+            given = iter(tensors)
+            return self.gradients(loss, *(batch.holding(paths, given) for batch, paths in reads))
+
+        return self.compiler.run(key, of_tensors, [batch.at(path) for batch, paths in reads for path in paths])
+
     @torch.no_grad()
-    def apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor) -> None:
+    def _apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor, learning_rate: float) -> None:
         """Nothing here reads a value, so a GPU is never waited for."""
         taken, skipped = self.state["counts"]
-        taken.add_(1).sub_(is_bad)
+        taken.add_(is_bad.logical_not())
         skipped += is_bad
         torch._fused_adam_(  # type: ignore[call-overload]
             *(self.parameters, gradients, self.state["means"], self.state["squares"], [], [taken] * len(gradients)),
-            lr=self.learning_rate,
+            lr=learning_rate,
             grad_scale=None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1),
             found_inf=is_bad,
             **_DEFAULTS,

@@ -1,25 +1,32 @@
 """Runs a policy for one behavior's agents, and keeps what each carries from decision to decision."""
 
+import functools
+import logging
+
 import numpy as np
 import torch
+from torch import Tensor
 
+from rltrain.networks.compiler import Compiler
 from rltrain.networks.policy import Policy
 from rltrain.specs import Actions, Decisions, Steps, with_room_for
 
 
 class Actor:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, compiled: bool = False) -> None:
         self._memory_size = policy.body.memory_size
         # By slot: the recurrent memory, then the state of the exploration noise.
         self._carried = np.zeros((0, self._memory_size + policy.exploration_size), np.float32)
+        self._compiler = Compiler("Acting", logging.DEBUG) if compiled else None
+        self._device = policy.progress.device
 
     def forget(self, slots: np.ndarray) -> None:
         self._carried[slots[slots < len(self._carried)]] = 0
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def act(self, policy: Policy, steps: Steps, deterministic: bool, learning: bool) -> Decisions | None:
         """One forward pass for the deciding rows. Only while `learning` does the policy explore."""
-        endings, device = steps.endings, policy.progress.device
+        endings = steps.endings
         slots, carries = steps.agent[endings:], self._carried.shape[1] > 0
         if carries:
             self._carried = with_room_for(steps.agent, self._carried)
@@ -27,24 +34,37 @@ class Actor:
         if not len(slots):
             return None
 
-        observations = [torch.as_tensor(sensor[endings:], device=device) for sensor in steps.observations]
-        mask = torch.as_tensor(steps.mask[endings:].astype(np.float32), device=device)
-        before = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
-        memory = torch.as_tensor(before[:, None, : self._memory_size], device=device) if self._memory_size else None
-        distribution, memory = policy.step(observations, mask, memory)
-        action = distribution.mode() if deterministic else distribution.sample()
-        if memory is not None:
-            self._carried[slots, : self._memory_size] = memory[:, 0].cpu().numpy()
-        if learning and not deterministic and type(policy).explore is not Policy.explore:
-            noise = torch.as_tensor(before[:, self._memory_size :], device=device)
-            action = policy.explore(action, mask, noise)
-            if policy.exploration_size:
-                self._carried[slots, self._memory_size :] = noise.cpu().numpy()
-
-        continuous = action.continuous.cpu().numpy()
+        carried = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
+        arrays = [carried, steps.mask[endings:].astype(np.float32), *(each[endings:] for each in steps.observations)]
+        inputs = [torch.as_tensor(each, device=self._device) for each in arrays]
+        decide = functools.partial(_decide, policy, deterministic, learning)
+        outputs = self._compiler.run((*decide.args, len(slots)), decide, inputs) if self._compiler else decide(*inputs)
+        found = {name: each.numpy(force=True).copy() for name, each in outputs.items()}
+        if carries:
+            self._carried[slots] = found["carried"]
         return Decisions(
-            Actions(continuous, action.discrete.cpu().numpy()),
-            policy.to_env_scale(action.continuous).cpu().numpy() if continuous.size else continuous,
-            distribution.log_prob(action).cpu().numpy() if learning and policy.needs_log_probs else None,
-            before[:, : self._memory_size] if self._memory_size else None,
+            Actions(found["continuous"], found["discrete"]),
+            found.get("env_continuous", found["continuous"]),
+            found.get("log_prob"),
+            carried[:, : self._memory_size] if self._memory_size else None,
         )
+
+
+def _decide(
+    policy: Policy, deterministic: bool, learning: bool, carried: Tensor, mask: Tensor, *observations: Tensor
+) -> dict[str, Tensor]:
+    size = policy.body.memory_size
+    distribution, memory = policy.step(observations, mask, carried[:, None, :size] if size else None)
+    action = distribution.mode() if deterministic else distribution.sample()
+    noise = carried[:, size:]
+    if learning and not deterministic:
+        action = policy.explore(action, mask, noise)
+
+    outputs = action._asdict()
+    if policy.spec.actions.continuous:
+        outputs["env_continuous"] = policy.to_env_scale(action.continuous)
+    if learning and policy.needs_log_probs:
+        outputs["log_prob"] = distribution.log_prob(action)
+    if carried.shape[1]:
+        outputs["carried"] = noise if memory is None else torch.cat([memory[:, 0], noise], dim=1)
+    return outputs

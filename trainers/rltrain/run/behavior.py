@@ -47,16 +47,11 @@ class Behavior:
             return None
         if block.dropped is not None:
             self.episodes.forget(block.dropped)
-        for slots in (block.dropped, block.skipped):
-            if slots is not None:
-                self.trainer.buffer.forget(slots)
+        block.show_to(self.trainer)
         if block.learned:
-            self.trainer.advance(block.learned[0])
             self._note_update(block.learned[1])
         elif block.steps:
-            self.trainer.observe(block.steps, block.decisions)
-            if lag := self.trainer.updates - block.version:
-                self.tally.add("Policy/Lag", [lag], "mean")
+            self.tally.add(stats.LAG, [self.trainer.updates - block.version])
         finished = block.steps and self.episodes.add(block.steps)
         if finished:
             self._note_episodes(finished)

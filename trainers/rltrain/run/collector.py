@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
+from rltrain.algorithms.trainer import Trainer
 from rltrain.config.parameters import Distribution
 from rltrain.envs.base import Aggregation, Tick
 from rltrain.envs.pool import EnvPool
@@ -31,6 +32,8 @@ class Assignment:
     opponent: Policy | None = None  # in self-play, it plays every team but the learning one
     version: int = 0  # how many updates the policy has had
     revision: Any = None  # changes whenever the policy's weights do
+    opponent_revision: int = 0
+    compiled: bool = False
     backlog: int = 1024  # how many steps a collector may run ahead of the learner
 
 
@@ -58,6 +61,15 @@ class Block:
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
     learned: tuple[int, dict[str, float]] | None = None  # from a worker that learns: steps, and stats
 
+    def show_to(self, trainer: Trainer) -> None:
+        for slots in (self.dropped, self.skipped):
+            if slots is not None:
+                trainer.buffer.forget(slots)
+        if self.learned:
+            trainer.advance(self.learned[0])
+        elif self.steps:
+            trainer.observe(self.steps, self.decisions)
+
 
 @attrs.define(eq=False)
 class Report:
@@ -76,15 +88,6 @@ class Report:
         self.frame = self.frame if other.frame is None else other.frame
         self.env_seconds += other.env_seconds
         self.acting_seconds += other.acting_seconds
-
-    def as_part(self, index: int, parts: int) -> Report:
-        """Renumbers the slots, in place, so that those of several collectors do not collide."""
-        for block in self.blocks:
-            if block.steps:
-                block.steps.agent = block.steps.agent * parts + index
-            block.dropped = None if block.dropped is None else block.dropped * parts + index
-            block.skipped = None if block.skipped is None else block.skipped * parts + index
-        return self
 
 
 class Source(Protocol):
@@ -112,7 +115,7 @@ class Collector:
                 self._held = tick
                 teams = {name: np.unique(tick.steps[name].team).tolist() for name in waiting}
                 return Report(newcomers={name: (self.envs.specs[name], teams[name]) for name in waiting})
-            self._actors |= {name: self._new_actor(name, orders.assignments[name].policy) for name in unknown}
+            self._actors |= {name: self._new_actor(name, orders.assignments[name]) for name in unknown}
         report = Report(stats=tick.stats)
         if orders.frames != self._frames:
             self._frames, report.frame = orders.frames, self.envs.render()
@@ -133,13 +136,14 @@ class Collector:
     def close(self) -> None:
         self.envs.close()
 
-    def _new_actor(self, name: str, policy: Policy) -> Actor:
+    def _new_actor(self, name: str, assignment: Assignment) -> Actor:
+        policy = assignment.policy
         if not policy.spec.fits(spec := self.envs.specs[name]):
             table = policy.spec.beside(spec, ("model", "environment"))
             raise UserError(
                 f"The model of '{name}' does not fit this environment. Use the one it was trained in.\n{table}"
             )
-        return Actor(policy)
+        return Actor(policy, assignment.compiled)
 
     def _next_tick(self, orders: Orders) -> Tick:
         if orders.parameters != self._parameters:

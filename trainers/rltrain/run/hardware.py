@@ -7,18 +7,16 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from rltrain.algorithms.off_policy import OffPolicyTrainer
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.settings import TorchSettings
 from rltrain.errors import UserError
-from rltrain.networks.compiler import Compiler, has_cpp_compiler
+from rltrain.networks.compiler import RECORD_AFTER, Compiler
 from rltrain.specs import BehaviorSpec
 
 # Below about this many multiplications in a layer's product, a second thread costs more than it saves.
 WORK_PER_THREAD = 20_000_000
 MAX_THREADS = 8
-# Compiling takes about as long as it saves over this many gradient steps: on-policy, then off-policy.
-CALLS_TO_REPAY = (15_000, 6000)
+MAX_COMPILED_WORK = 100_000_000
 
 
 def requested_device(settings: TorchSettings) -> torch.device | None:
@@ -43,25 +41,23 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
     if settings.threads:
         return settings.threads
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
-    most = min(usable, psutil.cpu_count(logical=False) or 1, MAX_THREADS)
+    cores = min(usable, psutil.cpu_count(logical=False) or 1)
+    most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share them
     return most if _has_images(trainer.spec) else max(1, min(most, _work(trainer) // WORK_PER_THREAD))
 
 
-def choose_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> None:
-    """Unasked, only where it is known to pay: on networks whose time goes to calls, not arithmetic."""
-    if threaded and trainer.device.type == "cuda":  # a capture must have the GPU's random stream to itself
-        return
-    is_light = (
-        not (_has_images(trainer.spec) or trainer.policy.body.memory_size) and _work(trainer) < 2 * WORK_PER_THREAD
-    )
-    would_help = trainer.device.type == "cuda" or (is_light and has_cpp_compiler())
-    if trainer.asynchronous or settings.compile == "false" or (settings.compile == "auto" and not would_help):
-        return
-    first, last = trainer.steps, trainer.config.max_steps
-    calls = 0 if settings.compile == "true" else CALLS_TO_REPAY[isinstance(trainer, OffPolicyTrainer)]
-    compiler = Compiler(lambda: (last - trainer.steps) / max(trainer.steps - first, 1), calls)
-    for optimizer in trainer.optimizers():
-        optimizer.compiler = compiler
+def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> Compiler | None:
+    """Unasked, only on networks whose time goes to calls: a tape keeps every intermediate result in memory."""
+    if trainer.device.type == "cuda":
+        wanted = settings.compile != "false" and not threaded  # a capture must have the GPU's random stream to itself
+    else:
+        is_light = not _has_images(trainer.spec) and _work(trainer) < MAX_COMPILED_WORK
+        wanted = settings.compile == "true" or (settings.compile == "auto" and is_light)
+    return Compiler("The update", record_after=1 if settings.compile == "true" else RECORD_AFTER) if wanted else None
+
+
+def compiles_acting(trainer: Trainer, settings: TorchSettings) -> bool:
+    return settings.compile != "false" and trainer.device.type == "cpu" and not _has_images(trainer.spec)
 
 
 @contextlib.contextmanager

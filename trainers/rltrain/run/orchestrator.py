@@ -11,12 +11,13 @@ from collections.abc import Callable
 from rltrain.config.settings import Config
 from rltrain.envs.base import Stopped
 from rltrain.errors import RltrainError
+from rltrain.networks.sharing import Peers
 from rltrain.run import hardware
 from rltrain.run.behavior import Behavior
 from rltrain.run.collector import Block, Orders, Report, Source
 from rltrain.run.curriculum import Curriculum
 from rltrain.run.folder import RunFolder
-from rltrain.run.records import Records
+from rltrain.run.records import NoRecords, Records
 from rltrain.run.roster import Roster
 from rltrain.run.self_play import League
 from rltrain.run.timing import Timing
@@ -29,13 +30,14 @@ Watcher = Callable[["Orchestrator", Report], None]
 class Orchestrator:
     """Steps many behaviors, each with its own trainer. Watchers are called after each pass of the loop."""
 
-    def __init__(self, config: Config, folder: RunFolder, stop: threading.Event) -> None:
-        self.config, self.stop = config, stop
+    def __init__(self, config: Config, folder: RunFolder, stop: threading.Event, peers: Peers | None = None) -> None:
+        self.config, self.stop, self._peers = config, stop, peers
+        self.leads = not (peers and peers.index)  # of several learners, the first writes and decides when to stop
         self.roster = Roster(config, folder)
         self.curriculum = Curriculum(config.environment_parameters, self.roster.saved.values())
         self.orders = Orders(parameters=self.curriculum.values)
         self.league = League(self.orders)
-        self.records = Records(config, folder, self.curriculum, self.league)
+        self.records = (Records if self.leads else NoRecords)(config, folder, self.curriculum, self.league)
         self.behaviors: dict[str, Behavior] = {}
         self.watchers: list[Watcher] = []
         self.timing = Timing()
@@ -75,6 +77,8 @@ class Orchestrator:
             self._advance(self.behaviors[block.behavior])
         for watcher in self.watchers:
             watcher(self, report)
+        for behavior in self.behaviors.values() if self.leads else ():
+            self._apply_stop_rules(behavior)
         self.records.display.refresh(self.behaviors)
 
     def _advance(self, behavior: Behavior) -> None:
@@ -85,7 +89,6 @@ class Orchestrator:
             self._judge(behavior)
         if self.records.is_checkpoint_due(behavior):
             self.records.save(behavior)
-        self._apply_stop_rules(behavior)
 
     def _welcome(self, report: Report) -> None:
         """All are built before any is opened, so that a misfit leaves the run's folder as it was."""
@@ -100,8 +103,7 @@ class Orchestrator:
             if trainer.config.self_play:
                 standing = saved.run["self_play"] if saved else None
                 self.league.join(behavior, new[name][1], self.roster.seed_of(name), standing)
-            hardware.choose_compiler(trainer, self.config.torch_settings, self.config.is_threaded)
-            self._threads[name] = hardware.update_threads(trainer, self.config.torch_settings)
+            self._fit_to_hardware(behavior)
             log.info(
                 "Training '%s' with %s on %s. %s",
                 name,
@@ -114,6 +116,14 @@ class Orchestrator:
             if not self.behaviors:
                 self.timing.start()
             self.behaviors[name], self.orders.assignments[name] = behavior, behavior.assignment
+
+    def _fit_to_hardware(self, behavior: Behavior) -> None:
+        trainer, settings = behavior.trainer, self.config.torch_settings
+        compiler = hardware.update_compiler(trainer, settings, self.config.is_threaded)
+        for optimizer in trainer.optimizers():
+            optimizer.compiler, optimizer.peers = compiler, self._peers
+        behavior.assignment.compiled = hardware.compiles_acting(trainer, settings)
+        self._threads[behavior.name] = hardware.update_threads(trainer, settings)
 
     def _record(self, block: Block) -> None:
         behavior = self.behaviors[block.behavior]

@@ -23,7 +23,7 @@ from rltrain.run.display import say
 from rltrain.run.evaluation import Score
 from rltrain.run.files import write_for_user
 from rltrain.run.orchestrator import Orchestrator
-from rltrain.run.stats import Summary
+from rltrain.run.stats import EVALUATION_REWARD, Summary
 from rltrain.run.trained import collector_for, seeded
 from rltrain.specs import BehaviorSpec
 
@@ -58,7 +58,7 @@ class Examiner:
         scores = {name: score for name, score in scores.items() if name in names}
         for name, score in scores.items():
             behavior = run.behaviors[name]
-            scalars = {"Evaluation/Cumulative Reward": score.mean, "Evaluation/Interval 95": score.ci95}
+            scalars = {EVALUATION_REWARD: score.mean, "Evaluation/Interval 95": score.ci95}
             run.records.write(name, Summary(behavior.steps, scalars))
             say(f"{name}: step {behavior.steps:,}, evaluation {score}")
             if self._settings.every_steps:

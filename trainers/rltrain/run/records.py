@@ -24,7 +24,7 @@ from rltrain.run.files import write_whole
 from rltrain.run.folder import RunFolder
 from rltrain.run.saving import SaveError, Saver
 from rltrain.run.self_play import League
-from rltrain.run.stats import StatsWriter, Summary
+from rltrain.run.stats import NoTally, StatsWriter, Summary
 from rltrain.run.timing import Timing
 
 log = logging.getLogger(__name__)
@@ -192,3 +192,19 @@ class Records:
             write_whole(self.folder.logs / name, json.dumps(data, indent=4))
         except OSError as error:
             log.warning("Cannot write %s: %s.", name, error.strerror)
+
+
+class NoRecords(Records):
+    """For each rank but the first, which writes for all."""
+
+    def open(self, behavior: Behavior, resumed: bool) -> None:
+        behavior.tally = NoTally()
+
+    def is_summary_due(self, behavior: Behavior) -> bool:
+        return False
+
+    def is_checkpoint_due(self, behavior: Behavior) -> bool:
+        return False
+
+    def judge(self, behavior: Behavior, score: float) -> None:
+        pass

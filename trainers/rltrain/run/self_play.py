@@ -85,10 +85,11 @@ class Contender:
         return {name: tensor.cpu().clone() for name, tensor in self.behavior.trainer.policy.state_dict().items()}
 
     def _field(self, weights: dict[str, Tensor]) -> None:
-        """Always a new object, as a collector on another thread may be using the last one."""
-        opponent = copy.deepcopy(self.behavior.trainer.policy)
-        opponent.load_state_dict(weights)
-        self.behavior.assignment.opponent = opponent
+        assignment = self.behavior.assignment
+        if assignment.opponent is None:
+            assignment.opponent = copy.deepcopy(self.behavior.trainer.policy)
+        assignment.opponent.load_state_dict(weights)
+        assignment.opponent_revision += 1
 
 
 _SAVED = (

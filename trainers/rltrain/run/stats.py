@@ -13,6 +13,8 @@ from rltrain.envs.base import Aggregation
 REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 EPISODE_LENGTH = "Environment/Episode Length"
+EVALUATION_REWARD = "Evaluation/Cumulative Reward"
+LAG = "Policy/Lag"
 ELO = "Self-play/ELO"
 HELD_OUT = {
     "held-out error": "Held-out/Squared Error",
@@ -67,3 +69,8 @@ class Tally:
         for gathered in (self._totals, self._counts, self._samples):
             gathered.clear()
         return summary
+
+
+class NoTally(Tally):
+    def add(self, tag: str, values: Iterable[float], how: Aggregation = "mean") -> None:
+        pass

@@ -1,6 +1,7 @@
 """From Unity's agent records to specs and arrays. Live steps and demos both come through here."""
 
 import math
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,14 @@ import numpy as np
 
 from rltrain.envs.unity import png
 from rltrain.errors import EnvError
-from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec, Status, Steps
+from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec, Steps
 
 MAX_SENSOR_VALUES = 1 << 26
 MAX_ACTIONS = 1 << 16
 CHANNELS_FIRST = (1, 2, 2)  # dimension properties, from package 3.0.0-exp.1 on
 ENTITY_LIST = (4, 1)
+_TYPES = {"id": "i8", "group_id": "i8", "reward": "f4", "group_reward": "f4", "done": "i1", "max_step_reached": "i1"}
+_FIELDS, _read_fields = np.dtype(list(_TYPES.items()), align=True), operator.attrgetter(*_TYPES)
 
 
 def split_name(wire_name: str) -> tuple[str, int]:
@@ -83,22 +86,17 @@ class Decoder:
 
     def steps(self, records: Sequence[Any], team: int = 0) -> Steps:
         """A row for each record, in the records' order."""
-        fields = [
-            (each.id, each.reward, each.done, each.max_step_reached, each.group_id, each.group_reward)
-            for each in records
-        ]
-        agent, reward, done, timed_out, group, group_reward = np.array(fields).T
-        with np.errstate(invalid="ignore"):  # a NaN reward is reported further on
-            return Steps(
-                agent=agent.astype(np.int64),
-                observations=self._observations([each.observations for each in records]),
-                mask=self._mask(records),
-                reward=reward.astype(np.float32),
-                status=(done * np.where(timed_out, Status.TRUNCATED, Status.TERMINATED)).astype(np.int8),
-                team=np.full(len(records), team),
-                group=group.astype(np.int64),
-                group_reward=group_reward.astype(np.float32),
-            )
+        fields = np.array(list(map(_read_fields, records)), _FIELDS)
+        return Steps(
+            agent=fields["id"],
+            observations=self._observations([each.observations for each in records]),
+            mask=self._mask(records),
+            reward=fields["reward"],
+            status=fields["done"] * (1 + fields["max_step_reached"]),  # the values of `Status`
+            team=np.array([team] * len(records)),
+            group=fields["group_id"],
+            group_reward=fields["group_reward"],
+        )
 
     def _observations(self, by_agent: list[Any]) -> list[np.ndarray]:
         if set(map(len, by_agent)) != {len(self.spec.observations)}:
@@ -107,8 +105,9 @@ class Decoder:
         for index, spec in enumerate(self.spec.observations):
             messages = [sensors[index] for sensors in by_agent]
             if spec.dtype == "uint8":
-                decoded = [png.decode(m.compressed_data, spec.shape, m.compressed_channel_mapping) for m in messages]
-                arrays.append(np.stack(decoded))
+                arrays.append(
+                    png.decode_all([(m.compressed_data, m.compressed_channel_mapping) for m in messages], spec.shape)
+                )
             else:
                 arrays.append(_floats(messages, spec, self._channels_last[index]))
         return arrays

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from mlagents_envs.env_utils import validate_environment_path
@@ -38,6 +39,8 @@ class Player:
             self._log = next(map(Path, own_arguments[lowered.index("-logfile") + 1 :]), None)
         elif context.log_dir:
             self._log = context.log_dir.absolute() / f"Player-{context.index}.log"
+            if not context.log_dir.is_dir():  # the run's folder is on another machine
+                self._log = Path(tempfile.mkdtemp(prefix="rltrain-")) / self._log.name
             arguments += ["-logFile", str(self._log)]
 
         output = None if context.debug else subprocess.DEVNULL

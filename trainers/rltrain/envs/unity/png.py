@@ -1,8 +1,12 @@
 """Unity's compressed images: RGB files back to back, with a map from their channels to the sensor's."""
 
+import functools
 import io
+import math
+import os
 import struct
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -10,6 +14,21 @@ from PIL import Image, PngImagePlugin
 from rltrain.errors import EnvError
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# Pillow inflates without the GIL. Below both of these sizes, handing an image to a thread costs more than it saves.
+_LARGE_VALUES, _LARGE_BYTES = 3 * 128 * 128, 6000
+
+
+def decode_all(images: Sequence[tuple[bytes, Sequence[int]]], shape: tuple[int, ...]) -> np.ndarray:
+    """[n, C, H, W] uint8, from each agent's data and channel mapping."""
+    is_large = math.prod(shape) >= _LARGE_VALUES or len(images[0][0]) >= _LARGE_BYTES
+    spread = _threads(os.getpid()).map if is_large and len(images) > 1 else map
+    return np.stack(list(spread(lambda image: decode(image[0], shape, image[1]), images)))
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
 
 
 def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.ndarray:

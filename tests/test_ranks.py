@@ -1,0 +1,165 @@
+"""Several learners through torch.distributed, as real processes on gloo."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from helpers import RUN, fill, is_gone, listening_addresses, make_trainer, saved, wait_until, write_config
+from rltrain_mocks import mock_spec
+from rltrain_mocks.clusters import rank_variables
+
+# Each rank leaves its own final state beside the run.
+KEEP_STATE = """
+import os, torch
+from rltrain.run.orchestrator import Orchestrator
+def finish(self, original=Orchestrator._finish):
+    states = {name: each.trainer.state_dict() for name, each in self.behaviors.items()}
+    torch.save(states, f"rank-{os.environ['RANK']}.pt")
+    original(self)
+Orchestrator._finish = finish
+"""
+# Rank 0 also repeats its first update alone, on a twin that has seen the same joined steps.
+ALSO_ALONE = """
+import copy
+from rltrain.run.behavior import Behavior
+def update(self, original=Behavior.update):
+    if not self.trainer.updates and os.environ["RANK"] == "0":
+        alone = copy.deepcopy(self.trainer, {id(self.trainer.optimizer.peers): None})
+        alone.update()
+        original(self)
+        torch.save([alone.state_dict(), self.trainer.state_dict()], f"first-{self.name}.pt")
+    else:
+        original(self)
+Behavior.update = update
+"""
+
+
+class ThreadPeer:
+    def __init__(self, index, count, barrier, board):
+        self.index, self.count, self._barrier, self._board = index, count, barrier, board
+
+    def add_up(self, tensor):
+        self._board[self.index] = tensor.clone()
+        self._barrier.wait(30)
+        tensor.copy_(sum(self._board[index] for index in range(self.count)))
+        self._barrier.wait(30)
+
+
+@pytest.mark.parametrize("count", [2, 3, 9])
+@pytest.mark.parametrize("memory", [None, {"sequence_length": 4, "memory_size": 8}])
+@pytest.mark.parametrize("kind", ["ppo", "poca", "d4pg"])
+def test_split_gradient_steps_equal_whole_ones(kind, memory, count):
+    """With pieces of uneven size, padding, priorities, clipping, and more learners than sequences."""
+    replay = {"prioritized_replay": True, "n_step": 3, "buffer_init_steps": 0, "steps_per_update": 20}
+    settings = {"max_grad_norm": 0.1, "learning_rate": 0.01} | (replay if kind == "d4pg" else {"num_epoch": 1})
+    trainers = []
+    for _ in range(count + 1):
+        torch.manual_seed(0)
+        spec = mock_spec("continuous")
+        trainer = make_trainer(
+            kind, spec, hyperparameters=settings, network_settings={"memory": memory}, time_horizon=6
+        )
+        trainers.append(fill(trainer, 20))
+        assert trainer.is_ready()
+    (alone, *learners), barrier, board = trainers, threading.Barrier(count), {}
+    for index, learner in enumerate(learners):
+        for optimizer in learner.optimizers():
+            optimizer.peers = ThreadPeer(index, count, barrier, board)
+    with ThreadPoolExecutor(count) as pool:
+        stats = list(pool.map(lambda trainer: trainer.update(), learners))
+    expected = alone.update()
+    assert stats[0]["Losses/Value Loss"] == pytest.approx(expected["Losses/Value Loss"], rel=1e-4)
+    torch.testing.assert_close(learners[0].optimizer.state, alone.optimizer.state, rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(learners[0].state_dict(), learners[-1].state_dict(), rtol=0, atol=0)
+    if kind == "d4pg":
+        rows = torch.arange(alone.buffer.size).numpy()
+        assert learners[-1].buffer._priorities[rows] == pytest.approx(alone.buffer._priorities[rows], rel=1e-4)
+
+
+@pytest.fixture
+def launch(spawn):
+    """Starts a rank for each list of extra words."""
+    contexts = []
+
+    def start(words, *extras, prelude=""):
+        contexts.append(rank_variables(len(extras)))
+        variables = contexts[-1].__enter__()
+        return [spawn(*words, *extra, env=env, prelude=prelude) for extra, env in zip(extras, variables, strict=True)]
+
+    yield start
+    for context in contexts:
+        context.__exit__(None, None, None)
+
+
+def test_uneven_ranks_keep_identical_weights_and_update_as_one_would(launch, cli):
+    """In the irregular scene, agents come and go, and one behavior appears late."""
+    config = write_config(None, max_steps=1200, time_horizon=8, network_settings={"normalize": True})
+    words = [config, "--compile", "false", "--env", "rltrain-standin", "--env-args", "--scene"]
+    ranks = launch(words, ["irregular"], ["irregular", "--agents", 5], prelude=KEEP_STATE + ALSO_ALONE)
+    assert [rank.finish() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
+    first, second = (torch.load(f"rank-{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert (set(first), "Picker" in ranks[1].output) == ({"Picker", "Steerer"}, False)
+    for name in first:
+        torch.testing.assert_close(*torch.load(f"first-{name}.pt"), rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(saved(name).trainer, first[name], rtol=0, atol=0)
+    code, _, err = cli(config, "--resume", "--set", "default_settings.max_steps=1400", *words[1:], "irregular")
+    assert (code, "Resuming 'Picker'" in err, saved("Picker").step >= 1400) == (0, True, True)
+
+
+def test_ranks_resume_one_learners_run_and_stop_by_rank_zeros_rules(launch, cli):
+    settings = {"steps_per_update": 10, "buffer_size": 5000, "prioritized_replay": True}
+    config = write_config(trainer_type="sac", hyperparameters=settings)
+    assert cli(config, "--env", "toy:hybrid").code == 0
+    longer = ["--set", "behaviors.*.max_steps=1e9", "--set", "behaviors.*.stop.minutes=0.04"]
+    ranks = launch([config, "--env", "toy:hybrid", "--resume", *longer], [], [], prelude=KEEP_STATE)
+    assert [rank.finish() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
+    first, second = (torch.load(f"rank-{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["Toy"]["steps"] == saved().step > 400
+
+
+@pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGTERM)])
+def test_when_one_rank_goes_the_job_ends_with_its_checkpoint_whole(launch, victim, number):
+    config = write_config("3DBall", max_steps=10**9, checkpoint_interval=500, summary_freq=1000)
+    ranks = launch([config, "--env", "rltrain-standin"], [], [])
+    ranks[0].wait_for("step 1,000")
+    family = [each for rank in ranks for each in (psutil.Process(rank.popen.pid), *rank.children())]
+    assert {each.removeprefix("::ffff:") for each in listening_addresses(family)} <= {"127.0.0.1", "::1"}
+    ranks[victim].popen.send_signal(number)
+    survivor, was_killed = ranks[1 - victim], number == signal.SIGKILL
+    assert (survivor.finish(), "has lost another rank" in survivor.output) == (int(was_killed), was_killed)
+    assert (saved("3DBall").step >= 500, "Saved '3DBall'" in ranks[0].output) == (True, victim == 1)
+    wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_ranks_with_different_configs_are_refused(launch):
+    ranks = launch([write_config(), "--env", "toy:hybrid"], [], ["--set", "behaviors.*.time_horizon=3"])
+    assert [(rank.finish(), "Rank 1 has another config" in rank.output) for rank in ranks] == [(2, True)] * 2
+    assert not RUN.exists()
+
+
+@pytest.mark.parametrize("flags", [["--dashboard"], ["--ray"], ["--set", "behaviors.*.trainer_type=a3c"]])
+def test_what_ranks_cannot_do_is_refused_before_they_meet(cli, monkeypatch, flags):
+    for name, value in {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    code, _, err = cli(write_config(), "--env", "toy:hybrid", *flags)
+    assert (code, "A run under torchrun cannot have" in err) == (2, True)
+
+
+def test_torchrun_itself():
+    """It listens on every interface, so it gets a network of its own that has only loopback."""
+    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare and ip")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    words = ["-m", "rltrain", write_config(), "--run-id", "ppo", "--env", "toy:hybrid"]
+    job = subprocess.run([*isolated, *torchrun, *words], capture_output=True, text=True, timeout=200)
+    assert (job.returncode, job.stdout.count("Saved 'Toy'"), saved().step >= 300) == (0, 1, True), job.stderr

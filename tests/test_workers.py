@@ -1,0 +1,146 @@
+"""Rollout workers, as local processes and on a real Ray cluster of two nodes."""
+
+import ipaddress
+import pickle
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from helpers import RUN, is_gone, listening_addresses, make_trainer, saved, scalars, wait_until, write_config
+from rltrain.run.collector import Assignment, Orders
+from rltrain.run.parcels import Receiver, Sender
+from rltrain_mocks.clusters import ray_cluster
+
+STANDIN = ("--env", "rltrain-standin")
+
+
+def test_a_parcel_holds_only_what_has_changed_and_is_written_in_place():
+    policy, sender, receiver = make_trainer("ppo").policy, Sender(shares=4), Receiver()
+    orders = Orders({"Toy": Assignment(policy, revision=0, backlog=100)})
+
+    def send():
+        parcel = pickle.loads(pickle.dumps(sender.pack(orders)))
+        return parcel, receiver.unpack(parcel).assignments["Toy"]
+
+    _, first = send()
+    unchanged, _ = send()
+    assert (unchanged.policies, unchanged.weights, first.backlog) == ({}, {}, 25)
+    policy.body.hidden.layers[0].bias.data += 1
+    orders.assignments["Toy"].revision = 1
+    changed, second = send()
+    assert (changed.policies, second.policy) == ({}, first.policy)
+    torch.testing.assert_close(second.policy.state_dict(), policy.state_dict())
+
+
+def test_local_workers_keep_the_update_ratio_and_a_resume_may_have_fewer(cli):
+    settings = {"steps_per_update": 10, "buffer_init_steps": 0, "buffer_size": 5000}
+    config = write_config(trainer_type="d4pg", hyperparameters=settings, max_steps=1500)
+    assert cli(config, "--env", "toy:continuous", "--workers", 2).code == 0
+    assert saved().trainer["updates"] == pytest.approx((saved().step - 32) / 10, abs=2)
+    code, _, err = cli(
+        config, "--env", "toy:continuous", "--workers", 1, "--resume", "--set", "behaviors.*.max_steps=1800"
+    )
+    assert (code, "from step 1,5" in err, saved().step >= 1800) == (0, True, True)
+
+
+def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
+    run = spawn(write_config(max_steps=10**9, summary_freq=1000), "--env", "toy:hybrid", "--workers", 1)
+    for restarts in range(2):
+        summaries = run.output.count("reward")
+        wait_until(lambda: run.output.count("reward") > summaries + restarts)  # noqa: B023
+        (worker,) = (each for each in run.children() if "rltrain.cluster.local" in each.cmdline())
+        worker.kill()
+        run.wait_for("Worker 0 died with exit code -9.\nRestarting it.")
+    assert (run.finish(), "--restarts-rate-limit-n is 1" in run.output) == (1, True)
+    assert saved().step >= 2000
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--ray"], "the Editor"),
+        (["--ray", "--attach"], "--attach"),
+        (["--workers", 2, "--env", "toy:hybrid", "--set", "behaviors.*.trainer_type=a3c"], "an asynchronous trainer"),
+        (["--workers", 2, "--env", "toy:hybrid", "--inference"], "--inference"),
+    ],
+)
+def test_what_workers_cannot_do_is_refused_at_the_start(cli, flags, cause):
+    code, _, err = cli(write_config(), *flags)
+    assert (code, f"cannot have {cause}" in err, RUN.exists()) == (2, True, False)
+
+
+def test_one_machine_imports_no_ray(spawn):
+    prelude = "import sys; sys.modules['ray'] = None"
+    assert spawn(write_config(), "--env", "toy:hybrid", prelude=prelude).finish() == 0
+    run = spawn(write_config(), "--env", "toy:hybrid", "--ray", "--force", prelude=prelude)
+    assert (run.finish(), 'pip install ".[ray]"' in run.output) == (2, True)
+
+
+def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spawn):
+    config = write_config("3DBall", max_steps=10**9, summary_freq=1000)
+    run = spawn(config, "--ray", "--workers", 1, *STANDIN)
+    run.wait_for("step 1,000")
+    family = run.children()
+    addresses = listening_addresses([psutil.Process(run.popen.pid), *family])
+    assert len(addresses) > 3
+    assert all(ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses), addresses
+    assert not any("dashboard.py" in word for each in family if not is_gone(each) for word in each.cmdline())
+    run.popen.send_signal(signal.SIGTERM)
+    assert (run.finish(), saved("3DBall").step >= 1000) == (0, True), run.output
+    wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_self_play_and_lessons_run_on_two_nodes_and_outlive_one(spawn):
+    done = {"measure": "progress", "behavior": "Duelist", "threshold": 1e-7}
+    lessons = [{"name": "first", "value": 1, "completion_criteria": done}, {"name": "second", "value": 2}]
+    config = write_config(
+        "Duelist",
+        top={"environment_parameters": {"level": {"curriculum": lessons}}},
+        self_play={"save_steps": 300, "swap_steps": 200, "team_change": 600},
+        hyperparameters={"buffer_size": 256},
+        network_settings={"normalize": True},
+        time_horizon=8,
+        max_steps=10**9,
+        summary_freq=500,
+    )
+    with ray_cluster() as cluster:
+        run = spawn(config, "--ray", cluster.address, *STANDIN, "--env-args", "--scene", "duel", "--frame-ms", 5)
+        logs = [RUN / f"run_logs/Player-{index}.log" for index in range(2)]
+        wait_until(lambda: all(log.exists() and "level" in log.read_text() for log in logs))
+        run.wait_for("step 1,500")
+        players = [psutil.Process(int(log.read_text().split()[2].rstrip(":"))) for log in logs]
+        (node,) = cluster.worker_nodes
+        cluster.remove_node(node, allow_graceful=False)
+        run.wait_for(f"id {node.node_id[:8]}) was lost")
+        wait_until(lambda: run.output.count("connected, with") == 3)
+        summaries = run.output.count("ELO")
+        wait_until(lambda: run.output.count("ELO") > summaries + 1)
+        run.press(signal.SIGINT)
+        assert run.finish() == 0, run.output
+    wait_until(lambda: all(map(is_gone, players)))
+    last = saved("Duelist")
+    assert (last.run["lessons"], last.run["self_play"]["team_changes"] > 2) == ({"level": 1}, True)
+    assert 0 < max(lag for _, lag in scalars(RUN / "Duelist")["Policy/Lag"]) <= 2
+
+
+def test_a_build_or_plugin_that_a_node_lacks_is_reported_with_the_node(spawn):
+    (plugin := Path("here-only/mine-1.0.dist-info")).mkdir(parents=True)
+    (plugin / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
+    (plugin / "entry_points.txt").write_text("[rltrain.trainers]\nmine = mine:Mine\n")
+    (plugin.parent / "mine.py").write_text(
+        "from rltrain.algorithms.a2c import A2C, A2CSettings\n"
+        "class Settings(A2CSettings): pass\n"
+        "class Mine(A2C): Settings = Settings\n"
+    )
+    with ray_cluster(nodes=1) as cluster:
+        flags = ("--ray", cluster.address, "--workers", 1)
+        no_build = spawn(write_config(), *flags, "--env", "Builds/Game", "--run-id", "build")
+        mine, path = write_config(path="mine.yaml", trainer_type="mine"), str(plugin.parent.absolute())
+        no_plugin = spawn(mine, *flags, "--env", "toy:hybrid", env={"PYTHONPATH": path})
+        for run, cause in ((no_build, "No Unity build was found"), (no_plugin, "No module named 'mine'")):
+            assert (run.finish(), f"id {cluster.head_node.node_id[:8]}): {cause}" in run.output) == (2, True), (
+                run.output
+            )

@@ -1,0 +1,145 @@
+"""Several learners under `torchrun`. Each plays its own environments, and all keep the same buffer.
+
+Since every rank sees every step, in one order, all agree by themselves on normalizers, step
+counts, lessons and when to update, however uneven their agents. They split each minibatch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import psutil
+import torch
+from torch import Tensor, distributed
+
+from rltrain.cluster.parts import Part
+from rltrain.config.loading import to_yaml
+from rltrain.config.settings import Config
+from rltrain.envs.base import Stopped
+from rltrain.errors import RltrainError, UserError
+from rltrain.run.behavior import Behavior
+from rltrain.run.collector import Orders, Report, Source
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.index, self.count = distributed.get_rank(), distributed.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's, in their order."""
+        values: list[Any] = [None] * self.count
+        with self._naming_the_loss():
+            distributed.all_gather_object(values, value)
+        return values
+
+    def add_up(self, tensor: Tensor) -> None:
+        with self._naming_the_loss():
+            distributed.all_reduce(tensor)
+
+    def agree_on(self, config: Config) -> Config:
+        """With rank 0's seed. What decides the course of learning must be the same for all."""
+        learning = Config(config.default_settings, config.behaviors)
+        learning = attrs.evolve(learning, environment_parameters=config.environment_parameters)
+        own = zlib.crc32(to_yaml(learning).encode()), config.env_settings.num_envs, config.checkpoint_settings.resume
+        seeds, settings = zip(*self.gather((config.env_settings.seed, own)), strict=True)
+        if differing := [rank for rank, each in enumerate(settings) if each != settings[0]]:
+            raise UserError(f"Rank {differing[0]} has another config than rank 0. Give all the same file and flags.")
+        return attrs.evolve(config, env_settings=attrs.evolve(config.env_settings, seed=seeds[0]))
+
+    @contextlib.contextmanager
+    def _naming_the_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RltrainError(
+                f"Rank {self.index} has lost another rank, whose own output may say why. Continue with --resume."
+            ) from error
+
+
+def are_launched() -> bool:
+    return {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[Ranks]:
+    """A program that has set up `torch.distributed` itself keeps its group."""
+    with contextlib.ExitStack() as stack:
+        if not distributed.is_initialized():
+            if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"] and (name := _loopback_interface()):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if gpus := torch.cuda.device_count():
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus and distributed.is_nccl_available() else "gloo")
+            stack.callback(distributed.destroy_process_group)
+        ranks = Ranks()
+        if ranks.index:
+            logging.getLogger("rltrain").setLevel(logging.WARNING)
+        yield ranks
+
+
+@attrs.frozen(eq=False)
+class _News:
+    report: Report
+    positions: dict[str, tuple[int, int]]  # steps and updates, by behavior
+    stop_reasons: dict[str, str | None]
+
+
+class JoinedSources:
+    """Every rank's reports as one. Leaving it as a context tells the other ranks to save and stop."""
+
+    def __init__(self, source: Source, ranks: Ranks, behaviors: Mapping[str, Behavior], seed: int) -> None:
+        self._source, self._ranks, self._behaviors, self._seed = source, ranks, behaviors, seed
+        self._parts = [Part(index, ranks.count) for index in range(ranks.count)]
+        self._known = 0
+        self._is_over = False
+
+    def __enter__(self) -> JoinedSources:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        # After a failure the others may be in the middle of an update. They notice when this process ends.
+        if not (failure or self._is_over):
+            with contextlib.suppress(RltrainError):
+                self._ranks.gather(None)
+
+    def collect(self, orders: Orders) -> Report:
+        behaviors = self._behaviors
+        if self._ranks.index and len(behaviors) != self._known:  # a checkpoint gives all ranks one random state
+            self._known = len(behaviors)
+            torch.manual_seed(self._seed + self._known)
+        own = _News(
+            self._source.collect(orders),
+            {name: (each.steps, each.trainer.updates) for name, each in behaviors.items()},
+            {name: each.stop_reason for name, each in behaviors.items()},
+        )
+        news = self._ranks.gather(own)
+        if None in news:
+            self._is_over = True
+            raise Stopped
+        report = Report()
+        for rank, (part, each) in enumerate(zip(self._parts, news, strict=True)):
+            if each.positions != news[0].positions:
+                raise UserError(
+                    f"Rank {rank} is at {each.positions} (steps, updates), and rank 0 at {news[0].positions}. "
+                    "To resume, every rank must see the same results folder."
+                )
+            report.absorb(part.adopt(each.report))
+        for name, reason in news[0].stop_reasons.items():  # clocks and evaluations are rank 0's
+            behaviors[name].stop_reason = reason
+        return report
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def _loopback_interface() -> str | None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == "127.0.0.1" for each in addresses):
+            return name
+    return None
