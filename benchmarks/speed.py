@@ -8,7 +8,7 @@ Stable-Baselines3 need that installed here. Run nothing else meanwhile.
 
 import argparse
 import contextlib
-import functools
+import itertools
 import os
 import signal
 import socket
@@ -70,19 +70,13 @@ UNITY_CASES = {
 }
 
 
-@functools.cache
-def own_cache() -> dict[str, str]:
-    """A case's first run compiles from nothing, and its later runs find that cached, as a user's would."""
-    return os.environ | {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=RESULTS)}
-
-
 def measure(command: list, stop_at: int | None = None) -> Figures:
     """Runs a trainer, and presses Ctrl-C at the summary of `stop_at`.
 
     Its memory is that of all its processes but the players."""
     started, peak = time.time(), 0
     with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, env=own_cache())
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = [
@@ -108,8 +102,6 @@ def from_curve(figures: Figures, run: Path, steps: int, tag: str, target: float 
     points = [each for each in curve(folder, tag) if each.step <= steps]
     began, started = EventAccumulator(str(folder)).FirstEventTimestamp(), figures.pop("started")
     figures |= {"steps/s": points[-1].step / (points[-1].wall_time - began)}
-    early = points[len(points) // 4]  # by then, any compiling is over
-    figures |= {"steps/s once under way": (points[-1].step - early.step) / (points[-1].wall_time - early.wall_time)}
     figures |= {"mean of the curve": statistics.fmean(each.value for each in points), "last": points[-1].value}
     if target is not None:
         reached = (each.wall_time - started for each in points if each.value >= target)
@@ -139,8 +131,8 @@ def side_by_side(name: str, ours, theirs, peer_name: str) -> None:
         print(
             f"{name}, {who}:", "; ".join(f"{key} {spread([each[key] for each in runs])}" for key in runs[0]), flush=True
         )
-    for key in ("steps/s", "steps/s once under way", "seconds in all"):
-        ratios = [a[key] / b[key] if key.startswith("steps/s") else b[key] / a[key] for a, b in results if key in a]
+    for key in ("steps/s", "seconds in all"):
+        ratios = [a[key] / b[key] if key == "steps/s" else b[key] / a[key] for a, b in results]
         print(f"{name}, times as fast by {key}: {spread(ratios)}", flush=True)
 
 
@@ -166,7 +158,7 @@ def replay_memory(peer: Path) -> None:
         print(f"replay-memory, {who}: {(many - few) / 0.9:,.0f} MiB for 20,000 steps; peak {many:,.0f} MiB", flush=True)
 
 
-def constant_actions(players: int, *arguments: str, seconds: float = 6) -> float:
+def constant_actions(players: int, *arguments: str, seconds: float = 4) -> float:
     """The limit: agent steps a second with no policy and no learning."""
     from rltrain import EnvContext
     from rltrain.config.loading import load_config
@@ -183,17 +175,20 @@ def constant_actions(players: int, *arguments: str, seconds: float = 6) -> float
 
 
 def overlap() -> None:
-    shares = {True: [], False: []}
-    for seed in SEEDS:
-        limit = constant_actions(4, "--frame-ms", "5")
-        for threaded in shares:
-            run = RESULTS / f"overlap-{threaded}-{seed}"
-            flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", 4]
-            flags += ["--set", f"behaviors.*.threaded={threaded}", "--set", "behaviors.*.max_steps=72000"]
-            command = [sys.executable, "-m", "rltrain", samples() / "configs/unity_ppo_3DBall.yaml", *flags]
-            figures = measure([*command, "--env", STANDIN, "--env-args", "--frame-ms", 5])
-            shares[threaded].append(100 * from_curve(figures, run, 72_000, REWARD, None)["steps/s"] / limit)
-    print(f"overlap: limit {limit:,.0f} steps/s; % of it threaded {spread(shares[True])}, not {spread(shares[False])}")
+    """The machine's speed drifts, so each run is set against the limits measured just before and after it."""
+    shares, limits = {True: [], False: []}, [constant_actions(4, "--frame-ms", "5")]
+    for seed, threaded in itertools.product(SEEDS, shares):
+        run = RESULTS / f"overlap-{threaded}-{seed}"
+        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", 4]
+        flags += ["--set", f"behaviors.*.threaded={threaded}", "--set", "behaviors.*.max_steps=72000"]
+        command = [sys.executable, "-m", "rltrain", samples() / "configs/unity_ppo_3DBall.yaml", *flags]
+        figures = measure([*command, "--env", STANDIN, "--env-args", "--frame-ms", 5])
+        limits.append(constant_actions(4, "--frame-ms", "5"))
+        rate = from_curve(figures, run, 72_000, REWARD, None)["steps/s"]
+        shares[threaded].append(100 * rate / statistics.fmean(limits[-2:]))
+    print(
+        f"overlap: limit {spread(limits)} steps/s; % of it threaded {spread(shares[True])}, not {spread(shares[False])}"
+    )
 
 
 def against_sb3(name: str) -> None:

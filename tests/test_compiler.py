@@ -1,12 +1,17 @@
 """Replayed tapes against the eager functions."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
-from helpers import fill, make_trainer, saved, write_config
+import rltrain
+from helpers import fill, make_trainer, saved, small, write_config
 from rltrain.algorithms.a2c import A2C
 from rltrain.config.settings import TorchSettings
+from rltrain.experience import demo_file
+from rltrain.experience.demonstrations import Recording
 from rltrain.networks import compiler
 from rltrain.networks.tape import NotRepeatable, Tape
 from rltrain.run import hardware
@@ -25,6 +30,12 @@ def scatter_into_zeros(x):
     return torch.zeros(5, 3).scatter_add_(1, x.argmax(dim=1, keepdim=True), x)
 
 
+@torch.library.custom_op("tests::nested", mutates_args=())
+def nested(x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Shaped like the result of cuDNN's recurrent backward pass."""
+    return x + 1, [x * 2, x * 3]
+
+
 def reshape_in_place(x):
     y = (x * 2).unsqueeze_(0)
     return y.add_(1).squeeze_(0).t_() + 1
@@ -36,6 +47,7 @@ def reshape_in_place(x):
         gradient,
         scatter_into_zeros,
         reshape_in_place,
+        nested,
         lambda x: x.t().reshape(-1) + torch.arange(15),
         lambda x: (1 - x).exp().sqrt() / 3 + torch.tensor(0.5),
         lambda x: torch.add(x, x.abs(), alpha=2).div(0.3, rounding_mode="floor"),
@@ -98,6 +110,29 @@ def test_a_compiled_run_ends_with_the_eager_weights(cli, mocker, kind, task, mem
     torch.testing.assert_close(*states, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "sensor"), [("a2c", "image"), ("reinforce", "goal"), ("poca", "entities"), ("sac", "vector")]
+)
+def test_so_does_one_with_demos_signals_clipping_and_other_sensors(mocker, caplog, mock_env, kind, sensor):
+    spec = mock_spec("hybrid", [sensor, (3,)])
+    shown = mock_steps(spec, 40)
+    Path("x.demo").write_bytes(demo_file.to_bytes(Recording("Toy", spec, shown, spec.actions.idle(shown.mask))))
+    replay = {"steps_per_update": 12, "prioritized_replay": True, "n_step": 2, "buffer_size": 500}
+    behavior = small(
+        trainer_type=kind,
+        hyperparameters={"max_grad_norm": 0.5, "batch_size": 16} | (replay if kind == "sac" else {"buffer_size": 32}),
+        behavioral_cloning={"demo_path": "x.demo", "num_epoch": 1},
+        reward_signals={"rnd": TINY, "gail": TINY | {"demo_path": "x.demo", "use_actions": True, "use_vail": True}},
+    )
+    replays, states = mocker.spy(Tape, "replay"), []
+    for mode in ("false", "true"):
+        overrides = {"torch_settings.compile": mode, "env_settings.seed": 1, "checkpoint_settings.force": True}
+        rltrain.train({"behaviors": {"Toy": behavior}}, mock_env({"Toy": spec}, grouped=True), overrides=overrides)
+        assert (replays.call_count > 20, "uncompiled" in caplog.text) == (mode == "true", False)
+        states.append({name: saved().trainer[name] for name in ("policy", "signals")})
+    torch.testing.assert_close(*states, atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize("kind", ["ppo", "sac", "ddpg", "a2s"])
 def test_compiled_acting_follows_the_weights_and_keeps_no_array_that_it_hands_out(mocker, kind):
     spec = mock_spec("continuous" if kind == "ddpg" else "hybrid")
@@ -110,11 +145,18 @@ def test_compiled_acting_follows_the_weights_and_keeps_no_array_that_it_hands_ou
         for actor, decisions in actors.items():
             torch.manual_seed(tick)
             decisions.append(actor.act(policy, steps, False, True))
-    assert replays.call_count == 9
+    assert replays.call_count == 7
     torch.testing.assert_close(*actors.values())
 
 
-@pytest.mark.parametrize("factor", [lambda self, total: total.item(), lambda self, total: 1.0 + self.updates])
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda self, total: total.item(),
+        lambda self, _: 1.0 + self.updates,
+        lambda self, _: 1.0 + (self.updates % 4 == 1),
+    ],
+)
 def test_a_loss_that_a_tape_would_get_wrong_falls_back(cli, mocker, factor):
     def loss(self, batch, original=A2C.loss):
         total, stats = original(self, batch)

@@ -33,6 +33,39 @@ def test_every_key_is_in_the_manual():
     assert {key for key in keys if not re.search(rf"[`.]{key}[`:]|\b{key}:", manual)} == set()
 
 
+@pytest.mark.parametrize(
+    ("title", "kind"),
+    [
+        ("## Top level", settings.Config),
+        ("## A behavior", settings.BehaviorConfig),
+        ("| `network_settings` | Default", settings.NetworkSettings),
+        ("| `stop` | Finishes", settings.StopSettings),
+        ("| `env_settings` | Default", settings.EnvSettings),
+        ("| `engine_settings` | Default", settings.EngineSettings),
+        ("| `checkpoint_settings` | Default", settings.CheckpointSettings),
+        ("| `torch_settings` | Default", settings.TorchSettings),
+        ("| `cluster_settings` | Default", settings.ClusterSettings),
+        ("| `evaluation` | Default", settings.EvaluationSettings),
+        ("## Self-play", settings.SelfPlaySettings),
+        ("The `behavioral_cloning:` block", settings.BehavioralCloningSettings),
+        ("| `completion_criteria` | Default", parameters.CompletionCriteria),
+    ],
+)
+def test_each_table_has_its_classes_keys_and_defaults(title, kind):
+    manual = PAGES[ROOT / "docs/configuration.md"] + PAGES[ROOT / "docs/trainers.md"]
+    table = manual[manual.index(title) :].partition("---|\n")[2].partition("\n\n")[0]
+    listed = {}
+    for row in table.splitlines():
+        names, shown = row.split("|")[1:3]
+        keys, defaults = re.findall(r"`(\w+)`", names), shown.strip().split(", ")
+        listed |= zip(keys, defaults if len(defaults) == len(keys) else defaults[:1] * len(keys), strict=True)
+    fields = attrs.fields_dict(kind)
+    assert listed.keys() == fields.keys()
+    plain = {key: each.default for key, each in fields.items() if isinstance(each.default, int | float | str)}
+    stated = {key: yaml.safe_load(listed[key].strip("`")) for key in plain}
+    assert stated == plain
+
+
 def test_every_example_config_loads():
     blocks = re.findall(
         r"```yaml\n(.*?)```", "".join(text for path, text in PAGES.items() if path.stem != "plugins"), re.S

@@ -140,6 +140,12 @@ def test_when_one_rank_goes_the_job_ends_with_its_checkpoint_whole(launch, victi
     wait_until(lambda: all(map(is_gone, family)))
 
 
+def test_ranks_that_start_from_different_weights_are_refused(launch, cli):
+    assert cli(write_config(), "--env", "toy:hybrid", "--run-id", "old").code == 0
+    ranks = launch([write_config(), "--env", "toy:hybrid"], [], ["--initialize-from", "old"])
+    assert [(rank.finish(), "Rank 1 has other weights" in rank.output) for rank in ranks] == [(2, True)] * 2
+
+
 def test_ranks_with_different_configs_are_refused(launch):
     ranks = launch([write_config(), "--env", "toy:hybrid"], [], ["--set", "behaviors.*.time_horizon=3"])
     assert [(rank.finish(), "Rank 1 has another config" in rank.output) for rank in ranks] == [(2, True)] * 2

@@ -113,9 +113,13 @@ def test_snapshots_count_learner_steps_and_swaps_count_opponent_steps():
     assert contender.behavior.assignment.opponent.logits.bias[0] == 0
     for _ in range(6):
         made.observe(Block("A", opponent_teams=np.array([1, 1])), None)
-        opponents.append(contender.behavior.assignment.opponent)
-    assert [opponents[i] is opponents[i + 1] for i in range(5)] == [True, False, True, True, False]
-    assert (opponents[-1].logits.bias[0] >= 70, orders.learning_team, orders.resets) == (True, 0, 0)
+        opponents.append(contender.behavior.assignment.opponent_revision)
+    assert [opponents[i] == opponents[i + 1] for i in range(5)] == [True, False, True, True, False]
+    assert (contender.behavior.assignment.opponent.logits.bias[0] >= 70, orders.learning_team, orders.resets) == (
+        True,
+        0,
+        0,
+    )
     trainer.advance(10)
     made.observe(Block("A"), None)
     assert (orders.learning_team, orders.resets) == (1, 1)

@@ -154,12 +154,22 @@ def test_the_editor_connects_by_itself_and_stop_saves(spawn, standin, host):
     assert (saved("3DBall").step > 200, (RUN / "3DBall.onnx").exists()) == (True, True)
 
 
-def test_attach_waits_for_a_player_that_the_user_starts(spawn, standin):
+def test_attach_waits_for_the_players_that_the_user_starts(spawn, standin):
     port = free_port()
-    run = spawn(write_config("3DBall"), "--attach", "--base-port", port, "--bind-address", "127.0.0.1")
-    run.wait_for(f"--mlagents-port {port}")
-    subprocess.run([standin, "--mlagents-port", str(port)], check=True, timeout=60)
-    assert run.finish() == 0
+    while not is_free(port + 1):
+        port = free_port()
+    run = spawn(write_config("3DBall"), "--attach", "--num-envs", 2, "--base-port", port, "--bind-address", "127.0.0.1")
+    run.wait_for(f"--mlagents-port {port + 1}")
+    players = [subprocess.Popen([standin, "--mlagents-port", str(each)]) for each in (port + 1, port)]
+    assert (run.finish(), [player.wait(60) for player in players]) == (0, [0, 0])
+
+
+def is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def test_a_ready_made_mlagents_env_trains(standin, mocker):

@@ -1,8 +1,11 @@
 """Rollout workers, as local processes and on a real Ray cluster of two nodes."""
 
+import contextlib
 import ipaddress
 import pickle
 import signal
+import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -10,8 +13,15 @@ import pytest
 import torch
 
 from helpers import RUN, is_gone, listening_addresses, make_trainer, saved, scalars, wait_until, write_config
-from rltrain.run.collector import Assignment, Orders
+from rltrain import Status
+from rltrain.cluster import workers
+from rltrain.config.loading import load_config
+from rltrain.run.actor import Actor
+from rltrain.run.collector import Assignment, Block, Orders, Report
+from rltrain.run.folder import RunFolder
+from rltrain.run.orchestrator import Orchestrator
 from rltrain.run.parcels import Receiver, Sender
+from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.clusters import ray_cluster
 
 STANDIN = ("--env", "rltrain-standin")
@@ -70,6 +80,47 @@ def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
 def test_what_workers_cannot_do_is_refused_at_the_start(cli, flags, cause):
     code, _, err = cli(write_config(), *flags)
     assert (code, f"cannot have {cause}" in err, RUN.exists()) == (2, True, False)
+
+
+def test_a_worker_whose_env_hangs_is_replaced(cli, mocker):
+    Path("hanging.py").write_text(
+        "import pathlib, time, gymnasium\n"
+        "from gymnasium.envs.classic_control import CartPoleEnv\n"
+        "class Hanging(CartPoleEnv):\n"
+        "    steps = 0\n"
+        "    def step(self, action):\n"
+        "        self.steps += 1\n"
+        "        if self.steps == 200 and not pathlib.Path('hung').exists():\n"
+        "            pathlib.Path('hung').touch()\n"
+        "            time.sleep(600)\n"
+        "        return super().step(action)\n"
+        "gymnasium.register('Hanging-v0', Hanging)\n"
+    )
+    mocker.patch("sys.path", [str(Path.cwd()), *sys.path])
+    mocker.patch.object(workers, "GRACE_SECONDS", 15)
+    code, _, err = cli(write_config(), "--env", "gym:hanging:Hanging-v0", "--workers", 1, "--timeout-wait", 1)
+    assert (code, err.count("has sent no step in 17 s"), saved().step >= 300) == (0, 1, True)
+
+
+def test_episodes_of_an_earlier_lesson_do_not_count_for_the_next():
+    done = {"measure": "reward", "behavior": "Toy", "threshold": 0.5, "min_lesson_length": 2}
+    lessons = [{"value": level, "completion_criteria": done} for level in range(3)] + [{"value": 3}]
+    config = load_config(write_config(top={"environment_parameters": {"level": {"curriculum": lessons}}}))
+    run, spec = Orchestrator(config, RunFolder(RUN), threading.Event()), mock_spec()
+
+    def episodes(era):
+        first, last = mock_steps(spec, 4), mock_steps(spec, 4)
+        last.status[:], last.reward[:] = Status.TERMINATED, 1
+        decisions = Actor(policy).act(policy, first, False, True)
+        return [Block("Toy", first, decisions, era=era), Block("Toy", last, era=era)]
+
+    with run.records.folder.claimed(), contextlib.closing(run.records):
+        run.step(Report(newcomers={"Toy": (spec, [0])}))
+        policy = run.behaviors["Toy"].trainer.policy
+        run.step(Report(episodes(0) + episodes(0) + episodes(0)))
+        assert (run.curriculum.lessons, run.behaviors["Toy"].scores.recent_mean) == ({"level": 1}, None)
+        run.step(Report(episodes(run.orders.era)))
+        assert run.curriculum.lessons == {"level": 2}
 
 
 def test_one_machine_imports_no_ray(spawn):

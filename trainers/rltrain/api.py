@@ -53,7 +53,9 @@ def train(
     show_messages()
     named = {"checkpoint_settings.run_id": run_id} if run_id is not None else {}
     loaded = load_config(config, _overrides(env, {**(overrides or {}), **named}))
-    return run_training(loaded, env if callable(env) else None, side_channels)
+    # Another process would get only copies of the caller's objects, and none of the envs that it has registered.
+    in_process = callable(env) or bool(side_channels) or split_prefix(loaded.env_settings.env_path)[0] != "unity"
+    return run_training(loaded, env if callable(env) else None, side_channels, in_process)
 
 
 def evaluate(
@@ -81,7 +83,9 @@ def run_evaluation(
         return evaluation.evaluate(collector, orders, episodes)
 
 
-def run_training(config: Config, factory: EnvSource = None, side_channels: SideChannels = ()) -> Path:
+def run_training(
+    config: Config, factory: EnvSource = None, side_channels: SideChannels = (), in_process: bool = False
+) -> Path:
     show_messages(config.debug)
     config, stop = _settled(config, factory), threading.Event()
     folder, channels = RunFolder(config.checkpoint_settings.run_dir), _per_player(side_channels, config)
@@ -100,7 +104,7 @@ def run_training(config: Config, factory: EnvSource = None, side_channels: SideC
             stack.enter_context(folder.claimed())
             _check_folder(config, folder)  # another run may have come and gone meanwhile
         run = Orchestrator(config, folder, stop, peers)
-        _orchestrate(run, factory, channels, peers, in_process=bool(factory or side_channels))
+        _orchestrate(run, factory, channels, peers, in_process)
     return folder.path
 
 

@@ -55,7 +55,7 @@ class DeterministicPolicy(Policy):
         settings = self._noise
         std = settings.noise_std + min(settings.final_noise_std - settings.noise_std, 0) * self.progress
         state.mul_(1 - settings.noise_theta if settings.noise == "ornstein_uhlenbeck" else 0)
-        state.add_(std * torch.randn_like(state))
+        state.add_(std * torch.randn_like(state)).mul_(self.progress >= self._warm_up)
         noisy, uniform = (action.continuous + state).clamp(-1, 1), 2 * torch.rand_like(state) - 1
         return action._replace(continuous=torch.where(self.progress < self._warm_up, uniform, noisy))
 

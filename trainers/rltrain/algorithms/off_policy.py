@@ -13,12 +13,11 @@ from rltrain.algorithms.trainer import Trainer, averaged
 from rltrain.config.fields import at_least, between, positive
 from rltrain.config.settings import Hyperparameters
 from rltrain.experience.batch import Batch
+from rltrain.experience.priorities import PRIORITY
 from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.critics import Network, frozen_copy
 from rltrain.networks.optimizer import Stats
 from rltrain.specs import Status
-
-PRIORITY = "priority"  # a loss may return [n] errors under this key, for prioritized replay
 
 
 @attrs.frozen

@@ -57,8 +57,9 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0][:300]
             raise RltrainError(
-                f"Rank {self.index} has lost another rank, whose own output may say why. Continue with --resume."
+                f"Rank {self.index} has lost another rank, whose output may say why. Continue with --resume.\n{cause}"
             ) from error
 
 
@@ -75,7 +76,9 @@ def joined() -> Iterator[Ranks]:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             if gpus := torch.cuda.device_count():
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus and distributed.is_nccl_available() else "gloo")
+            # NCCL needs a GPU for each rank. Gloo can share one.
+            use_nccl = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and distributed.is_nccl_available()
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if use_nccl else "gloo")
             stack.callback(distributed.destroy_process_group)
         ranks = Ranks()
         if ranks.index:
@@ -86,7 +89,7 @@ def joined() -> Iterator[Ranks]:
 @attrs.frozen(eq=False)
 class _News:
     report: Report
-    positions: dict[str, tuple[int, int]]  # steps and updates, by behavior
+    positions: dict[str, tuple[int, int, int]]  # by behavior: steps, updates, and a checksum of its first weights
     stop_reasons: dict[str, str | None]
 
 
@@ -96,7 +99,7 @@ class JoinedSources:
     def __init__(self, source: Source, ranks: Ranks, behaviors: Mapping[str, Behavior], seed: int) -> None:
         self._source, self._ranks, self._behaviors, self._seed = source, ranks, behaviors, seed
         self._parts = [Part(index, ranks.count) for index in range(ranks.count)]
-        self._known = 0
+        self._checksums: dict[str, int] = {}
         self._is_over = False
 
     def __enter__(self) -> JoinedSources:
@@ -110,12 +113,14 @@ class JoinedSources:
 
     def collect(self, orders: Orders) -> Report:
         behaviors = self._behaviors
-        if self._ranks.index and len(behaviors) != self._known:  # a checkpoint gives all ranks one random state
-            self._known = len(behaviors)
-            torch.manual_seed(self._seed + self._known)
+        for name in sorted(behaviors.keys() - self._checksums.keys()):
+            weights = torch.nn.utils.parameters_to_vector(behaviors[name].trainer.policy.parameters())
+            self._checksums[name] = zlib.crc32(weights.numpy(force=True).tobytes())
+            if self._ranks.index:  # a checkpoint gives all ranks one random state
+                torch.manual_seed(zlib.crc32(name.encode(), self._seed))
         own = _News(
             self._source.collect(orders),
-            {name: (each.steps, each.trainer.updates) for name, each in behaviors.items()},
+            {name: (each.steps, each.trainer.updates, self._checksums[name]) for name, each in behaviors.items()},
             {name: each.stop_reason for name, each in behaviors.items()},
         )
         news = self._ranks.gather(own)
@@ -126,8 +131,8 @@ class JoinedSources:
         for rank, (part, each) in enumerate(zip(self._parts, news, strict=True)):
             if each.positions != news[0].positions:
                 raise UserError(
-                    f"Rank {rank} is at {each.positions} (steps, updates), and rank 0 at {news[0].positions}. "
-                    "To resume, every rank must see the same results folder."
+                    f"Rank {rank} has other weights or step counts than rank 0. They need the same torch, and "
+                    "to resume or start from a checkpoint, every rank must see the same results folder."
                 )
             report.absorb(part.adopt(each.report))
         for name, reason in news[0].stop_reasons.items():  # clocks and evaluations are rank 0's

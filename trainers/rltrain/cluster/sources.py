@@ -12,7 +12,7 @@ from rltrain.run.orchestrator import Orchestrator
 
 
 def open_source(run: Orchestrator, factory: EnvSource, context: EnvContext, in_process: bool) -> Source:
-    """`in_process` is for a caller whose own objects take part, which a worker would only get copies of."""
+    """With `in_process`, a threaded run plays on a thread rather than in a worker."""
     config, cluster = run.config, run.config.cluster_settings
     if all_trainers(config, "asynchronous", True):
         from rltrain.cluster.asynchronous import AsynchronousWorkers
@@ -51,6 +51,9 @@ def check_mode(config: Config, under_torchrun: bool) -> None:
         "a trainer that plays no environment": not under_torchrun and all_trainers(config, "needs_env", False),
         "--attach, as a worker's node is not known beforehand": bool(config.cluster_settings.ray) and env.attach,
         "--ray or --workers. Each rank plays its own --num-envs": under_torchrun and has_workers,
+        "a numbered --torch-device. With plain cuda, each rank takes its own": (
+            under_torchrun and ":" in (config.torch_settings.device or "")
+        ),
         "--dashboard, which steers one process. Watch with TensorBoard": (
             under_torchrun and config.dashboard_port is not None
         ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import pickle
 import time
 from concurrent import futures
@@ -17,13 +18,13 @@ from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
 from rltrain.envs.opening import EnvSource
 from rltrain.envs.restarts import RestartBudget
-from rltrain.errors import EnvError, RltrainError
+from rltrain.errors import EnvError
 from rltrain.run.collector import Orders, Report
 from rltrain.run.parcels import Sender
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 60  # for a worker to import torch, on top of the time in which it restarts a silent player itself
+GRACE_SECONDS = 60  # for a worker to import torch, on top of the time in which it deals with silent players itself
 
 
 class Link(Protocol):
@@ -54,7 +55,9 @@ class _Worker:
     link: Link
     sender: Sender
     answer: futures.Future[bytes] | None = None
-    silent_seconds: float = 0.0
+    asked_at: float = 0.0
+    silent_since: float | None = None  # when it was first asked in vain
+    has_played: bool = False
 
 
 class RolloutWorkers:
@@ -75,12 +78,13 @@ class RolloutWorkers:
 
     def collect(self, orders: Orders) -> Report:
         for worker in self._workers:
-            worker.answer = worker.answer or worker.link.exchange(cloudpickle.dumps(worker.sender.pack(orders)))
-        started, report = time.monotonic(), Report()
+            if worker.answer is None:
+                worker.answer = worker.link.exchange(cloudpickle.dumps(worker.sender.pack(orders)))
+                worker.asked_at = time.monotonic()
+                worker.silent_since = worker.silent_since or worker.asked_at
         futures.wait([each.answer for each in self._workers if each.answer], 0.1, futures.FIRST_COMPLETED)
-        waited = time.monotonic() - started  # a long update or a pause is not the workers' silence
-        for index, worker in enumerate(self._workers):
-            worker.silent_seconds += waited
+        report = Report()
+        for index in range(len(self._workers)):
             if problem := self._take_answer(index, report):
                 self._replace(index, problem)
                 report.blocks += self._parts[index].abandon()
@@ -108,13 +112,18 @@ class RolloutWorkers:
             origin = worker.link.place and f"Worker {index}{worker.link.place}: "
             for level, message in messages:
                 log.log(level, "%s%s", origin, message)
+            if isinstance(answer, EnvError) and self._has_started and not worker.has_played:
+                return f"could not start: {answer}".rstrip(".")
             if isinstance(answer, Exception):
                 raise type(answer)(f"{origin}{answer}")
             if answer.blocks:
-                self._has_started, worker.silent_seconds = True, 0.0
+                self._has_started, worker.has_played, worker.silent_since = True, True, None
             report.absorb(self._parts[index].adopt(answer))
-        limit = 2 * self._context.settings.timeout_wait + GRACE_SECONDS
-        return f"has sent no step in {limit:g} s" if worker.silent_seconds > limit else None
+        # An answer that lay waiting through a long update or a pause speaks only for the time when it was asked for.
+        silence = (time.monotonic() if worker.answer else worker.asked_at) - (worker.silent_since or math.inf)
+        settings = self._context.settings
+        limit = (settings.num_envs + 1) * settings.timeout_wait + GRACE_SECONDS
+        return f"has sent no step in {limit:g} s" if silence > limit else None
 
     def _replace(self, index: int, problem: str) -> None:
         link = self._workers[index].link

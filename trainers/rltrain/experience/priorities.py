@@ -2,6 +2,8 @@
 
 import numpy as np
 
+PRIORITY = "priority"  # a loss may return [n] errors under this key
+
 FAN_OUT = 32  # a wide tree is shallow, and each level costs a handful of array calls
 
 

@@ -14,7 +14,7 @@ from rltrain.networks.tape import Tape
 log = logging.getLogger(__name__)
 
 RECORD_AFTER = 32  # calls with the same shapes. Recording costs about as much as that many replays save.
-FIRST_CHECKS, CHECK_EVERY = (1, 16, 256), 1024  # in calls since the recording
+FIRST_CHECKS, CHECK_EVERY = (1, 2, 3, 17, 257), 1021  # calls since the recording; primes, to meet every phase
 MAX_TAPES = 64
 
 
@@ -29,8 +29,7 @@ class Compiler:
 
     def run(self, key: Hashable, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         """`function(*inputs)`. Calls with one `key` have the same shapes, and each may overwrite the last result."""
-        tape = self._tapes.get(key)
-        if self._has_given_up or (tape is None and len(self._tapes) >= MAX_TAPES):
+        if self._has_given_up or (key not in self._tapes and len(self._tapes) >= MAX_TAPES):
             return function(*inputs)
         self._calls[key] += 1
         age = self._calls[key] - self._record_after
@@ -39,19 +38,17 @@ class Compiler:
                 self._calls = Counter({each: self._calls[each] for each in self._tapes})
             return function(*inputs)
         try:
-            if tape is None:
-                self._tapes[key] = tape = Tape(function, inputs)
-                return tape.result
-            if age % CHECK_EVERY and age not in FIRST_CHECKS:
-                return tape.replay(inputs)
-            (fresh := Tape(function, inputs)).require_same_as(tape)
-            return fresh.result
+            return self._from_tape(key, age, function, inputs)
         except Exception as error:
-            self.give_up(error)
+            cause = str(error).strip().partition("\n")[0][:200]
+        log.log(self._notice_level, "%s runs uncompiled, which is slower but as good: %s.", self._subject, cause)
+        self._has_given_up, self._tapes = True, {}
         return function(*inputs)
 
-    def give_up(self, error: Exception) -> None:
-        if not self._has_given_up:
-            cause = str(error).strip().partition("\n")[0][:200]
-            log.log(self._notice_level, "%s runs uncompiled, which is slower but as good: %s.", self._subject, cause)
-        self._has_given_up, self._tapes = True, {}
+    def _from_tape(self, key: Hashable, age: int, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        if key in self._tapes and age % CHECK_EVERY and age not in FIRST_CHECKS:
+            return self._tapes[key].replay(inputs)
+        fresh = Tape(function, inputs)
+        if (known := self._tapes.setdefault(key, fresh)) is not fresh:
+            fresh.require_same_as(known)
+        return fresh.result

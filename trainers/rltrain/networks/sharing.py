@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.experience.batch import Batch
+from rltrain.experience.priorities import PRIORITY
 
 Gradients = tuple[list[Tensor], Tensor, Tensor, dict[str, Any]]  # see `Adam.gradients`
 
@@ -38,8 +39,9 @@ def shared_gradients(
 
     tags = [tag for tag, value in stats.items() if isinstance(value, Tensor)]
     terms = [each * share for each in (is_bad, *gradients)]
-    for value in map(stats.__getitem__, tags):
-        if value.dim() and can_split:  # one for each row, such as priorities
+    for tag in tags:
+        value = stats[tag].to(is_bad)
+        if tag == PRIORITY and can_split:  # one for each row
             width = len(value) // (end - start)
             terms.append(torch.nn.functional.pad(value, (start * width, (total - end) * width)))
         else:

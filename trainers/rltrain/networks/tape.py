@@ -174,22 +174,30 @@ def _out_variant(operator: Any) -> Any:
 
 def _copy_results(call: _Call) -> None:
     fresh = call.operator(*call.args, **call.kwargs)
-    for target, source in [(call.result, fresh)] if isinstance(fresh, Tensor) else zip(call.result, fresh, strict=True):
-        if isinstance(target, Tensor):
+    if isinstance(fresh, Tensor):
+        call.result.copy_(fresh)
+    else:
+        for target, source in zip(_tensors(call.result), _tensors(fresh), strict=True):
             target.copy_(source)
 
 
 def _as_cuda_graph(kernels: list[Kernel], device: torch.device) -> Kernel:
     """Capturing runs nothing, so this comes after the kernels' first run."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails does not switch back by itself
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
         for kernel in kernels:
             kernel()
     return graph.replay
 
 
 def _depends_on_values(call: _Call) -> bool:
-    if call.name == "index":  # it has a fixed shape, unless a mask picks the rows
+    if call.name == "_to_copy":  # a CUDA graph cannot copy to or from the CPU
+        return call.args[0].device != call.result.device
+    if call.name in ("index", "index_put", "index_put_"):  # these have a fixed shape, unless a mask picks the rows
         return any(each.dtype == torch.bool for each in _tensors(call.args[1]))
     return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(call.operator.tags)
 

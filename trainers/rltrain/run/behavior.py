@@ -16,6 +16,7 @@ from rltrain.run.scores import Scores
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_STEPS = 1000  # without one good summary period between them
+MAX_CARRIED_UPDATES = 8
 EXTRINSIC_REWARD = REWARD_TAG.format("Extrinsic")
 
 
@@ -31,6 +32,7 @@ class Behavior:
         self.stop_reason: str | None = None
         self._lengths: deque[float] = deque(maxlen=100)
         self._skipped, self._skipped_in_a_row = sum(each.skipped for each in trainer.optimizers()), 0
+        self._has_lagged = self._has_warned_of_carry = False
         self._publish()
 
     @property
@@ -51,7 +53,10 @@ class Behavior:
         if block.learned:
             self._note_update(block.learned[1])
         elif block.steps:
-            self.tally.add(stats.LAG, [self.trainer.updates - block.version])
+            lag = self.trainer.updates - block.version
+            self._has_lagged |= lag > 0
+            if self._has_lagged:
+                self.tally.add(stats.LAG, [lag])
         finished = block.steps and self.episodes.add(block.steps)
         if finished:
             self._note_episodes(finished)
@@ -63,6 +68,7 @@ class Behavior:
 
     def update(self) -> None:
         self._note_update(self.trainer.update())
+        self._check_carried_steps()
         self._publish()
 
     def summarize(self, step: int) -> stats.Summary:
@@ -82,7 +88,6 @@ class Behavior:
         if extrinsic := self.config.reward_signals.get("extrinsic"):
             self.tally.add(EXTRINSIC_REWARD, (total * extrinsic.strength).tolist())
         self._lengths.extend(finished.length.tolist())
-        self.scores.add(total)
         self.trainer.on_episodes(total)
 
     def _note_update(self, results: dict[str, float]) -> None:
@@ -93,6 +98,17 @@ class Behavior:
                 self.tally.add(tag, [value])
             elif tag != EXTRINSIC_REWARD and self._lengths:  # ML-Agents reports these by the episode
                 self.tally.add(tag, [value * sum(self._lengths) / len(self._lengths)])
+
+    def _check_carried_steps(self) -> None:
+        """Unfinished trajectories wait for later updates. With very many agents, they wait for many."""
+        updates = self.trainer.buffer.size // self.trainer.settings.buffer_size
+        if updates >= MAX_CARRIED_UPDATES and not self._has_warned_of_carry:
+            self._has_warned_of_carry = True
+            log.warning(
+                "'%s': unfinished trajectories hold %d buffers' worth of steps, which will be stale by their update. "
+                "With this many agents, lower time_horizon or raise buffer_size.",
+                *(self.name, updates),
+            )
 
     def _check_skipped_steps(self) -> None:
         total = sum(optimizer.skipped for optimizer in self.trainer.optimizers())

@@ -45,6 +45,7 @@ class Orders:
     parameters: Mapping[str, Distribution] = attrs.Factory(dict)
     learning_team: int | None = None
     resets: int = 0  # raise it to have every environment reset
+    era: int = 0  # raise it when the task changes, so that steps which were already under way can be told apart
     frames: int = 0  # raise it to get a frame
 
 
@@ -58,6 +59,7 @@ class Block:
     dropped: np.ndarray | None = None
     skipped: np.ndarray | None = None
     version: int = 0
+    era: int = 0
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
     learned: tuple[int, dict[str, float]] | None = None  # from a worker that learns: steps, and stats
 
@@ -156,7 +158,7 @@ class Collector:
 
     def _play(self, name: str, tick: Tick, orders: Orders) -> tuple[Block, Actions[np.ndarray] | None]:
         actor, assignment, steps = self._actors[name], orders.assignments[name], tick.steps.get(name)
-        block = Block(name, steps, None, tick.dropped.get(name), tick.skipped.get(name), assignment.version)
+        block = Block(name, steps, None, tick.dropped.get(name), tick.skipped.get(name), assignment.version, orders.era)
         if block.dropped is not None:
             actor.forget(block.dropped)
         if steps is None:

@@ -123,15 +123,21 @@ class Orchestrator:
         for optimizer in trainer.optimizers():
             optimizer.compiler, optimizer.peers = compiler, self._peers
         behavior.assignment.compiled = hardware.compiles_acting(trainer, settings)
+        behavior.assignment.backlog = max(1, trainer.backlog // (self._peers.count if self._peers else 1))
         self._threads[behavior.name] = hardware.update_threads(trainer, settings)
 
     def _record(self, block: Block) -> None:
         behavior = self.behaviors[block.behavior]
         finished = behavior.observe(block)
+        if block.era != self.orders.era:  # played in an earlier lesson, or for another team
+            finished = None
+        if finished:
+            behavior.scores.add(finished.reward + finished.group_reward)
         if behavior.config.self_play:
             self.league.observe(block, finished)
         if met := self.curriculum.advance(behavior.name, behavior.trainer.progress, finished):
             self.orders.parameters = self.curriculum.values
+            self.orders.era += 1
             self.orders.resets += any(criteria.require_reset for criteria in met)
             for each in self.behaviors.values():
                 each.scores.start_over(each.steps)

@@ -163,6 +163,7 @@ class League:
             return
         self._orders.learning_team = min(waiting, key=lambda team: (team < current, team))
         self._orders.resets += 1
+        self._orders.era += 1
         self._team_changes += 1
         for contender in self.contenders.values():
             contender.learning_since = contender.behavior.steps
