@@ -116,14 +116,15 @@ def test_uneven_ranks_keep_identical_weights_and_update_as_one_would(launch, cli
 
 def test_ranks_resume_one_learners_run_and_stop_by_rank_zeros_rules(launch, cli):
     settings = {"steps_per_update": 10, "buffer_size": 5000, "prioritized_replay": True}
-    config = write_config(trainer_type="sac", hyperparameters=settings)
+    config = write_config(trainer_type="sac", hyperparameters=settings, score_episodes=10_000)
     assert cli(config, "--env", "toy:hybrid").code == 0
-    longer = ["--set", "behaviors.*.max_steps=1e9", "--set", "behaviors.*.stop.minutes=0.04"]
+    longer = ["--set", "behaviors.*.max_steps=1e9", "--set", "behaviors.*.stop.reward=-100"]
+    longer += ["--set", "evaluation.every_steps=600"]  # only rank 0 evaluates, and so learns of the score
     ranks = launch([config, "--env", "toy:hybrid", "--resume", *longer], [], [], prelude=KEEP_STATE)
     assert [rank.finish() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
     first, second = (torch.load(f"rank-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert first["Toy"]["steps"] == saved().step > 400
+    assert first["Toy"]["steps"] == saved().step >= 600
 
 
 @pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGTERM)])

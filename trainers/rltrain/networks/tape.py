@@ -177,8 +177,9 @@ def _copy_results(call: _Call) -> None:
     if isinstance(fresh, Tensor):
         call.result.copy_(fresh)
     else:
-        for target, source in zip(_tensors(call.result), _tensors(fresh), strict=True):
-            target.copy_(source)
+        for target, source in zip(tree_leaves(call.result), tree_leaves(fresh), strict=True):
+            if isinstance(target, Tensor):
+                target.copy_(source)
 
 
 def _as_cuda_graph(kernels: list[Kernel], device: torch.device) -> Kernel:
