@@ -68,6 +68,7 @@ UNITY_CASES = {
     "lstm-ppo": Case("ppo/StandInRecall.yaml", 15_000, "cue --delay 3", 0.9),
     "self-play-ppo": Case("ppo/StandInDuel.yaml", 15_000, "duel", tag="Self-play/ELO"),
 }
+SB3_CASES = {"cartpole": (400_000, 475), "pendulum": (13_000, -200)}  # steps, and a return to time
 
 
 def measure(command: list, stop_at: int | None = None) -> Figures:
@@ -192,14 +193,14 @@ def overlap() -> None:
 
 
 def against_sb3(name: str) -> None:
-    config, steps = Path(__file__).with_name("sb3") / f"{name}.yaml", {"cartpole": 400_000, "pendulum": 13_000}[name]
+    config, (steps, target) = Path(__file__).with_name("sb3") / f"{name}.yaml", SB3_CASES[name]
 
     def one(seed: int, is_ours: bool) -> Figures:
         run = RESULTS / f"sb3-{name}-{'rltrain' if is_ours else 'peer'}-{seed}"
         flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed]
         ours = ["-m", "rltrain", config, *flags]
         figures = measure([sys.executable, *(ours if is_ours else [config.with_name("train.py"), config, run, seed])])
-        return from_curve(figures, run, steps, REWARD, {"cartpole": 475, "pendulum": -200}[name])
+        return from_curve(figures, run, steps, REWARD, target)
 
     side_by_side(f"sb3-{name}", lambda seed: one(seed, True), lambda seed: one(seed, False), "Stable-Baselines3")
 
@@ -220,7 +221,7 @@ def main() -> None:
     cases["replay-memory"] = needing_peer(replay_memory)
     cases["limit"] = lambda: print(f"limit: {spread([constant_actions(1) for _ in SEEDS])} steps/s with one player")
     cases["overlap"] = overlap
-    cases |= {f"sb3-{name}": lambda name=name: against_sb3(name) for name in ("cartpole", "pendulum")}
+    cases |= {f"sb3-{name}": lambda name=name: against_sb3(name) for name in SB3_CASES}
     for name in dict.fromkeys(name for word in arguments.words or [""] for name in cases if word in name):
         cases[name]()
 
