@@ -7,6 +7,8 @@ import attrs
 import pytest
 import yaml
 
+import rltrain
+import rltrain_mocks
 from helpers import ROOT
 from rltrain import registry
 from rltrain.config import parameters, settings
@@ -64,6 +66,13 @@ def test_each_table_has_its_classes_keys_and_defaults(title, kind):
     plain = {key: each.default for key, each in fields.items() if isinstance(each.default, int | float | str)}
     stated = {key: yaml.safe_load(listed[key].strip("`")) for key in plain}
     assert stated == plain
+
+
+@pytest.mark.parametrize("package", [rltrain, rltrain_mocks])
+def test_the_public_names_are_those_that_the_manual_lists(package):
+    table = PAGES[ROOT / "docs/plugins.md"].partition(f"From `{package.__name__}` |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(package.__all__)
+    assert all(getattr(package, name) for name in package.__all__)
 
 
 def test_every_example_config_loads():

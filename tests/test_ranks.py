@@ -153,7 +153,16 @@ def test_ranks_with_different_configs_are_refused(launch):
     assert not RUN.exists()
 
 
-@pytest.mark.parametrize("flags", [["--dashboard"], ["--ray"], ["--set", "behaviors.*.trainer_type=a3c"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--dashboard"],
+        ["--ray"],
+        ["--inference"],
+        ["--torch-device", "cuda:0"],
+        ["--set", "behaviors.*.trainer_type=a3c"],
+    ],
+)
 def test_what_ranks_cannot_do_is_refused_before_they_meet(cli, monkeypatch, flags):
     for name, value in {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)

@@ -212,6 +212,15 @@ def test_initialize_from_takes_the_networks_and_starts_at_step_zero(cli):
     assert "the run itself" in cli(config, *TOY, "--run-id", "old", "--initialize-from", "old", "--force").err
 
 
+def test_inference_without_a_config_plays_the_runs_own_model_however_it_was_trained(cli, mocker):
+    assert cli(write_config(), *TOY, "--run-id", "old").code == 0
+    assert cli(write_config(), *TOY, "--initialize-from", "old", "--workers", 1).code == 0
+    watch = mocker.patch("rltrain.run.inference.watch")
+    assert cli("--inference").code == 0
+    settings = watch.call_args.args[0].checkpoint_settings
+    assert (settings.resume, settings.initialize_from) == (True, None)
+
+
 def test_inference_plays_until_stopped_and_writes_nothing(cli, spawn):
     cli(config := write_config(), *TOY)
     before, run = contents(RUN), spawn(config, *TOY, "--resume", "--inference")

@@ -74,7 +74,6 @@ def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
         (["--ray"], "the Editor"),
         (["--ray", "--attach"], "--attach"),
         (["--workers", 2, "--env", "toy:hybrid", "--set", "behaviors.*.trainer_type=a3c"], "an asynchronous trainer"),
-        (["--workers", 2, "--env", "toy:hybrid", "--inference"], "--inference"),
     ],
 )
 def test_what_workers_cannot_do_is_refused_at_the_start(cli, flags, cause):

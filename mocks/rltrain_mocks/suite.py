@@ -110,7 +110,7 @@ def write_toy_demo(path: Path, actions: str, episodes: int = 64, **options: Any)
     return path
 
 
-def assert_onnx_matches_policy(model: Path, policy: rltrain.Policy, tolerance: float = 1e-5) -> None:
+def assert_onnx_matches_policy(model: Path, policy: rltrain.Policy) -> None:
     """Over a few steps, so that memory counts. Sampled actions must at least be legal."""
     exported, rng = OnnxPolicy(model, policy), np.random.default_rng(0)
     ours, theirs, sampling = Actor(policy), Actor(exported), Actor(exported)
@@ -119,10 +119,10 @@ def assert_onnx_matches_policy(model: Path, policy: rltrain.Policy, tolerance: f
         expected, actual = ours.act(policy, steps, True, False), theirs.act(exported, steps, True, False)
         sampled = sampling.act(exported, steps, False, False)
         assert expected and actual and sampled
-        np.testing.assert_allclose(actual.env_continuous, expected.env_continuous, atol=tolerance)
+        np.testing.assert_allclose(actual.env_continuous, expected.env_continuous, atol=1e-5)
         np.testing.assert_array_equal(actual.action.discrete, expected.action.discrete)
         if expected.memory is not None and actual.memory is not None:
-            np.testing.assert_allclose(actual.memory, expected.memory, atol=tolerance)
+            np.testing.assert_allclose(actual.memory, expected.memory, atol=1e-5)
         check_actions(sampled.env_action, steps.mask, policy.spec.actions)
 
 

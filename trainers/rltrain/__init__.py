@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rltrain.api import evaluate, train
     from rltrain.config.fields import FilePath, Schedule, SettingError, at_least, between, positive
     from rltrain.config.settings import BehaviorConfig, Hyperparameters, NetworkSettings, RewardSignalSettings
-    from rltrain.envs.base import Env, EnvContext, Tick
+    from rltrain.envs.base import Env, EnvContext, Stopped, Tick
     from rltrain.errors import EnvError, RltrainError, UserError
     from rltrain.experience.batch import Batch
     from rltrain.experience.groups import GroupBuffer
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from rltrain.networks.optimizer import Adam, Loss, Stats
     from rltrain.networks.policy import Policy, StochasticPolicy
     from rltrain.rewards.base import RewardSignal
+    from rltrain.run.evaluation import Score
     from rltrain.run.stats import StatsWriter, Summary
     from rltrain.specs import Actions, ActionSpec, BehaviorSpec, ObservationSpec, Status, Steps
 
@@ -42,7 +43,8 @@ _NAMES_BY_MODULE = {
     "api": ["evaluate", "train"],
     "config.fields": ["FilePath", "Schedule", "SettingError", "at_least", "between", "positive"],
     "config.settings": ["BehaviorConfig", "Hyperparameters", "NetworkSettings", "RewardSignalSettings"],
-    "envs.base": ["Env", "EnvContext", "Tick"],
+    "envs.base": ["Env", "EnvContext", "Stopped", "Tick"],
+    "run.evaluation": ["Score"],
     "errors": ["EnvError", "RltrainError", "UserError"],
     "experience.batch": ["Batch"],
     "experience.groups": ["GroupBuffer"],
@@ -88,12 +90,14 @@ __all__ = [
     "RewardSignalSettings",
     "RltrainError",
     "Schedule",
+    "Score",
     "SettingError",
     "Stats",
     "StatsWriter",
     "Status",
     "Steps",
     "StochasticPolicy",
+    "Stopped",
     "Summary",
     "Tick",
     "Trainer",

@@ -125,7 +125,9 @@ def _orchestrate(
     )
     with contextlib.ExitStack() as stack:
         if run.leads:
-            _add_watchers(run, factory, side_channels, stack)
+            collectors = peers.count if peers else config.cluster_settings.worker_count or 1
+            players = collectors * config.env_settings.num_envs
+            _add_watchers(run, factory, lambda index: side_channels(players + index), stack)
             folder.set_logs_aside()
         if peers:
             peers.gather(None)  # no player starts before rank 0 has the folder ready
@@ -137,7 +139,7 @@ def _orchestrate(
 
 
 def _add_watchers(run: Orchestrator, factory: EnvSource, side_channels: PerPlayer, stack: contextlib.ExitStack) -> None:
-    examiner = Examiner(run, factory, lambda index: side_channels(run.config.env_settings.num_envs + index))
+    examiner = Examiner(run, factory, side_channels)
     run.watchers.append(stack.enter_context(contextlib.closing(examiner)))
     if (port := run.config.dashboard_port) is not None:
         from rltrain.dashboard.server import Board, serving

@@ -22,3 +22,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.65):
         return f"Did you mean '{by_lowercase[nearest[0]]}'?"
     return f"The choices are: {', '.join(sorted(by_lowercase.values())) or 'none'}."
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose text may run to pages."""
+    return str(error).strip().partition("\n")[0][:300]

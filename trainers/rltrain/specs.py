@@ -45,6 +45,11 @@ class ActionSpec:
         return "continuous" if self.continuous else "discrete"
 
     @property
+    def flat_size(self) -> int:
+        """With each branch one-hot."""
+        return self.continuous + sum(self.branches)
+
+    @property
     def branch_slices(self) -> list[slice]:
         """Where each branch lies in an array that holds all branches side by side."""
         return [slice(start, end) for start, end in pairwise(accumulate(self.branches, initial=0))]

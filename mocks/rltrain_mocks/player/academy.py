@@ -34,7 +34,7 @@ class Academy:
         self.options, self.log = options, log
         self.channels, self.rng = Channels(log), random.Random()
         self.agents: list[Agent] = []
-        self.steps = self.decisions = self.exchanges = 0
+        self.steps = self.decisions = 0
         self._ids = itertools.count()
         self._registered: set[str] = set()
         self._described: set[str] = set()
@@ -133,7 +133,6 @@ class Academy:
             reply = self._call(message)
         except grpc.RpcError as error:
             raise Quit(f"gRPC {error.code().name}") from error
-        self.exchanges += 1
         command = reply.unity_input.rl_input
         if reply.header.status != 200 or command.command == QUIT:
             raise Quit("the trainer said goodbye")

@@ -50,8 +50,8 @@ class Steerer(Agent):
 
     behavior, continuous = "Steerer", 2
 
-    def __init__(self, academy: Academy, period: int, team: int) -> None:
-        super().__init__(academy, team)
+    def __init__(self, academy: Academy, period: int) -> None:
+        super().__init__(academy)
         self.period, self.max_step = period, period * DECISIONS
 
     def on_episode_begin(self) -> None:
@@ -82,7 +82,7 @@ class IrregularScene(Scene):
         academy = self.academy
         if academy.steps == STEERERS_APPEAR:
             for number in range(self.options.agents):
-                Steerer(academy, period=1 + number % 3, team=0).enable()
+                Steerer(academy, period=1 + number % 3).enable()
         pickers = sum(isinstance(agent, Picker) for agent in academy.agents)
         for _ in range(self.rng.randint(0, self.options.agents - pickers)):
             Picker(academy).enable()

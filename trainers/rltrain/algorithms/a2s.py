@@ -80,7 +80,7 @@ class SuggestingPolicy(StochasticPolicy):
         settings, network = config.hyperparameters, config.network_settings
         super().__init__(spec, network, False, settings.action_std, settings.initial_std, settings.final_std)
         self.suggestions, self._random_share = settings.number_of_suggestions, settings.random_share
-        inputs = self.body.size + spec.actions.continuous + sum(spec.actions.branches)
+        inputs = self.body.size + spec.actions.flat_size
         width, signals = network.hidden_units, len(config.reward_signals)
         self.q_network = nn.Sequential(MLP(inputs, width, network.num_layers), linear(width, signals))
 

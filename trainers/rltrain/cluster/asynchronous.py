@@ -20,6 +20,7 @@ import torch.multiprocessing
 from rltrain.algorithms.trainer import Trainer
 from rltrain.cluster.parts import Part
 from rltrain.cluster.rollout import open_setup, pack_setup, portable
+from rltrain.cluster.workers import GRACE_SECONDS
 from rltrain.config.settings import Config
 from rltrain.envs import watchdog
 from rltrain.envs.base import EnvContext
@@ -34,7 +35,6 @@ from rltrain.run.parcels import Receiver, Sender
 from rltrain.run.roster import Roster
 
 REPORT_SECONDS = 0.05
-GRACE_SECONDS = 60  # on top of --timeout-wait, for a worker to import torch or restart its player
 
 
 @attrs.frozen

@@ -22,7 +22,7 @@ from rltrain.cluster.parts import Part
 from rltrain.config.loading import to_yaml
 from rltrain.config.settings import Config
 from rltrain.envs.base import Stopped
-from rltrain.errors import RltrainError, UserError
+from rltrain.errors import RltrainError, UserError, first_line
 from rltrain.run.behavior import Behavior
 from rltrain.run.collector import Orders, Report, Source
 
@@ -57,9 +57,9 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0][:300]
             raise RltrainError(
-                f"Rank {self.index} has lost another rank, whose output may say why. Continue with --resume.\n{cause}"
+                f"Rank {self.index} has lost another rank, whose output may say why. Continue with --resume.\n"
+                f"{first_line(error)}"
             ) from error
 
 

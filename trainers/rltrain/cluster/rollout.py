@@ -41,7 +41,7 @@ def open_setup(setup: bytes) -> tuple[Config, Collector]:
     show_messages(config.debug)
     hardware.tune_this_thread()
     torch.manual_seed(plain["seed"])
-    return config, Collector(open_envs(config, factory or config.env_settings.env_path, EnvContext(**plain)))
+    return config, Collector(open_envs(config, factory, EnvContext(**plain)))
 
 
 def portable(error: BaseException) -> Exception:

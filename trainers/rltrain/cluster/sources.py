@@ -30,12 +30,13 @@ def open_source(run: Orchestrator, factory: EnvSource, context: EnvContext, in_p
         from rltrain.cluster.workers import RolloutWorkers
 
         return RolloutWorkers(ThisMachine(), config, factory, context)
-    collector = Collector(open_envs(config, factory or config.env_settings.env_path, context))
+    collector = Collector(open_envs(config, factory, context))
+    run.plays_on_a_thread = config.is_threaded
     return BackgroundCollector(collector) if config.is_threaded else collector
 
 
 def check_mode(config: Config, under_torchrun: bool) -> None:
-    has_workers = bool(config.cluster_settings.worker_count)
+    has_workers = bool(config.cluster_settings.worker_count) and not config.checkpoint_settings.inference
     if not (under_torchrun or has_workers):
         return
     mode, env = "torchrun" if under_torchrun else "--ray or --workers", config.env_settings

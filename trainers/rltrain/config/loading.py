@@ -48,6 +48,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
+        place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # it has its own weights by now
         if own.exists():
             return load_config(own, [*place, *overrides])
     _check_names(config, tree)
@@ -90,7 +91,7 @@ def made_deterministic(config: Config) -> Config:
 
 def missing_files(config: Config) -> list[str]:
     """The demos and checkpoints that the config names, and that are not there."""
-    paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
+    paths = config.demo_paths
     if not config.checkpoint_settings.initialize_from:  # under that, init_path may be a bare file name
         paths |= {behavior.init_path for behavior in config.behavior_configs if behavior.init_path}
     return sorted(path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists()))

@@ -275,5 +275,9 @@ class Config:
         return [*self.behaviors.values(), *filter(None, [self.default_settings])]
 
     @property
+    def demo_paths(self) -> set[str]:
+        return {path for behavior in self.behavior_configs for path in behavior.demo_paths}
+
+    @property
     def is_threaded(self) -> bool:
         return any(behavior.threaded for behavior in self.behavior_configs)

@@ -185,8 +185,6 @@ def _value_distribution(behavior: Behavior, block: Block) -> list[list[float]] |
     """For the first deciding agent."""
     assert block.steps
     trainer = behavior.trainer
-    if not block.steps.observations:
-        return None
     tick = AgentBuffer(trainer.spec, len(block.steps), trainer.policy.body.memory_size)
     tick.device = trainer.device
     tick.add(block.steps, block.decisions)

@@ -22,7 +22,8 @@ def split_prefix(env_path: str | None) -> tuple[str, str | None]:
 
 
 def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool:
-    """`context` is the first instance's. The others count up from its index and seed."""
+    """Without a `source`, the config's. `context` is the first instance's, and the others count up from it."""
+    source = source or config.env_settings.env_path
     make, count = _from_factory(source, context) if callable(source) else _from_path(source, context)
     contexts = [context.for_instance(number) for number in range(count)]
     only_name = next(iter(config.behaviors)) if len(config.behaviors) == 1 else None

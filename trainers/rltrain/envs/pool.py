@@ -47,7 +47,7 @@ class EnvPool:
         self,
         make: Callable[[EnvContext], Env],
         contexts: Sequence[EnvContext],
-        rename: Callable[[Env, str], str] = lambda env, name: name,
+        rename: Callable[[Env, str], str],
     ) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
         self.lockstep = True
@@ -111,7 +111,7 @@ class EnvPool:
         return self._finish(builder)
 
     def render(self) -> np.ndarray | None:
-        return self._instances[0].env.render()
+        return self._try(self._instances[0], self._instances[0].env.render)
 
     def close(self) -> None:
         instances, self._instances = self._instances, []

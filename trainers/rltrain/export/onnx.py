@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.envs.unity.decoding import version_numbers
-from rltrain.errors import RltrainError
+from rltrain.errors import RltrainError, first_line
 from rltrain.networks.policy import Policy
 from rltrain.specs import BehaviorSpec
 
@@ -94,8 +94,7 @@ def to_onnx(policy: Policy) -> bytes:
                 dynamo=False,  # the newer exporter cannot write opset 9
             )
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ExportError(f"The policy cannot be traced to ONNX opset {OPSET}: {cause}") from error
+        raise ExportError(f"The policy cannot be traced to ONNX opset {OPSET}: {first_line(error)}") from error
     return _finished(file.getvalue(), graph)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rltrain.errors import first_line
 from rltrain.networks.tape import Tape
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Compiler:
         try:
             return self._from_tape(key, age, function, inputs)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
         log.log(self._notice_level, "%s runs uncompiled, which is slower but as good: %s.", self._subject, cause)
         self._has_given_up, self._tapes = True, {}
         return function(*inputs)

@@ -31,7 +31,7 @@ class GroupCritic(nn.Module):
         self._actions = spec.actions
         self.senses = Senses(spec, settings, policy.body.normalizer)
         self.observer = embedding(self.senses.size, width)
-        self.actor = embedding(self.senses.size + spec.actions.continuous + sum(spec.actions.branches), width)
+        self.actor = embedding(self.senses.size + spec.actions.flat_size, width)
         self.pooling = SetPooling(width)
         self.hidden = MLP(width, width, settings.num_layers, gain=math.sqrt(0.125 / width))
         self.recurrent = recurrent_layer(width, settings.memory)

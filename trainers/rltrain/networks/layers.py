@@ -15,9 +15,9 @@ def linear(inputs: int, outputs: int, gain: float = 1.0, std: float | None = Non
     return layer
 
 
-def xavier_linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+def xavier_linear(inputs: int, outputs: int) -> nn.Linear:
     layer = linear(inputs, outputs)
-    nn.init.xavier_uniform_(layer.weight, gain)
+    nn.init.xavier_uniform_(layer.weight)
     return layer
 
 

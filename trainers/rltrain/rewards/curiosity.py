@@ -22,7 +22,7 @@ class Curiosity(RewardSignal):
 
     def build(self) -> None:
         self.encoder = self.make_body()
-        size, action_size = self.encoder.size, self.spec.actions.continuous + sum(self.spec.actions.branches)
+        size, action_size = self.encoder.size, self.spec.actions.flat_size
         self.forward_model = nn.Sequential(MLP(size + action_size, WIDTH, 1), linear(WIDTH, size))
         self.inverse_model = nn.Sequential(MLP(2 * size, WIDTH, 1), linear(WIDTH, action_size))
         self.register_buffer("has_learned", torch.tensor(0.0))

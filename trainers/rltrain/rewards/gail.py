@@ -39,8 +39,8 @@ class GAIL(RewardSignal):
     beta: Tensor
 
     def build(self) -> None:
-        actions, settings = self.spec.actions, self.settings
-        self.encoder = self.make_body(actions.continuous + sum(actions.branches) + 1 if settings.use_actions else 0)
+        settings = self.settings
+        self.encoder = self.make_body(self.spec.actions.flat_size + 1 if settings.use_actions else 0)
         if settings.use_vail:
             self.to_code = linear(self.encoder.size, BOTTLENECK, gain=0.1)
             self.code_std = nn.Parameter(torch.ones(BOTTLENECK))

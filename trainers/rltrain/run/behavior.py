@@ -81,14 +81,13 @@ class Behavior:
         self.assignment.version, self.assignment.revision = self.trainer.updates, self.trainer.revision
 
     def _note_episodes(self, finished: Finished) -> None:
-        total = finished.reward + finished.group_reward
         self.tally.add(stats.REWARD, finished.reward.tolist(), "histogram")
         self.tally.add(stats.GROUP_REWARD, finished.group_reward[finished.in_group].tolist(), "histogram")
         self.tally.add(stats.EPISODE_LENGTH, finished.length.tolist())
         if extrinsic := self.config.reward_signals.get("extrinsic"):
-            self.tally.add(EXTRINSIC_REWARD, (total * extrinsic.strength).tolist())
+            self.tally.add(EXTRINSIC_REWARD, (finished.total * extrinsic.strength).tolist())
         self._lengths.extend(finished.length.tolist())
-        self.trainer.on_episodes(total)
+        self.trainer.on_episodes(finished.total)
 
     def _note_update(self, results: dict[str, float]) -> None:
         self.latest_stats |= results

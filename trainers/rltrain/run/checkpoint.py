@@ -16,7 +16,7 @@ import torch
 from rltrain import registry
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig
-from rltrain.errors import UserError
+from rltrain.errors import UserError, first_line
 from rltrain.networks.policy import Policy
 from rltrain.specs import BehaviorSpec
 
@@ -88,8 +88,7 @@ def read_data(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         raise UserError(f"There is no checkpoint at {path}.") from None
     except Exception as error:
-        cause = str(error).partition("\n")[0][:120]
-        raise DamagedCheckpoint(f"{path} is cut short, damaged or no checkpoint ({cause}).") from error
+        raise DamagedCheckpoint(f"{path} is cut short, damaged or no checkpoint ({first_line(error)}).") from error
     return data if isinstance(data, dict) else {}
 
 

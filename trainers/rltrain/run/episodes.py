@@ -19,6 +19,10 @@ class Finished:
     in_group: np.ndarray
     outcome: np.ndarray  # 1, 0.5 or 0 by the last reward's sign; NaN after a time-out, or if mates play on
 
+    @property
+    def total(self) -> np.ndarray:
+        return self.reward + self.group_reward
+
 
 class Episodes:
     def __init__(self) -> None:

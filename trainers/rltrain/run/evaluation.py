@@ -99,8 +99,7 @@ class _Sample:
         if block.dropped is not None:
             self._ended |= dict.fromkeys(self._episodes.forget(block.dropped).tolist())
         if block.steps and (finished := self._episodes.add(block.steps)):
-            totals = finished.reward + finished.group_reward
-            self._ended |= zip(finished.number.tolist(), totals.tolist(), strict=True)
+            self._ended |= zip(finished.number.tolist(), finished.total.tolist(), strict=True)
         while self._next_number in self._ended and not self.is_complete:
             if (reward := self._ended.pop(self._next_number)) is not None:
                 self.rewards.append(reward)

@@ -37,7 +37,7 @@ def watch(config: Config, env: EnvSource, stop: threading.Event, **context: Any)
                 if block.dropped is not None:
                     episodes[name].forget(block.dropped)
                 if block.steps and (finished := episodes[name].add(block.steps)):
-                    rewards[name] += (finished.reward + finished.group_reward).tolist()
+                    rewards[name] += finished.total.tolist()
                     steps[name] += int(finished.length.sum())
                 if steps[name] >= roster.config_of(name).summary_freq:
                     say(f"{name}: reward {Score.of(rewards.pop(name))}. Not training.")

@@ -41,6 +41,7 @@ class Orchestrator:
         self.behaviors: dict[str, Behavior] = {}
         self.watchers: list[Watcher] = []
         self.timing = Timing()
+        self.plays_on_a_thread = False
         self._waiting_since: float | None = None
         self._threads: dict[str, int] = {}
 
@@ -119,7 +120,7 @@ class Orchestrator:
 
     def _fit_to_hardware(self, behavior: Behavior) -> None:
         trainer, settings = behavior.trainer, self.config.torch_settings
-        compiler = hardware.update_compiler(trainer, settings, self.config.is_threaded)
+        compiler = hardware.update_compiler(trainer, settings, self.plays_on_a_thread)
         for optimizer in trainer.optimizers():
             optimizer.compiler, optimizer.peers = compiler, self._peers
         behavior.assignment.compiled = hardware.compiles_acting(trainer, settings)
@@ -132,7 +133,7 @@ class Orchestrator:
         if block.era != self.orders.era:  # played in an earlier lesson, or for another team
             finished = None
         if finished:
-            behavior.scores.add(finished.reward + finished.group_reward)
+            behavior.scores.add(finished.total)
         if behavior.config.self_play:
             self.league.observe(block, finished)
         if met := self.curriculum.advance(behavior.name, behavior.trainer.progress, finished):

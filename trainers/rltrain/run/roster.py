@@ -27,8 +27,8 @@ class Roster:
         self._config, self._folder = config, folder
         settings = config.checkpoint_settings
         hardware.requested_device(config.torch_settings)
-        paths = {path for behavior in config.behavior_configs for path in behavior.demo_paths}
-        self.recordings = {path: read_recordings(path, config.env_settings.float_image_order) for path in sorted(paths)}
+        order = config.env_settings.float_image_order
+        self.recordings = {path: read_recordings(path, order) for path in sorted(config.demo_paths)}
         self.saved: dict[str, Checkpoint] = {}
         if not restores:  # a worker is handed its weights
             return

@@ -114,7 +114,7 @@ def collector_for(
             stop=stop,
             **context,
         )
-        with open_envs(config, env or config.env_settings.env_path, first) as envs:
+        with open_envs(config, env, first) as envs:
             yield Collector(envs)
 
 
