@@ -68,7 +68,7 @@ UNITY_CASES = {
     "lstm-ppo": Case("ppo/StandInRecall.yaml", 15_000, "cue --delay 3", 0.9),
     "self-play-ppo": Case("ppo/StandInDuel.yaml", 15_000, "duel", tag="Self-play/ELO"),
 }
-SB3_CASES = {"cartpole": (400_000, 475), "pendulum": (13_000, -200)}  # steps, and a return to time
+SB3_CASES = {"cartpole": (480_000, 475), "pendulum": (13_000, -200)}  # steps, and a return to time
 
 
 def measure(command: list, stop_at: int | None = None) -> Figures:

@@ -13,7 +13,7 @@ behaviors:
     reward_signals:
       extrinsic:
         strength: 0.1  # one norm clips both networks' gradients, and the value's must not drown the policy's
-    max_steps: 400000
+    max_steps: 480000
     summary_freq: 10000
     time_horizon: 32
 env_settings:

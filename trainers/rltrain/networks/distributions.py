@@ -1,5 +1,6 @@
 """Action distributions. They are written by hand, as torch's own cost several times the calls."""
 
+import functools
 import math
 
 import torch
@@ -62,12 +63,16 @@ class Categorical:
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits  # [n, k], with forbidden choices far below the rest
 
-    @property
+    @functools.cached_property
     def log_probs(self) -> Tensor:
         return self.logits.log_softmax(dim=1)
 
     def sample(self) -> Tensor:
-        return torch.multinomial(self.logits.softmax(dim=1), 1)
+        probabilities = self.logits.softmax(dim=1)
+        if torch.jit.is_tracing():  # for export
+            return torch.multinomial(probabilities, 1)
+        # The same draw, without the checks that take most of multinomial's time.
+        return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(dim=1, keepdim=True)
 
     def mode(self) -> Tensor:
         return self.logits.argmax(dim=1, keepdim=True)

@@ -60,7 +60,7 @@ class Adam:
         gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
         flat = torch.cat([each.view(-1) for each in gradients])
         norm = flat.dot(flat).sqrt()
-        is_bad = (norm + total.detach()).isfinite().logical_not().float()
+        is_bad = ((norm + total.detach().float()) * 0).nan_to_num(1.0).abs()  # in fewer kernels than isfinite takes
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
     def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:

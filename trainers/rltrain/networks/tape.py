@@ -22,6 +22,7 @@ Kernel = Callable[[], Any]
 _NUMPY_LIMIT = 4096
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 _UFUNCS |= {"neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "exp": np.exp, "tanh": np.tanh}
+_BLANKS = {"empty", "empty_like", "new_empty"}
 _CONSTANTS = {"ones", "ones_like", "zeros", "zeros_like", "new_zeros", "new_ones", "scalar_tensor", "arange"}
 
 
@@ -69,13 +70,15 @@ class Tape:
         return self.result
 
     def _work(self) -> Iterator[_Call]:
-        """Views and constants are left out, as they still hold from the recording."""
+        """Views, allocations and constants are left out, as they still hold from the recording."""
         mutations = [call for call in self._calls if call.operator._schema.is_mutable]
         overwritten = {_memory(each) for call in mutations for each in _tensors((call.args, call.kwargs))}
         for call in self._calls:
             written = {_memory(each) for each in _tensors(call.result) if each.numel()}
             if call.operator._schema.is_mutable:
                 is_work = torch.Tag.inplace_view not in call.operator.tags
+            elif call.name in _BLANKS:
+                is_work = False
             elif call.name in _CONSTANTS:
                 is_work = bool(written & overwritten)
             else:

@@ -36,10 +36,10 @@ class Actor:
 
         carried = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
         arrays = [carried, steps.mask[endings:].astype(np.float32), *(each[endings:] for each in steps.observations)]
-        inputs = [torch.as_tensor(each, device=self._device) for each in arrays]
+        inputs = [torch.from_numpy(each).to(self._device) for each in arrays]
         decide = functools.partial(_decide, policy, deterministic, learning)
         outputs = self._compiler.run((*decide.args, len(slots)), decide, inputs) if self._compiler else decide(*inputs)
-        found = {name: each.numpy(force=True).copy() for name, each in outputs.items()}
+        found = {name: each.cpu().numpy().copy() for name, each in outputs.items()}
         if carries:
             self._carried[slots] = found["carried"]
         return Decisions(
