@@ -15,7 +15,7 @@ import tracemalloc
 import numpy as np
 import psutil
 import yaml
-from harness import RESULTS, ROOT, STANDIN, curve, spread
+from harness import RESULTS, ROOT, STANDIN, curve, run_parts, spread
 
 import rltrain
 from rltrain.experience import demo_file
@@ -163,7 +163,4 @@ def dashboard() -> None:
 
 
 if __name__ == "__main__":
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for part in (kills, memory, scaling, dashboard):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            part()
+    run_parts(kills, memory, scaling, dashboard)

@@ -65,3 +65,11 @@ def spread(values: list[float]) -> str:
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     return f"{shown(statistics.median(values))} ({shown(min(values))} to {shown(max(values))})"
+
+
+def run_parts(*parts) -> None:
+    """Those that the command line names, or all."""
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

@@ -11,7 +11,7 @@ import sys
 import time
 
 import psutil
-from harness import RESULTS, ROOT, SEEDS, STANDIN, curve, evaluate, samples, spread
+from harness import RESULTS, ROOT, SEEDS, STANDIN, curve, evaluate, run_parts, samples, spread
 
 from rltrain import ObservationSpec, registry
 from rltrain.config.loading import load_config
@@ -138,7 +138,4 @@ def traffic() -> None:
 
 
 if __name__ == "__main__":
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for part in (learning, workers, ranks, traffic):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            part()
+    run_parts(learning, workers, ranks, traffic)

@@ -77,6 +77,7 @@ def test_a_replay_gives_what_the_function_would(function):
         lambda x: x * torch.from_numpy(np.sin(x.numpy())),
         lambda x: x * x.tolist()[0][0],
         lambda x: (x, x.tolist()),
+        lambda x: x * torch.tensor(1.0).add_(1),
     ],
 )
 def test_what_a_tape_would_get_wrong_is_found(function):
@@ -176,3 +177,14 @@ def test_it_is_chosen_only_once_it_would_repay_the_recording(mocker, epochs, is_
     trainer.optimizer.compiler = hardware.update_compiler(trainer, TorchSettings())
     fill(trainer, 21).update()
     assert replays.called == is_replayed
+
+
+def test_shapes_past_the_memory_budget_stay_eager(mocker):
+    mocker.patch.object(compiler, "MAX_BYTES", 6000)
+    replays, budgeted, replayed = mocker.spy(Tape, "replay"), compiler.Compiler("It", record_after=1), []
+    for size in (1000, 1001, 1002):
+        before = replays.call_count
+        for _ in range(8):
+            assert budgeted.run(size, torch.neg, [torch.ones(size)]).sum() == -size
+        replayed.append(replays.call_count > before)
+    assert replayed == [True, True, False]

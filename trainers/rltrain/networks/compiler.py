@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 RECORD_AFTER = 32  # calls with the same shapes. Recording costs about as much as that many replays save.
 FIRST_CHECKS, CHECK_EVERY = (1, 2, 3, 17, 257), 1021  # calls since the recording; primes, to meet every phase
-MAX_TAPES = 64
+MAX_TAPES, MAX_BYTES = 64, 256 << 20  # past either, further shapes are not recorded
 
 
 class Compiler:
@@ -26,11 +26,11 @@ class Compiler:
         self._subject, self._notice_level, self._record_after = subject, notice_level, record_after
         self._calls: Counter[Hashable] = Counter()
         self._tapes: dict[Hashable, Tape] = {}
-        self._has_given_up = False
+        self._has_given_up = self._is_full = False
 
     def run(self, key: Hashable, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         """`function(*inputs)`. Calls with one `key` have the same shapes, and each may overwrite the last result."""
-        if self._has_given_up or (key not in self._tapes and len(self._tapes) >= MAX_TAPES):
+        if self._has_given_up or (self._is_full and key not in self._tapes):
             return function(*inputs)
         self._calls[key] += 1
         age = self._calls[key] - self._record_after
@@ -50,6 +50,11 @@ class Compiler:
         if key in self._tapes and age % CHECK_EVERY and age not in FIRST_CHECKS:
             return self._tapes[key].replay(inputs)
         fresh = Tape(function, inputs)
-        if (known := self._tapes.setdefault(key, fresh)) is not fresh:
-            fresh.require_same_as(known)
+        if key in self._tapes:
+            fresh.require_same_as(self._tapes[key])
+        else:
+            self._tapes[key] = fresh
+            self._is_full = (
+                len(self._tapes) >= MAX_TAPES or sum(each.nbytes for each in self._tapes.values()) > MAX_BYTES
+            )
         return fresh.result

@@ -55,6 +55,8 @@ class Tape:
         """Two runs on different inputs must have made the same calls, with the same Python numbers."""
         if culprit := next(filter(_depends_on_values, self._calls), None):
             raise NotRepeatable(f"it depends on a tensor's values, through {culprit.name}")
+        if any(call.name == "lift_fresh" and _memory(call.result) in self._overwritten for call in self._calls):
+            raise NotRepeatable("it writes to a tensor that it made from Python numbers")
         if self._signature != other._signature:
             raise NotRepeatable("it reads a Python number or an array that changes")
 
@@ -71,8 +73,6 @@ class Tape:
 
     def _work(self) -> Iterator[_Call]:
         """Views, allocations and constants are left out, as they still hold from the recording."""
-        mutations = [call for call in self._calls if call.operator._schema.is_mutable]
-        overwritten = {_memory(each) for call in mutations for each in _tensors((call.args, call.kwargs))}
         for call in self._calls:
             written = {_memory(each) for each in _tensors(call.result) if each.numel()}
             if call.operator._schema.is_mutable:
@@ -80,11 +80,22 @@ class Tape:
             elif call.name in _BLANKS:
                 is_work = False
             elif call.name in _CONSTANTS:
-                is_work = bool(written & overwritten)
+                is_work = bool(written & self._overwritten)
             else:
                 is_work = bool(written - set(map(_memory, _tensors(call.args))))
             if is_work:
                 yield call
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """What it keeps in memory, give or take the weights that it has views of."""
+        results = _tensors([call.result for call in self._calls])
+        return sum({_memory(each): each.untyped_storage().nbytes() for each in results}.values())
+
+    @functools.cached_property
+    def _overwritten(self) -> set[int]:
+        mutations = [call for call in self._calls if call.operator._schema.is_mutable]
+        return {_memory(each) for call in mutations for each in _tensors((call.args[:1], call.kwargs, call.result))}
 
     @functools.cached_property
     def _signature(self) -> list[Any]:
