@@ -85,8 +85,8 @@ class GymEnv(RemoteEnv):
             self._deciding = ~(terminated | truncated)
             steps = steps[self._deciding]
         else:
-            fresh = self._copies.vector.reset(options={"reset_mask": terminated | truncated})
-            steps = self._decisions(*fresh, steps.reward)
+            observation, info = self._copies.vector.reset(options={"reset_mask": terminated | truncated})
+            steps = self._decisions(observation, info, steps.reward)
         return Tick({BEHAVIOR: Steps.join([endings, steps])})
 
     def render(self) -> np.ndarray | None:
@@ -103,7 +103,7 @@ class GymEnv(RemoteEnv):
 
     def _masks(self, observation: Any, info: dict[str, Any]) -> np.ndarray:
         if self._observations.holds_mask:
-            each = iterate(self._copies.vector.observation_space[MASK_KEY], observation[MASK_KEY])  # type: ignore[index]
+            each = iterate(self._copies.vector.observation_space[MASK_KEY], observation[MASK_KEY])
         elif MASK_KEY in info:
             each = (
                 mask if present else None for mask, present in zip(info[MASK_KEY], info[f"_{MASK_KEY}"], strict=True)

@@ -41,7 +41,8 @@ class Copies:
         return self.vector.step(self._actions)
 
     def render(self) -> np.ndarray:
-        return self.vector.envs[0].render() if isinstance(self.vector, SyncVectorEnv) else self.vector.render()[0]
+        frame: Any = self.vector.envs[0].render() if isinstance(self.vector, SyncVectorEnv) else self.vector.render()[0]
+        return frame
 
     def close(self) -> None:
         with contextlib.suppress(EOFError, OSError):
