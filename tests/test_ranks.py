@@ -1,5 +1,6 @@
 """Several learners through torch.distributed, as real processes on gloo."""
 
+import contextlib
 import shutil
 import signal
 import subprocess
@@ -86,16 +87,14 @@ def test_split_gradient_steps_equal_whole_ones(kind, memory, count):
 @pytest.fixture
 def launch(spawn):
     """Starts a rank for each list of extra words."""
-    contexts = []
+    stack = contextlib.ExitStack()
 
     def start(words, *extras, prelude=""):
-        contexts.append(rank_variables(len(extras)))
-        variables = contexts[-1].__enter__()
+        variables = stack.enter_context(rank_variables(len(extras)))
         return [spawn(*words, *extra, env=env, prelude=prelude) for extra, env in zip(extras, variables, strict=True)]
 
-    yield start
-    for context in contexts:
-        context.__exit__(None, None, None)
+    with stack:
+        yield start
 
 
 def test_uneven_ranks_keep_identical_weights_and_update_as_one_would(launch, cli):

@@ -95,12 +95,13 @@ def run_training(
         peers = stack.enter_context(ranks.joined()) if under_torchrun else None
         config = peers.agree_on(config) if peers else config
         stack.enter_context(seeded(config.env_settings.seed))
-        if config.checkpoint_settings.inference:
+        leads = not (peers and peers.index)
+        if leads:
             _check_folder(config, folder)
+        if config.checkpoint_settings.inference:
             inference.watch(config, factory, stop, side_channels=channels)
             return folder.path
-        if not (peers and peers.index):
-            _check_folder(config, folder)
+        if leads:
             stack.enter_context(folder.claimed())
             _check_folder(config, folder)  # another run may have come and gone meanwhile
         run = Orchestrator(config, folder, stop, peers)

@@ -44,8 +44,9 @@ class Ranks:
 
     def agree_on(self, config: Config) -> Config:
         """With rank 0's seed. What decides the course of learning must be the same for all."""
-        learning = Config(config.default_settings, config.behaviors)
-        learning = attrs.evolve(learning, environment_parameters=config.environment_parameters)
+        learning = Config(
+            config.default_settings, config.behaviors, environment_parameters=config.environment_parameters
+        )
         own = zlib.crc32(to_yaml(learning).encode()), config.env_settings.num_envs, config.checkpoint_settings.resume
         seeds, settings = zip(*self.gather((config.env_settings.seed, own)), strict=True)
         if differing := [rank for rank, each in enumerate(settings) if each != settings[0]]:

@@ -1,6 +1,6 @@
 """What runs in a rollout worker, be that a process on this machine or a Ray actor.
 
-Messages are plain pickles, which are quicker than Ray's own for many small arrays.
+Messages are plain pickles, so that both kinds carry the same bytes.
 """
 
 import logging

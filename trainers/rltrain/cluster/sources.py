@@ -1,6 +1,7 @@
 """Chooses where a run's experience comes from, and refuses what cannot be combined."""
 
 from rltrain import registry
+from rltrain.cluster.workers import RolloutWorkers
 from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
 from rltrain.envs.opening import EnvSource, open_envs, split_prefix
@@ -22,12 +23,10 @@ def open_source(run: Orchestrator, factory: EnvSource, context: EnvContext, in_p
         return DemosOnly(config, run.roster)
     if cluster.ray:
         from rltrain.cluster.on_ray import RayCluster
-        from rltrain.cluster.workers import RolloutWorkers
 
         return RolloutWorkers(RayCluster(cluster.ray), config, factory, context)
     if cluster.workers or (config.is_threaded and not in_process):
         from rltrain.cluster.local import ThisMachine
-        from rltrain.cluster.workers import RolloutWorkers
 
         return RolloutWorkers(ThisMachine(), config, factory, context)
     collector = Collector(open_envs(config, factory, context))

@@ -24,9 +24,7 @@ class Behavior:
     def __init__(self, name: str, trainer: Trainer) -> None:
         self.name, self.trainer, self.config = name, trainer, trainer.config
         self.episodes, self.tally, self.scores = Episodes(), stats.Tally(), Scores(trainer.config)
-        self.assignment = Assignment(
-            trainer.policy, self.config.network_settings.deterministic, learning=True, backlog=trainer.backlog
-        )
+        self.assignment = Assignment(trainer.policy, self.config.network_settings.deterministic, learning=True)
         self.first_step = trainer.steps
         self.latest_stats: dict[str, float] = {}
         self.stop_reason: str | None = None
