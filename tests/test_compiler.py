@@ -188,3 +188,13 @@ def test_shapes_past_the_memory_budget_stay_eager(mocker):
             assert budgeted.run(size, torch.neg, [torch.ones(size)]).sum() == -size
         replayed.append(replays.call_count > before)
     assert replayed == [True, True, False]
+
+
+def test_a_loss_that_sets_a_column_of_its_own_falls_back(cli, mocker):
+    def loss(self, batch, original=A2C.loss):
+        batch["doubled"] = 2 * batch.advantage
+        return original(self, batch)
+
+    mocker.patch.object(A2C, "loss", loss)
+    code, _, err = cli(write_config(trainer_type="a2c", time_horizon=4), "--env", "toy:hybrid")
+    assert (code, err.count("runs uncompiled")) == (0, 1)

@@ -42,9 +42,13 @@ class Compiler:
             return self._from_tape(key, age, function, inputs)
         except Exception as error:
             cause = first_line(error)
-        log.log(self._notice_level, "%s runs uncompiled, which is slower but as good: %s.", self._subject, cause)
-        self._has_given_up, self._tapes = True, {}
+        self.give_up(cause)
         return function(*inputs)
+
+    def give_up(self, cause: str) -> None:
+        if not self._has_given_up:
+            log.log(self._notice_level, "%s runs uncompiled, which is slower but as good: %s.", self._subject, cause)
+        self._has_given_up, self._tapes = True, {}
 
     def _from_tape(self, key: Hashable, age: int, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         if key in self._tapes and age % CHECK_EVERY and age not in FIRST_CHECKS:

@@ -73,12 +73,17 @@ class Adam:
                 self._reads[key] = [list(batch.paths()) for batch in batches]
             return results
         reads = list(zip(batches, self._reads[key], strict=True))
+        try:
+            inputs = [batch.at(path) for batch, paths in reads for path in paths]
+        except KeyError as error:
+            self.compiler.give_up(f"only some of its batches have {error}, or the loss itself sets that")
+            return self.gradients(loss, *batches)
 
         def of_tensors(*tensors: Tensor) -> Gradients:
             given = iter(tensors)
             return self.gradients(loss, *(batch.holding(paths, given) for batch, paths in reads))
 
-        return self.compiler.run(key, of_tensors, [batch.at(path) for batch, paths in reads for path in paths])
+        return self.compiler.run(key, of_tensors, inputs)
 
     @torch.no_grad()
     def _apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor, learning_rate: float) -> None:
