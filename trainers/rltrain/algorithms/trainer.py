@@ -110,6 +110,9 @@ class Trainer:
     def on_episodes(self, returns: np.ndarray) -> None:
         """Told the environment's total reward of each episode, as they end."""
 
+    def on_new_lesson(self) -> None:
+        """Told that a curriculum has moved on, so that earlier returns are no measure for those to come."""
+
     def assess(self) -> dict[str, float]:
         """Stats that are worked out only once a summary, such as a held-out score."""
         return {}

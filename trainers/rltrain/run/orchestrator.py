@@ -142,6 +142,7 @@ class Orchestrator:
             self.orders.resets += any(criteria.require_reset for criteria in met)
             for each in self.behaviors.values():
                 each.scores.start_over(each.steps)
+                each.trainer.on_new_lesson()
 
     def _update(self, behavior: Behavior) -> None:
         started = time.perf_counter()
