@@ -17,7 +17,7 @@ from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParamet
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
 
 from rltrain.envs.unity import png
-from rltrain.envs.unity.decoding import ENTITY_LIST, MAX_ACTIONS, Decoder, split_name
+from rltrain.envs.unity.decoding import COLORS, ENTITY_LIST, MAX_ACTIONS, Decoder, is_one_tag_grid, split_name
 from rltrain.errors import EnvError, UserError
 from rltrain.experience.demonstrations import Recording
 from rltrain.specs import Actions, ActionSpec, ObservationSpec, Status
@@ -189,7 +189,8 @@ def to_bytes(recording: Recording) -> bytes:
 def _observation(spec: ObservationSpec, values: np.ndarray) -> dict[str, Any]:
     message: dict[str, Any] = {"name": spec.name, "observation_type": int(spec.is_goal), "shape": spec.shape}
     if spec.dtype == "uint8":
-        data, mapping = png.encode(values)
+        # Readers expect such a grid at a third of its value, which is what the mean of Unity's colors gives.
+        data, mapping = png.encode(values // COLORS if is_one_tag_grid(spec) else values)
         compressed = {"compression_type": 1, "compressed_data": data, "compressed_channel_mapping": mapping}
         return message | compressed | {"dimension_properties": (1, 2, 2)}
     if spec.kind == "image":  # floats under a (C, H, W) shape are ambiguous in a demo; under (H, W, C) they are not

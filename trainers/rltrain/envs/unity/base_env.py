@@ -8,12 +8,14 @@ from mlagents_envs.base_env import ActionTuple
 from mlagents_envs.exception import UnityException
 
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick, take_actions
-from rltrain.envs.unity.decoding import CHANNELS_FIRST, observation_spec, split_name
+from rltrain.envs.unity.decoding import CHANNELS_FIRST, COLORS, has_one_hot_frames, observation_spec, split_name
 from rltrain.errors import EnvError, UserError
 from rltrain.specs import ActionSpec, BehaviorSpec, Status, Steps
 
 
 class BaseEnvAdapter(Env):
+    """Joins the teams of each behavior, as `UnityEnv` does."""
+
     def __init__(self, target: Any, context: EnvContext) -> None:
         super().__init__(target, context)
         self._env = target
@@ -50,7 +52,7 @@ class BaseEnvAdapter(Env):
             decisions, endings = self._env.get_steps(wire_name)
             for rows in (endings, decisions):
                 if len(rows):
-                    parts[name].append(_steps(rows, theirs, team))
+                    parts[name].append(_steps(rows, theirs, self.specs[name], team))
             if len(decisions):
                 self._masks[wire_name] = parts[name][-1].mask
         return Tick({name: Steps.join(teams) for name, teams in parts.items()})
@@ -69,9 +71,11 @@ def _spec(theirs: Any) -> BehaviorSpec:
     return BehaviorSpec(sensors, ActionSpec(int(actions.continuous_size), tuple(map(int, actions.discrete_branches))))
 
 
-def _steps(rows: Any, theirs: Any, team: int) -> Steps:
+def _steps(rows: Any, theirs: Any, spec: BehaviorSpec, team: int) -> Steps:
     observations = []
-    for values, sensor in zip(rows.obs, theirs.observation_specs, strict=True):
+    for values, sensor, own in zip(rows.obs, theirs.observation_specs, spec.observations, strict=True):
+        if has_one_hot_frames(own):  # mlagents_envs gives a third if it came as PNG, and does not say whether it did
+            values = np.where(np.isclose(values, 1 / COLORS), 1, values)
         channels_last = values.ndim == 4 and _properties(sensor) != CHANNELS_FIRST
         observations.append(np.array(np.moveaxis(values, -1, 1) if channels_last else values, np.float32, order="C"))
     status = np.zeros(len(rows), np.int8)

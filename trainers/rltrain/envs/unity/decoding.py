@@ -16,6 +16,8 @@ MAX_SENSOR_VALUES = 1 << 26
 MAX_ACTIONS = 1 << 16
 CHANNELS_FIRST = (1, 2, 2)  # dimension properties, from package 3.0.0-exp.1 on
 ENTITY_LIST = (4, 1)
+COLORS = 3  # in a PNG file
+_ONE_HOT_SUFFIXES = ("-OneHot", " (cells)")  # of GridSensorComponent and Match3SensorComponent
 _TYPES = {"id": "i8", "group_id": "i8", "reward": "f4", "group_reward": "f4", "done": "i1", "max_step_reached": "i1"}
 _FIELDS, _read_fields = np.dtype(list(_TYPES.items()), align=True), operator.attrgetter(*_TYPES)
 
@@ -35,6 +37,20 @@ def floats_are_channels_last(package_version: str | None, setting: str) -> bool:
     if setting != "auto":
         return setting == "hwc"
     return package_version is None or version_numbers(package_version) < (4, 0, 1)
+
+
+def is_one_tag_grid(sensor: ObservationSpec) -> bool:
+    """Whether the sensor's PNG files fill only red, so that the mean of their colors is a third of its value.
+
+    That is a compressed GridSensor with one tag, or a Match3 board with one cell type, stacked or not.
+    """
+    return sensor.dtype == "uint8" and has_one_hot_frames(sensor)
+
+
+def has_one_hot_frames(sensor: ObservationSpec) -> bool:
+    """Whether it is a one-hot image with one channel for each stacked frame. Only its name tells it from a camera."""
+    frames = math.prod(map(int, re.findall(r"StackingSensor_size(\d{1,9})_", sensor.name)))
+    return sensor.kind == "image" and sensor.shape[0] == frames and sensor.name.endswith(_ONE_HOT_SUFFIXES)
 
 
 def action_spec(brain: Any) -> ActionSpec:
@@ -105,9 +121,7 @@ class Decoder:
         for index, spec in enumerate(self.spec.observations):
             messages = [sensors[index] for sensors in by_agent]
             if spec.dtype == "uint8":
-                arrays.append(
-                    png.decode_all([(m.compressed_data, m.compressed_channel_mapping) for m in messages], spec.shape)
-                )
+                arrays.append(_pixels(messages, spec))
             else:
                 arrays.append(_floats(messages, spec, self._channels_last[index]))
         return arrays
@@ -120,6 +134,11 @@ class Decoder:
                     raise EnvError(f"an action mask has {len(forbidden)} entries for {allowed.shape[1]} actions")
                 allowed[row] = np.logical_not(forbidden[:])
         return allowed
+
+
+def _pixels(messages: list[Any], spec: ObservationSpec) -> np.ndarray:
+    images = png.decode_all([(each.compressed_data, each.compressed_channel_mapping) for each in messages], spec.shape)
+    return images.clip(max=255 // COLORS) * COLORS if is_one_tag_grid(spec) else images
 
 
 def _floats(messages: list[Any], spec: ObservationSpec, channels_last: bool) -> np.ndarray:
