@@ -9,6 +9,8 @@ log = logging.getLogger(__name__)
 
 
 class Frames:
+    """Draws one env, until that fails."""
+
     def __init__(self) -> None:
         self._has_failed = False
 

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import iterate
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EnvSettings
 from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Tick, take_actions
-from rltrain.envs.gym_copies import Factory, open_copies
+from rltrain.envs.gym_copies import Target, open_copies
 from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from rltrain.errors import UserError
 from rltrain.specs import BehaviorSpec, Status, Steps
@@ -23,7 +23,7 @@ class GymEnv(RemoteEnv):
 
     takes_config_name = True
 
-    def __init__(self, target: str | Factory | VectorEnv, context: EnvContext) -> None:
+    def __init__(self, target: Target, context: EnvContext) -> None:
         super().__init__(target, context)
         self._copies = open_copies(target, context)
         vector = self._copies.vector

@@ -20,6 +20,7 @@ from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.errors import EnvError, UserError
 
 Factory = Callable[[], gymnasium.Env]
+Target = str | Factory | gymnasium.Env | VectorEnv
 
 
 class Copies:
@@ -139,9 +140,18 @@ class _WithParameters(gymnasium.Wrapper):
         return observation, reward, terminated, truncated or self._steps_left <= 0, info
 
 
-def open_copies(target: str | Factory | VectorEnv, context: EnvContext) -> Copies:
+class _KeptOpen(gymnasium.Wrapper):
+    """The caller's own env. Some releases of Gymnasium close a vector env's copies when it is collected."""
+
+    def close(self) -> None:
+        pass
+
+
+def open_copies(target: Target, context: EnvContext) -> Copies:
     if isinstance(target, VectorEnv):
         return Copies(target)
+    if isinstance(target, gymnasium.Env):
+        target = functools.partial(_KeptOpen, target)
     settings = context.settings
     factory = (
         functools.partial(_make, target, settings.env_kwargs, context.render) if isinstance(target, str) else target

@@ -1,6 +1,8 @@
-"""From `--env`, or a Python factory, to a running `EnvPool`."""
+"""From `--env`, a Python factory or an env object, to a running `EnvPool`."""
 
+import logging
 import re
+import reprlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +11,25 @@ from rltrain import registry
 from rltrain.config.settings import Config
 from rltrain.envs.base import Env, EnvContext
 from rltrain.envs.pool import EnvPool
+from rltrain.envs.unused_settings import Kind, Origin, reset_unused, unused_names
 from rltrain.errors import UserError
 
-EnvSource = str | Callable[[], Any] | None
+log = logging.getLogger(__name__)
+
+EnvSource = str | Callable[[], Any] | Any | None  # a name, a factory or an env object
+Make = Callable[[EnvContext], Env]
+
 FROM_FACTORY = "python:"  # the env_path that is saved for a run whose env has no name
+_KINDS: dict[tuple[str, str], Kind] = {
+    ("rltrain.envs.base", "Env"): "rltrain",
+    ("gymnasium", "Env"): "gym",
+    ("gymnasium.vector", "VectorEnv"): "vector",
+    ("pettingzoo", "AECEnv"): "pettingzoo",
+    ("pettingzoo", "ParallelEnv"): "pettingzoo",
+    ("mlagents_envs.base_env", "BaseEnv"): "mlagents",
+}
+_NAMED_KINDS: dict[str, Kind] = {"unity": "unity", "gym": "gym", "pettingzoo": "pettingzoo"}
+_AN_ENV = "a Gymnasium, PettingZoo, mlagents_envs or rltrain env"
 
 
 def split_prefix(env_path: str | None) -> tuple[str, str | None]:
@@ -21,53 +38,95 @@ def split_prefix(env_path: str | None) -> tuple[str, str | None]:
     return (match[1].lower(), match[2]) if match else ("unity", env_path)
 
 
+def is_env_object(source: object) -> bool:
+    """Whether `source` is a ready-made env, rather than a name or a factory."""
+    return _kind_of(source) is not None
+
+
+def without_unused_settings(config: Config, source: EnvSource) -> Config:
+    """A stored run's config, less the settings that `open_envs` would refuse for an env object."""
+    kind = _kind_of(source)
+    return reset_unused(config, kind, "object") if kind else config
+
+
 def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool:
     """Without a `source`, the config's. `context` is the first instance's, and the others count up from it."""
-    source = source or config.env_settings.env_path
-    make, count = _from_factory(source, context) if callable(source) else _from_path(source, context)
+    if kind := _kind_of(source):
+        make, count = _from_object(source, kind, context)
+    elif callable(source):
+        make, count = _from_factory(source, context)
+    elif source is None or isinstance(source, str):
+        make, count = _from_path(source or config.env_settings.env_path, context)
+    else:
+        raise UserError(
+            f"env is {reprlib.repr(source)}. It must be a name as for --env, {_AN_ENV}, or a function that makes one."
+        )
     contexts = [context.for_instance(number) for number in range(count)]
     only_name = next(iter(config.behaviors)) if len(config.behaviors) == 1 else None
 
     def rename(env: Env, name: str) -> str:
         return only_name if only_name is not None and env.takes_config_name else name
 
-    return EnvPool(make, contexts, rename)
+    return EnvPool(make, contexts, rename, is_borrowed=kind is not None)
 
 
-def _from_path(env_path: str | None, context: EnvContext) -> tuple[Callable[[EnvContext], Env], int]:
+def _from_path(env_path: str | None, context: EnvContext) -> tuple[Make, int]:
     prefix, target = split_prefix(env_path)
     if env_path == FROM_FACTORY:
-        raise UserError("This run's env came from a Python factory. Pass that as env again, or name one with --env.")
+        raise UserError(
+            "This run's env came from a Python factory or object. Pass that as env again, or name one with --env."
+        )
     adapter = registry.load("envs", prefix)
+    if prefix in _NAMED_KINDS:  # a plugin may read any setting
+        _warn_of_unused(context, _NAMED_KINDS[prefix], "name")
     return lambda each: adapter(target, each), adapter.instance_count(context.settings)
 
 
-def _from_factory(factory: Callable[[], Any], context: EnvContext) -> tuple[Callable[[EnvContext], Env], int]:
+def _from_object(env: Any, kind: Kind, context: EnvContext) -> tuple[Make, int]:
+    if unused := unused_names(context, kind, "object"):
+        raise UserError(
+            f"An env object is used as it is, so these would have no effect: {', '.join(unused)}. "
+            "Leave them out, or pass a name or a function that makes the env."
+        )
+    return lambda each: _adapt(env, kind, each), 1
+
+
+def _from_factory(factory: Callable[[], Any], context: EnvContext) -> tuple[Make, int]:
     """The first env that the factory makes tells its kind, and is then put to use."""
     made = [factory()]
-    first, count = made[0], context.settings.num_envs
+    if not (kind := _kind_of(made[0])):
+        raise UserError(f"The env factory returned {made[0]!r}. It must return {_AN_ENV}.")
+    _warn_of_unused(context, kind, "factory")
 
     def next_env() -> Any:
         return made.pop() if made else factory()
 
-    if isinstance(first, Env):
-        return lambda _: next_env(), count
-    if _is_instance(first, "gymnasium.vector", "VectorEnv"):
-        return lambda each: registry.load("envs", "gym")(next_env(), each), count
-    if _is_instance(first, "gymnasium", "Env"):
-        adapter = registry.load("envs", "gym")
-        if context.settings.subprocesses:
-            made.pop().close()
-        return lambda each: adapter(next_env, each), adapter.instance_count(context.settings)
-    if _is_instance(first, "pettingzoo", "AECEnv") or _is_instance(first, "pettingzoo", "ParallelEnv"):
-        return lambda each: registry.load("envs", "pettingzoo")(next_env(), each), count
-    if _is_instance(first, "mlagents_envs.base_env", "BaseEnv"):
+    if kind != "gym":
+        return lambda each: _adapt(next_env(), kind, each), context.settings.num_envs
+    adapter = registry.load("envs", "gym")
+    if context.settings.subprocesses:
+        made.pop().close()
+    return lambda each: adapter(next_env, each), adapter.instance_count(context.settings)
+
+
+def _adapt(env: Any, kind: Kind, context: EnvContext) -> Env:
+    if kind == "rltrain":
+        return env
+    if kind == "mlagents":
         from rltrain.envs.unity.base_env import BaseEnvAdapter
 
-        return lambda each: BaseEnvAdapter(next_env(), each), count
-    raise UserError(f"The env factory returned {first!r}. It must return a Gymnasium, PettingZoo or mlagents_envs env.")
+        return BaseEnvAdapter(env, context)
+    return registry.load("envs", "gym" if kind == "vector" else kind)(env, context)
 
 
-def _is_instance(value: object, module: str, class_name: str) -> bool:
-    """Imports nothing: if the module is not loaded, `value` cannot be of its class."""
-    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+def _warn_of_unused(context: EnvContext, kind: Kind, origin: Origin) -> None:
+    if context.index == 0 and (unused := unused_names(context, kind, origin)):
+        log.warning("These have no effect on this env: %s.", ", ".join(unused))
+
+
+def _kind_of(value: object) -> Kind | None:
+    """Imports nothing: if a module is not loaded, `value` cannot be of its class."""
+    for (module, class_name), kind in _KINDS.items():
+        if isinstance(value, getattr(sys.modules.get(module), class_name, ())):
+            return kind
+    return None

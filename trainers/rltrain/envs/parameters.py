@@ -10,6 +10,8 @@ STEP_LIMIT = "max_episode_steps"  # the one parameter that the adapter applies i
 
 
 class ParameterDraws:
+    """A random stream for each parameter, so that adding one leaves the others' draws alone."""
+
     def __init__(self) -> None:
         self.distributions: Mapping[str, Distribution] = {}
         self._seed = 0

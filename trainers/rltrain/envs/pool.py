@@ -32,6 +32,8 @@ class _Request:
 
 @attrs.define(eq=False)
 class _Instance:
+    """One running env, and what the pool keeps about it."""
+
     context: EnvContext
     env: Env
     restarts: RestartBudget
@@ -41,14 +43,19 @@ class _Instance:
 
 
 class EnvPool:
-    """Steps its instances together, or with `lockstep` off, serves whichever are ready."""
+    """Steps its instances together, or with `lockstep` off, serves whichever are ready.
+
+    An env that `is_borrowed` stays its maker's: the pool neither restarts nor closes it.
+    """
 
     def __init__(
         self,
         make: Callable[[EnvContext], Env],
         contexts: Sequence[EnvContext],
         rename: Callable[[Env, str], str],
+        is_borrowed: bool = False,
     ) -> None:
+        self._is_borrowed = is_borrowed
         self.specs: dict[str, BehaviorSpec] = {}
         self.lockstep = True
         self._make, self._rename = make, rename
@@ -115,6 +122,8 @@ class EnvPool:
 
     def close(self) -> None:
         instances, self._instances = self._instances, []
+        if self._is_borrowed:
+            return
         # A player takes seconds to quit, so several do it side by side.
         remote = [threading.Thread(target=each.env.close) for each in instances if each.env.closes_slowly]
         for thread in remote:
@@ -188,7 +197,7 @@ class EnvPool:
             builder.dropped[name] += slots.drop(instance.context.index)
 
     def _restart(self, instance: _Instance, error: EnvError) -> None:
-        if not (self._has_started and instance.env.restartable):
+        if self._is_borrowed or not (self._has_started and instance.env.restartable):
             raise error
         instance.restarts.spend(error)
         instance.env.close()
@@ -209,6 +218,8 @@ class EnvPool:
 
 
 class _TickBuilder:
+    """Gathers the instances' shares of one tick."""
+
     def __init__(self) -> None:
         self.parts: dict[str, list[Steps]] = defaultdict(list)
         self.dropped: dict[str, list[int]] = defaultdict(list)

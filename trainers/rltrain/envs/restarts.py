@@ -12,6 +12,8 @@ SEEDS_PER_RESTART = 100_003
 
 
 class RestartBudget:
+    """Counts the restarts of one instance against the limits in the settings."""
+
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
         self._times: list[float] = []

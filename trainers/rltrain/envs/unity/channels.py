@@ -20,6 +20,8 @@ _AGGREGATIONS: tuple[Aggregation, ...] = ("mean", "latest", "sum", "histogram")
 
 
 class Channels:
+    """Packs what goes out with each reply, and unpacks what comes in with each step."""
+
     def __init__(self, context: EnvContext) -> None:
         self._seed = context.seed
         self._sent: Mapping[str, Distribution] = {}

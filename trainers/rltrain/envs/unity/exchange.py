@@ -23,6 +23,8 @@ class _Waiting:
 
 
 class Exchange:
+    """Remembers, from `read` to `write`, which records wait for an action."""
+
     def __init__(self, specs: dict[str, BehaviorSpec], package_version: str, image_order: str) -> None:
         self._specs, self._package_version, self._image_order = specs, package_version, image_order
         self._brains: dict[str, Any] = {}

@@ -28,6 +28,8 @@ def find_build(path: str) -> Path:
 
 
 class Player:
+    """The process of one build, and its log."""
+
     def __init__(self, build: Path, port: int, context: EnvContext) -> None:
         own_arguments = context.settings.env_args or []
         arguments = [str(build)]
