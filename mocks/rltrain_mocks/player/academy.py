@@ -30,6 +30,8 @@ class Violation(Exception):
 
 
 class Academy:
+    """Gathers the agents' records in each step, and hands out the trainer's actions."""
+
     def __init__(self, options: Namespace, log: Callable[[str], None]) -> None:
         self.options, self.log = options, log
         self.channels, self.rng = Channels(log), random.Random()

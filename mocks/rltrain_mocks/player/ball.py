@@ -14,6 +14,8 @@ EDGE = 3.0
 
 
 class Balancer(Agent):
+    """The platform. It earns 0.1 for each step that the ball stays on it."""
+
     behavior, continuous, max_step = "3DBall", 2, 1000
 
     def on_episode_begin(self) -> None:
@@ -39,6 +41,8 @@ class Balancer(Agent):
 
 
 class BallScene(Scene):
+    """A platform in each area."""
+
     def __init__(self, academy: Academy, options: Namespace) -> None:
         super().__init__(academy, options)
         for _ in range(options.agents):

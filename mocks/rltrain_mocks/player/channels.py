@@ -20,6 +20,8 @@ _ENGINE_SETTINGS = [
 
 
 class Channels:
+    """Reads what the trainer sends, and queues what the game sends back."""
+
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
         self._samplers: dict[str, Callable[[], float]] = {}

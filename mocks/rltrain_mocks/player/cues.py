@@ -23,6 +23,8 @@ def picture(cue: int | None, pixels: int) -> np.ndarray:
 
 
 class Reader(Agent):
+    """Sees the cue for one step, waits out the delay, and answers."""
+
     behavior = "Cue"
 
     def __init__(self, academy: Academy, options: Namespace) -> None:
@@ -56,6 +58,8 @@ class Reader(Agent):
 
 
 class CueScene(Scene):
+    """A reader in each area."""
+
     def __init__(self, academy: Academy, options: Namespace) -> None:
         super().__init__(academy, options)
         for _ in range(options.agents):

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import random
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
+from rltrain_mocks.player.channels import Channels
 from rltrain_mocks.player.sensors import Sensor
 
-if TYPE_CHECKING:
-    from rltrain_mocks.player.academy import Academy
+
+class World(Protocol):
+    """What agents and scenes see of the academy."""
+
+    agents: list[Agent]
+    channels: Channels
+    rng: random.Random
+    log: Callable[[str], None]
+    steps: int
+    decisions: int
+
+    def add(self, agent: Agent) -> None: ...
+
+    def report_done(self, agent: Agent, timed_out: bool) -> None: ...
 
 
 class Agent:
+    """Observes, acts and is rewarded. A subclass writes `observe` and `on_action`."""
+
     behavior = ""
     continuous = 0
     branches: tuple[int, ...] = ()
     max_step = 0  # in physics steps; 0 for none
 
-    def __init__(self, academy: Academy, team: int = 0) -> None:
+    def __init__(self, academy: World, team: int = 0) -> None:
         self.academy, self.rng, self.team = academy, academy.rng, team
         self.id = self.group = self.steps = 0
         self.reward = self.group_reward = 0.0
@@ -58,7 +75,9 @@ class Agent:
 
 
 class Scene:
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    """Creates the agents, and does what belongs to none of them."""
+
+    def __init__(self, academy: World, options: Namespace) -> None:
         self.academy, self.options, self.rng = academy, options, academy.rng
 
     def on_reset(self) -> None:

@@ -70,6 +70,8 @@ class Steerer(Agent):
 
 
 class IrregularScene(Scene):
+    """Keeps replacing its pickers, and brings in the steerers late."""
+
     def __init__(self, academy: Academy, options: Namespace) -> None:
         super().__init__(academy, options)
         Picker(academy).enable()

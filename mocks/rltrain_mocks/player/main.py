@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from rltrain_mocks.player import ball, cues, irregular, teams
+from rltrain_mocks.player import ball, cues, games, irregular, teams
 from rltrain_mocks.player.academy import Academy, Quit, Violation
 from rltrain_mocks.player.game import Scene
 
@@ -17,6 +17,7 @@ SCENES: dict[str, type[Scene]] = {
     "group": teams.GroupScene,
     "duel": teams.DuelScene,
     "empty": Scene,
+    **dict.fromkeys(games.GAMES, games.GameScene),
 }
 CRASH_CODE, VIOLATION_CODE = 7, 3
 

@@ -9,17 +9,23 @@ from PIL import Image
 
 
 class Vector(NamedTuple):
+    """A list of numbers."""
+
     values: list[float]
     is_goal: bool = False
 
 
 class Entities(NamedTuple):
+    """A buffer sensor: up to `capacity` rows of `features` numbers."""
+
     rows: list[list[float]]
     capacity: int
     features: int
 
 
 class Camera(NamedTuple):
+    """A picture, sent as a PNG or as floats."""
+
     pixels: np.ndarray  # [H, W, 3] uint8
     png: bool
 
