@@ -3,8 +3,7 @@
 import math
 from argparse import Namespace
 
-from rltrain_mocks.player.academy import Academy
-from rltrain_mocks.player.game import Agent, Scene
+from rltrain_mocks.player.game import Agent, Scene, World
 from rltrain_mocks.player.sensors import Sensor, Vector
 
 SECONDS_PER_DECISION = 0.1
@@ -43,7 +42,7 @@ class Balancer(Agent):
 class BallScene(Scene):
     """A platform in each area."""
 
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    def __init__(self, academy: World, options: Namespace) -> None:
         super().__init__(academy, options)
         for _ in range(options.agents):
             Balancer(academy).enable()

@@ -4,8 +4,7 @@ from argparse import Namespace
 
 import numpy as np
 
-from rltrain_mocks.player.academy import Academy
-from rltrain_mocks.player.game import Agent, Scene
+from rltrain_mocks.player.game import Agent, Scene, World
 from rltrain_mocks.player.sensors import Camera, Entities, Sensor, Vector
 
 SENSORS = ["vector", "goal", "entities", "png", "floats"]
@@ -27,7 +26,7 @@ class Reader(Agent):
 
     behavior = "Cue"
 
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    def __init__(self, academy: World, options: Namespace) -> None:
         super().__init__(academy)
         self.options = options
         self.continuous = int(options.actions != "discrete")
@@ -60,7 +59,7 @@ class Reader(Agent):
 class CueScene(Scene):
     """A reader in each area."""
 
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    def __init__(self, academy: World, options: Namespace) -> None:
         super().__init__(academy, options)
         for _ in range(options.agents):
             Reader(academy, options).enable()

@@ -5,8 +5,7 @@ The best return is close to 1 for both.
 
 from argparse import Namespace
 
-from rltrain_mocks.player.academy import Academy
-from rltrain_mocks.player.game import Agent, Scene
+from rltrain_mocks.player.game import Agent, Scene, World
 from rltrain_mocks.player.sensors import Sensor, Vector
 
 DECISIONS = 4  # in an episode
@@ -50,7 +49,7 @@ class Steerer(Agent):
 
     behavior, continuous = "Steerer", 2
 
-    def __init__(self, academy: Academy, period: int) -> None:
+    def __init__(self, academy: World, period: int) -> None:
         super().__init__(academy)
         self.period, self.max_step = period, period * DECISIONS
 
@@ -72,7 +71,7 @@ class Steerer(Agent):
 class IrregularScene(Scene):
     """Keeps replacing its pickers, and brings in the steerers late."""
 
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    def __init__(self, academy: World, options: Namespace) -> None:
         super().__init__(academy, options)
         Picker(academy).enable()
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from rltrain_mocks.player.academy import Academy
-from rltrain_mocks.player.game import Agent, Scene
+from rltrain_mocks.player.game import Agent, Scene, World
 from rltrain_mocks.player.sensors import Sensor, Vector
 
 CHOICES = 4
@@ -17,7 +16,7 @@ class Guesser(Agent):
 
     branches = (CHOICES,)
 
-    def __init__(self, academy: Academy, behavior: str, facts: list[float], team: int = 0, group: int = 0) -> None:
+    def __init__(self, academy: World, behavior: str, facts: list[float], team: int = 0, group: int = 0) -> None:
         super().__init__(academy, team)
         self.behavior, self.facts, self.group = behavior, facts, group
         self.role, self.is_right = 0.0, False
@@ -38,7 +37,7 @@ class Guesser(Agent):
 class _Heist:
     """A scout has one try at a door's code, and leaves. Rounds later, two carriers each try to take loot."""
 
-    def __init__(self, academy: Academy, group: int) -> None:
+    def __init__(self, academy: World, group: int) -> None:
         self.academy, self.facts = academy, [0.0, 0.0]  # the door, and the time
         self.scout, *self.carriers = (Guesser(academy, "Crew", self.facts, group=group) for _ in range(3))
         self.scout.role = 1.0
@@ -69,7 +68,7 @@ class _Heist:
 class GroupScene(Scene):
     """The only reward is the group's, at most 1, and it is paid after the scout has left."""
 
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    def __init__(self, academy: World, options: Namespace) -> None:
         super().__init__(academy, options)
         self.heists = [_Heist(academy, group) for group in range(1, options.agents + 1)]
         self.was_reset = False
@@ -88,7 +87,7 @@ class GroupScene(Scene):
 class DuelScene(Scene):
     """Whoever names more cues in a few rounds wins 1, and the other loses 1."""
 
-    def __init__(self, academy: Academy, options: Namespace) -> None:
+    def __init__(self, academy: World, options: Namespace) -> None:
         super().__init__(academy, options)
         names = ("Striker", "Goalie") if options.asymmetric else ("Duelist", "Duelist")
         self.pairs = [

@@ -16,6 +16,7 @@ class Shoot(Game):
     branches = (2,)
     max_step = 60
     goal = 700.0
+    drift: float
 
     def on_episode_begin(self) -> None:
         self.aim = 0.0
