@@ -187,7 +187,7 @@ def test_shapes_past_the_memory_budget_stay_eager(mocker):
         for _ in range(8):
             assert budgeted.run(size, torch.neg, [torch.ones(size)]).sum() == -size
         replayed.append(replays.call_count > before)
-    assert replayed == [True, True, False]
+    assert replayed == [True, False, False]
 
 
 def test_a_loss_that_sets_a_column_of_its_own_falls_back(cli, mocker):

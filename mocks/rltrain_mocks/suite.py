@@ -31,6 +31,8 @@ def conformance(trainer_type: str, steps: int = 6000, **hyperparameters: Any) ->
 
 
 class _Suite:
+    """The tests, for the trainer that `conformance` names."""
+
     trainer_type: str
     steps: int
     overrides: dict[str, Any]

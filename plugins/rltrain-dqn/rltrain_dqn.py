@@ -11,6 +11,8 @@ from rltrain import Actions, Batch, BehaviorConfig, BehaviorSpec, Deterministic,
 
 @attrs.frozen
 class DQNSettings(rltrain.OffPolicySettings):
+    """The hyperparameters of `trainer_type: dqn`."""
+
     exploration_schedule: rltrain.Schedule = "linear"
     exploration_initial_eps: float = between(0, 1, 0.1)
     exploration_final_eps: float = between(0, 1, 0.05)
@@ -19,6 +21,8 @@ class DQNSettings(rltrain.OffPolicySettings):
 
 class QPolicy(rltrain.Policy):
     """The Q network is the policy. Each branch has its own outputs."""
+
+    compilable = True
 
     def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
         super().__init__(spec, config.network_settings)
@@ -45,7 +49,10 @@ class QPolicy(rltrain.Policy):
 
 
 class DQN(rltrain.OffPolicyTrainer):
+    """The policy picks the next action, and its target network values it."""
+
     Settings = DQNSettings
+    compilable = True
     action_kinds = ("discrete",)
 
     @classmethod

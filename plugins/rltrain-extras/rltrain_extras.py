@@ -12,6 +12,8 @@ from rltrain import Batch
 
 @attrs.frozen
 class CountSettings(rltrain.RewardSignalSettings):
+    """The keys of `reward_signals: count`."""
+
     use_terminal_states: bool = False
     bits: int = rltrain.between(1, 24, 16)
 

@@ -7,12 +7,17 @@ from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, at_least, po
 
 @attrs.frozen
 class A2CSettings(OnPolicySettings):
+    """The hyperparameters of `trainer_type: a2c`."""
+
     beta: float = at_least(0, 5e-3)
     num_epoch: int = positive(1)
 
 
 class A2C(OnPolicyTrainer):
+    """The plain policy gradient, with a learned baseline and an entropy bonus."""
+
     Settings = A2CSettings
+    compilable = True
     learns_from = "steps"
 
     def loss(self, batch: Batch) -> Loss:

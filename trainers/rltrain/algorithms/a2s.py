@@ -33,6 +33,8 @@ from rltrain import (
 
 @attrs.frozen
 class A2SSettings(OnPolicySettings):
+    """The hyperparameters of `trainer_type: a2s`."""
+
     number_of_suggestions: int = between(1, 100, 5)
     suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
     random_share: float = between(0, 1, 0.2)  # of training actions at first, falling to 0
@@ -76,6 +78,10 @@ class Pick(ActionDistribution):
 
 
 class SuggestingPolicy(StochasticPolicy):
+    """A stochastic policy, with the Q head that picks among its samples."""
+
+    compilable = True
+
     def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
         settings, network = config.hyperparameters, config.network_settings
         super().__init__(spec, network, False, settings.action_std, settings.initial_std, settings.final_std)
@@ -104,7 +110,10 @@ class SuggestingPolicy(StochasticPolicy):
 
 
 class A2S(OnPolicyTrainer):
+    """Trains the suggestions, Q and V together, and goes back to its best networks after a collapse."""
+
     Settings = A2SSettings
+    compilable = True
     policy: SuggestingPolicy
 
     @classmethod

@@ -23,6 +23,8 @@ HELD_OUT_RUN = 50  # neighboring steps look alike, so whole runs of them are hel
 
 @attrs.frozen
 class BCSettings(Hyperparameters):
+    """The hyperparameters of `trainer_type: bc`."""
+
     demo_path: FilePath = attrs.field(kw_only=True)
     batch_size: int = positive(128)
     learning_rate_schedule: Schedule = "linear"
@@ -33,6 +35,7 @@ class BC(Trainer):
     """A step is one demonstrated step learned from."""
 
     Settings = BCSettings
+    compilable = True
     needs_env = False
 
     def build(self) -> None:

@@ -13,6 +13,8 @@ from rltrain.algorithms.ddpg import DDPG, DDPGSettings
 
 @attrs.frozen
 class D4PGSettings(DDPGSettings):
+    """DDPG's hyperparameters, and the support of the return's distribution."""
+
     v_min: float = -10.0
     v_max: float = 10.0
     num_atoms: int = at_least(2, 51)
@@ -27,7 +29,10 @@ class D4PGSettings(DDPGSettings):
 
 
 class D4PG(DDPG):
+    """The critic has a logit for each atom, and learns by cross-entropy with the projected target."""
+
     Settings = D4PGSettings  # type: ignore[assignment]
+    compilable = True
 
     def build(self, outputs: int = 1) -> None:
         super().build(self.settings.num_atoms)

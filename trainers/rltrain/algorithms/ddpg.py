@@ -28,6 +28,8 @@ from rltrain import (
 
 @attrs.frozen
 class DDPGSettings(OffPolicySettings):
+    """The hyperparameters of `trainer_type: ddpg`."""
+
     buffer_init_steps: int = at_least(0, 1000)  # of uniformly random actions
     critic_learning_rate: float = at_least(0, attrs.Factory(lambda self: self.learning_rate, takes_self=True))
     noise: Literal["ornstein_uhlenbeck", "gaussian"] = "ornstein_uhlenbeck"
@@ -41,6 +43,10 @@ class DDPGSettings(OffPolicySettings):
 
 
 class DeterministicPolicy(Policy):
+    """One action in [-1, 1] for each observation. It explores by added noise."""
+
+    compilable = True
+
     def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
         super().__init__(spec, config.network_settings)
         self.head = linear(self.body.size, spec.actions.continuous, gain=0.1)
@@ -61,7 +67,10 @@ class DeterministicPolicy(Policy):
 
 
 class DDPG(OffPolicyTrainer):
+    """The critic learns from bootstrapped targets, and the policy climbs the critic. Each has its own optimizer."""
+
     Settings = DDPGSettings
+    compilable = True
     action_kinds = ("continuous",)
 
     @classmethod

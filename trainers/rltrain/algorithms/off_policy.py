@@ -22,6 +22,8 @@ from rltrain.specs import Status
 
 @attrs.frozen
 class OffPolicySettings(Hyperparameters):
+    """The hyperparameters that all off-policy trainers have."""
+
     batch_size: int = positive(128)
     buffer_size: int = positive(50_000)
     buffer_init_steps: int = at_least(0, 0)

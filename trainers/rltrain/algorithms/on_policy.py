@@ -26,6 +26,8 @@ ADAPTIVE_RATE_LIMITS = (1e-6, 1e-2)
 
 @attrs.frozen
 class OnPolicySettings(Hyperparameters):
+    """The hyperparameters that all on-policy trainers have."""
+
     learning_rate_schedule: Literal["constant", "linear", "adaptive"] = "linear"  # type: ignore[assignment]
     num_epoch: int = positive(3)
     lambd: float = between(0, 1, 0.95)

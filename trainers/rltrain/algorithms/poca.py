@@ -11,6 +11,8 @@ from rltrain.algorithms.ppo import PPO, PPOSettings
 
 @attrs.frozen
 class POCASettings(PPOSettings):
+    """PPO's hyperparameters, without `shared_critic`."""
+
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         if self.shared_critic:
@@ -18,7 +20,10 @@ class POCASettings(PPOSettings):
 
 
 class POCA(PPO):
+    """PPO whose advantage is the return minus a counterfactual baseline."""
+
     Settings = POCASettings
+    compilable = True
     Buffer = GroupBuffer
 
     def make_critic(self) -> GroupCritic:

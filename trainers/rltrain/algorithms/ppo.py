@@ -28,6 +28,8 @@ def _like_learning_rate() -> Any:
 
 @attrs.frozen
 class PPOSettings(OnPolicySettings):
+    """The hyperparameters of `trainer_type: ppo`."""
+
     beta: float = at_least(0, 5e-3)
     epsilon: float = positive(0.2)
     beta_schedule: Schedule = _like_learning_rate()
@@ -36,7 +38,10 @@ class PPOSettings(OnPolicySettings):
 
 
 class PPO(OnPolicyTrainer):
+    """Several epochs on each buffer, held near the policy that acted by a clip or a KL penalty."""
+
     Settings = PPOSettings
+    compilable = True
 
     def build(self) -> None:
         self.kl_coefficient = torch.tensor(1.0)

@@ -8,6 +8,8 @@ from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, at_least, be
 
 @attrs.frozen
 class ReinforceSettings(OnPolicySettings):
+    """The hyperparameters of `trainer_type: reinforce`."""
+
     buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))  # the least steps
     min_episodes: int = positive(1)
     beta: float = at_least(0, 0.0)
@@ -16,7 +18,10 @@ class ReinforceSettings(OnPolicySettings):
 
 
 class Reinforce(OnPolicyTrainer):
+    """Weights each action's log-probability by the return that followed it."""
+
     Settings = ReinforceSettings
+    compilable = True
     learns_from = "episodes"
 
     def make_critic(self) -> None:

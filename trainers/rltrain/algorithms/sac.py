@@ -27,6 +27,8 @@ DISCRETE_ENTROPY_SHARE = 0.2  # of a uniform choice's entropy, as in ML-Agents
 
 @attrs.frozen
 class SACSettings(OffPolicySettings):
+    """The hyperparameters of `trainer_type: sac`."""
+
     init_entcoef: float = positive(1.0)
 
 
@@ -37,6 +39,7 @@ class SAC(OffPolicyTrainer):
     """
 
     Settings = SACSettings
+    compilable = True
 
     @classmethod
     def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:

@@ -42,7 +42,7 @@ class SetPooling(nn.Module):
 
 
 class EntityEncoder(nn.Module):
-    """All buffer sensors of an agent as one vector. Each entity is seen beside the agent's other senses."""
+    """All buffer sensors of an agent as one vector. Each entity is seen beside the agent's other sensors."""
 
     def __init__(self, shapes: list[tuple[int, ...]], own_size: int) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from rltrain.networks.normalizer import Normalizer
 from rltrain.specs import BehaviorSpec
 
 
-class Senses(nn.Module):
+class ObservationEncoder(nn.Module):
     """All sensors as one vector of `size`: vectors as they are, images encoded, and entities pooled."""
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings, normalizer: Normalizer | None) -> None:
@@ -58,9 +58,9 @@ class Senses(nn.Module):
 
 
 class Body(nn.Module):
-    """Senses, hidden layers and memory, as `network_settings` describe them.
+    """An observation encoder, hidden layers and memory, as `network_settings` describe them.
 
-    `extra_inputs` more numbers, such as an action, can be passed in beside the senses.
+    `extra_inputs` more numbers, such as an action, can be passed in beside the observations.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Body(nn.Module):
         extra_inputs: int = 0,
     ) -> None:
         super().__init__()
-        self.senses = Senses(spec, settings, normalizer)
+        self.senses = ObservationEncoder(spec, settings, normalizer)
         inputs, width, layers = self.senses.size + extra_inputs, settings.hidden_units, settings.num_layers
         self._conditioned = self.senses.goal_size > 0 and settings.goal_conditioning_type == "hyper"
         self.hidden = (

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rltrain.experience.batch import Batch
-from rltrain.networks.body import Body, Senses
+from rltrain.networks.body import Body, ObservationEncoder
 from rltrain.networks.layers import side_by_side, xavier_linear
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.policy import Policy
@@ -42,14 +42,14 @@ class QNetwork(nn.Module):
     """Q(s, a) as [copies, n, signals, outputs], where a is the continuous action.
 
     `outputs` can be one for each discrete choice, or each atom of a distribution. The copies share
-    their senses and memory, and their layers run as one stacked product.
+    their encoder and memory, and their layers run as one stacked product.
     """
 
     def __init__(self, policy: Policy, signals: int, outputs: int = 1, copies: int = 1) -> None:
         super().__init__()
         spec, settings, normalizer = policy.spec, policy.settings, policy.body.normalizer
         # Memory never sees the action, so one pass over a sequence serves any action that is asked about.
-        self.trunk = (Body if settings.memory else Senses)(spec, settings, normalizer)
+        self.trunk = (Body if settings.memory else ObservationEncoder)(spec, settings, normalizer)
         self._shape = (copies, -1, signals, outputs)
         hidden = [settings.hidden_units] * max(settings.num_layers, 1)
         sizes = [self.trunk.size + spec.actions.continuous, *hidden, signals * outputs]

@@ -9,6 +9,8 @@ from rltrain.networks.layers import MLP, linear, standardized
 
 
 class GoalConditionedMLP(nn.Module):
+    """An MLP from [n, inputs] features and an [n, goal_size] goal to [n, width]."""
+
     def __init__(self, inputs: int, goal_size: int, width: int, layers: int) -> None:
         super().__init__()
         self.first = MLP(inputs, width, layers - 1) if layers > 1 else nn.Identity()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rltrain.experience.batch import Batch
 from rltrain.networks.attention import SetPooling, embedding
-from rltrain.networks.body import Senses
+from rltrain.networks.body import ObservationEncoder
 from rltrain.networks.distributions import flat_actions
 from rltrain.networks.layers import MLP, xavier_linear
 from rltrain.networks.memory import recurrent_layer
@@ -29,7 +29,7 @@ class GroupCritic(nn.Module):
         super().__init__()
         spec, settings, width = policy.spec, policy.settings, policy.settings.hidden_units
         self._actions = spec.actions
-        self.senses = Senses(spec, settings, policy.body.normalizer)
+        self.senses = ObservationEncoder(spec, settings, policy.body.normalizer)
         self.observer = embedding(self.senses.size, width)
         self.actor = embedding(self.senses.size + spec.actions.flat_size, width)
         self.pooling = SetPooling(width)

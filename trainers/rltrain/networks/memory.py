@@ -29,6 +29,8 @@ class LSTM(nn.Module):
 
 
 class GRU(nn.Module):
+    """Its memory is the hidden state."""
+
     def __init__(self, inputs: int, memory_size: int) -> None:
         super().__init__()
         self.inputs, self.output_size = inputs, memory_size

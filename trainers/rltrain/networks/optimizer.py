@@ -45,7 +45,8 @@ class Adam:
 
     def minimize(self, loss: LossFunction, *batches: Batch) -> Stats:
         """One step down `loss(*batches)`. Returns that function's stats."""
-        gradients_of = functools.partial(self._compiled_gradients if self.compiler else self.gradients, loss)
+        is_compiled = self.compiler and self.compiler.serves(self)
+        gradients_of = functools.partial(self._compiled_gradients if is_compiled else self.gradients, loss)
         if self.peers:
             results, rate = shared_gradients(self.peers, gradients_of, batches, self.learning_rate)
         else:
@@ -66,7 +67,7 @@ class Adam:
     def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
         """A loss's first run shows which of the batches' tensors it reads. Those are its inputs from then on."""
         assert self.compiler
-        key = (self, loss, *(batch.layout for batch in batches))
+        key = (loss, *(batch.layout for batch in batches))
         if key not in self._reads:
             results = self.gradients(loss, *batches)
             if len(self._reads) < MAX_LAYOUTS:
@@ -76,14 +77,14 @@ class Adam:
         try:
             inputs = [batch.at(path) for batch, paths in reads for path in paths]
         except KeyError as error:
-            self.compiler.give_up(f"only some of its batches have {error}, or the loss itself sets that")
+            self.compiler.give_up(f"only some of its batches have {error}, or the loss itself sets that", self)
             return self.gradients(loss, *batches)
 
         def of_tensors(*tensors: Tensor) -> Gradients:
             given = iter(tensors)
             return self.gradients(loss, *(batch.holding(paths, given) for batch, paths in reads))
 
-        return self.compiler.run(key, of_tensors, inputs)
+        return self.compiler.run(key, of_tensors, inputs, self)
 
     @torch.no_grad()
     def _apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor, learning_rate: float) -> None:

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rltrain.networks.operators import is_replayable
 
 Kernel = Callable[[], Any]
 
 # On a few thousand numbers, NumPy takes a fraction of torch's time.
-_NUMPY_LIMIT = 4096
+NUMPY_LIMIT = 4096
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 _UFUNCS |= {"neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "exp": np.exp, "tanh": np.tanh}
 _BLANKS = {"empty", "empty_like", "new_empty"}
@@ -31,6 +33,8 @@ class NotRepeatable(Exception):
 
 
 class _Call(NamedTuple):
+    """One operator as it was called, with the tensors that it read and wrote."""
+
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -49,6 +53,8 @@ class Tape:
         with _Recorder() as recorder:
             self.result = function(*self._inputs)
         self._calls = recorder.calls
+        self._weights = list(recorder.weights)
+        self._addresses = list(recorder.weights.values())
         self._kernels: list[Kernel] | None = None
 
     def require_same_as(self, other: Tape) -> None:
@@ -60,7 +66,13 @@ class Tape:
         if self._signature != other._signature:
             raise NotRepeatable("it reads a Python number or an array that changes")
 
+    def require_known_operators(self) -> None:
+        if unknown := sorted({call.name for call in self._calls if not is_replayable(call.operator)}):
+            raise NotRepeatable(f"it uses {', '.join(unknown)}, which is not known to be safe to replay")
+
     def replay(self, inputs: Sequence[Tensor]) -> Any:
+        if list(map(Tensor.data_ptr, self._weights)) != self._addresses:
+            raise NotRepeatable("its weights are replaced, and not changed in place")
         with torch._C._AutoDispatchBelowADInplaceOrView(), np.errstate(all="ignore"):
             torch._foreach_copy_(self._inputs, list(inputs))
             if self._kernels is None:
@@ -118,9 +130,12 @@ class Tape:
 
 
 class _Recorder(TorchDispatchMode):
+    """While it is entered, notes each operator that runs, and where each parameter has its memory."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
+        self.weights: dict[Tensor, int] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -128,6 +143,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.weights |= {each: each.data_ptr() for each in args if isinstance(each, nn.Parameter)}
         frozen_args, frozen_kwargs = _detached((args, kwargs))  # an operator may change a tensor's shape in place
         result = operator(*args, **kwargs)
         self.calls.append(_Call(operator, frozen_args, frozen_kwargs, _detached(result)))
@@ -159,7 +175,7 @@ def _in_numpy(call: _Call) -> Kernel | None:
     tensors, name = _tensors((call.args, call.result)), call.name
     if call.kwargs or not all(each.is_cpu and each.dtype == torch.float32 for each in tensors):
         return None
-    if max(each.numel() for each in tensors) > _NUMPY_LIMIT:
+    if max(each.numel() for each in tensors) > NUMPY_LIMIT:
         return None
     arrays, out = tree_map_only(Tensor, Tensor.numpy, call.args), _tensors(call.result)[0].numpy()
     if name in _UFUNCS and _UFUNCS[name].nin == len(arrays):

@@ -65,6 +65,8 @@ class _Flatten(nn.Module):
 
 
 class _Residual(nn.Module):
+    """Two convolutions, added to their input."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))

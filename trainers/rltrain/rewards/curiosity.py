@@ -12,12 +12,17 @@ FORWARD_SHARE, LOSS_SCALE = 0.2, 10.0
 
 @attrs.frozen
 class CuriositySettings(RewardSignalSettings):
+    """The keys of `reward_signals: curiosity`."""
+
     use_terminal_states: bool = False
     learning_rate: float = at_least(0, 3e-4)
 
 
 class Curiosity(RewardSignal):
+    """A forward model's error, in features that an inverse model keeps to what actions affect."""
+
     Settings = CuriositySettings
+    compilable = True
     has_learned: Tensor
 
     def build(self) -> None:

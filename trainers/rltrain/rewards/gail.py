@@ -28,6 +28,8 @@ MAX_REWARD = 16.0  # about -log(1e-7), where ML-Agents' reward tops out
 
 @attrs.frozen
 class GAILSettings(RewardSignalSettings):
+    """The keys of `reward_signals: gail`."""
+
     demo_path: FilePath = attrs.field(kw_only=True)
     learning_rate: float = at_least(0, 3e-4)
     use_actions: bool = False
@@ -35,7 +37,10 @@ class GAILSettings(RewardSignalSettings):
 
 
 class GAIL(RewardSignal):
+    """A discriminator D, which learns to tell the demonstrator's steps from the policy's."""
+
     Settings = GAILSettings
+    compilable = True
     beta: Tensor
 
     def build(self) -> None:

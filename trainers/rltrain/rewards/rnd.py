@@ -8,12 +8,17 @@ from rltrain import Adam, Batch, Loss, RewardSignal, RewardSignalSettings, Stats
 
 @attrs.frozen
 class RNDSettings(RewardSignalSettings):
+    """The keys of `reward_signals: rnd`."""
+
     use_terminal_states: bool = False
     learning_rate: float = at_least(0, 1e-4)
 
 
 class RND(RewardSignal):
+    """A predictor's error in matching a fixed, random network."""
+
     Settings = RNDSettings
+    compilable = True
 
     def build(self) -> None:
         self.target = self.make_body().requires_grad_(False)

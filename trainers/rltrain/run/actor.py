@@ -13,6 +13,8 @@ from rltrain.specs import Actions, Decisions, Steps, with_room_for
 
 
 class Actor:
+    """Acts for the learning policy and its opponents alike, with a memory and a noise state for each agent."""
+
     def __init__(self, policy: Policy, compiled: bool = False) -> None:
         self._memory_size = policy.body.memory_size
         # By slot: the recurrent memory, then the state of the exploration noise.

@@ -10,7 +10,9 @@ import torch
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.settings import TorchSettings
 from rltrain.errors import UserError
-from rltrain.networks.compiler import RECORD_AFTER, Compiler
+from rltrain.networks.compilable import is_compilable
+from rltrain.networks.compiler import Compiler
+from rltrain.networks.optimizer import Adam
 from rltrain.specs import BehaviorSpec
 
 # Below about this many multiplications in a layer's product, a second thread costs more than it saves.
@@ -47,17 +49,26 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
 
 
 def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> Compiler | None:
-    """Unasked, only on networks whose time goes to calls: a tape keeps every intermediate result in memory."""
-    if trainer.device.type == "cuda":
-        wanted = settings.compile != "false" and not threaded  # a capture must have the GPU's random stream to itself
-    else:
-        is_light = not _has_images(trainer.spec) and _work(trainer) < MAX_COMPILED_WORK
-        wanted = settings.compile == "true" or (settings.compile == "auto" and is_light)
-    return Compiler("The update", record_after=1 if settings.compile == "true" else RECORD_AFTER) if wanted else None
+    """Unasked, only on a CPU, for networks whose time goes to calls: a tape keeps every intermediate result."""
+    is_cuda = trainer.device.type == "cuda"
+    if settings.compile == "false" or (is_cuda and threaded):  # a capture must have the GPU's random stream to itself
+        return None
+    if settings.compile == "true":
+        return Compiler("The update", record_after=1)
+    if trainer.device.type != "cpu" or _has_images(trainer.spec) or _work(trainer) >= MAX_COMPILED_WORK:
+        return None
+    return Compiler("The update", eager=_undeclared_optimizers(trainer))
 
 
 def compiles_acting(trainer: Trainer, settings: TorchSettings) -> bool:
-    return settings.compile != "false" and trainer.device.type == "cpu" and not _has_images(trainer.spec)
+    """Unasked, the trainer must be compilable as well as its policy, since it can change anything in that."""
+    wanted = settings.compile == "true" or (settings.compile == "auto" and declares_compilable(trainer))
+    return wanted and trainer.device.type == "cpu" and not _has_images(trainer.spec)
+
+
+def declares_compilable(trainer: Trainer) -> bool:
+    """With its policy and other networks. Each reward signal answers for itself."""
+    return is_compilable(trainer, apart_from=trainer.signals)
 
 
 @contextlib.contextmanager
@@ -87,6 +98,14 @@ def tune_this_thread() -> None:
     """The same, for good. Both settings belong to a thread."""
     torch.set_flush_denormal(True)
     torch.set_num_threads(1)
+
+
+def _undeclared_optimizers(trainer: Trainer) -> list[Adam]:
+    """Those of a trainer or a signal that is not compilable."""
+    verdicts = dict.fromkeys(trainer.optimizers(), declares_compilable(trainer))
+    for signal in trainer.signals.members:
+        verdicts |= {part: is_compilable(signal) for part in vars(signal).values() if isinstance(part, Adam)}
+    return [optimizer for optimizer, is_declared in verdicts.items() if not is_declared]
 
 
 def _has_images(spec: BehaviorSpec) -> bool:

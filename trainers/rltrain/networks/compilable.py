@@ -1,0 +1,56 @@
+"""Which classes may be compiled unasked: those that say `compilable = True`, and the layers known to be safe.
+
+A replay skips all Python, and no recording can show what that Python would have done on a later call.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_TORCH_LAYERS = frozenset(
+    {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Identity, nn.Flatten}
+    | {nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.LayerNorm, nn.LSTM, nn.GRU}
+    | {nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.ELU, nn.GELU, nn.Mish, nn.Tanh, nn.Sigmoid, nn.Softplus}
+)
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def is_compilable(owner: object, apart_from: object = None) -> bool:
+    """Whether a trainer or a module is, with every module that it holds but `apart_from`."""
+    held = [module for module in _modules_in(vars(owner)) if module is not apart_from]
+    return _is_declared(owner) and not _has_torch_hooks(owner) and all(map(is_compilable, held))
+
+
+def is_known_layer(kind: type) -> bool:
+    """One of rltrain's networks, or a plain layer of torch's."""
+    return kind in _TORCH_LAYERS or kind.__module__.startswith("rltrain.networks.")
+
+
+def _is_declared(instance: object) -> bool:
+    """A declaration covers the code that its class has, and none that a subclass or an instance puts in its place."""
+    classes = type(instance).__mro__
+    declarer = next((each for each in classes if "compilable" in vars(each) or is_known_layer(each)), None)
+    if declarer is None or not vars(declarer).get("compilable", True):
+        return False
+    later = [instance, *(each for each in classes if each not in declarer.__mro__)]
+    return not any(_is_method(declarer, name) for each in later for name in vars(each))
+
+
+def _is_method(kind: type, name: str) -> bool:
+    member = inspect.getattr_static(kind, name, None)
+    return inspect.isroutine(member) or isinstance(member, property)
+
+
+def _has_torch_hooks(owner: object) -> bool:
+    """Torch has no public way to ask. Should it rename a table, the answer is yes, which costs only speed."""
+    return isinstance(owner, nn.Module) and any(getattr(owner, table, True) for table in _HOOK_TABLES)
+
+
+def _modules_in(value: Any) -> Iterator[nn.Module]:
+    if isinstance(value, nn.Module):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _modules_in(each)
