@@ -5,6 +5,7 @@ harms no run that does not name it.
 """
 
 import functools
+import sys
 from importlib import metadata
 from typing import Any, Literal, get_args
 
@@ -18,6 +19,8 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 @attrs.frozen
 class Plugin:
+    """One entry point, and why it failed to load, if it did."""
+
     kind: Kind
     name: str
     package: str
@@ -25,7 +28,8 @@ class Plugin:
 
 
 @functools.cache
-def _entry_points(kind: Kind) -> dict[str, list[metadata.EntryPoint]]:
+def _entry_points(kind: Kind, *search_path: str) -> dict[str, list[metadata.EntryPoint]]:
+    """By name. `search_path` keys the cache, so that a folder that joins `sys.path` later is searched too."""
     claims: dict[str, list[metadata.EntryPoint]] = {}
     for entry in metadata.entry_points(group=f"rltrain.{kind}"):
         claims.setdefault(entry.name.lower(), []).append(entry)
@@ -37,13 +41,13 @@ def _package(entry: metadata.EntryPoint) -> str:
 
 
 def names(kind: Kind) -> list[str]:
-    return sorted(_entry_points(kind))
+    return sorted(_entry_points(kind, *sys.path))
 
 
 def load(kind: Kind, name: str) -> Any:
     """The object that is registered under `name`, in any letter case."""
     noun = kind.removesuffix("s").replace("_", " ")
-    claims = _entry_points(kind).get(name.lower(), [])
+    claims = _entry_points(kind, *sys.path).get(name.lower(), [])
     if not claims:
         raise UserError(
             f"No {noun} is named '{name}'. {did_you_mean(name, names(kind))} "
@@ -65,7 +69,7 @@ def survey() -> list[Plugin]:
     """Everything that is registered, each tried by importing it."""
     found = []
     for kind in KINDS:
-        for name, claims in sorted(_entry_points(kind).items()):
+        for name, claims in sorted(_entry_points(kind, *sys.path).items()):
             problem = None
             try:
                 load(kind, name)

@@ -1,0 +1,208 @@
+"""A program written against release 0.1.0 keeps working. Additions pass; removals and changed defaults fail."""
+
+import contextlib
+import functools
+import http.client
+import io
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import yaml
+
+import rltrain
+from interface import INTERFACE, MODULES, breaks, checked, describe, flags_of, flattened, lookup, output_of
+from rltrain_mocks import MockEnv, mock_spec
+from stored_runs import BEHAVIOR, copy_of, trainers_built
+
+NAMES = json.loads((INTERFACE / "names.json").read_text())
+FLAGS = json.loads((INTERFACE / "flags.json").read_text())
+FLAG_EFFECTS = json.loads((INTERFACE / "flag_effects.json").read_text())
+TINY = {
+    "hyperparameters": {"batch_size": 16, "buffer_size": 32},
+    "network_settings": {"hidden_units": 8, "vis_encode_type": "fully_connected"},
+    "time_horizon": 4,
+    "max_steps": 100,
+    "summary_freq": 50,
+    "score_episodes": 4,
+}
+
+
+def changed(old, new):
+    return {key: new.get(key, "gone") for key, value in old.items() if new.get(key, "gone") != value}
+
+
+@pytest.mark.parametrize("path", NAMES)
+def test_a_name_takes_the_calls_that_it_took(path):
+    now = describe(lookup(path))
+    if isinstance(NAMES[path], list):
+        assert list(breaks(NAMES[path], now)) == []
+    elif NAMES[path] is not None:
+        assert now == NAMES[path]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_star_import_gives_every_name(module):
+    names = {path.split(".")[1] for path in NAMES if path.startswith(f"{module}.")}
+    assert names <= set(MODULES[module].__all__)
+
+
+@pytest.mark.parametrize(
+    ("later", "problems"),
+    [
+        (lambda a, b=1, c=2, *, d=3, **more: None, []),
+        (lambda a=0, b=1: None, []),
+        (lambda a: None, ["b is gone"]),
+        (lambda a, b=2: None, ["b has another default"]),
+        (lambda a, b: None, ["b has another default"]),
+        (lambda a, c=0, b=1: None, ["b has moved"]),
+        (lambda a, *, b=1: None, ["b has moved"]),
+        (lambda a, b=1, *, c: None, ["c is new and required"]),
+    ],
+)
+def test_the_comparison_of_signatures(later, problems):
+    assert list(breaks(describe(lambda a, b=1: None), describe(later))) == problems
+
+
+@pytest.mark.parametrize(
+    ("name", "base"),
+    [
+        ("UserError", "RltrainError"),
+        ("EnvError", "RltrainError"),
+        ("OnPolicyTrainer", "Trainer"),
+        ("OffPolicyTrainer", "Trainer"),
+        ("OnPolicySettings", "Hyperparameters"),
+        ("OffPolicySettings", "Hyperparameters"),
+        ("StochasticPolicy", "Policy"),
+    ],
+)
+def test_a_class_keeps_its_base(name, base):
+    assert issubclass(getattr(rltrain, name), getattr(rltrain, base))
+
+
+def test_the_pytest_fixtures_and_the_attributes_of_a_trainer(mock_spec, mock_steps, mock_env, standin):
+    spec = mock_spec("hybrid", ["vector", "image", (7,)])
+    assert len(mock_steps(spec, agents=4)) == 4
+    assert Path(standin).exists()
+    config = {"behaviors": {BEHAVIOR: TINY | {"reward_signals": {"extrinsic": {}, "rnd": {}}}}}
+    with trainers_built() as built:
+        rltrain.train(config, env=mock_env({BEHAVIOR: spec}))
+
+    trainer = built[-1]
+    assert trainer.spec == spec
+    assert trainer.settings.batch_size == 16
+    assert trainer.config.max_steps == 100
+    assert trainer.steps >= 100
+    assert trainer.updates > 0
+    assert trainer.policy.body.size == 8
+    assert trainer.policy.spec == spec
+    assert trainer.policy.progress == 1
+    assert isinstance(trainer.critic, rltrain.ValueNetwork)
+    assert isinstance(trainer.optimizer, rltrain.Adam)
+    assert trainer.signals.tags("{} Value") == ["Extrinsic Value", "Rnd Value"]
+
+
+def test_every_config_key_keeps_its_default():
+    defaults = flattened(yaml.safe_load((INTERFACE / "defaults.yaml").read_text()))
+    assert changed(defaults, checked(INTERFACE / "sections.yaml")) == {}
+
+
+def test_every_config_key_is_still_read():
+    written = flattened(yaml.safe_load((INTERFACE / "defaults.yaml").read_text()))
+    assert changed(written, checked(INTERFACE / "defaults.yaml")) == {}
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_command_keeps_its_flags(command):
+    assert set(FLAGS[command]) <= set(flags_of(command))
+
+
+@pytest.mark.parametrize("words", FLAG_EFFECTS)
+def test_a_flag_sets_what_it_set(words):
+    assert changed(FLAG_EFFECTS[words], checked(INTERFACE / "plain.yaml", *words.split())) == {}
+
+
+def test_the_commands_on_a_new_run():
+    Path("toy.yaml").write_text(yaml.dump({"behaviors": {"Toy": TINY}}))
+    output_of("toy.yaml", "--env", "toy:hybrid", "--run-id", "toy", "--set", "env_settings.env_kwargs.sensor=image")
+
+    score = json.loads(output_of("eval", "results/toy", "--json"))["Toy"]
+    assert {"mean", "std", "ci95", "episodes"} <= set(score)
+    assert score["episodes"] == 100
+    assert "over 3 episodes" in output_of("eval", "results/toy", "--onnx", "--sample", "--episodes", 3)
+    output_of("export", "results/toy", "--checkpoint", "best", "--out", "toy.onnx", "--unity-version", "2.0.1")
+    output_of("record", "results/toy", "--out", "toy.demo", "--behavior", "Toy")
+    output_of("record", "results/toy", "--out", "toy.gif")
+    output_of("plot", "results/toy", "--out", "toy.csv", "--tag", "Environment/Episode Length")
+    for suffix in ("onnx", "demo", "gif", "csv"):
+        assert Path(f"toy.{suffix}").stat().st_size
+    assert json.loads(output_of("inspect", "toy.demo", "--json"))["episodes"] == 20
+    assert "rltrain.trainers" in output_of("plugins")
+
+
+def test_evaluate_gives_a_score_for_each_behavior():
+    run = copy_of("ppo")
+    scores = rltrain.evaluate(run, lambda: MockEnv({BEHAVIOR: mock_spec("hybrid")}), episodes=5)
+    assert scores[BEHAVIOR].episodes == 5
+
+
+class Page:
+    """Asks the dashboard of a run in this process, as its page does."""
+
+    def __init__(self, output):
+        self.port, self.token = eventually(
+            lambda: re.search(r"127\.0\.0\.1:(\d+)/#(\S+)\s", output.getvalue())
+        ).groups()
+
+    def ask(self, method, route):
+        """The answer's body, or None if the route did not succeed."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(self.port), timeout=30)) as connection:
+            connection.request(method, route, headers={"X-Token": self.token})
+            response = connection.getresponse()
+            return response.read() if response.status < 300 else None
+
+    def state(self):
+        return json.loads(self.ask("GET", "/api/state"))
+
+    def command(self, name, key, expected):
+        assert self.ask("POST", f"/api/{name}") is not None
+        eventually(lambda: expected in str(self.state()[key]))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def visit_every_route(output):
+    page = Page(output)
+    try:
+        assert b"<html" in page.ask("GET", "/")
+        assert page.ask("GET", "/plotly.js")
+        assert {"run", "status", "notice", "gifs", "lessons", "behaviors"} <= set(page.state())
+        assert eventually(lambda: page.state() and page.ask("GET", "/api/frame/0")).startswith(b"\x89PNG")
+        page.command("pause", "status", "paused")
+        page.command("save", "notice", "Saved")
+        page.command("evaluate", "notice", "scores")
+        page.command("gif", "gifs", "1")
+        assert page.ask("GET", "/api/gif/0").startswith(b"GIF")
+        page.command("continue", "status", "training")
+    finally:
+        assert page.ask("POST", "/api/stop") is not None
+
+
+def test_the_dashboard_keeps_its_routes():
+    behavior = TINY | {"max_steps": 10**9, "summary_freq": 10**9, "stop": {"minutes": 1}}
+    env = functools.partial(MockEnv, {BEHAVIOR: mock_spec("hybrid", ["image"])})
+    with contextlib.redirect_stdout(io.StringIO()) as output, ThreadPoolExecutor() as visitor:
+        visit = visitor.submit(visit_every_route, output)
+        started = time.monotonic()
+        rltrain.train({"behaviors": {BEHAVIOR: behavior}, "dashboard_port": 0}, env)
+        visit.result()
+    assert time.monotonic() - started < 60, "/api/stop did not end the run"
