@@ -18,8 +18,10 @@ import yaml
 from harness import RESULTS, ROOT, STANDIN, curve, run_parts, spread
 
 import rltrain
-from rltrain.experience import demo_file
-from rltrain.experience.demonstrations import Demonstrations, Recording, read_recordings
+from rltrain.demos import demo_file
+from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.loading import read_recordings
+from rltrain.demos.recording import Recording
 from rltrain.run.checkpoint import Checkpoint
 from rltrain_mocks import MockEnv, mock_spec, mock_steps
 

@@ -10,8 +10,8 @@ import rltrain
 from helpers import fill, make_trainer, saved, small, write_config
 from rltrain.algorithms.a2c import A2C
 from rltrain.config.settings import TorchSettings
-from rltrain.experience import demo_file
-from rltrain.experience.demonstrations import Recording
+from rltrain.demos import demo_file
+from rltrain.demos.recording import Recording
 from rltrain.networks import compiler
 from rltrain.networks.tape import NotRepeatable, Tape
 from rltrain.run import hardware

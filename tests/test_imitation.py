@@ -17,8 +17,10 @@ import rltrain
 from helpers import RUN, answer_with, batch_of, fill, make_trainer, saved, scalars, small, write_config
 from rltrain import ActionSpec, Batch, ObservationSpec, UserError
 from rltrain.config.loading import load_config
-from rltrain.experience import demo_file
-from rltrain.experience.demonstrations import Demonstrations, Recording, read_recordings
+from rltrain.demos import demo_file
+from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.loading import read_recordings
+from rltrain.demos.recording import Recording
 from rltrain.run.actor import Actor
 from rltrain.run.folder import RunFolder
 from rltrain.run.roster import Roster

@@ -12,8 +12,8 @@ import rltrain
 from helpers import RUN, make_trainer, saved, scalars, small, wait_until, write_config
 from rltrain import Status, registry
 from rltrain.config.loading import load_config
-from rltrain.experience import demo_file
-from rltrain.experience.demonstrations import Recording
+from rltrain.demos import demo_file
+from rltrain.demos.recording import Recording
 from rltrain.run.behavior import Behavior
 from rltrain.run.collector import Block, Orders
 from rltrain.run.curriculum import Curriculum

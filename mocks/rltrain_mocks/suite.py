@@ -13,8 +13,10 @@ import torch
 
 import rltrain
 from rltrain import registry
-from rltrain.experience import demo_file
-from rltrain.experience.demonstrations import Demonstrations, Recording, read_recordings
+from rltrain.demos import demo_file
+from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.loading import read_recordings
+from rltrain.demos.recording import Recording
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.run import checkpoint
 from rltrain.run.actor import Actor

@@ -12,10 +12,10 @@ from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParamet
 from PIL import Image
 
 from rltrain import EnvContext, ObservationSpec
+from rltrain.demos import demo_file
+from rltrain.demos.recording import Recording
 from rltrain.envs.unity import decoding
 from rltrain.envs.unity.base_env import BaseEnvAdapter
-from rltrain.experience import demo_file
-from rltrain.experience.demonstrations import Recording
 
 BRAIN = BrainParametersProto(brain_name="A?team=0", action_spec={"discrete_branch_sizes": [2]})
 FRAMES = np.uint8([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [255, 0, 0]]])  # [frames, H, W]

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from rltrain.config.settings import BehavioralCloningSettings, BehaviorConfig
+from rltrain.demos.demonstrations import Demonstrations
 from rltrain.experience.batch import Batch
-from rltrain.experience.demonstrations import Demonstrations
 from rltrain.networks.optimizer import Adam, Loss, Stats
 from rltrain.networks.policy import Policy
 

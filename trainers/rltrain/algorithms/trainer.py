@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from rltrain.algorithms.cloning import Cloner
 from rltrain.config.fields import Schedule
 from rltrain.config.settings import BehaviorConfig, Hyperparameters
+from rltrain.demos.demonstrations import Demonstrations
 from rltrain.errors import UserError
 from rltrain.experience.batch import Batch
 from rltrain.experience.buffer import AgentBuffer
-from rltrain.experience.demonstrations import Demonstrations
 from rltrain.networks.optimizer import Adam, Loss, Stats
 from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.rewards.base import RewardSignals

@@ -115,7 +115,7 @@ class Record(Command):
 
     @staticmethod
     def run(arguments: Namespace) -> None:
-        from rltrain.experience import demo_file
+        from rltrain.demos import demo_file
         from rltrain.run import recording
         from rltrain.run.files import write_for_user
         from rltrain.run.trained import TrainedRun

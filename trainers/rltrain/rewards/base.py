@@ -19,7 +19,7 @@ from rltrain.networks.optimizer import Stats
 from rltrain.specs import BehaviorSpec
 
 if TYPE_CHECKING:
-    from rltrain.experience.demonstrations import Demonstrations
+    from rltrain.demos.demonstrations import Demonstrations
 
 REWARD_TAG = "Policy/{} Reward"
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from rltrain.demos.loading import read_recordings
+from rltrain.demos.recording import widest_spec
 from rltrain.errors import UserError
-from rltrain.experience.demonstrations import read_recordings, widest_spec
 from rltrain.run import checkpoint
 from rltrain.specs import BehaviorSpec
 

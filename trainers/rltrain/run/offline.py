@@ -1,8 +1,8 @@
 """A source for trainers that learn from demos alone. It starts no environment."""
 
 from rltrain.config.settings import Config
+from rltrain.demos.recording import widest_spec
 from rltrain.errors import UserError
-from rltrain.experience.demonstrations import widest_spec
 from rltrain.run.collector import Orders, Report
 from rltrain.run.roster import Roster
 

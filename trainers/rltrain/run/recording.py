@@ -8,8 +8,8 @@ import math
 import numpy as np
 from PIL import Image
 
+from rltrain.demos.recording import Recording
 from rltrain.errors import UserError
-from rltrain.experience.demonstrations import Recording
 from rltrain.run.collector import Block, Collector, Orders, Report
 from rltrain.run.evaluation import Improviser, Patience, play
 from rltrain.specs import Actions, BehaviorSpec, Steps

@@ -8,9 +8,11 @@ import torch
 from rltrain import registry
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.loading import read_recordings
+from rltrain.demos.recording import Recording
 from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean
-from rltrain.experience.demonstrations import Demonstrations, Recording, read_recordings
 from rltrain.run import checkpoint, hardware, restoring
 from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.folder import RunFolder

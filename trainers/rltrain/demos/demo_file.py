@@ -16,10 +16,10 @@ from mlagents_envs.communicator_objects.agent_info_action_pair_pb2 import AgentI
 from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
 
+from rltrain.demos.recording import Recording
 from rltrain.envs.unity import png
 from rltrain.envs.unity.decoding import COLORS, ENTITY_LIST, MAX_ACTIONS, Decoder, is_one_tag_grid, split_name
 from rltrain.errors import EnvError, UserError
-from rltrain.experience.demonstrations import Recording
 from rltrain.specs import Actions, ActionSpec, ObservationSpec, Status
 
 log = logging.getLogger(__name__)

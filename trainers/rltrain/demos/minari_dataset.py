@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from rltrain.demos.recording import Recording
 from rltrain.errors import UserError
-from rltrain.experience.demonstrations import Recording
 from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 def read(dataset_id: str) -> list[Recording]:
+    # Imported here, so that a Unity run does not wait for Gymnasium to load.
     from rltrain.envs.gym import BEHAVIOR
     from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
 

@@ -1,0 +1,1 @@
+"""Demonstrations: reading and writing them, and the buffer that imitation learns from."""
