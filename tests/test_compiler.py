@@ -112,7 +112,7 @@ def test_a_compiled_run_ends_with_the_eager_weights(cli, mocker, kind, task, mem
 
 
 @pytest.mark.parametrize(
-    ("kind", "sensor"), [("a2c", "image"), ("reinforce", "goal"), ("poca", "entities"), ("sac", "vector")]
+    ("kind", "sensor"), [("a2c", "image"), ("reinforce", "goal"), ("poca", (16, 5)), ("sac", "goal")]
 )
 def test_so_does_one_with_demos_signals_clipping_and_other_sensors(mocker, caplog, mock_env, kind, sensor):
     spec = mock_spec("hybrid", [sensor, (3,)])

@@ -209,6 +209,18 @@ def test_hybrid_sac_adds_both_entropies_to_its_target(mocker):
     assert slope.tolist() == approx([-LOG_PEAK + 1, 0.8 * math.log(2)])  # entropy minus its target
 
 
+def test_sac_takes_the_smaller_twin_for_the_whole_action():
+    trainer = make_trainer("sac", mock_spec(ActionSpec(0, (2, 2))), hyperparameters={"init_entcoef": 1e-9})
+    answer_with(trainer.policy.logits, 0.0, 0.0, 0.0, math.log(3))
+    pin_q(trainer.critic, [0.0] * 4, [0.0] * 4)
+    pin_q(trainer.target_critic, [100.0, 104.0, -100.0, -92.0], [-98.0, -98.0, 100.0, 104.0])
+    batch = batch_of(trainer, 1, rewards=[[0]], discount=[[1]])
+    batch.related["bootstrap"] = batch
+    targets = [trainer.loss(batch)[1]["priority"].item() for _ in range(400)]
+    # The four actions are worth 0, 4, 2 and 6 to one twin, and 1, 3, 1 and 3 to the other.
+    assert np.mean(targets) == approx((0 + 3 * 3 + 1 + 3 * 3) / 8, abs=0.1)
+
+
 def test_squashed_gaussian():
     distribution = SquashedGaussian(torch.tensor([[2.5]]), torch.tensor([[math.log(2)]]))
     assert distribution.mode().item() == approx(math.tanh(2.5))
@@ -263,6 +275,35 @@ def test_td3_delays_the_actor_and_targets_move_by_tau():
     torch.testing.assert_close(trainer.target_critic.biases[0], 0.75 * before + 0.25 * trainer.critic.biases[0])
     fill(trainer, 5).update()
     assert [int(each.state["counts"][0]) for each in (trainer.optimizer, trainer.critic_optimizer)] == [2, 6]
+
+
+def test_td3_moves_its_targets_only_with_the_actor():
+    settings = {"policy_delay": 3, "buffer_init_steps": 0, "steps_per_update": 4}
+    trainer = fill(make_trainer("ddpg", LINE, hyperparameters=settings), 8)
+    moves = []
+    for _ in range(5):
+        before = [trainer.target_critic.biases[0].clone(), trainer.target_policy.head.bias.clone()]
+        assert fill(trainer, 1).is_ready()
+        trainer.update()
+        after = [trainer.target_critic.biases[0], trainer.target_policy.head.bias]
+        moves.append(sum(not torch.equal(*pair) for pair in zip(before, after, strict=True)))
+    assert moves == [2, 0, 0, 2, 0]
+
+
+@pytest.mark.parametrize("n_step", [1, 4])
+def test_a_signals_reward_is_reported_for_one_step(n_step):
+    trainer = fill(make_trainer("sac", hyperparameters={"n_step": n_step}, reward_signals={"rnd": {}}), 12)
+    trainer.signals.rewards = lambda batch: torch.full((len(batch), 1), 1.5)
+    assert trainer.is_ready()
+    assert trainer.update()["Policy/Rnd Reward"] == 1.5
+
+
+def test_curiosity_predicts_the_action_that_the_environment_got():
+    trainer = make_trainer("ppo", LINE, reward_signals={"curiosity": {}})
+    curiosity = trainer.signals.signal_curiosity
+    answer_with(curiosity.inverse_model[1], 0.0)
+    _, stats = curiosity.loss(batch_of(trainer, 1, continuous=[[1.5]], env_continuous=[[0.5]]))
+    assert stats["Losses/Curiosity Inverse Loss"] == 0.25
 
 
 @pytest.mark.parametrize(("noise", "correlation"), [("gaussian", 0), ("ornstein_uhlenbeck", 0.85)])
@@ -322,6 +363,41 @@ def test_a2s_goes_back_to_its_best_networks_after_a_clear_fall():
         trainer.update()
         assert torch.equal(trainer.policy.mean.weight, best) == is_restored
     assert trainer.scheduled_learning_rate(1) == 0.7
+
+
+def a2s_rate_factor_after(trainer, *scores):
+    for score in scores:
+        fill(trainer, 21).on_episodes(score + np.tile([-1.0, 1.0], 10))
+        trainer.update()
+    return trainer.rate_factor
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a2s_does_not_take_a_harder_lesson_for_a_collapse(is_resumed):
+    trainer = make_trainer("a2s", LINE, time_horizon=4)
+    a2s_rate_factor_after(trainer, 10)
+    trainer.on_episodes(np.full(200, 10.0))
+    trainer.on_new_lesson()
+    if is_resumed:
+        state = trainer.state_dict()
+        trainer = make_trainer("a2s", LINE, time_horizon=4)
+        trainer.load_state_dict(state)
+    assert a2s_rate_factor_after(trainer, 2, 2) == 1
+    assert a2s_rate_factor_after(trainer, -5) == 0.7
+
+
+def test_a2s_does_not_score_episodes_that_began_in_an_earlier_lesson():
+    trainer = make_trainer("a2s", LINE, hyperparameters={"restore_episodes": 4}, time_horizon=4)
+    trainer.on_new_lesson()
+    for score in (10.0, 2.0):
+        fill(trainer, 10).observe(mock_steps(LINE, 4, [Status.TERMINATED] * 4), None)
+        trainer.on_episodes(np.full(4, score))
+    trainer.update()
+    assert trainer.best_score == 2
+
+
+def test_a2s_does_not_take_a_stronger_opponent_for_a_collapse():
+    assert a2s_rate_factor_after(make_trainer("a2s", LINE, time_horizon=4, self_play={}), 10, 2) == 1
 
 
 def test_adam_matches_torchs_and_skips_what_is_not_finite():

@@ -52,7 +52,14 @@ def test_the_dqn_plugin_passes_the_conformance_suite(examples):
     Path("test_it.py").write_text(
         'import rltrain_mocks\nTestDQN = rltrain_mocks.conformance("dqn", exploration_initial_eps=1)'
     )
-    assert "4 passed" in run_pytest("test_it.py", examples)
+    assert "5 passed" in run_pytest("test_it.py", examples)
+
+
+def test_the_dqn_plugin_learns_to_stay_alive(examples, use):
+    from algorithms.test_survival import share_of_best_return
+
+    use(examples)
+    assert share_of_best_return("dqn", rltrain.ActionSpec(0, (3, 3)), 4000, exploration_initial_eps=1) > 0.9
 
 
 def test_the_dqn_loss_by_hand(examples, use):
@@ -132,7 +139,7 @@ def test_the_tutorial_works_as_written(tmp_path, use, cli):
     assert cli(*re.search(r"^rltrain (awr.yaml .*)", page, re.M)[1].split()).code == 0
     assert rltrain.evaluate("results/awr")["Cue"].mean > 0.9
     assert Path("results/awr/Cue.onnx").exists()
-    assert "4 passed" in run_pytest("test_awr.py", tmp_path / "site")
+    assert "5 passed" in run_pytest("test_awr.py", tmp_path / "site")
 
 
 def test_built_ins_import_only_public_names_and_each_other():

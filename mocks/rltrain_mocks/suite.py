@@ -4,8 +4,10 @@ TestMine = rltrain_mocks.conformance("mine", learning_rate=3e-3)
 """
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,13 +20,15 @@ from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording
 from rltrain.export.runtime import OnnxPolicy
-from rltrain.run import checkpoint
+from rltrain.networks import compiler
+from rltrain.run import checkpoint, hardware
 from rltrain.run.actor import Actor
 from rltrain.specs import Actions, BehaviorSpec, Steps
 from rltrain_mocks.brains import MockEnv, check_actions, mock_spec, mock_steps
 from rltrain_mocks.toy import BEHAVIOR, ToyTask
 
 PASS_MARK = 0.8  # of a best return of 1, where ignoring the cue gives at most 0.5
+COMPARED_STEPS = 1500  # enough for acting and updates to be replayed many times
 
 
 def conformance(trainer_type: str, steps: int = 6000, **hyperparameters: Any) -> type:
@@ -70,6 +74,30 @@ class _Suite:
         assert _same_weights(first, again)
         assert not _same_weights(first, other)
 
+    def test_compiles_to_the_same_numbers(self, tmp_path: Path, caplog: pytest.LogCaptureFixture) -> None:
+        if self._trainer.asynchronous:
+            pytest.skip("asynchronous workers race by design")
+        task = functools.partial(ToyTask, self._actions)
+        folder = tmp_path / "eager"
+        eager = checkpoint.load(self._train(folder, task, COMPARED_STEPS, compiling="false") / BEHAVIOR)
+        trainer = self._trainer(eager.spec, eager.config, demonstrations=self._demonstrations(folder, eager.spec))
+        if not hardware.declares_compilable(trainer):
+            pytest.skip("it is not compiled, as it or one of its networks does not say `compilable = True`")
+
+        # NumPy's kernels round otherwise than torch's, and learning would blow that up.
+        with mock.patch("rltrain.networks.tape.NUMPY_LIMIT", -1), caplog.at_level(logging.DEBUG, compiler.log.name):
+            run = self._train(tmp_path / "compiled", task, COMPARED_STEPS, compiling="true")
+        advice = "Remove `compilable = True`, or keep what changes in tensors."
+        fallbacks = [message for message in caplog.messages if "runs uncompiled" in message]
+        assert not fallbacks, f"{fallbacks[0]} {advice}"
+        torch.testing.assert_close(
+            dict(checkpoint.load(run / BEHAVIOR).policy().named_parameters()),
+            dict(eager.policy().named_parameters()),
+            rtol=0,
+            atol=1e-4,
+            msg=lambda difference: f"Compiled, it learns other weights. {advice}\n{difference}",
+        )
+
     @property
     def _trainer(self) -> Any:
         return registry.load("trainers", self.trainer_type)
@@ -79,7 +107,9 @@ class _Suite:
         """The most demanding kind that the trainer declares."""
         return next(kind for kind in ("hybrid", "continuous", "discrete") if kind in self._trainer.action_kinds)
 
-    def _train(self, folder: Path, env: Any, steps: int, seed: int = 0, resume: bool = False) -> Path:
+    def _train(
+        self, folder: Path, env: Any, steps: int, seed: int = 0, resume: bool = False, compiling: str = "auto"
+    ) -> Path:
         settings: dict[str, Any] = {"batch_size": 64, "buffer_size": 128, "learning_rate": 3e-3}
         if issubclass(self._trainer, rltrain.OffPolicyTrainer):
             settings |= {"buffer_size": 5000, "buffer_init_steps": 100, "steps_per_update": 8}
@@ -92,9 +122,8 @@ class _Suite:
             "max_steps": steps,
         }
         saving = {"results_dir": folder, "resume": resume}
-        return rltrain.train(
-            {"behaviors": {BEHAVIOR: behavior}, "checkpoint_settings": saving, "env_settings": {"seed": seed}}, env
-        )
+        config = {"behaviors": {BEHAVIOR: behavior}, "checkpoint_settings": saving, "env_settings": {"seed": seed}}
+        return rltrain.train(config | {"torch_settings": {"compile": compiling}}, env)
 
     def _demonstrations(self, folder: Path, spec: BehaviorSpec) -> dict[str, Any]:
         paths = [each.as_posix() for each in folder.glob("*.demo")]

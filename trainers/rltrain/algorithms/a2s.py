@@ -21,6 +21,7 @@ from rltrain import (
     OnPolicyTrainer,
     Policy,
     Stats,
+    Steps,
     StochasticPolicy,
     at_least,
     between,
@@ -124,6 +125,8 @@ class A2S(OnPolicyTrainer):
         self.best = copy.deepcopy(self._networks()).requires_grad_(False)
         self.best_score, self.best_error, self.rate_factor = -np.inf, 0.0, 1.0
         self._returns: list[float] = []
+        self._in_this_lesson: set[int] | None = None  # the agents that have ended an episode since it began
+        self._endings_count = True  # false for a tick that ends an episode of an earlier lesson
 
     def loss(self, batch: Batch) -> Loss:
         features = self.policy.body(batch)
@@ -150,8 +153,23 @@ class A2S(OnPolicyTrainer):
     def scheduled_learning_rate(self, start: float) -> float:
         return self.rate_factor * super().scheduled_learning_rate(start)
 
+    def observe(self, steps: Steps, decisions: Any) -> None:
+        super().observe(steps, decisions)
+        if self._in_this_lesson is not None:
+            ended = set(steps.agent[: steps.endings].tolist())
+            self._endings_count = ended <= self._in_this_lesson
+            self._in_this_lesson |= ended
+
     def on_episodes(self, returns: np.ndarray) -> None:
-        self._returns += returns.tolist()
+        """In self-play, a fall in the return may just be a stronger opponent, so nothing is ever restored."""
+        if self._endings_count and not self.config.self_play:
+            self._returns += returns.tolist()
+
+    def on_new_lesson(self) -> None:
+        self.best_score = -np.inf
+        self.best_error = 0.0
+        self._returns = []
+        self._in_this_lesson = set()
 
     def update(self) -> dict[str, float]:
         """The episodes judge the networks that played them, so this comes before the gradient steps."""

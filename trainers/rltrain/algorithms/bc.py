@@ -1,5 +1,6 @@
 """Behavioral cloning on its own: supervised learning from demonstrations, with no environment."""
 
+import copy
 from collections.abc import Iterator
 
 import attrs
@@ -74,7 +75,8 @@ class BC(Trainer):
             return {}
         rows, real = self._shown.sequences(self._held_out, self.sequence_length)
         chunks = np.array_split(np.arange(len(rows)), -(-rows.size // 1024))
-        modes = [self.policy(self._shown.batch(rows[chunk])).mode() for chunk in chunks if len(chunk)]
+        policy = copy.deepcopy(self.policy).eval()  # as it would act
+        modes = [policy(self._shown.batch(rows[chunk])).mode() for chunk in chunks if len(chunk)]
         keep = slice(None) if real is None else real.ravel()
         rows, shown, scores = rows.ravel()[keep], self._shown, {}
         if self.spec.actions.continuous:

@@ -54,7 +54,9 @@ class D4PG(DDPG):
 
     @torch.no_grad()
     def value_distribution(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        self.critic.eval()  # a plugin's batch normalization cannot train on a batch of one
         probabilities = self.critic(batch, batch.action.continuous)[0, 0, 0].softmax(dim=-1)
+        self.critic.train()
         return self.support.cpu().numpy(), probabilities.cpu().numpy()
 
 

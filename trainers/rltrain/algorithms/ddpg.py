@@ -87,7 +87,7 @@ class DDPG(OffPolicyTrainer):
     def learn(self, batch: Batch) -> Stats:
         self.critic_optimizer.learning_rate = self.scheduled_learning_rate(self.settings.critic_learning_rate)
         stats = self.critic_optimizer.minimize(self.critic_loss, batch)
-        if self.updates % self.settings.policy_delay == 0:
+        if self._is_policy_due:
             stats |= self.optimizer.minimize(self.loss, batch)
         return stats
 
@@ -117,3 +117,12 @@ class DDPG(OffPolicyTrainer):
             noise = (self.settings.target_noise * torch.randn_like(action)).clamp(-clip, clip)
             action = (action + noise).clamp(-1, 1)
         return self.target_critic(batch.bootstrap, action)
+
+    @property
+    def _is_policy_due(self) -> bool:
+        return self.updates % self.settings.policy_delay == 0
+
+    def _move_target_networks(self) -> None:
+        """TD3 delays them along with the policy."""
+        if self._is_policy_due:
+            super()._move_target_networks()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rltrain.algorithms.stored_layout import adopt_stored_layout
 from rltrain.algorithms.trainer import Trainer, averaged
 from rltrain.config.fields import at_least, between, positive
 from rltrain.config.settings import Hyperparameters
@@ -51,6 +53,7 @@ class OffPolicyTrainer(Trainer):
         self._targets: list[Tensor] = []
         self._paid_until: float | None = None  # the step up to which gradient steps have been taken
         self._signal_debt = 0.0
+        self._reward_stats: Stats = {}  # of the last sample
         super().prepare()
 
     def make_buffer(self) -> ReplayBuffer:
@@ -94,6 +97,8 @@ class OffPolicyTrainer(Trainer):
         batch = buffer.sample(settings.batch_size, self.rng, correction)
         (_, *later), batch.related["bootstrap"] = buffer.following(batch, settings.n_step)
         rewards, discount = self.signals.rewards(batch), self._discounts(batch.rows)
+        if self.signals.learn:
+            self._reward_stats = self.signals.per_step_stats(rewards)  # before later steps are added in
         for rows in later:
             exists, safe_rows = (rows >= 0)[:, None], np.where(rows >= 0, rows, batch.rows)
             weight = torch.as_tensor(discount * exists, device=self.device)
@@ -110,22 +115,32 @@ class OffPolicyTrainer(Trainer):
         size = self.buffer.row_bytes * self.buffer.capacity
         return f"{super().describe()} The replay buffer will grow to {size / 2**20:,.0f} MiB."
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        adopt_stored_layout(self.parts(), state)
+        super().load_state_dict(state)
+
     def _gradient_step(self) -> list[Stats]:
         settings, batch = self.settings, self.sample()
         stats: list[Any] = [self.learn(batch)]
         errors = stats[0].pop(PRIORITY, None)
         if settings.prioritized_replay and errors is not None:
             self.buffer.set_priorities(batch, errors.cpu().numpy())
-        if self._targets:
-            with torch.no_grad():
-                torch._foreach_lerp_(self._targets, self._sources, settings.tau)
+        self._move_target_networks()
         if self.signals.learn:
-            stats.append(self.signals.per_step_stats(batch.rewards))
+            stats.append(self._reward_stats)
             self._signal_debt += settings.steps_per_update / settings.reward_signal_steps_per_update
             while self._signal_debt >= 1:
                 self._signal_debt -= 1
                 stats.append(self.signals.update(self.buffer.sample(settings.batch_size, self.rng)))
         return stats + (self.cloner.update(self.steps) if self.cloner else [])
+
+    @torch.no_grad()
+    def _move_target_networks(self) -> None:
+        if self._targets and hasattr(torch, "_foreach_lerp_"):  # private, and quicker than the loop
+            torch._foreach_lerp_(self._targets, self._sources, self.settings.tau)
+        else:
+            for target, source in zip(self._targets, self._sources, strict=True):
+                target.lerp_(source, self.settings.tau)
 
     def _discounts(self, rows: np.ndarray) -> np.ndarray:
         return self.signals.discounts(self.buffer["status"][rows] == Status.TERMINATED)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal
 
 import attrs
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rltrain.algorithms.trainer import Trainer, averaged
 from rltrain.config.fields import between, positive
@@ -17,6 +18,7 @@ from rltrain.experience import links
 from rltrain.experience.batch import Batch
 from rltrain.experience.rollout import RolloutBuffer, Unit
 from rltrain.networks.critics import ValueNetwork
+from rltrain.networks.modes import evaluation_mode, modules_with_modes
 from rltrain.networks.optimizer import Stats
 from rltrain.networks.policy import Policy, StdKind, StochasticPolicy
 from rltrain.specs import BehaviorSpec
@@ -82,7 +84,8 @@ class OnPolicyTrainer(Trainer):
 
     def update(self) -> dict[str, float]:
         rows = self.buffer.finished_rows()
-        stats = [self.estimate_targets(rows)]
+        with evaluation_mode(self._modules_with_modes):
+            stats = [self.estimate_targets(rows)]
         for _ in range(self.settings.num_epoch):
             self.optimizer.learning_rate = self._learning_rate()
             for batch in self.minibatches(rows):
@@ -160,8 +163,14 @@ class OnPolicyTrainer(Trainer):
         """How far the policy has moved from the one that collected `rows`."""
         size = max(self.settings.batch_size, 256)
         batches = self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
-        divergences = [b.mean(kl_estimate(self.policy(b).log_prob(b.action) - b.log_prob)) for b in batches]
+        with evaluation_mode(self._modules_with_modes):
+            divergences = [b.mean(kl_estimate(self.policy(b).log_prob(b.action) - b.log_prob)) for b in batches]
         return float(torch.stack(divergences).mean())
+
+    @functools.cached_property
+    def _modules_with_modes(self) -> list[nn.Module]:
+        networks = [each for each in (self.policy, self.critic) if isinstance(each, nn.Module)]
+        return [module for network in networks for module in modules_with_modes(network)]
 
     def _learning_rate(self) -> float:
         if self.settings.learning_rate_schedule == "adaptive":

@@ -60,7 +60,7 @@ class SAC(OffPolicyTrainer):
         with torch.no_grad():
             next_actions = self.policy(batch.bootstrap)
             next_continuous, next_entropy = self._sample(next_actions, batch)
-            next_q = self.target_critic(batch.bootstrap, next_continuous).amin(dim=0)
+            next_q = self._smaller_twin(self.target_critic(batch.bootstrap, next_continuous), next_actions)
             target = batch.rewards + batch.discount * self._soft_value(next_q, next_actions, next_entropy, alpha)
 
         features = self.critic.features(batch)
@@ -95,6 +95,23 @@ class SAC(OffPolicyTrainer):
             continuous, log_prob = actions.continuous.sample_with_log_prob()
             entropies.append(-log_prob.sum(dim=1))
         return continuous, torch.stack(entropies + [branch.entropy() for branch in actions.branches], dim=1)
+
+    def _smaller_twin(self, q: Tensor, actions: ActionDistribution) -> Tensor:
+        """[n, signals, choices] from [2, n, signals, choices]: the lower value of a whole action with each choice.
+
+        The other branches' choices are sampled. Only the mean over branches is trained, so single outputs
+        drift apart between the twins, and the minimum of each would lie far below both.
+        """
+        if len(actions.branches) < 2:
+            return q.amin(dim=0)
+        branches = [q[..., columns] for columns in self.spec.actions.branch_slices]
+        sampled = [
+            outputs.gather(3, branch.sample()[:, None].expand(*q.shape[:3], 1))
+            for outputs, branch in zip(branches, actions.branches, strict=True)
+        ]
+        total = sum(sampled[1:], sampled[0])  # [2, n, signals, 1]
+        whole = [outputs + (total - own) for outputs, own in zip(branches, sampled, strict=True)]
+        return torch.cat(whole, dim=3).amin(dim=0) / len(branches)
 
     def _soft_value(self, q: Tensor, actions: ActionDistribution, entropy: Tensor, alpha: Tensor) -> Tensor:
         """[n, signals] from q of [n, signals, choices]: Q's expectation plus entropy, averaged over branches."""

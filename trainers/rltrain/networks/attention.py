@@ -1,18 +1,63 @@
 """Attention over a set whose size varies: the entities of a buffer sensor, or the members of a group."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rltrain.networks.layers import MLP, linear, side_by_side, standardized
 
 HEADS = 4
 ENTITY_SIZE = 128
+FUSED_FROM = 16  # members. With fewer, the scores are too small to matter
 
 
 def embedding(inputs: int, size: int) -> MLP:
     return MLP(inputs, size, 1, std=math.sqrt(0.125 / size))
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, present: Tensor, count: int, divisor: float) -> Tensor:
+    """[n, heads, count, head size], like the first three. Fused, it never holds the [count, count] scores."""
+    if torch.jit.is_tracing() or count < FUSED_FROM:  # no Unity engine has the fused operator
+        return _written_out(query, key, value, present, count, divisor)
+    fused = functional.scaled_dot_product_attention(query, key, value, _mask(present, count), scale=1 / divisor)
+    return _TwiceDifferentiable.apply(fused, query, key, value, present, divisor) if fused.requires_grad else fused
+
+
+def _written_out(query: Tensor, key: Tensor, value: Tensor, present: Tensor, count: int, divisor: float) -> Tensor:
+    # Barracuda mishandles the one permutation that two adjacent transposes would be merged into.
+    scores = query @ (key / divisor).transpose(2, 3) + _mask(present, count)
+    return scores.softmax(dim=3) @ value
+
+
+def _mask(present: Tensor, count: int) -> Tensor:
+    return (present.reshape(-1, 1, 1, count) - 1) * 1e6
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes fused attention through. That has no second derivative, which a gradient penalty such as GAIL's needs.
+
+    So a backward pass that will itself be differentiated goes through the written-out form instead.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, fused: Tensor, query: Tensor, key: Tensor, value: Tensor, present: Tensor, divisor: float
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, present)
+        ctx.divisor = divisor
+        return fused.view_as(fused)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():  # it is enabled here only under `create_graph`
+            return gradient, None, None, None, None, None
+        *inputs, present = ctx.saved_tensors
+        query, key, value = (each if each.requires_grad else each.detach().requires_grad_() for each in inputs)
+        attended = _written_out(query, key, value, present, present.shape[1], ctx.divisor)
+        return None, *torch.autograd.grad(attended, (query, key, value), gradient, create_graph=True), None, None
 
 
 class SetPooling(nn.Module):
@@ -32,10 +77,8 @@ class SetPooling(nn.Module):
             project(members).reshape(-1, count, HEADS, self.head_size).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
-        # Barracuda mishandles the one permutation that two adjacent transposes would be merged into.
-        key = (key / math.sqrt(self.size)).transpose(2, 3)
-        scores = query @ key + (present.reshape(-1, 1, 1, count) - 1) * 1e6
-        attended = (scores.softmax(dim=3) @ value).transpose(1, 2).reshape(-1, count, HEADS * self.head_size)
+        attended = _attention(query, key, value, present, count, math.sqrt(self.size))
+        attended = attended.transpose(1, 2).reshape(-1, count, HEADS * self.head_size)
         members = standardized(self.output(attended) + members)
         total = (members * present.reshape(-1, count, 1)).sum(dim=1)
         return total / (present.sum(dim=1, keepdim=True) + 1e-7)

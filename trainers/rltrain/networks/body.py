@@ -1,5 +1,6 @@
 """From observations to features: the part that policies, critics and reward signals are built on."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -42,6 +43,8 @@ class ObservationEncoder(nn.Module):
         self.entities = EntityEncoder(shapes, sum(sizes.values())) if shapes else None
         self.size = sum(sizes.values()) + (ENTITY_SIZE if shapes else 0)
         self.goal_size = sum(sizes[index] for index in self._goals)
+        ends = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+        self._goal_columns = [slice(ends[index] - sizes[index], ends[index]) for index in self._goals]
 
     def forward(self, observations: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         """[n, size] features, and the [n, goal_size] part of them that is the goal."""
@@ -55,6 +58,10 @@ class ObservationEncoder(nn.Module):
             parts.append(self.entities([encoded[index] for index in self._lists], own))
         goal = side_by_side([encoded[index] for index in self._goals]) if self._goals else None
         return side_by_side(parts), goal
+
+    def goal_in(self, features: Tensor) -> Tensor:
+        """[n, goal_size] from the features that `forward` gave."""
+        return side_by_side([features[:, columns] for columns in self._goal_columns])
 
 
 class Body(nn.Module):

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body, ObservationEncoder
+from rltrain.networks.goals import Hypernetwork
 from rltrain.networks.layers import side_by_side, xavier_linear
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.policy import Policy
@@ -42,7 +43,8 @@ class QNetwork(nn.Module):
     """Q(s, a) as [copies, n, signals, outputs], where a is the continuous action.
 
     `outputs` can be one for each discrete choice, or each atom of a distribution. The copies share
-    their encoder and memory, and their layers run as one stacked product.
+    their encoder and memory, and their layers run as one stacked product. With a goal, each copy
+    has a hypernetwork that adds to the weights of its last hidden layer, unless a recurrent trunk has one.
     """
 
     def __init__(self, policy: Policy, signals: int, outputs: int = 1, copies: int = 1) -> None:
@@ -57,6 +59,10 @@ class QNetwork(nn.Module):
             torch.randn(copies, inputs, width) / math.sqrt(inputs) for inputs, width in pairwise(sizes)
         )
         self.biases = nn.ParameterList(torch.zeros(copies, 1, width) for width in sizes[1:])
+        self.hypernetworks = nn.ModuleList()
+        is_conditioned = settings.goal_conditioning_type == "hyper"
+        if is_conditioned and isinstance(self.trunk, ObservationEncoder) and self.trunk.goal_size:
+            self.hypernetworks.extend(Hypernetwork(self.trunk.goal_size, *sizes[-3:-1]) for _ in range(copies))
 
     def forward(self, batch: Batch, action: Tensor) -> Tensor:
         return self.evaluate(self.features(batch), action)
@@ -67,19 +73,33 @@ class QNetwork(nn.Module):
 
     def evaluate(self, features: Tensor, action: Tensor) -> Tensor:
         layers = list(zip(self.weights.parameters(), self.biases.parameters(), strict=True))
-        return _stacked_mlp(side_by_side([features, action]), layers).reshape(self._shape)
+        from_goal = self._weights_from_goal(features, self._shape[0])
+        return _stacked_mlp(side_by_side([features, action]), layers, from_goal).reshape(self._shape)
 
     def judge(self, features: Tensor, action: Tensor) -> Tensor:
         """The first copy's [n, signals, outputs], with gradients for the action alone."""
         pairs = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
         layers = [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in pairs]
-        return _stacked_mlp(side_by_side([features.detach(), action]), layers).reshape(self._shape[1:])
+        with torch.no_grad():
+            from_goal = self._weights_from_goal(features, copies=1)
+        return _stacked_mlp(side_by_side([features.detach(), action]), layers, from_goal).reshape(self._shape[1:])
+
+    def _weights_from_goal(self, features: Tensor, copies: int) -> Tensor | None:
+        """[copies, n, inputs, width]"""
+        if not self.hypernetworks:
+            return None
+        assert isinstance(self.trunk, ObservationEncoder)
+        goal = self.trunk.goal_in(features)
+        return torch.stack([self.hypernetworks[index](goal) for index in range(copies)])
 
 
-def _stacked_mlp(inputs: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+def _stacked_mlp(inputs: Tensor, layers: Sequence[tuple[Tensor, Tensor]], from_goal: Tensor | None) -> Tensor:
     hidden = inputs.expand(len(layers[0][0]), -1, -1)
-    for weight, bias in layers[:-1]:
-        hidden = functional.silu(torch.baddbmm(bias, hidden, weight))
+    for depth, (weight, bias) in enumerate(layers[:-1], start=1):
+        summed = torch.baddbmm(bias, hidden, weight)  # [copies, n, width]
+        if from_goal is not None and depth == len(layers) - 1:
+            summed = summed + (hidden[:, :, None] @ from_goal).squeeze(2)
+        hidden = functional.silu(summed)
     weight, bias = layers[-1]
     return torch.baddbmm(bias, hidden, weight)
 

@@ -16,12 +16,30 @@ class GoalConditionedMLP(nn.Module):
         self.first = MLP(inputs, width, layers - 1) if layers > 1 else nn.Identity()
         self.last_inputs, self.width = width if layers > 1 else inputs, width
         self.goal = MLP(goal_size, width, 2)
-        self.to_weights = linear(width, self.last_inputs * width)
-        bound = 1 / math.sqrt(width * self.last_inputs)
-        nn.init.uniform_(self.to_weights.weight, -bound, bound)
+        self.to_weights = _weight_generator(self.last_inputs, width)
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, features: Tensor, goal: Tensor) -> Tensor:
         weights = self.to_weights(standardized(self.goal(goal))).reshape(-1, self.last_inputs, self.width)
         hidden = self.first(features).reshape(-1, 1, self.last_inputs)
         return nn.functional.silu((hidden @ weights).reshape(-1, self.width) + self.bias)
+
+
+class Hypernetwork(nn.Module):
+    """From an [n, goal_size] goal to the [n, inputs, width] weights of a layer."""
+
+    def __init__(self, goal_size: int, inputs: int, width: int) -> None:
+        super().__init__()
+        self._shape = (-1, inputs, width)
+        self.goal = MLP(goal_size, width, 2)
+        self.to_weights = _weight_generator(inputs, width)
+
+    def forward(self, goal: Tensor) -> Tensor:
+        return self.to_weights(standardized(self.goal(goal))).reshape(self._shape)
+
+
+def _weight_generator(inputs: int, width: int) -> nn.Linear:
+    layer = linear(width, inputs * width)
+    bound = 1 / math.sqrt(width * inputs)
+    nn.init.uniform_(layer.weight, -bound, bound)
+    return layer

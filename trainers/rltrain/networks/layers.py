@@ -36,7 +36,9 @@ class MLP(nn.Module):
 
 
 def standardized(values: Tensor) -> Tensor:
-    """Layer normalization without weights, in operators that Barracuda has."""
+    """Layer normalization without weights. For export, it is written out in operators that Barracuda has."""
+    if not torch.jit.is_tracing():
+        return functional.layer_norm(values, values.shape[-1:], eps=1e-5)
     centered = values - values.mean(dim=-1, keepdim=True)
     return centered / torch.sqrt((centered * centered).mean(dim=-1, keepdim=True) + 1e-5)
 

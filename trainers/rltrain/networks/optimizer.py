@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Set
 from typing import Any
 
 import torch
@@ -18,7 +18,17 @@ Loss = tuple[Tensor, Stats]
 LossFunction = Callable[..., Loss]
 
 MAX_LAYOUTS = 1000
-_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+BETA1 = 0.9
+BETA2 = 0.999
+EPSILON = 1e-8
+_FUSED_OPTIONS = {
+    "beta1": BETA1,
+    "beta2": BETA2,
+    "eps": EPSILON,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Adam:
@@ -32,6 +42,7 @@ class Adam:
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
         self.compiler: Compiler | None = None
         self.peers: Peers | None = None
+        self._has_fused_kernel = True
         self._reads: dict[Hashable, list[list[Path]]] = {}
         self.state = {
             "means": [torch.zeros_like(each) for each in self.parameters],
@@ -58,9 +69,12 @@ class Adam:
     def gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
         """With their norm, a flag that is 1 if they are not finite, and the stats. This is what gets compiled."""
         total, stats = loss(*batches)
-        gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
-        flat = torch.cat([each.view(-1) for each in gradients])
-        norm = flat.dot(flat).sqrt()
+        found = torch.autograd.grad(total, self.parameters, materialize_grads=True)
+        flat = torch.cat([each.reshape(-1) for each in found])
+        # Autograd may give two parameters one tensor, which clipping in place would then shrink twice.
+        pieces = flat.split([each.numel() for each in found])
+        gradients = [piece.view_as(each).to(each.dtype) for piece, each in zip(pieces, found, strict=True)]
+        norm = flat.dot(flat).sqrt().float()
         is_bad = ((norm + total.detach().float()) * 0).nan_to_num(1.0).abs()  # in fewer kernels than isfinite takes
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
@@ -88,17 +102,43 @@ class Adam:
 
     @torch.no_grad()
     def _apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor, learning_rate: float) -> None:
-        """Nothing here reads a value, so a GPU is never waited for."""
+        """The fused step reads no value, so a GPU is never waited for."""
         taken, skipped = self.state["counts"]
         taken.add_(is_bad.logical_not())
         skipped += is_bad
-        torch._fused_adam_(  # type: ignore[call-overload]
-            *(self.parameters, gradients, self.state["means"], self.state["squares"], [], [taken] * len(gradients)),
-            lr=learning_rate,
-            grad_scale=None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1),
-            found_inf=is_bad,
-            **_DEFAULTS,
-        )
+        scale = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1)
+        means = self.state["means"]
+        # The kernel walks through memory, and so pairs the wrong numbers of tensors that are laid out otherwise.
+        if self._has_fused_kernel and all(map(Tensor.is_contiguous, self.parameters + means)):
+            try:
+                torch._fused_adam_(  # type: ignore[call-overload]
+                    *(self.parameters, gradients, means, self.state["squares"], [], [taken] * len(gradients)),
+                    lr=learning_rate,
+                    grad_scale=scale,
+                    found_inf=is_bad,
+                    **_FUSED_OPTIONS,
+                )
+                return
+            except (AttributeError, TypeError, NotImplementedError):  # it is private, so any release may change it
+                self._has_fused_kernel = False
+        if not is_bad:
+            self._apply_unfused(gradients if scale is None else [each / scale for each in gradients], learning_rate)
+
+    def _apply_unfused(self, gradients: list[Tensor], learning_rate: float) -> None:
+        taken = int(self.state["counts"][0])
+        moments = zip(self.state["means"], self.state["squares"], strict=True)
+        for parameter, gradient, (mean, square) in zip(self.parameters, gradients, moments, strict=True):
+            mean.lerp_(gradient, 1 - BETA1)
+            square.lerp_(gradient.square(), 1 - BETA2)
+            deviation = (square / (1 - BETA2**taken)).sqrt() + EPSILON
+            parameter.addcdiv_(mean, deviation, value=-learning_rate / (1 - BETA1**taken))
+
+    def remove(self, parameters: Set[Tensor]) -> None:
+        """Stops training these, and drops their state."""
+        kept = [index for index, each in enumerate(self.parameters) if each not in parameters]
+        self.parameters = [self.parameters[index] for index in kept]
+        for name in ("means", "squares"):
+            self.state[name] = [self.state[name][index] for index in kept]
 
     def to(self, device: torch.device) -> None:
         self.state = {name: [each.to(device) for each in tensors] for name, tensors in self.state.items()}

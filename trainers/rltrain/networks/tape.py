@@ -157,7 +157,8 @@ def _run_and_bind(call: _Call) -> Kernel:
         kernel: Kernel = functools.partial(operator, *args, **kwargs)
     elif in_numpy := _in_numpy(call):
         kernel = in_numpy
-    elif not isinstance(result, Tensor) or not (variant := _out_variant(operator)):
+    elif call.name.endswith("_loss") or not isinstance(result, Tensor) or not (variant := _out_variant(operator)):
+        # Given `out`, a loss such as `mse_loss` resizes it to hold the terms before it reduces them.
         kernel = functools.partial(_copy_results, call)
     else:
         try:  # torch's Python function parses its arguments faster than the operator does

@@ -19,7 +19,11 @@ class CuriositySettings(RewardSignalSettings):
 
 
 class Curiosity(RewardSignal):
-    """A forward model's error, in features that an inverse model keeps to what actions affect."""
+    """A forward model's error, in features that an inverse model keeps to what actions affect.
+
+    It sees an action as the environment got it, in [-1, 1]. What was clamped off a raw sample had no
+    effect that the inverse model could read, and this way `strength` means the same under every trainer.
+    """
 
     Settings = CuriositySettings
     compilable = True

@@ -2,12 +2,14 @@
 
 import functools
 import logging
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rltrain.networks.compiler import Compiler
+from rltrain.networks.modes import evaluation_mode, modules_with_modes
 from rltrain.networks.policy import Policy
 from rltrain.specs import Actions, Decisions, Steps, with_room_for
 
@@ -21,6 +23,7 @@ class Actor:
         self._carried = np.zeros((0, self._memory_size + policy.exploration_size), np.float32)
         self._compiler = Compiler("Acting", logging.DEBUG) if compiled else None
         self._device = policy.progress.device
+        self._modules_with_modes: dict[Policy, list[nn.Module]] = {}
 
     def forget(self, slots: np.ndarray) -> None:
         self._carried[slots[slots < len(self._carried)]] = 0
@@ -39,7 +42,7 @@ class Actor:
         carried = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
         arrays = [carried, steps.mask[endings:].astype(np.float32), *(each[endings:] for each in steps.observations)]
         inputs = [torch.from_numpy(each).to(self._device) for each in arrays]
-        decide = functools.partial(_decide, policy, deterministic, learning)
+        decide = functools.partial(self._decide_in_evaluation_mode, policy, deterministic, learning)
         outputs = self._compiler.run((*decide.args, len(slots)), decide, inputs) if self._compiler else decide(*inputs)
         found = {name: each.cpu().numpy().copy() for name, each in outputs.items()}
         if carries:
@@ -50,6 +53,12 @@ class Actor:
             found.get("log_prob"),
             carried[:, : self._memory_size] if self._memory_size else None,
         )
+
+    def _decide_in_evaluation_mode(self, policy: Policy, *arguments: Any) -> dict[str, Tensor]:
+        if policy not in self._modules_with_modes:
+            self._modules_with_modes[policy] = modules_with_modes(policy)
+        with evaluation_mode(self._modules_with_modes[policy]):
+            return _decide(policy, *arguments)
 
 
 def _decide(

@@ -55,7 +55,7 @@ def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = 
         return None
     if settings.compile == "true":
         return Compiler("The update", record_after=1)
-    if trainer.device.type != "cpu" or _has_images(trainer.spec) or _work(trainer) >= MAX_COMPILED_WORK:
+    if trainer.device.type != "cpu" or not _is_light(trainer):
         return None
     return Compiler("The update", eager=_undeclared_optimizers(trainer))
 
@@ -110,6 +110,12 @@ def _undeclared_optimizers(trainer: Trainer) -> list[Adam]:
 
 def _has_images(spec: BehaviorSpec) -> bool:
     return any(sensor.kind == "image" for sensor in spec.observations)
+
+
+def _is_light(trainer: Trainer) -> bool:
+    """The layers of attention run once for each entity."""
+    entities = sum(sensor.shape[0] for sensor in trainer.spec.observations if sensor.kind == "entities")
+    return not _has_images(trainer.spec) and _work(trainer) * max(entities, 1) < MAX_COMPILED_WORK
 
 
 def _work(trainer: Trainer) -> int:

@@ -1,0 +1,55 @@
+"""A release of torch that drops a private name may cost speed, and never a run or its result."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from helpers import fill, make_trainer
+from rltrain import networks
+from rltrain.config.settings import TorchSettings
+from rltrain.run import hardware
+
+
+def learned():
+    torch.manual_seed(0)
+    trainer = make_trainer("sac", hyperparameters={"steps_per_update": 2, "max_grad_norm": 0.1, "tau": 0.5})
+    trainer.optimizer.compiler = hardware.update_compiler(trainer, TorchSettings(compile="true"))
+    assert fill(trainer, 9).is_ready()
+    fill(trainer, 4).update()
+    return {name: trainer.state_dict()[name] for name in ("policy", "critic", "target_critic", "optimizer")}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return learned()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._fused_adam_",
+        "torch._foreach_lerp_",
+        "torch._foreach_copy_",
+        "torch._C._AutoDispatchBelowADInplaceOrView",
+        "torch._C._VariableFunctions",
+        "torch.utils._python_dispatch.TorchDispatchMode",
+        "torch.utils._pytree.tree_map_only",
+    ],
+)
+def test_learning_is_the_same_without(monkeypatch, expected, name):
+    monkeypatch.setattr(networks, "tape", networks.tape)  # it is imported anew, and put back afterward
+    monkeypatch.delitem(sys.modules, "rltrain.networks.tape")
+    monkeypatch.delattr(name)
+    torch.testing.assert_close(learned(), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_learning_is_the_same_if_the_fused_kernel_takes_other_arguments(monkeypatch, expected):
+    monkeypatch.setattr(torch, "_fused_adam_", lambda parameters: None)
+    torch.testing.assert_close(learned(), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_nothing_imports_the_tape_before_it_is_needed():
+    program = "import sys, rltrain.api, rltrain.run.orchestrator; sys.exit('rltrain.networks.tape' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
