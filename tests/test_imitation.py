@@ -17,7 +17,7 @@ import rltrain
 from helpers import RUN, answer_with, batch_of, fill, make_trainer, saved, scalars, small, write_config
 from rltrain import ActionSpec, Batch, ObservationSpec, UserError
 from rltrain.config.loading import load_config
-from rltrain.demos import demo_file
+from rltrain.demos import demo_file, framing
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording
@@ -48,7 +48,7 @@ def write(path, recorded):
 def test_a_record_holds_the_previous_action_and_is_paired_with_the_next():
     recorded = recording()
     data = demo_file.to_bytes(recorded)
-    pairs = demo_file._whole_pairs(iter(list(demo_file._messages(data, 33))[1:]), 5)
+    pairs = framing.Messages(data).records()
     assert [each.action_info.continuous_actions[0] for each in pairs] == approx([0, 0.1, 0.2, 0, 0.4])
 
     write("demos/a.demo", recorded), write("demos/b.demo", recorded)
@@ -289,15 +289,11 @@ def test_any_mix_of_signals_trains_without_the_extrinsic_one_and_resumes(kind):
 
 def rewritten(recorded, change):
     """A demo of these records, each passed through `change`, as Unity could have written it."""
-    data = demo_file.to_bytes(recorded)
-    brain, *records = demo_file._messages(data, 33)
-    messages = [
-        demo_file.BrainParametersProto.FromString(brain),
-        *demo_file._whole_pairs(iter(records), len(recorded.steps)),
-    ]
-    for message in messages:
+    messages = framing.Messages(demo_file.to_bytes(recorded))
+    records = list(messages.records())
+    for message in [messages.brain, *records]:
         change(message)
-    Path("a.demo").write_bytes(data[:33] + b"".join(map(demo_file._prefixed, messages)))
+    Path("a.demo").write_bytes(framing.pack(messages.meta, messages.brain, records))
     return "a.demo"
 
 
