@@ -13,6 +13,7 @@ import numpy as np
 
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EngineSettings, EnvSettings
+from rltrain.errors import EnvError
 from rltrain.specs import Actions, ActionSpec, BehaviorSpec, Steps
 
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
@@ -21,6 +22,14 @@ ActionsByBehavior = Mapping[str, Actions[np.ndarray]]
 
 class Stopped(Exception):
     """The user asked to stop, while the run was waiting for an environment."""
+
+
+class Rejoined(EnvError):
+    """A new player has taken the place of a lost one, and waits on its connection, which must stay open."""
+
+    def __init__(self, message: str, welcome: Callable[[EnvContext], Env]) -> None:
+        super().__init__(message)
+        self.welcome = welcome  # stands in for closing the env and making another
 
 
 @attrs.define

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from rltrain.config.parameters import Distribution
-from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Stopped, Tick, take_actions
+from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Rejoined, Stopped, Tick, take_actions
 from rltrain.envs.restarts import RestartBudget
 from rltrain.envs.screening import Screen
 from rltrain.envs.slots import Slots
@@ -40,6 +40,7 @@ class _Instance:
     requests: dict[str, _Request] | None = None  # None while it is stepping
     failure: EnvError | None = None
     screens: dict[str, Screen] = attrs.Factory(dict)
+    behaviors: set[str] = attrs.Factory(set)  # whose specs have been compared since it last started
 
 
 class EnvPool:
@@ -164,9 +165,10 @@ class EnvPool:
     def _admit(self, instance: _Instance, own_name: str, steps: Steps, builder: _TickBuilder) -> None:
         """Screen one behavior's rows, and give them slots and group ids that are unique in the pool."""
         name, index, endings = self._rename(instance.env, own_name), instance.context.index, steps.endings
-        if name not in instance.screens:
+        if name not in instance.behaviors:
             self._learn_spec(name, instance.env.specs[own_name])
-            instance.screens[name] = Screen(name, self.specs[name], index)
+            instance.behaviors.add(name)
+            instance.screens.setdefault(name, Screen(name, self.specs[name], index))
         usable = instance.screens[name].usable_rows(steps)
         if endings < len(steps):
             assert instance.requests is not None
@@ -197,12 +199,18 @@ class EnvPool:
             builder.dropped[name] += slots.drop(instance.context.index)
 
     def _restart(self, instance: _Instance, error: EnvError) -> None:
-        if self._is_borrowed or not (self._has_started and instance.env.restartable):
+        if isinstance(error, Rejoined):
+            instance.restarts.spend(error, "It rejoins the run.")
+            make = error.welcome
+        elif self._has_started and instance.env.restartable and not self._is_borrowed:
+            instance.restarts.spend(error)
+            instance.env.close()
+            make = self._make
+        else:
             raise error
-        instance.restarts.spend(error)
-        instance.env.close()
         seed = instance.restarts.seed(instance.context.seed)
-        instance.env, instance.failure = self._make(attrs.evolve(instance.context, seed=seed)), None
+        instance.env, instance.failure = make(attrs.evolve(instance.context, seed=seed)), None
+        instance.behaviors.clear()  # it may be another build
         if self._parameters:
             self._try(instance, instance.env.set_parameters, self._parameters)
 

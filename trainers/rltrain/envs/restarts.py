@@ -18,7 +18,7 @@ class RestartBudget:
         self._settings = settings
         self._times: list[float] = []
 
-    def spend(self, error: EnvError) -> None:
+    def spend(self, error: EnvError, outcome: str = "Restarting it.") -> None:
         """Raises if the limits are reached."""
         settings, now = self._settings, time.monotonic()
         recent = sum(now - then < settings.restarts_rate_limit_period_s for then in self._times)
@@ -28,7 +28,7 @@ class RestartBudget:
         ):
             if 0 <= limit <= count:
                 raise EnvError(f"{error}\nIt is not restarted again, as {flag} is {limit}.") from error
-        log.warning("%s\nRestarting it. Its unfinished steps are dropped.", error)
+        log.warning("%s\n%s Its unfinished steps are dropped.", error, outcome)
         self._times.append(now)
 
     def seed(self, first: int) -> int:

@@ -1,5 +1,6 @@
 """A Unity build, or the Editor, as an `Env`: the handshake, the steps, and what to say when it fails."""
 
+import functools
 import logging
 import queue
 import time
@@ -12,7 +13,7 @@ from mlagents_envs.communicator_objects.command_pb2 import RESET, STEP
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
 from rltrain.config.parameters import Distribution
-from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Stopped, Tick
+from rltrain.envs.base import ActionsByBehavior, EnvContext, Rejoined, RemoteEnv, Stopped, Tick
 from rltrain.envs.unity.channels import Channels
 from rltrain.envs.unity.decoding import version_numbers
 from rltrain.envs.unity.exchange import Exchange
@@ -48,6 +49,7 @@ class UnityEnv(RemoteEnv):
 
         self._channels = Channels(context)
         self._exchange: Exchange | None = None  # from the handshake on
+        self._hello: Any = None  # of a player that has rejoined, until it is answered
         self._has_stepped = self._has_failed = False
         self._server = Server(settings.bind_address, port, context.wake.set)
         try:  # Unity dials once and never again, so the server comes first
@@ -91,9 +93,21 @@ class UnityEnv(RemoteEnv):
             self._player.end(politely=self._has_stepped and not self._has_failed)
         self._server.stop()
 
+    def _welcome(self, hello: Any, context: EnvContext) -> "UnityEnv":
+        """Starts over with a new player, which has none of the settings that the last one got."""
+        self.context = context
+        self.specs = {}
+        self._channels = Channels(context)
+        self._exchange = None
+        self._hello = hello
+        self._has_stepped = False
+        self._server.dismiss_previous_caller()
+        return self
+
     def _shake_hands(self) -> None:
         self._start_clock()
-        hello = self._next_request().unity_output.rl_initialization_output
+        hello = self._hello or self._next_request().unity_output.rl_initialization_output
+        self._hello = None
         if version_numbers(hello.communication_version)[:1] != (1,):
             raise UserError(
                 f"{self._name} speaks version '{hello.communication_version}' of the protocol, and rltrain "
@@ -147,6 +161,9 @@ class UnityEnv(RemoteEnv):
         except DecodeError:
             raise self._failure("sent a message that is not ML-Agents'.") from None
         if message.header.status == 200:
+            hello = message.unity_output.rl_initialization_output
+            if self._exchange and hello.communication_version and not message.unity_output.HasField("rl_output"):
+                raise Rejoined(f"{self._name} has connected anew.", functools.partial(self._welcome, hello))
             return message
         self._server.say_goodbye()
         if self._is_editor:

@@ -29,6 +29,7 @@ class Server:
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._on_request = on_request
+        self._caller = self._previous_caller = self._dismissed = ""  # the addresses of their connections
         self._hosts = [address] if address else _loopback_hosts()
         for _ in range(1 if port else 20):  # a port that is free for IPv4 may be taken for IPv6
             if self._listen(port or 0):
@@ -49,6 +50,11 @@ class Server:
         """Answers the pending call, or the next one, so that the player quits."""
         self._replies.put(GOODBYE)
 
+    def dismiss_previous_caller(self) -> None:
+        """If the player from before the pending call is still alive, its next call is told to quit."""
+        if self._previous_caller != self._caller:
+            self._dismissed = self._previous_caller
+
     def stop(self) -> None:
         self._replies.put(GOODBYE)
         self._grpc.stop(grace=1).wait()
@@ -68,7 +74,11 @@ class Server:
         self._grpc.start()
         return True
 
-    def _exchange(self, request: bytes, _: grpc.ServicerContext) -> bytes:
+    def _exchange(self, request: bytes, call: grpc.ServicerContext) -> bytes:
+        if (caller := call.peer()) == self._dismissed:
+            return GOODBYE
+        self._previous_caller = self._caller
+        self._caller = caller
         self.requests.put(request)
         self._on_request()
         reply = self._replies.get()
