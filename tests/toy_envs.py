@@ -93,3 +93,48 @@ class Squad(ParallelEnv):
 
     def _observe(self):
         return {name: np.full(self.observation_space(name).shape, self.count, np.float32) for name in self.agents}
+
+
+class Given(gymnasium.Env):
+    """Always returns what it was given. `outcome` is what stands between the observation and the info."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, observation_space, observation, outcome=(1.0, False, False), info=None):
+        self.observation_space = observation_space
+        self.observation = observation
+        self.outcome = outcome
+        self.info = info or {}
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation, self.info
+
+    def step(self, action):
+        return self.observation, *self.outcome, self.info
+
+
+class Thrifty(gymnasium.Env):
+    """Observes its step count, and allows only the action of that number. It reuses the arrays for both."""
+
+    observation_space = spaces.Box(0, 9, (1,))
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length=2, has_method=False):
+        self.length = length
+        self.count = np.zeros(1, np.float32)
+        self.mask = np.zeros(3, np.int8)
+        self.info = {} if has_method else {"action_mask": self.mask}
+        if has_method:
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        self._move_to(0)
+        return self.count, self.info
+
+    def step(self, action):
+        self._move_to(self.count[0] + 1)
+        return self.count, 1.0, False, self.count[0] == self.length, self.info
+
+    def _move_to(self, count):
+        self.count[0] = count
+        self.mask[:] = np.arange(3) == count

@@ -10,7 +10,7 @@ from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 def read(dataset_id: str) -> list[Recording]:
     # Imported here, so that a Unity run does not wait for Gymnasium to load.
     from rltrain.envs.gym import BEHAVIOR
-    from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
+    from rltrain.envs.spaces import ActionCodec, ObservationCodec
 
     try:
         import minari
@@ -29,10 +29,10 @@ def read(dataset_id: str) -> list[Recording]:
         count = len(episode) + 1  # with the final observation
         status = np.zeros(count, np.int8)
         status[-1] = Status.TERMINATED if episode.terminations[-1] else Status.TRUNCATED
-        masks = episode.observations[MASK_KEY] if observations.holds_mask else [None] * count
+        masks = observations.mask_in(episode.observations) if observations.holds_mask else [None] * count
         steps = Steps(
             np.zeros(count, np.int64),
-            observations.from_batch(episode.observations),
+            observations.from_batch(episode.observations, count),
             np.stack([actions.mask(each) for each in masks]),
             np.append(0, episode.rewards).astype(np.float32),
             status,

@@ -1,6 +1,6 @@
 """Gymnasium environments as an `Env`: their batches become `Steps`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EnvSettings
 from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Tick, take_actions
 from rltrain.envs.gym_copies import Target, open_copies
-from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from rltrain.envs.returns import MASK_KEY
+from rltrain.envs.spaces import ActionCodec, ObservationCodec
 from rltrain.errors import UserError
 from rltrain.specs import BehaviorSpec, Status, Steps
 
@@ -67,7 +68,8 @@ class GymEnv(RemoteEnv):
     def receive(self) -> Tick:
         observation, reward, terminated, truncated, info = self._copies.receive()
         steps = self._decisions(observation, info, np.array(reward, np.float32))
-        ended = np.flatnonzero(terminated | truncated)
+        has_ended = terminated | truncated
+        ended = np.flatnonzero(has_ended)
         self._deciding = None
         if not len(ended):
             return Tick({BEHAVIOR: steps})
@@ -76,17 +78,15 @@ class GymEnv(RemoteEnv):
         endings.status[:] = np.where(terminated[ended], Status.TERMINATED, Status.TRUNCATED)
         steps.reward[ended] = 0
         if self._autoreset == AutoresetMode.SAME_STEP:
-            endings.observations = self._observations.from_each(info["final_obs"][ended])
-            if self._observations.holds_mask:
-                endings.mask = np.stack([self._actions_codec.mask(each[MASK_KEY]) for each in info["final_obs"][ended]])
-            else:
-                endings.mask = self._masks(None, info.get("final_info", {}))[ended]
+            endings.observations, endings.mask = self._finals(info, ended)
         elif self._autoreset == AutoresetMode.NEXT_STEP:
-            self._deciding = ~(terminated | truncated)
+            self._deciding = ~has_ended
             steps = steps[self._deciding]
         else:
-            observation, info = self._copies.vector.reset(options={"reset_mask": terminated | truncated})
-            steps = self._decisions(observation, info, steps.reward)
+            observation, info = self._copies.reset_some(has_ended)
+            restarted = self._decisions(observation, info, steps.reward)
+            restarted.mask = np.where(has_ended[:, None], restarted.mask, steps.mask)  # the others gave no `info`
+            steps = restarted
         return Tick({BEHAVIOR: Steps.join([endings, steps])})
 
     def render(self) -> np.ndarray | None:
@@ -96,18 +96,35 @@ class GymEnv(RemoteEnv):
         self._copies.close()
 
     def _decisions(self, observation: Any, info: dict[str, Any], reward: np.ndarray) -> Steps:
-        status = np.zeros(len(self._agents), np.int8)
-        return Steps(
-            self._agents, self._observations.from_batch(observation), self._masks(observation, info), reward, status
-        )
+        count = len(self._agents)
+        sensors = self._observations.from_batch(observation, count)
+        return Steps(self._agents, sensors, self._masks(observation, info), reward, np.zeros(count, np.int8))
+
+    def _finals(self, info: dict[str, Any], ended: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """The last sensors and masks of copies that were reset in the same step."""
+        if "final_obs" not in info:
+            raise UserError("A vector env under AutoresetMode.SAME_STEP must give info['final_obs'] at each ending.")
+        finals = [info["final_obs"][copy] for copy in ended]
+        sensors = self._observations.from_each(finals)
+        if self._observations.holds_mask:
+            return sensors, self._stacked(map(self._observations.mask_in, finals))
+        return sensors, self._masks_in(info.get("final_info", {}))[ended]
 
     def _masks(self, observation: Any, info: dict[str, Any]) -> np.ndarray:
-        if self._observations.holds_mask:
-            each = iterate(self._copies.vector.observation_space[MASK_KEY], observation[MASK_KEY])
-        elif MASK_KEY in info:
-            each = (
-                mask if present else None for mask, present in zip(info[MASK_KEY], info[f"_{MASK_KEY}"], strict=True)
-            )
-        else:
+        if not self._all_allowed.size:
             return self._all_allowed
-        return np.stack([self._actions_codec.mask(mask) for mask in each])
+        if self._observations.holds_mask:
+            space = self._copies.vector.observation_space[MASK_KEY]
+            return self._stacked(iterate(space, self._observations.mask_in(observation)))
+        if MASK_KEY not in info and (masks := self._copies.masks()) is not None:
+            return self._stacked(masks)
+        return self._masks_in(info)
+
+    def _masks_in(self, info: dict[str, Any]) -> np.ndarray:
+        if MASK_KEY not in info:
+            return self._all_allowed
+        is_given = info.get(f"_{MASK_KEY}", [True] * len(self._agents))
+        return self._stacked(mask if given else None for mask, given in zip(info[MASK_KEY], is_given, strict=True))
+
+    def _stacked(self, masks: Iterable[Any]) -> np.ndarray:
+        return np.array([self._actions_codec.mask(mask) for mask in masks])

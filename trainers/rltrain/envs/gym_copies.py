@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,14 +14,18 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rltrain.config.parameters import Distribution
-from rltrain.envs import watchdog
+from rltrain.envs import returns, watchdog
 from rltrain.envs.base import EnvContext, Stopped
-from rltrain.envs.frames import Frames
-from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
+from rltrain.envs.gym_wrappers import Checked, CheckedUnderWrappers, KeptOpen, WithParameters
 from rltrain.errors import EnvError, UserError
 
 Factory = Callable[[], gymnasium.Env]
 Target = str | Factory | gymnasium.Env | VectorEnv
+
+_BATCHING_NOTE = (
+    "If the vector env failed to batch what its copies returned, give rltrain a function that makes one env, "
+    "and num_envs. It then checks each copy, and leaves out the info that it does not use."
+)
 
 
 class Copies:
@@ -35,11 +40,18 @@ class Copies:
     def reset(self, seed: int | None) -> Any:
         return self.vector.reset(seed=seed)
 
+    def reset_some(self, which: np.ndarray) -> Any:
+        return self.vector.reset(options={"reset_mask": which})
+
     def send(self, actions: Any) -> None:
         self._actions = actions
 
     def receive(self) -> Any:
         return self.vector.step(self._actions)
+
+    def masks(self) -> Any:
+        """One for each copy, or None if they come with the results of `reset` and `receive`, or not at all."""
+        return None
 
     def render(self) -> np.ndarray:
         frame: Any = self.vector.envs[0].render() if isinstance(self.vector, SyncVectorEnv) else self.vector.render()[0]
@@ -50,6 +62,68 @@ class Copies:
             self.vector.close()
 
 
+class _ReadyMade(Copies):
+    """The user's own vector env. Only in a `SyncVectorEnv` can its copies be checked before they are batched."""
+
+    def __init__(self, vector: VectorEnv) -> None:
+        super().__init__(vector)
+        inner: Any = vector.unwrapped
+        self._checked: list[Checked] = []
+        self._masks: Callable[[], Any] | None = None
+        has_own_spaces = all(
+            getattr(vector, space) == getattr(inner, space)
+            for space in ("single_observation_space", "single_action_space")
+        )
+        if type(inner) is SyncVectorEnv and has_own_spaces:
+            self._checked = [(Checked if vector is inner else CheckedUnderWrappers)(env) for env in inner.envs]
+        if callable(method := getattr(vector, returns.MASK_METHOD, getattr(inner, returns.MASK_METHOD, None))):
+            self._masks = method
+        elif not self._checked and _copies_have(inner, returns.MASK_METHOD):
+            self._masks = functools.partial(inner.call, returns.MASK_METHOD)
+
+    def reset(self, seed: int | None) -> Any:
+        with self._checking():
+            return returns.observation_and_info(returns.call_reset(self.vector, seed=seed))
+
+    def reset_some(self, which: np.ndarray) -> Any:
+        with self._checking():
+            return super().reset_some(which)
+
+    def receive(self) -> Any:
+        with self._checking():
+            observation, reward, terminated, truncated, info = returns.call_step(self.vector, self._actions)
+        count = self.vector.num_envs
+        return (
+            observation,
+            returns.numbers(reward, count, "reward"),
+            returns.numbers(terminated, count, "terminated").astype(bool),
+            returns.numbers(truncated, count, "truncated").astype(bool),
+            info,
+        )
+
+    def masks(self) -> Any:
+        return self._masks() if self._masks else None
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        """The checks are in place for one call, so that the user finds the vector env as it was."""
+        inner = self.vector.unwrapped
+        if self._checked:
+            inner.envs = self._checked
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            error.add_note(_BATCHING_NOTE)
+            raise
+        finally:
+            if self._checked:
+                inner.envs = [each.env for each in self._checked]
+
+
+def _copies_have(vector: VectorEnv, name: str) -> bool:
+    return isinstance(vector, SyncVectorEnv | AsyncVectorEnv) and all(vector.call("has_wrapper_attr", name))
+
+
 class _WorkerCopy(Copies):
     """One copy in a process of its own, where any failure is a reason to restart it."""
 
@@ -58,7 +132,10 @@ class _WorkerCopy(Copies):
         in_worker = functools.partial(_make_in_worker, factory, multiprocessing.current_process().pid)
         super().__init__(AsyncVectorEnv([in_worker], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP))
         self._context, self._process = context, self.vector.processes[0]
+        self._is_busy = False  # from a request until its answer is read
         watchdog.guard(self._process.pid)
+        # Gymnasium would print the worker's traceback before an error that needs none.
+        warnings.filterwarnings("ignore", rf"(?s).*{UserError.__module__}\.{UserError.__name__}: ")
 
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
         with self._watching():
@@ -73,6 +150,7 @@ class _WorkerCopy(Copies):
     def send(self, actions: Any) -> None:
         with self._watching():
             self.vector.step_async(actions)
+        self._is_busy = True
 
     def receive(self) -> Any:
         with self._watching():
@@ -84,7 +162,7 @@ class _WorkerCopy(Copies):
             return super().render()
 
     def close(self) -> None:
-        if self.vector._state.value != "default":  # it may never answer
+        if self._is_busy:  # it may never answer
             self._kill()
         super().close()
 
@@ -99,9 +177,13 @@ class _WorkerCopy(Copies):
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
+        self._is_busy = True
         try:
             yield
         except Stopped:
+            raise
+        except UserError:  # a new worker would do the same
+            self._kill()
             raise
         except Exception as error:
             self._process.join(0.5)
@@ -109,56 +191,25 @@ class _WorkerCopy(Copies):
             self._kill()
             cause = f"exit code {code}" if code else f"{type(error).__name__}: {error}"
             raise EnvError(f"Env worker {self._context.index} failed ({cause}).") from error
+        self._is_busy = False
 
     def _kill(self) -> None:
         watchdog.kill_tree(self._process.pid)
         self.vector.closed = True
 
 
-class _WithParameters(gymnasium.Wrapper):
-    """Draws the environment parameters at each reset, and passes them on as its options."""
-
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        self._draws, self._frames = ParameterDraws(), Frames()
-        self._steps_left = np.inf
-
-    def render(self) -> Any:
-        return self._frames.draw(self.env)
-
-    def set_environment_parameters(self, parameters: Mapping[str, Distribution]) -> None:
-        self._draws.distributions = parameters
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        values = self._draws.draw(seed)
-        self._steps_left = values.pop(STEP_LIMIT, np.inf)
-        return self.env.reset(seed=seed, options={**values, **(options or {})} or None)
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps_left -= 1
-        return observation, reward, terminated, truncated or self._steps_left <= 0, info
-
-
-class _KeptOpen(gymnasium.Wrapper):
-    """The caller's own env. Some releases of Gymnasium close a vector env's copies when it is collected."""
-
-    def close(self) -> None:
-        pass
-
-
 def open_copies(target: Target, context: EnvContext) -> Copies:
     if isinstance(target, VectorEnv):
-        return Copies(target)
+        return _ReadyMade(target)
     if isinstance(target, gymnasium.Env):
-        target = functools.partial(_KeptOpen, target)
+        target = functools.partial(KeptOpen, target)
     settings = context.settings
     factory = (
         functools.partial(_make, target, settings.env_kwargs, context.render) if isinstance(target, str) else target
     )
     if settings.subprocesses:
         return _WorkerCopy(factory, context)
-    makers = [lambda: _WithParameters(factory())] * settings.num_envs
+    makers = [lambda: WithParameters(factory())] * settings.num_envs
     return Copies(SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP))
 
 
@@ -178,4 +229,4 @@ def _make(env_id: str, kwargs: dict[str, Any], render: bool) -> gymnasium.Env:
 def _make_in_worker(factory: Factory, parent: int | None) -> gymnasium.Env:
     if multiprocessing.current_process().pid != parent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer saves first, then closes its workers
-    return _WithParameters(factory())
+    return WithParameters(factory())

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
+import inspect
 import re
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltrain.config.settings import AgentRole
+from rltrain.envs import returns
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
 from rltrain.envs.frames import Frames
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
-from rltrain.envs.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from rltrain.envs.spaces import ActionCodec, ObservationCodec
 from rltrain.errors import UserError, did_you_mean
 from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 class _Agent(NamedTuple):
+    """What stays the same for one of the env's agents."""
+
     id: int
     behavior: str
     role: AgentRole
@@ -30,11 +36,13 @@ class _Agent(NamedTuple):
 
 
 class _Record(NamedTuple):
+    """One agent's report, with its observation and mask as the env gave them."""
+
     name: Any
     observation: Any
     reward: float
     status: Status
-    info: dict[str, Any]
+    mask: Any
 
 
 class PettingZooEnv(Env):
@@ -49,6 +57,9 @@ class PettingZooEnv(Env):
         self._agents: dict[Any, _Agent] = {}
         self._deciding: dict[str, list[Any]] = {}
         self._draws, self._steps_left = ParameterDraws(), np.inf
+        self._last_seen: dict[Any, Any] = {}  # the latest observation of each agent that is in an episode
+        self._unreported: dict[Any, float] = defaultdict(float)  # each agent's reward since its last record
+        self._ask_for_mask = _mask_method(self._env)
         self._frames = Frames()
         self._seed: int | None = context.seed
         names = [str(name) for name in getattr(self._env, "possible_agents", ())]
@@ -71,21 +82,12 @@ class PettingZooEnv(Env):
         self._steps_left -= 1
         if self._takes_turns:
             self._env.step(*chosen.values())
+            self._note(self._env.rewards)
             records = self._until_next_turn()
         else:
-            observations, rewards, terminated, truncated, infos = self._env.step(chosen)
-            records = [
-                _Record(
-                    name,
-                    seen,
-                    rewards.get(name, 0),
-                    self._status(terminated[name], truncated[name]),
-                    infos.get(name, {}),
-                )
-                for name, seen in observations.items()
-                if name in chosen or name in self._env.agents
-            ]
+            records = self._step_together(chosen)
         if all(record.status for record in records):
+            records += self._end_the_rest()
             records += self._new_episode()
         return self._tick(records)
 
@@ -99,31 +101,84 @@ class PettingZooEnv(Env):
         self._draws.distributions = self.parameters
         options = self._draws.draw(self._seed)
         self._steps_left = options.pop(STEP_LIMIT, np.inf)
-        result, self._seed = self._env.reset(seed=self._seed, options=options or None), None
+        result = returns.call_reset(self._env, seed=self._seed, options=options or None)
+        self._seed = None
+        self._last_seen.clear()
+        self._unreported.clear()
         if self._takes_turns:
             return self._until_next_turn()
-        observations, infos = result
-        return [_Record(name, observations[name], 0, Status.DECIDING, infos.get(name, {})) for name in self._env.agents]
+        observations, infos = returns.observation_and_info(result)
+        return [
+            self._record(name, observations.get(name), Status.DECIDING, (infos or {}).get(name))
+            for name in self._env.agents
+        ]
+
+    def _step_together(self, actions: dict[Any, Any]) -> list[_Record]:
+        """An agent that gets neither an observation nor an ending sits this step out."""
+        observations, rewards, terminated, truncated, infos = returns.call_step(self._env, actions)
+        self._note(rewards)
+        records = []
+        for name in dict.fromkeys([*observations, *self._last_seen]):
+            observation = observations.get(name)
+            status = self._status(terminated.get(name), truncated.get(name))
+            if name in self._last_seen:
+                reports = status or observation is not None
+            else:  # a newcomer, or one that the env goes on listing after its end
+                reports = not status and observation is not None and name in self._env.agents
+            if reports:
+                records.append(self._record(name, observation, status, infos.get(name)))
+        return records
 
     def _until_next_turn(self) -> list[_Record]:
         """The endings of agents that are done, then the record of the one whose turn it is."""
         env, records = self._env, list[_Record]()
         while env.agents:
-            observation, reward, terminated, truncated, info = env.last()
-            if self._steps_left <= 0 and not (terminated or truncated):
-                rewards = env.unwrapped._cumulative_rewards  # what `last` would give each in its turn
-                ends = {name: self._status(env.terminations[name], True) for name in env.agents}
-                return records + [_Record(name, env.observe(name), rewards[name], ends[name], {}) for name in ends]
-            records.append(_Record(env.agent_selection, observation, reward, self._status(terminated, truncated), info))
-            if not records[-1].status:
+            name = env.agent_selection
+            observation, reward, terminated, truncated, info = returns.five_results("last", _last(env))
+            status = self._status(terminated, truncated)
+            if status and not (terminated or truncated):  # the step limit, which ends everyone's episode at once
+                return records + [
+                    self._record(each, env.observe(each), self._status(env.terminations[each], True))
+                    for each in env.agents
+                    if each in self._last_seen
+                ]
+            if name in self._last_seen or not status:
+                self._unreported[name] = _reward(name, reward)
+                records.append(self._record(name, observation, status, info))
+            if not status:
                 break
             env.step(None)
         return records
 
-    def _status(self, terminated: bool, truncated: bool) -> Status:
-        if terminated:
+    def _end_the_rest(self) -> list[_Record]:
+        """The endings that the env left out: of agents that it dropped, or that were sitting out."""
+        return [
+            self._record(name, None, Status.TRUNCATED if name in self._env.agents else Status.TERMINATED)
+            for name in list(self._last_seen)
+        ]
+
+    def _note(self, rewards: Mapping[Any, Any]) -> None:
+        for name, reward in rewards.items():
+            self._unreported[name] += reward if isinstance(reward, float) else _reward(name, reward)
+
+    def _record(self, name: Any, observation: Any, status: Status, info: Any = None) -> _Record:
+        """An ending without an observation repeats the agent's last one."""
+        reward = self._unreported.pop(name, 0.0)
+        mask = info.get(returns.MASK_KEY) if info else None
+        if status:
+            last_seen = self._last_seen.pop(name)
+            # Copied, as the env moves on before they are read, and may reuse its arrays.
+            observation, mask = copy.deepcopy((last_seen if observation is None else observation, mask))
+        else:
+            self._last_seen[name] = observation
+            if mask is None and self._ask_for_mask:
+                mask = copy.deepcopy(self._ask_for_mask(name))
+        return _Record(name, observation, reward, status, mask)
+
+    def _status(self, terminated: Any, truncated: Any) -> Status:
+        if returns.flag(terminated, "termination"):
             return Status.TERMINATED
-        return Status.TRUNCATED if truncated or self._steps_left <= 0 else Status.DECIDING
+        return Status.TRUNCATED if returns.flag(truncated, "truncation") or self._steps_left <= 0 else Status.DECIDING
 
     def _tick(self, records: list[_Record]) -> Tick:
         by_behavior: dict[str, list[_Record]] = defaultdict(list)
@@ -135,12 +190,16 @@ class PettingZooEnv(Env):
     def _steps(self, records: list[_Record]) -> Steps:
         agents = [self._agents[record.name] for record in records]
         codec = agents[0].observations
-        masks = [each.observation[MASK_KEY] if codec.holds_mask else each.info.get(MASK_KEY) for each in records]
+        try:
+            observations = codec.from_each([record.observation for record in records])
+        except UserError as error:
+            raise UserError(f"Behavior '{agents[0].behavior}': {error}") from error
+        masks = [codec.mask_in(each.observation) if codec.holds_mask else each.mask for each in records]
         rewards = np.array([record.reward for record in records], np.float32)
         is_shared = np.array([agent.role.reward == "group" for agent in agents])
         return Steps(
             agent=np.array([agent.id for agent in agents]),
-            observations=codec.from_each([record.observation for record in records]),
+            observations=observations,
             mask=np.stack([agent.actions.mask(mask) for agent, mask in zip(agents, masks, strict=True)]),
             reward=np.where(is_shared, np.float32(0), rewards),
             status=np.array([record.status for record in records], np.int8),
@@ -165,6 +224,30 @@ class PettingZooEnv(Env):
             )
         self._agents[name] = _Agent(len(self._agents), behavior, role, observations, actions)
         return self._agents[name]
+
+
+def _reward(name: Any, reward: Any) -> float:
+    return float(returns.one_number(reward, f"reward for '{name}'"))
+
+
+def _last(env: Any) -> Any:
+    """What `env.last` gives, with None for the observation of a finished agent that has none."""
+    try:
+        return env.last()
+    except KeyError:
+        if not (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
+            raise
+        return env.last(observe=False)
+
+
+def _mask_method(env: Any) -> Callable[[Any], Any] | None:
+    """From an agent to its mask, if the env has `action_masks(agent)` or `action_masks()`."""
+    method = getattr(env, returns.MASK_METHOD, None)
+    if not callable(method):
+        return None
+    if inspect.signature(method).parameters:
+        return method
+    return lambda name: masks.get(name) if isinstance(masks := method(), Mapping) else masks
 
 
 def _default_behavior(agent: str) -> str:

@@ -20,6 +20,8 @@ class Screen:
     def __init__(self, behavior: str, spec: BehaviorSpec, instance: int) -> None:
         self._name, self._spec, self._instance = behavior, spec, instance
         self._bad_ticks = self._warnings = self._ticks = 0
+        self._watches_masks = bool(spec.actions.branches)
+        self._branch_starts = [branch.start for branch in spec.actions.branch_slices]
         self._still_images: dict[int, np.ndarray | None] = {
             index: None for index, sensor in enumerate(spec.observations) if sensor.kind == "image"
         }
@@ -28,6 +30,8 @@ class Screen:
         """[n] bool, false for rows with NaN or inf. None if all are fine."""
         if self._still_images:
             self._watch_images(steps)
+        if self._watches_masks and np.count_nonzero(steps.mask) < steps.mask.size:
+            self._watch_masks(steps)
         columns = [*steps.observations, steps.reward, steps.group_reward]
         if all(column.dtype == np.uint8 or np.isfinite(column).all() for column in columns):
             self._bad_ticks = 0
@@ -51,6 +55,18 @@ class Screen:
             last = " Further ones are skipped without a message." * (self._warnings == MAX_WARNINGS)
             log.warning("%s That step is skipped.%s", problem, last)
         return np.logical_and.reduce(finite)
+
+    def _watch_masks(self, steps: Steps) -> None:
+        endings = steps.endings  # which take no action
+        has_choice = np.logical_or.reduceat(steps.mask[endings:], self._branch_starts, axis=1)  # [n, branches]
+        if not has_choice.all():
+            row, branch = np.argwhere(~has_choice)[0]
+            self._watches_masks = False
+            log.warning(
+                "Behavior '%s', agent %d of env %d: the mask forbids every action of branch %d, so a forbidden one "
+                "is taken. Always allow one, such as doing nothing. This is not reported again.",
+                *(self._name, steps.agent[endings + row], self._instance, branch),
+            )
 
     def _watch_images(self, steps: Steps) -> None:
         self._ticks += 1

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rltrain.envs.returns import MASK_KEY, Promise, flat_mask
 from rltrain.errors import UserError
 from rltrain.specs import Actions, ActionSpec, ObservationSpec
 
 log = logging.getLogger(__name__)
 
-MASK_KEY = "action_mask"
 SMALLEST_FLOAT_IMAGE = 20  # smaller grids are boards, and are flattened
 
 Path = tuple[str | int, ...]
-Convert = Callable[[np.ndarray], np.ndarray]
+Convert = Callable[[np.ndarray, Promise], np.ndarray]  # [n, *the space's shape] to a new [n, *the sensor's]
 
 
 def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -49,36 +49,73 @@ def _choices(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)
 
 
+def _assemble(space: spaces.Space, leaves: dict[Path, Any], path: Path = ()) -> Any:
+    """The inverse of `_leaves`, for values."""
+    if path in leaves:
+        return leaves[path]
+    if isinstance(space, spaces.Dict):
+        return {key: _assemble(child, leaves, (*path, key)) for key, child in space.spaces.items()}
+    assert isinstance(space, spaces.Tuple)
+    return tuple(_assemble(child, leaves, (*path, index)) for index, child in enumerate(space))
+
+
+def branches_of(space: spaces.Space) -> tuple[int, ...]:
+    """The size of each discrete choice in an action space."""
+    discrete = [leaf for _, leaf in _leaves(space) if not isinstance(leaf, spaces.Box)]
+    return tuple(size for leaf in discrete for size in _choices(leaf)[0].tolist())
+
+
 class ObservationCodec:
-    """Each leaf of the space is a sensor, but for an `action_mask` entry."""
+    """Each leaf of the space is a sensor, but for an `action_mask` entry. Values that do not fit it are refused."""
 
     def __init__(self, space: spaces.Space) -> None:
-        leaves = [(path, leaf) for path, leaf in _leaves(space) if path[:1] != (MASK_KEY,)]
-        sensors = [_sensor(leaf, ".".join(map(str, path))) for path, leaf in leaves]
-        self._paths = [path for path, _ in leaves]
-        self._converters = [convert for _, convert in sensors]
-        self.specs = tuple(spec for spec, _ in sensors)
+        self._space = space
+        self._promises: dict[Path, Promise] = {}
+        self._sensors: list[tuple[Promise, Convert]] = []
+        self.specs: tuple[ObservationSpec, ...] = ()
+        for path, leaf in _leaves(space):
+            spec, convert = _sensor(leaf, ".".join(map(str, path)))
+            self._promises[path] = Promise(leaf, path, is_flattened=spec.kind == "vector")
+            if path[:1] != (MASK_KEY,):
+                self._sensors.append((self._promises[path], convert))
+                self.specs += (spec,)
         self.holds_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+        # One observation, exactly as the space declares it. A plain space skips the assembly, which is slow.
+        self.checked_copy = self._promises[()].checked_copy if () in self._promises else self._checked_nested_copy
 
-    def from_batch(self, batch: Any) -> list[np.ndarray]:
-        """From a vector env's observation, whose leaves have a leading axis."""
-        pairs = zip(self._paths, self._converters, strict=True)
-        return [convert(np.asarray(_lookup(batch, path))) for path, convert in pairs]
+    def from_batch(self, batch: Any, count: int) -> list[np.ndarray]:
+        """From a vector env's observation, whose leaves have a leading axis of `count`."""
+        return [convert(promise.find(batch, (count,)), promise) for promise, convert in self._sensors]
 
     def from_each(self, observations: Sequence[Any]) -> list[np.ndarray]:
-        pairs = zip(self._paths, self._converters, strict=True)
-        return [convert(np.array([_lookup(each, path) for each in observations])) for path, convert in pairs]
+        return [
+            convert(np.array([promise.find(each) for each in observations]), promise)
+            for promise, convert in self._sensors
+        ]
+
+    def mask_in(self, observation: Any) -> Any:
+        """The `action_mask` entry of an observation, or of a batch of them."""
+        try:
+            return observation[MASK_KEY]
+        except (LookupError, TypeError):
+            raise UserError(f"The env's observation space has an {MASK_KEY}, but an observation lacks it.") from None
+
+    def _checked_nested_copy(self, observation: Any) -> Any:
+        return _assemble(self._space, {path: each.checked_copy(observation) for path, each in self._promises.items()})
 
 
 def _sensor(space: Any, name: str) -> tuple[ObservationSpec, Convert]:
     is_goal = name.startswith("goal")
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes, starts = _choices(space)
-        offsets = np.cumsum(sizes) - sizes - starts
+        offsets = np.cumsum(sizes) - sizes
 
-        def one_hot(values: np.ndarray) -> np.ndarray:
+        def one_hot(values: np.ndarray, promise: Promise) -> np.ndarray:
+            choices = promise.cast(values).reshape(len(values), -1).astype(np.int64) - starts
+            if (is_outside := (choices < 0) | (choices >= sizes)).any():
+                promise.refuse(f"came with the value {(choices + starts)[is_outside][0]}")
             encoded = np.zeros((len(values), sizes.sum()), np.float32)
-            np.put_along_axis(encoded, values.reshape(len(values), -1) + offsets, 1, axis=1)
+            encoded[np.arange(len(values))[:, None], choices + offsets] = 1
             return encoded
 
         return ObservationSpec((int(sizes.sum()),), name, is_goal=is_goal), one_hot
@@ -90,9 +127,11 @@ def _sensor(space: Any, name: str) -> tuple[ObservationSpec, Convert]:
         return _image(shape, name, is_bytes, is_goal)
     if not (len(shape) == 2 and name.startswith("entities")):
         shape = (math.prod(shape),)
-    return ObservationSpec(shape, name, is_goal=is_goal), lambda values: values.astype(np.float32).reshape(
-        len(values), *shape
-    )
+
+    def flatten(values: np.ndarray, _: Promise) -> np.ndarray:
+        return values.astype(np.float32).reshape(len(values), *shape)
+
+    return ObservationSpec(shape, name, is_goal=is_goal), flatten
 
 
 def _image(shape: tuple[int, ...], name: str, is_bytes: bool, is_goal: bool) -> tuple[ObservationSpec, Convert]:
@@ -102,7 +141,8 @@ def _image(shape: tuple[int, ...], name: str, is_bytes: bool, is_goal: bool) -> 
     target = (math.prod(shape) // (height * width), height, width)
     spec = ObservationSpec(target, name, "uint8" if is_bytes else "float32", is_goal)
 
-    def convert(values: np.ndarray) -> np.ndarray:
+    def convert(values: np.ndarray, promise: Promise) -> np.ndarray:
+        values = promise.cast(values) if is_bytes else values
         values = np.moveaxis(values, -1, -3) if channels_last else values
         return values.astype(spec.dtype, order="C").reshape(len(values), *target)
 
@@ -126,12 +166,12 @@ class ActionCodec:
         self.spec = ActionSpec(continuous, branches)
 
     def to_batch(self, actions: Actions[np.ndarray]) -> Any:
-        return self._assemble(self._space, (), {path: decode(actions) for path, decode in self._decoders.items()})
+        return _assemble(self._space, {path: decode(actions) for path, decode in self._decoders.items()})
 
     def to_each(self, actions: Actions[np.ndarray]) -> list[Any]:
         leaves = {path: decode(actions) for path, decode in self._decoders.items()}
         return [
-            self._assemble(self._space, (), {path: values[row] for path, values in leaves.items()})
+            _assemble(self._space, {path: values[row] for path, values in leaves.items()})
             for row in range(len(actions.discrete))
         ]
 
@@ -153,25 +193,7 @@ class ActionCodec:
         )
 
     def mask(self, given: Any) -> np.ndarray:
-        """[sum(branches)] from one agent's mask: None, a flat array, or a sequence with one array a branch."""
-        size = sum(self.spec.branches)
-        if given is None or not size:
-            return np.ones(size, bool)
-        flat = given if isinstance(given, np.ndarray) else np.concatenate([np.ravel(part) for part in given])
-        if flat.size != size or flat.dtype.kind not in "biuf":
-            raise UserError(
-                f"The env's {MASK_KEY} is {given!r}, but the branches {list(self.spec.branches)} need "
-                f"{size} numbers, with 1 for each allowed action."
-            )
-        return flat.ravel() != 0
-
-    def _assemble(self, space: spaces.Space, path: Path, leaves: dict[Path, Any]) -> Any:
-        if path in leaves:
-            return leaves[path]
-        if isinstance(space, spaces.Dict):
-            return {key: self._assemble(child, (*path, key), leaves) for key, child in space.spaces.items()}
-        assert isinstance(space, spaces.Tuple)
-        return tuple(self._assemble(child, (*path, index), leaves) for index, child in enumerate(space))
+        return flat_mask(given, self.spec.branches)
 
 
 def _bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
