@@ -69,7 +69,7 @@ class GymEnv(RemoteEnv):
         observation, reward, terminated, truncated, info = self._copies.receive()
         steps = self._decisions(observation, info, np.array(reward, np.float32))
         has_ended = terminated | truncated
-        ended = np.flatnonzero(has_ended)
+        ended = has_ended.nonzero()[0]
         self._deciding = None
         if not len(ended):
             return Tick({BEHAVIOR: steps})
@@ -87,7 +87,7 @@ class GymEnv(RemoteEnv):
             restarted = self._decisions(observation, info, steps.reward)
             restarted.mask = np.where(has_ended[:, None], restarted.mask, steps.mask)  # the others gave no `info`
             steps = restarted
-        return Tick({BEHAVIOR: Steps.join([endings, steps])})
+        return Tick({BEHAVIOR: Steps.concatenate([endings, steps])})
 
     def render(self) -> np.ndarray | None:
         return self._copies.render() if self._copies.vector.render_mode == "rgb_array" else None

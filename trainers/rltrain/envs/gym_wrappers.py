@@ -11,7 +11,7 @@ from rltrain.config.parameters import Distribution
 from rltrain.envs import returns
 from rltrain.envs.frames import Frames
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
-from rltrain.envs.returns import MASK_KEY, MASK_METHOD
+from rltrain.envs.returns import MASK_KEY, MASK_METHOD, call_step
 from rltrain.envs.spaces import ObservationCodec, branches_of
 
 
@@ -29,17 +29,20 @@ class Checked(gymnasium.Wrapper):
         self._branches = () if codec.holds_mask else branches_of(env.action_space)  # that need a mask in `info`
         method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None
         self._mask_method = method if callable(method) and self._branches else None
+        self._steps_left = np.inf  # counted here, as a wrapper of its own would slow a cheap env down
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = returns.observation_and_info(returns.call_reset(self.env, seed=seed, options=options))
         return self._checked_copy(observation), self._info(info, is_final=False)
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = returns.call_step(self.env, action)
+        observation, reward, terminated, truncated, info = call_step(self.env, action)
         if not (isinstance(reward, float) and type(terminated) is type(truncated) is bool):
             reward = returns.one_number(reward, "reward")
             terminated = returns.flag(terminated, "terminated")
             truncated = returns.flag(truncated, "truncated")
+        self._steps_left -= 1
+        truncated = truncated or self._steps_left <= 0
         info = self._info(info, terminated or truncated) if info or self._mask_method else {}
         return self._checked_copy(observation), reward, terminated, truncated, info
 
@@ -68,7 +71,6 @@ class WithParameters(Checked):
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self._draws, self._frames = ParameterDraws(), Frames()
-        self._steps_left = np.inf
 
     def render(self) -> Any:
         return self._frames.draw(self.env)
@@ -80,11 +82,6 @@ class WithParameters(Checked):
         values = self._draws.draw(seed)
         self._steps_left = values.pop(STEP_LIMIT, np.inf)
         return super().reset(seed=seed, options={**values, **(options or {})} or None)
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = super().step(action)
-        self._steps_left -= 1
-        return observation, reward, terminated, truncated or self._steps_left <= 0, info
 
 
 class KeptOpen(gymnasium.Wrapper):

@@ -19,6 +19,7 @@ NUMERIC = "biuf"  # NumPy's kinds of dtype
 
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 _SEQUENCES = (tuple, list)
+_INFOS = (dict, Mapping, list, type(None))
 _FIVE = "(observation, reward, terminated, truncated, info)"
 _OLD_API_ERRORS = ("(expected 5, got 4)", "unexpected keyword argument 'seed'", "unexpected keyword argument 'options'")
 _OLD_API = "An env that was written for the old Gym API has to be updated, or wrapped with Shimmy."
@@ -38,7 +39,7 @@ def call_step(env: Any, action: Any) -> Any:
         result = env.step(action)
     except ValueError as error:  # a wrapper may be the first to unpack them
         _explain_old_api(error, f"step() must return {_FIVE}, but returned 4 values")
-    return five_results("step", result)
+    return result if type(result) is tuple and len(result) == 5 else five_results("step", result)
 
 
 def five_results(method: str, result: Any) -> Any:
@@ -49,7 +50,7 @@ def five_results(method: str, result: Any) -> Any:
 
 def observation_and_info(result: Any) -> Any:
     """What `reset` returned, if it is such a pair."""
-    if not (isinstance(result, _SEQUENCES) and len(result) == 2 and isinstance(result[1], Mapping | list | None)):
+    if not (isinstance(result, _SEQUENCES) and len(result) == 2 and isinstance(result[1], _INFOS)):
         _refuse_result("reset", "(observation, info)", result)
     return result
 
@@ -124,7 +125,9 @@ class Promise:
         is_as_declared = (
             type(observation) is np.ndarray and observation.shape == self._shape and observation.dtype == self._dtype
         )
-        return (observation if is_as_declared and not self._path else self.cast(self.find(observation))).copy()
+        if is_as_declared and not self._path:
+            return observation.copy()
+        return self.cast(self.find(observation)).copy()
 
     def cast(self, values: np.ndarray) -> np.ndarray:
         """In the space's own dtype. A space of whole numbers refuses what that would change."""

@@ -33,7 +33,7 @@ class Screen:
         if self._watches_masks and np.count_nonzero(steps.mask) < steps.mask.size:
             self._watch_masks(steps)
         columns = [*steps.observations, steps.reward, steps.group_reward]
-        if all(column.dtype == np.uint8 or np.isfinite(column).all() for column in columns):
+        if all(map(_is_finite, columns)):
             self._bad_ticks = 0
             return None
 
@@ -83,3 +83,7 @@ class Screen:
                     "Cameras cannot render under --no-graphics; run without it, or under Xvfb.",
                     *(self._name, index, self._spec.observations[index], STILL_TICKS),
                 )
+
+
+def _is_finite(column: np.ndarray) -> bool:
+    return column.dtype == np.uint8 or np.count_nonzero(np.isfinite(column)) == column.size  # quicker than `all`
