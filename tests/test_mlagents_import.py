@@ -78,3 +78,16 @@ def test_a_misfit_is_explained(cli, theirs, network, words):
 
 def test_resume_points_to_initialize_from(cli, theirs):
     assert "with --initialize-from" in cli(write_config(), "--env", "toy:hybrid", "--run-id", "theirs", "--resume").err
+
+
+@pytest.mark.parametrize("processors", ["vector_processors", "processors"], ids=["0.23", "0.25"])
+def test_a_checkpoint_from_before_0_26_is_called_too_old(cli, theirs, processors):
+    renamed = {
+        key.replace("_body_endoder", "linear_encoder").replace("observation_encoder.processors", processors): value
+        for key, value in theirs.items()
+    }
+    torch.save({"Policy": renamed}, "results/theirs/Toy/checkpoint.pt")
+    config = write_config(network_settings={"normalize": True})
+    result = cli(config, "--env", "toy:hybrid", "--initialize-from", "theirs")
+    assert result.code == 2
+    assert "is too old: mlagents 0.25 or earlier wrote it" in result.err

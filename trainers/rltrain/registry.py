@@ -15,6 +15,13 @@ from rltrain.errors import UserError, did_you_mean
 
 Kind = Literal["trainers", "reward_signals", "encoders", "envs", "stats_writers"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+_CHOSEN_BY: dict[Kind, str] = {
+    "trainers": "'trainer_type'",
+    "reward_signals": "an entry under 'reward_signals'",
+    "encoders": "'vis_encode_type'",
+    "envs": "--env",
+    "stats_writers": "'stats_writers'",
+}
 
 
 @attrs.frozen
@@ -44,25 +51,37 @@ def names(kind: Kind) -> list[str]:
     return sorted(_entry_points(kind, *sys.path))
 
 
+def own(kind: Kind) -> list[str]:
+    """The names that come with rltrain, and so can be loaded without importing anyone's plugin."""
+    claims = _entry_points(kind, *sys.path)
+    return [name for name in names(kind) if all(entry.module.startswith("rltrain.") for entry in claims[name])]
+
+
 def load(kind: Kind, name: str) -> Any:
     """The object that is registered under `name`, in any letter case."""
-    noun = kind.removesuffix("s").replace("_", " ")
     claims = _entry_points(kind, *sys.path).get(name.lower(), [])
     if not claims:
-        raise UserError(
-            f"No {noun} is named '{name}'. {did_you_mean(name, names(kind))} "
-            "If it comes from a plugin, install that package."
-        )
-    packages = " and ".join(sorted(map(_package, claims)))
+        raise UserError(f"No {_noun(kind)} is named '{name}'. {_cure(kind, name)}")
     if len(claims) > 1:
-        raise UserError(f"The {noun} name '{name}' is claimed by {packages}. Uninstall all but one.")
+        packages = " and ".join(sorted(map(_package, claims)))
+        raise UserError(f"The {_noun(kind)} name '{name}' is claimed by {packages}. Uninstall all but one.")
     try:
         return claims[0].load()
     except Exception as error:
         raise UserError(
-            f"The {noun} '{name}' from {packages} failed to load: {type(error).__name__}: {error}. "
+            f"The {_noun(kind)} '{name}' from {_package(claims[0])} failed to load: {type(error).__name__}: {error}. "
             "Repair or reinstall that package."
         ) from error
+
+
+def _noun(kind: Kind) -> str:
+    return kind.removesuffix("s").replace("_", " ")
+
+
+def _cure(kind: Kind, name: str) -> str:
+    if other := next((each for each in KINDS if name.lower() in names(each)), None):
+        return f"That {_noun(other)} is chosen by {_CHOSEN_BY[other]}. The choices here are: {', '.join(names(kind))}."
+    return f"{did_you_mean(name, names(kind))} If it comes from a plugin, install that package."
 
 
 def survey() -> list[Plugin]:

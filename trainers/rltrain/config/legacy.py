@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from rltrain.config import scalars
+from rltrain.config import limits, scalars
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.config.structure import blaming, key_in, section, trainer_of
@@ -43,42 +43,54 @@ def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
     """Unity's own files of that time repeat keys, so that is no error here."""
     default, behaviors = section(tree.get("default")), {}
     remarks = [f"{error} The later one is used." for error in duplicates]
+    budget = limits.Budget()
     for name, entry in tree.items():
         with blaming(name):
-            flat = default | section(entry)  # whole keys are replaced, as they were then
+            own = {key: key for key in section(entry)}  # so that an error blames the line that wins
+            flat = {own.get(key, key): value for key, value in (default | section(entry)).items()}
+            budget.spend_on(flat)
             if flat.get("trainer") in ("imitation", "online_bc"):
                 remarks.append(
                     f"{name.where}: '{name}' imitates a live teacher, and is left out. Record a demo for bc."
                 )
             else:
-                behaviors[name] = _behavior(flat)
+                behaviors[name], ignored = _behavior(flat)
+                remarks += [
+                    f"{key.where}: '{key}' is ignored, as its trainer has no such setting."
+                    for key in ignored
+                    if key in own
+                ]
     log.warning(
         "%s is in ML-Agents' format from before 2020, and was converted as it loaded. "
         "'rltrain check' prints it in today's format.%s",
         next(iter(tree)).source,
-        "".join(f"\n{remark}" for remark in remarks),
+        "".join(f"\n{remark}" for remark in dict.fromkeys(remarks)),
     )
     fallback = behaviors.pop("default", None)
     return {Text("default_settings"): fallback, Text("behaviors"): behaviors}
 
 
-def _behavior(flat: Tree) -> Tree:
+def _behavior(flat: Tree) -> tuple[Tree, list[Text]]:
+    """With the keys that its trainer has no use for. The old trainers ignored those."""
     if flat.get("trainer") == "offline_bc":
         flat = flat | {"trainer": flat["trainer"].reworded("bc")}
     hyperparameters = attrs.fields_dict(trainer_of({Text("trainer_type"): flat.get("trainer")})[1].Settings)
     switched_on = {key for key in _SWITCHES if flat.get(key) and _truth(flat, key)}
     unused = tuple(path for key, path in _SWITCHES.items() if key not in switched_on)
     behavior: Tree = {} if "reward_signals" in flat else {Text("reward_signals"): {Text("extrinsic"): {}}}
+    ignored = []
     for key, value in flat.items():
+        path = _MOVED.get(key) or (key if key in attrs.fields_dict(BehaviorConfig) else f"hyperparameters.{key}")
+        is_foreign = path.startswith("hyperparameters.") and path.partition(".")[2] not in hyperparameters
         if key in switched_on:
             behavior = merged(_nested(key, _SWITCHES[key], {}), behavior)
-        elif key in _MOVED and not _MOVED[key].startswith(unused):
-            behavior = merged(behavior, _nested(key, _MOVED[key], value))
-        elif key in attrs.fields_dict(BehaviorConfig):
-            behavior = merged(behavior, {key: value})
-        elif key in hyperparameters or not (key in _MOVED or key in _SWITCHES or key in _WITHOUT_EFFECT):
-            behavior = merged(behavior, _nested(key, f"hyperparameters.{key}", value))
-    return behavior
+        elif key in _MOVED and path.startswith(unused):
+            continue
+        elif not is_foreign:
+            behavior = merged(behavior, _nested(key, path, value))
+        elif key not in _SWITCHES and key not in _WITHOUT_EFFECT:
+            ignored.append(key)
+    return behavior, ignored
 
 
 def _truth(flat: Tree, name: str) -> bool:
@@ -109,5 +121,5 @@ def without_deprecated_keys(behavior: Tree, warn: bool) -> Tree:
                     notices.append((key, "is deprecated. Use network_settings.hidden_units, which wins."))
                     signals[name] = _nested(key, "network_settings.hidden_units", signal[key]) | rest
     for key, notice in notices if warn else []:
-        log.warning("%s: '%s' %s", key.where, key, notice)
+        key.warn(notice)
     return behavior

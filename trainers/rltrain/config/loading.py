@@ -9,10 +9,10 @@ import attrs
 import yaml
 
 from rltrain import registry
-from rltrain.config import legacy, reader
+from rltrain.config import legacy, limits, old_parameters, reader
 from rltrain.config.reader import Text, Tree, merged
-from rltrain.config.settings import BehaviorConfig, Config
-from rltrain.config.structure import ConfigError, blaming, key_in, section, structure, trainer_of
+from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
+from rltrain.config.structure import ConfigError, blaming, blaming_entry, key_in, section, structure, trainer_of
 from rltrain.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         tree = legacy.converted(tree, duplicates)
     elif duplicates:
         raise duplicates[0]
+    old_parameters.refuse_if_present(tree)
     for path, value in overrides:
         for names in _targets(tree, path):
             tree = _with_override(tree, path, names, value)
@@ -77,7 +78,10 @@ def to_yaml(config: Config) -> str:
     for behavior in data["behaviors"].values():
         for name in config.default_settings.reward_signals if config.default_settings else ():
             behavior["reward_signals"].setdefault(name, False)
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    try:
+        return yaml.dump(data, Dumper=_QuickDumper, sort_keys=False, allow_unicode=True)
+    except UnicodeEncodeError:  # libyaml cannot write a path whose bytes are not UTF-8
+        return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def made_deterministic(config: Config) -> Config:
@@ -140,11 +144,18 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
             defaults = merged(defaults, {Text("reward_signals"): {Text("extrinsic"): {}}})
         tree["default_settings"] = defaults
     behaviors = {}
+    budget = limits.Budget()
     with blaming(key_in(tree, "behaviors")):
-        for name, entry in section(tree.get("behaviors")).items():
-            with blaming(name):
+        listed = section(tree.get("behaviors"))
+        if len(listed) > limits.MAX_BEHAVIORS:
+            raise ValueError(f"has more than {limits.MAX_BEHAVIORS:,}, the limit. Let default_settings cover them.")
+        for name, entry in listed.items():
+            with blaming_entry(name, entry, BehaviorConfig):
+                as_a_folder = FORBIDDEN_IN_NAMES.sub(r"%X\g<0>", name)  # which writes such a character as %XX
+                limits.check_length(as_a_folder, limits.MAX_BEHAVIOR_NAME, "a behavior's name")
                 own = legacy.without_deprecated_keys(section(entry), not was_legacy)
                 behaviors[name] = own if was_legacy else _inherit(defaults, own)
+                budget.spend_on(behaviors[name])
     return tree | {key_in(tree, "behaviors"): behaviors}
 
 
@@ -163,8 +174,8 @@ def _check_names(config: Config, tree: Tree) -> None:
     with blaming(key_in(tree, "stats_writers")):
         for writer in config.stats_writers:
             registry.load("stats_writers", writer)
-    for name, parameter in config.environment_parameters.items():
-        key = key_in(tree["environment_parameters"], name)
+    for key in tree.get("environment_parameters") or ():
+        parameter = config.environment_parameters[key]
         if parameter.curriculum[-1].completion_criteria:
             log.warning("%s: the last lesson of '%s' never ends; its criteria have no effect.", key.where, key)
         for lesson in parameter.curriculum[:-1]:
@@ -179,4 +190,9 @@ class _Dumper(yaml.SafeDumper):
     """Writes an object that came from Python, such as an `env_kwargs` value, as its description."""
 
 
-_Dumper.add_representer(None, lambda dumper, value: dumper.represent_str(repr(value)))  # type: ignore[arg-type]
+class _QuickDumper(yaml.CSafeDumper):
+    """The same, by libyaml."""
+
+
+for _dumper in (_Dumper, _QuickDumper):
+    _dumper.add_representer(None, lambda dumper, value: dumper.represent_str(repr(value)))  # type: ignore[arg-type]

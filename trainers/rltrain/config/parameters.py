@@ -12,6 +12,8 @@ from rltrain.config.fields import Lenient, SettingError, at_least
 
 @attrs.frozen
 class Constant:
+    """Always the same value."""
+
     value: float = 0.0
     seed: int = -1
 
@@ -24,6 +26,8 @@ class Constant:
 
 @attrs.frozen
 class Uniform:
+    """Any value of a range, each as likely as the others."""
+
     min_value: float = 0.0
     max_value: float = 1.0
     seed: int = -1
@@ -41,6 +45,8 @@ class Uniform:
 
 @attrs.frozen
 class Gaussian:
+    """A normal distribution."""
+
     mean: float = 1.0
     st_dev: float = at_least(0, 1.0)
     seed: int = -1
@@ -54,6 +60,8 @@ class Gaussian:
 
 @attrs.frozen
 class MultiRangeUniform:
+    """Uniform over several ranges."""
+
     intervals: list[list[float]] = attrs.Factory(lambda: [[0.0, 1.0]])
     seed: int = -1
 
@@ -78,12 +86,16 @@ DISTRIBUTIONS = {kind.__name__.lower(): kind for kind in (Constant, Uniform, Gau
 
 @attrs.frozen
 class Sampler:
+    """A distribution, with the name that a config gives its kind."""
+
     sampler_type: str
     sampler_parameters: Distribution
 
 
 @attrs.frozen
 class CompletionCriteria(Lenient):
+    """When a lesson ends: once a behavior's measure is above the threshold."""
+
     behavior: str
     measure: Literal["progress", "reward", "group_reward"] = "reward"
     min_lesson_length: int = at_least(0, 0)
@@ -98,6 +110,8 @@ class CompletionCriteria(Lenient):
 
 @attrs.frozen
 class Lesson:
+    """A parameter's value, until the criteria are met."""
+
     value: Sampler
     name: str = ""
     completion_criteria: CompletionCriteria | None = None

@@ -6,23 +6,26 @@ a name. No tag is ever executed.
 
 from __future__ import annotations
 
-import codecs
+import logging
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import chardet
 import yaml
 
+from rltrain.config.limits import MAX_BYTES, MAX_DEPTH, Budget
 from rltrain.errors import UserError
 
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 100_000  # with aliases expanded
+log = logging.getLogger(__name__)
 
 Tree = dict[Any, Any]  # keys are Text; values are Tree, list, Text or None
 
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+_CODE_PAGES = ("cp1252", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")  # what Windows calls ANSI, by region
+_BEYOND_ASCII_OUTSIDE_COMMENTS = re.compile(r"^[^#\n]*[^\0-\x7f]", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _QUOTED_PATH = re.compile(r'(\b(?:\w+_path|results_dir|initialize_from|run_id) *: +)"([^"\r\n]*)"')
 _DELIBERATE_ESCAPE = re.compile(r"\\(\\|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8})")
@@ -34,6 +37,7 @@ class Text(str):
     source: str
     line: int | None  # None if it is not from a file
     quoted: bool
+    has_warned = False  # aliases and defaults put one key in many places
 
     def __new__(cls, text: str, source: str = "", line: int | None = None, quoted: bool = False) -> Text:
         self = super().__new__(cls, text)
@@ -48,6 +52,12 @@ class Text(str):
         """Other words, blamed on the same line."""
         return Text(text, self.source, self.line)
 
+    def warn(self, remark: str) -> None:
+        """Once, however often the key is used."""
+        if not self.has_warned:
+            self.has_warned = True
+            log.warning("%s: '%s' %s", self.where, self, remark)
+
 
 def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
     """A key that stands twice is an error, unless there is a list for those. Then the later one wins."""
@@ -58,7 +68,7 @@ def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
         raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. Is it one?")
-    text = _decode(data).replace("\N{NO-BREAK SPACE}", " ")  # as in a config copied from a web page
+    text = _decoded(data, path)
     tree = read_text(_QUOTED_PATH.sub(_keep_backslashes, text), str(path), True, duplicates)
     if not isinstance(tree, dict | None):
         raise UserError(f"{path}, line 1: a config is made of 'key: value' lines, such as 'behaviors:'.")
@@ -67,14 +77,14 @@ def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
 
 def read_text(text: str, source: str, from_file: bool = False, duplicates: list[UserError] | None = None) -> Any:
     try:
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = yaml.compose(text, _Composer)
     except yaml.MarkedYAMLError as error:
         raise UserError(_syntax_message(error, source)) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: this is not text. Save the file as UTF-8.") from error
-    except RecursionError as error:
-        raise UserError(f"{source}: nested deeper than {MAX_DEPTH} levels, the limit.") from error
+    except ValueError as error:
+        raise UserError(f"{source}: {error}") from error
     return node and _TreeBuilder(source, from_file, duplicates).build(node)
 
 
@@ -98,21 +108,24 @@ def merged(base: Any, override: Any) -> Any:
     return _replaced(base, {key: merged(base.get(key), value) for key, value in override.items()})
 
 
-def _replaced(base: Tree, override: Tree) -> Tree:
-    """Like `base | override`, but the winning key keeps its own line."""
-    return {key: value for key, value in base.items() if key not in override} | override
+def _replaced(*layers: Tree) -> Tree:
+    """Like `|`, but the winning key keeps its own line."""
+    tree: Tree = {}
+    for layer in layers:
+        for key, value in layer.items():
+            tree.pop(key, None)
+            tree[key] = value
+    return tree
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+def _decoded(data: bytes, path: Path) -> str:
+    found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # it names none for binary data, which YAML then refuses
+    text = data.decode(encoding, errors="replace")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a config copied from a web page
+    if encoding in _CODE_PAGES and _BEYOND_ASCII_OUTSIDE_COMMENTS.search(text):  # a short name fits several
+        log.warning("%s is read as %s. If a name in it comes out wrong, save the file as UTF-8.", path, encoding)
+    return text
 
 
 def _keep_backslashes(match: re.Match[str]) -> str:
@@ -133,17 +146,37 @@ def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
     return f"{where}: this is not valid YAML ({error.problem}). Check the indentation, colons and quotes."
 
 
+class _Composer(yaml.SafeLoader):
+    """Stops at a limit, and does not parse the rest of the file first."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._budget = Budget()
+        self._depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        self._budget.spend(0 if is_key else 1, 0)
+        if self._depth > MAX_DEPTH:
+            raise ValueError(f"nested deeper than {MAX_DEPTH} levels, the limit.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
 class _TreeBuilder:
+    """Turns YAML's nodes into a tree, with aliases and merges expanded."""
+
     def __init__(self, source: str, from_file: bool, duplicates: list[UserError] | None) -> None:
         self._source, self._from_file, self._duplicates = source, from_file, duplicates
-        self._values = 0
+        self._budget = Budget()
+        self._texts: dict[yaml.Node, Text] = {}
 
     def build(self, node: yaml.Node, depth: int = 0) -> Any:
-        self._values += 1
+        self._spend(node, 1, 0)
         if depth > MAX_DEPTH:
             raise self._error(node, f"nested deeper than {MAX_DEPTH} levels, the limit")
-        if self._values > MAX_VALUES:
-            raise self._error(node, f"aliases expand to more than {MAX_VALUES:,} values, the limit")
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag == _TAG + "null" else self._text(node)
         if isinstance(node, yaml.SequenceNode):
@@ -155,7 +188,8 @@ class _TreeBuilder:
 
     def _mapping(self, node: yaml.Node, depth: int) -> Tree:
         own: Tree = {}
-        inherited: Tree = {}
+        keys: dict[str, Text] = {}
+        parents: list[Tree] = []
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(key_node, "a key must be a plain name")
@@ -164,21 +198,30 @@ class _TreeBuilder:
                 for parent in value if isinstance(value, list) else [value]:
                     if not isinstance(parent, dict):
                         raise self._error(key_node, "'<<' needs the alias of a section")
-                    inherited = _replaced(parent, inherited)
-            elif key in own:
-                first = next(other for other in own if other == key)
-                error = self._error(key_node, f"'{key}' is already set at {first.where}. Keep only one")
+                    parents.append(parent)
+                continue
+            if key in own:
+                error = self._error(key_node, f"'{key}' is already set at {keys[key].where}. Keep only one")
                 if self._duplicates is None:
                     raise error
                 self._duplicates.append(error)
-                own = _replaced(own, {key: value})
-            else:
-                own[key] = value
-        return _replaced(inherited, own)
+                del own[key]
+            own[key] = value
+            keys[key] = key
+        return _replaced(*reversed(parents), own)
 
     def _text(self, node: yaml.Node) -> Text:
-        line = node.start_mark.line + 1 if self._from_file else None
-        return Text(node.value, self._source, line, quoted=bool(getattr(node, "style", None)))
+        self._spend(node, 0, len(node.value))
+        if node not in self._texts:
+            line = node.start_mark.line + 1 if self._from_file else None
+            self._texts[node] = Text(node.value, self._source, line, quoted=bool(getattr(node, "style", None)))
+        return self._texts[node]
+
+    def _spend(self, node: yaml.Node, values: int, characters: int) -> None:
+        try:
+            self._budget.spend(values, characters)
+        except ValueError as error:
+            raise self._error(node, str(error).removesuffix(".")) from None
 
     def _error(self, node: yaml.Node, problem: str) -> UserError:
         line = f", line {node.start_mark.line + 1}" if self._from_file else ""

@@ -1,5 +1,6 @@
 """What a piece of text means as a number, a truth value, a choice or a path."""
 
+import contextlib
 import math
 import re
 from decimal import Decimal
@@ -7,10 +8,11 @@ from typing import Any
 
 import yaml
 
+from rltrain.config import limits
 from rltrain.config.reader import Text
 from rltrain.errors import did_you_mean
 
-_NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][+-]?\d{1,3})?")
+_NUMBER = re.compile(r"[+-]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][+-]?\d{1,3})?")
 _TRUTH = {
     "true": True,
     "yes": True,
@@ -35,6 +37,8 @@ def _number(value: Any) -> Decimal:
     if not _NUMBER.fullmatch(written):
         cure = "Write numbers without commas, as in 0.99 or 500000." if "," in written else ""
         raise ValueError(f"'{written}' is not a number. {cure}".strip())
+    if len(written) > limits.MAX_NUMBER_LENGTH:
+        raise ValueError(f"a number may have {limits.MAX_NUMBER_LENGTH} characters, the limit. Is this text? Quote it.")
     return Decimal(written.replace("_", ""))
 
 
@@ -69,7 +73,9 @@ def choice(value: Any, choices: tuple[str, ...]) -> str:
 
 
 def path(value: Any) -> str:
-    return text(value).replace("\\", "/")
+    written = text(value).replace("\\", "/")
+    limits.check_path(written)
+    return written
 
 
 def untyped(value: Any) -> Any:
@@ -84,8 +90,13 @@ def untyped(value: Any) -> Any:
         return str(value)
     if _NUMBER.fullmatch(value):
         return int(_number(value)) if value.lstrip("+-").replace("_", "").isdigit() else real(value)
-    try:
-        parsed = yaml.safe_load(str(value))
-    except (yaml.YAMLError, ValueError):
-        parsed = None
-    return parsed if isinstance(parsed, bool | int | float) else str(value)
+    return _as_yaml_reads(str(value)) if len(value) <= limits.MAX_NUMBER_LENGTH else str(value)
+
+
+def _as_yaml_reads(word: str) -> Any:
+    """Truth values, and YAML's other ways to write a number, such as 0x1F and .inf. The rest stays text."""
+    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, word, (True, False))
+    if tag.endswith((":bool", ":int", ":float")):
+        with contextlib.suppress(ValueError):
+            return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, word))
+    return word

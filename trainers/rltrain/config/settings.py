@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
+from rltrain.config import limits
 from rltrain.config.fields import FilePath, Lenient, Schedule, SettingError, at_least, between, positive
 from rltrain.config.parameters import Parameter
 
@@ -27,6 +28,8 @@ def _without_final_slash(name: str) -> FilePath:
 
 @attrs.frozen
 class MemorySettings(Lenient):
+    """The recurrent layer, and the length of the sequences that it learns from."""
+
     sequence_length: int = positive(64)
     memory_size: int = positive(128)
     cell: Literal["lstm", "gru"] = "lstm"
@@ -38,6 +41,8 @@ class MemorySettings(Lenient):
 
 @attrs.frozen
 class NetworkSettings(Lenient):
+    """The shape of a policy's, a critic's or a reward signal's network."""
+
     normalize: bool = False
     hidden_units: int = positive(128)
     num_layers: int = at_least(0, 2)  # 0 builds one layer, as in ML-Agents
@@ -82,6 +87,8 @@ class RewardSignalSettings:
 
 @attrs.frozen
 class BehavioralCloningSettings(Lenient):
+    """Imitation of a demo, beside the trainer's own updates."""
+
     demo_path: FilePath
     steps: int = at_least(0, 0)
     strength: float = at_least(0, 1.0)
@@ -92,6 +99,8 @@ class BehavioralCloningSettings(Lenient):
 
 @attrs.frozen
 class SelfPlaySettings(Lenient):
+    """How often snapshots are taken, opponents swapped and the learning team changed."""
+
     save_steps: int = positive(20_000)
     team_change: int = positive(attrs.Factory(lambda self: 5 * self.save_steps, takes_self=True))
     swap_steps: int = positive(2000)
@@ -175,6 +184,8 @@ class AgentRole:
 
 @attrs.frozen
 class EnvSettings:
+    """Which environment to run, how many copies, and how to reach and restart them."""
+
     env_path: FilePath | None = None
     env_args: list[str] | None = None
     base_port: int | None = between(1, 65535, None)
@@ -197,6 +208,8 @@ class EnvSettings:
 
 @attrs.frozen
 class EngineSettings:
+    """What a Unity player is told about its window and its clock."""
+
     width: int = positive(84)
     height: int = positive(84)
     quality_level: int = between(0, 2**31 - 1, 5)
@@ -209,6 +222,8 @@ class EngineSettings:
 
 @attrs.frozen
 class CheckpointSettings:
+    """Where a run is stored, and whether it starts anew, resumes or only plays."""
+
     run_id: FilePath = attrs.field(default=FilePath("ppo"), converter=_without_final_slash)
     checkpoint: str = "latest"  # which one to resume: latest, best or a step
     initialize_from: FilePath | None = None
@@ -226,6 +241,10 @@ class CheckpointSettings:
                 f"{self.run_id!r} cannot name a folder inside {self.results_dir}. "
                 "Use letters, digits, '-' and '_'; --results-dir chooses another place.",
             )
+        try:
+            limits.check_path(self.run_dir.as_posix())
+        except ValueError as error:
+            raise SettingError("run_id", f"with results_dir, {error}") from error
 
     @property
     def run_dir(self) -> Path:
@@ -234,6 +253,8 @@ class CheckpointSettings:
 
 @attrs.frozen
 class TorchSettings(Lenient):
+    """The device, the threads and the compiler."""
+
     device: str | None = None
     threads: int | None = positive(None)
     compile: Literal["auto", "true", "false"] = "auto"
@@ -245,6 +266,8 @@ class TorchSettings(Lenient):
 
 @attrs.frozen
 class ClusterSettings:
+    """The rollout workers, on this machine or on Ray."""
+
     ray: str | None = None  # a cluster's address, or "local" to start one
     workers: int | None = positive(None)
 

@@ -1,34 +1,31 @@
 """The cattrs converter that turns a tree into settings, and blames a line when it cannot."""
 
 import contextlib
-import logging
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
 
 from rltrain import registry
-from rltrain.config import scalars
+from rltrain.config import hints, scalars
 from rltrain.config.fields import FilePath, Lenient, SettingError
 from rltrain.config.parameters import DISTRIBUTIONS, Constant, Lesson, Parameter, Sampler
 from rltrain.config.reader import Text, Tree
-from rltrain.config.settings import BehaviorConfig, Hyperparameters, MemorySettings, NetworkSettings
-from rltrain.errors import UserError, did_you_mean
+from rltrain.config.settings import BehaviorConfig, NetworkSettings, RewardSignalSettings
+from rltrain.errors import UserError
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_HOME_OF_KEY = {
-    **dict.fromkeys(attrs.fields_dict(BehaviorConfig), "It belongs directly under the behavior's name."),
-    **dict.fromkeys(attrs.fields_dict(Hyperparameters), "It belongs under 'hyperparameters'."),
-    **dict.fromkeys(attrs.fields_dict(NetworkSettings), "It belongs under 'network_settings'."),
-    **dict.fromkeys(attrs.fields_dict(MemorySettings), "It belongs under 'network_settings.memory'."),
-    "use_recurrent": "Memory is turned on by a 'memory' section under 'network_settings'.",
-    "encoding_size": "Did you mean 'hidden_units'?",
-    "gamma": "It belongs under a reward signal, such as 'reward_signals.extrinsic'.",
+_PARAMETER_KEYS = {*attrs.fields_dict(Parameter), *attrs.fields_dict(Sampler)}
+_SIGNAL_KEYS = {*attrs.fields_dict(RewardSignalSettings), "demo_path", "learning_rate"}
+# For each section of named entries: what an entry is, and the keys that would stand there if its name were left out.
+_ENTRIES: dict[type, tuple[str, Collection[str]]] = {
+    BehaviorConfig: ("behavior", hints.HOME_OF_KEY),
+    Parameter: ("parameter", _PARAMETER_KEYS),
+    RewardSignalSettings: ("reward signal", _SIGNAL_KEYS),
 }
 
 
@@ -40,7 +37,8 @@ class ConfigError(UserError):
         self.where, self.path, self.problem = key.where, [str(key)], problem
 
     def __str__(self) -> str:
-        return f"{self.where}: {'.'.join(self.path)}: {self.problem}".removeprefix(": ")
+        path = ".".join(key if len(key) <= 80 else f"{key[:40]}..." for key in self.path)
+        return f"{self.where}: {path}: {self.problem}".removeprefix(": ")
 
 
 @contextlib.contextmanager
@@ -53,6 +51,20 @@ def blaming(key: Text) -> Iterator[None]:
         raise
     except (ValueError, UserError) as error:
         raise ConfigError(key, str(error)) from error
+
+
+@contextlib.contextmanager
+def blaming_entry(name: Text, entry: Any, kind: type) -> Iterator[None]:
+    """For an entry of a section such as `behaviors`. One that fails, and is named like a setting, has lost its name."""
+    try:
+        with blaming(name):
+            yield
+    except ConfigError as error:
+        noun, keys = _ENTRIES.get(kind, ("", ()))
+        if name not in keys or (isinstance(entry, dict) and any(key in attrs.fields_dict(kind) for key in entry)):
+            raise
+        cure = f"Put the name on a line of its own, and indent the {noun}'s settings below it."
+        raise ConfigError(name, f"is a setting, but a {noun}'s name must come first. {cure}") from error
 
 
 def key_in(tree: Tree, name: str) -> Text:
@@ -77,7 +89,7 @@ def _settings(value: Any, cls: type[T], **ready: Any) -> T:
     values = dict(ready)
     for key, item in tree.items():
         if key not in fields:
-            _unknown_key(key, cls, list(fields))
+            _unknown_key(key, item, cls)
         elif key not in ready and (item is not None or _is_optional(fields[key].type)):
             field = fields[key]
             with blaming(key):
@@ -93,33 +105,49 @@ def _settings(value: Any, cls: type[T], **ready: Any) -> T:
         raise ConfigError(key_in(tree, error.key), str(error)) from error
 
 
-def _unknown_key(key: Text, cls: type, known: list[str]) -> None:
-    hint = _HOME_OF_KEY.get(key) or did_you_mean(key, known)
+def _unknown_key(key: Text, value: Any, cls: type) -> None:
     if not (issubclass(cls, Lenient) and key.line):
-        raise ConfigError(key, f"unknown key. {hint}")
-    log.warning("%s: '%s' is not a setting here and has no effect. %s", key.where, key, hint)
+        raise ConfigError(key, f"unknown key. {hints.for_unknown_key(key, value, cls)}")
+    if not key.has_warned:
+        key.warn(f"is not a setting here and has no effect. {hints.for_unknown_key(key, value, cls)}")
 
 
 def _behavior(value: Any, _: type) -> BehaviorConfig:
     """The trainer and each reward signal bring their own settings class."""
     tree = section(value)
     name, trainer = trainer_of(tree)
+    own_keys = attrs.fields_dict(trainer.Settings)
+    for key in tree:
+        if key in own_keys and key not in attrs.fields_dict(BehaviorConfig):
+            raise ConfigError(key, f"unknown key. {hints.UNDER_HYPERPARAMETERS}")
     with blaming(key_in(tree, "hyperparameters")):
+        _refuse_keys_of_other_trainers(tree, name, own_keys)
         hyperparameters = structure(tree.get("hyperparameters"), trainer.Settings)
     signals = {}
     with blaming(key_in(tree, "reward_signals")):
         listed = tree.get("reward_signals")
         for key, item in section({Text("extrinsic"): None} if listed is None else listed).items():
-            with blaming(key):
+            with blaming_entry(key, item, RewardSignalSettings):
                 if isinstance(item, str) and item.lower() == "false":  # turns off one from default_settings
                     continue
                 signals[key.lower()] = structure(item, registry.load("reward_signals", key).Settings)
     return _settings(tree, BehaviorConfig, trainer_type=name, hyperparameters=hyperparameters, reward_signals=signals)
 
 
+def _refuse_keys_of_other_trainers(behavior: Tree, trainer: str, own_keys: Collection[str]) -> None:
+    given = section(behavior.get("hyperparameters"))
+    key = next((key for key in given if key not in own_keys), None)
+    if key is not None and (owners := hints.trainers_with(key, given)):
+        why = "" if behavior.get("trainer_type") else ", which trains where no trainer_type is set"
+        cure = f"It is a setting of {', '.join(owners)}. Set trainer_type, or remove the key."
+        raise ConfigError(key, f"unknown key for {trainer}{why}. {cure}")
+
+
 def trainer_of(behavior: Tree) -> tuple[str, Any]:
     with blaming(key_in(behavior, "trainer_type")):
         name = scalars.text(behavior.get("trainer_type") or "ppo").strip().lower()
+        if name in hints.RECIPES and name not in registry.names("trainers"):
+            raise ValueError(f"'{name}' is not a trainer of its own. {hints.RECIPES[name]}")
         return name, registry.load("trainers", name)
 
 
@@ -148,9 +176,10 @@ def _parameter(value: Any, _: type) -> Parameter:
 
 def _mapping(value: Any, annotation: Any) -> dict[str, Any]:
     entries = {}
+    _, kind = get_args(annotation)
     for key, item in section(value).items():
-        with blaming(key):
-            entries[str(key)] = structure(item, get_args(annotation)[1])
+        with blaming_entry(key, item, kind):
+            entries[str(key)] = structure(item, kind)
     return entries
 
 

@@ -13,6 +13,7 @@ from rltrain.errors import UserError
 from rltrain.networks.critics import ValueNetwork
 from rltrain.networks.normalizer import Normalizer
 
+_BEFORE_0_26 = "network_body.linear_encoder."  # where the hidden layers were until then
 _SENSES = "network_body.observation_encoder."
 # The parts of our modules, each with where ML-Agents keeps it. Within a part, layers are in the same order.
 _PLACES = {
@@ -28,6 +29,12 @@ _PLACES = {
 
 def load(trainer: Trainer, data: dict[str, Any], path: Path) -> None:
     """The policy, and a separate critic if the checkpoint has one that fits."""
+    if any(key.startswith(_BEFORE_0_26) for key in data["Policy"]):
+        raise UserError(
+            f"The ML-Agents checkpoint {path} is too old: mlagents 0.25 or earlier wrote it, and those from 0.26 "
+            "on can be read. No setting changes that. Train from scratch, or record a demo of the old "
+            "model in Unity and clone it with trainer_type: bc."
+        )
     try:
         state = _translated(trainer.policy, data["Policy"], trainer)
     except _Misfit as error:
@@ -43,7 +50,7 @@ def load(trainer: Trainer, data: dict[str, Any], path: Path) -> None:
 
 
 class _Misfit(Exception):
-    pass
+    """Says how their tensors differ from those that a module needs."""
 
 
 def _translated(module: Any, theirs: dict[str, Tensor], trainer: Trainer) -> dict[str, Tensor]:
