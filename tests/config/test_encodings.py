@@ -1,6 +1,7 @@
 """A config reads the same in each encoding that an editor may save it in."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -50,6 +51,13 @@ def test_windows_1252_whose_only_accent_is_in_a_name(name):
 def test_an_accent_far_into_a_file(encoding):
     text = f"# {'note ' * 50_000}\n{CONFIG.format(name='Bär', comment='')}"
     assert list(load(text, encoding).behaviors) == ["Bär"]
+
+
+def test_check_reads_accented_paths_under_an_ascii_locale():
+    Path("c.yaml").write_text("checkpoint_settings: {run_id: Bär}", "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([sys.executable, "-m", "rltrain", "check", "c.yaml"], env=ascii_only)
+    assert rb"run_id: B\xe4r" in printed
 
 
 def test_binary_data_is_refused():

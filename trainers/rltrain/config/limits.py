@@ -1,6 +1,5 @@
 """How large a config may be, and how long the names in it. Past a limit, the refusal is quick."""
 
-import os
 import sys
 from typing import Any
 
@@ -38,7 +37,8 @@ class Budget:
 
 def check_length(name: str, limit: int, noun: str) -> None:
     """Linux counts the bytes of a name, and other systems its characters."""
-    length, unit = (len(os.fsencode(name)), "bytes") if sys.platform == "linux" else (len(name), "characters")
+    unit = "bytes" if sys.platform == "linux" else "characters"
+    length = len(name.encode(errors="replace") if unit == "bytes" else name)
     if length > limit:
         raise ValueError(f"{noun} of {length:,} {unit} is too long for the disk. The limit is {limit:,}. Shorten it.")
 
