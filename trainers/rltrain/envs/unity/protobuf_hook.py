@@ -16,6 +16,8 @@ _PACKAGE = "mlagents_envs.communicator_objects."
 
 
 class _SchemaLoader(importlib.machinery.SourceFileLoader):
+    """Builds a generated module from the schema inside it, without running its code."""
+
     def exec_module(self, module: ModuleType) -> None:
         from google.protobuf import descriptor_pb2, descriptor_pool
         from google.protobuf.internal import builder
@@ -31,6 +33,8 @@ class _SchemaLoader(importlib.machinery.SourceFileLoader):
 
 
 class _SchemaFinder:
+    """Hands the generated modules of `mlagents_envs` to that loader."""
+
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
