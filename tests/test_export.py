@@ -79,6 +79,11 @@ def test_every_encoder_exports(encoder):
     assert_onnx_matches_policy(export(policy), policy)
 
 
+def test_attention_that_trains_fused_exports_written_out():
+    policy = make_trainer("ppo", mock_spec(sensors=["vector", (40, 5)])).policy
+    assert_onnx_matches_policy(export(policy), policy)
+
+
 def test_a_small_image_names_the_encoders_that_take_it():
     with pytest.raises(UserError, match="Use match3"):
         make_trainer("ppo", mock_spec(sensors=[(3, 8, 8)]))

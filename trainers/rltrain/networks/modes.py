@@ -10,7 +10,7 @@ from rltrain.networks.compilable import is_known_layer
 
 def modules_with_modes(network: nn.Module) -> list[nn.Module]:
     """Those that may work otherwise in training. Built-in networks have none, and so pay nothing for a switch."""
-    return [each for each in network.modules() if not is_known_layer(type(each)) or getattr(each, "dropout", 0)]
+    return [each for each in network.modules() if not is_known_layer(type(each)) or getattr(each, "dropout", False)]
 
 
 @contextlib.contextmanager

@@ -57,7 +57,9 @@ class Actor:
     def _decide_in_evaluation_mode(self, policy: Policy, *arguments: Any) -> dict[str, Tensor]:
         if policy not in self._modules_with_modes:
             self._modules_with_modes[policy] = modules_with_modes(policy)
-        with evaluation_mode(self._modules_with_modes[policy]):
+        if not (modules := self._modules_with_modes[policy]):
+            return _decide(policy, *arguments)
+        with evaluation_mode(modules):
             return _decide(policy, *arguments)
 
 
