@@ -69,11 +69,10 @@ class Adam:
     def gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
         """With their norm, a flag that is 1 if they are not finite, and the stats. This is what gets compiled."""
         total, stats = loss(*batches)
-        found = torch.autograd.grad(total, self.parameters, materialize_grads=True)
-        flat = torch.cat([each.reshape(-1) for each in found])
-        # Autograd may give two parameters one tensor, which clipping in place would then shrink twice.
-        pieces = flat.split([each.numel() for each in found])
-        gradients = [piece.view_as(each).to(each.dtype) for piece, each in zip(pieces, found, strict=True)]
+        gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
+        if self.max_grad_norm is not None and len({each.data_ptr() for each in gradients}) < len(gradients):
+            gradients = [each.clone() for each in gradients]  # or clipping, which is in place, would shrink one twice
+        flat = torch.cat([each.view(-1) for each in gradients])
         norm = flat.dot(flat).sqrt().float()
         is_bad = ((norm + total.detach().float()) * 0).nan_to_num(1.0).abs()  # in fewer kernels than isfinite takes
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
