@@ -48,8 +48,10 @@ class Reference:
     def __init__(self, horizon):
         self.horizon, self.last, self.open, self.segments, self.transitions = horizon, {}, defaultdict(list), [], {}
 
-    def add(self, lost, steps):
+    def add(self, lost, steps, cuts=False):
         for slot in lost.tolist():
+            if cuts and self.open[slot]:
+                self.segments.append(self.open[slot])
             self.last.pop(slot, None)
             self.open.pop(slot, None)
         for slot, serial, reward, status in zip(
@@ -87,10 +89,13 @@ def test_gae_by_hand():
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("horizon", [1, 5, 1000])
-def test_rollouts_and_advantages_match_the_reference(seed, horizon):
+@pytest.mark.parametrize("cuts", [False, True])
+def test_rollouts_and_advantages_match_the_reference(seed, horizon, cuts):
     buffer, reference, updates = RolloutBuffer(SPEC, 8, horizon=horizon), Reference(horizon), 0
     for lost, steps, decisions in irregular(seed):
-        reference.add(lost, steps)
+        reference.add(lost, steps, cuts)
+        if cuts:
+            buffer.cut(lost)
         feed(buffer, lost, steps, decisions)
         assert buffer.finished_steps == sum(map(len, reference.segments))
         if buffer.finished_steps <= 30:

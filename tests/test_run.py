@@ -41,6 +41,8 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
         "run_logs/timers.json",
         "run_logs/training_status.json",
         "Toy/events.out",
+        "Toy/best.pt",
+        "Toy/best.onnx",
     }
     assert files == expected | {"Toy/checkpoint.pt"} | {
         f"Toy/Toy-{step}.{kind}" for step in (200, 300) for kind in ("pt", "onnx")
@@ -52,7 +54,7 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
     }
     assert tags["Environment/Episode Length"] == tags["Environment/Cumulative Reward"] == [(100, 5), (200, 5), (300, 5)]
     assert json.loads((RUN / "run_logs/training_status.json").read_text())["Toy"]["final_checkpoint"]["steps"] == 300
-    assert torch.load(RUN / "Toy/checkpoint.pt", weights_only=True)["format"] == 1
+    assert torch.load(RUN / "Toy/checkpoint.pt", weights_only=True)["format"] == 2
     assert load_config(RUN / "configuration.yaml").behaviors == load_config("config.yaml").behaviors
     assert (code, "Toy: step 200, reward 5.000 (std 0.000)" in out, "\x1b" in out, "To go faster" in out) == (
         0,
@@ -111,12 +113,15 @@ def test_any_behavior_name_stays_inside_the_run(mock_env):
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac", "a2s"])
-def test_resume_restores_everything(cli, kind):
+def test_resume_restores_everything(cli, mocker, kind):
     config = write_config(trainer_type=kind, network_settings={"normalize": True}, max_steps=150)
     cli(config, *TOY)
     first = saved()
-    (RUN / "Toy.onnx").unlink()  # so that the resumed state is saved anew, with no step taken
-    assert cli(config, *TOY, "--resume").code == 0
+    (RUN / "Toy/checkpoint.pt").unlink()
+    mocker.patch("rltrain.run.actor.Actor.act", side_effect=rltrain.Stopped)  # so it is saved anew, with no step taken
+    assert cli(config, *TOY, *longer(first.step + 1)).code == 0
+    assert (RUN / "Toy/checkpoint.pt").exists()
+    first.trainer["policy"]["progress"].fill_(first.step / (first.step + 1))
     torch.testing.assert_close(saved().trainer, first.trainer, rtol=0, atol=0)
     assert saved().run["random"]["numpy"] == first.run["random"]["numpy"]
     assert torch.equal(saved().run["random"]["torch"], first.run["random"]["torch"])
@@ -340,7 +345,7 @@ def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, 
     code, out, err = cli(write_config(max_steps=100), *SCRIPT)
     assert (code, err.count("cannot be exported: No such operator."), saved().step, "its model" in out) == (
         0,
-        2,
+        3,
         100,
         False,
     )
@@ -383,7 +388,7 @@ def test_a_value_that_is_not_finite_is_named_and_kept_out(cli, fault, place, len
 
 def test_values_that_stay_bad_stop_the_run(cli):
     code, _, err = cli(write_config(), *SCRIPT, "--set", "env_settings.env_kwargs={fault: nan}")
-    assert (code, "100 steps in a row" in err, saved().step) == (1, True, 25)
+    assert (code, "100 steps in a row" in err, saved().step) == (1, True, 29)
 
 
 def test_a_loss_that_is_not_finite_skips_the_step_and_such_weights_are_never_saved(cli, mocker):

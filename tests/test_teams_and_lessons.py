@@ -148,7 +148,7 @@ def test_self_play_works_around_any_trainer(cli, standin, kind, names):
     assert int(last.split()[2]) >= 2 * sum(saved(name).step for name in names)  # only one team learns at a time
 
 
-def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_checkpoint(spawn, cli, standin):
+def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_checkpoint(spawn, cli, standin, mocker):
     top = {"environment_parameters": lessons("Duelist", 2, measure="progress", threshold=1e-7, require_reset=True)}
     command = (
         write_config("Duelist", top=top, self_play=PLAY, max_steps=10**9, checkpoint_interval=700),
@@ -159,8 +159,10 @@ def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_chec
     wait_until((RUN / "Duelist.onnx").exists)
     run.end()
     before = saved("Duelist").run
-    (RUN / "Duelist.onnx").unlink()  # so that the resumed state is saved anew, with no step taken
-    cli(*command, "--resume", "--set", "behaviors.*.max_steps=1", "--env-args", "--scene", "duel")
+    (RUN / "Duelist/checkpoint.pt").rename(RUN / f"Duelist/Duelist-{saved('Duelist').step}.pt")
+    mocker.patch("rltrain.run.actor.Actor.act", side_effect=rltrain.Stopped)  # so it is saved anew, with no step taken
+    cli(*command, "--resume", "--env-args", "--scene", "duel")
+    assert (RUN / "Duelist/checkpoint.pt").exists()
     after = saved("Duelist").run
     assert (after["lessons"], before["self_play"]["pool_elos"] != [1200] * 4) == ({"size": 1}, True)
     assert after["self_play"].pop("random") == before["self_play"].pop("random")

@@ -37,12 +37,18 @@ def test_the_best_model_is_the_peaks_and_outlives_rotation_and_resume():
     train(
         lambda env: 1.0, {"checkpoint_settings.resume": True, "checkpoint_settings.checkpoint": "best"}, max_steps=500
     )
-    assert (saved(which="best").step, saved().step, saved(which="1000").step) == (400, 500, 1000)
+    assert (saved(which="best").step, saved().step) == (400, 500)
+    assert (RUN / "Toy/abandoned-1/Toy-1000.pt").exists()
 
 
 def test_a_few_lucky_episodes_are_not_the_best():
-    train(lambda env: 100.0 * (env.total <= 100), score_episodes=50)
-    assert saved(which="best").step == 300  # the first summary with 50 episodes behind it
+    train(
+        lambda env: 100.0 if env.total <= 5 else 20.0 * (env.total > 200),
+        score_episodes=50,
+        summary_freq=5,
+        max_steps=300,
+    )
+    assert saved(which="best").step == 250  # the first summary with ten good episodes behind it
 
 
 @pytest.mark.parametrize(("rule", "step"), [({"reward": -600}, 200), ({"steps_without_improvement": 200}, 500)])

@@ -29,7 +29,6 @@ from stored_runs import (
 
 NAMES = sorted(folder.name for folder in RUNS.iterdir() if folder.is_dir())
 GRID = "sac-grid"  # trained where a tag read 85. An env now sends 255 for it
-GRID_CASE = pytest.param(GRID, marks=pytest.mark.xfail(reason="a grid's old scale is not migrated yet", strict=True))
 UNCHANGED = [name for name in NAMES if name != GRID]
 
 
@@ -108,14 +107,14 @@ def test_every_tensor_and_counter_arrives_where_it_belongs(name):
             assert parameter is attribute_at(trainer, path), f"{optimizer} has the moments of {path} elsewhere"
 
 
-@pytest.mark.parametrize("name", [*UNCHANGED, GRID_CASE])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_policy_gives_the_recorded_actions(name):
     run = copy_of(name)
     recording = todays_recording(run)
     assert_same_actions(answers(run, recording), recording)
 
 
-@pytest.mark.parametrize("name", [*UNCHANGED, GRID_CASE])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_exported_model_gives_the_recorded_actions(name):
     run = copy_of(name)
     recording = todays_recording(run)
@@ -150,7 +149,7 @@ def test_lessons_opponents_scores_and_random_state_are_saved_again_as_they_were(
     assert_holds(saved["run"], stored["run"], "run")
 
 
-@pytest.mark.parametrize("name", ["sac-replay", "sac-lstm-rnd", GRID_CASE])
+@pytest.mark.parametrize("name", ["sac-replay", "sac-lstm-rnd", GRID])
 def test_replay_is_saved_again_as_it_was(name):
     run = copy_of(name)
     with np.load(run / BEHAVIOR / REPLAY) as file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from rltrain.config.fields import FilePath
 from rltrain.config.loading import ConfigSource, Override, load_config, override
 from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext
-from rltrain.envs.opening import FROM_FACTORY, EnvSource, split_prefix
+from rltrain.envs.opening import FROM_FACTORY, EnvSource, is_env_object, split_prefix, without_unused_settings
 from rltrain.errors import UserError
 from rltrain.run import evaluation, hardware, inference, restoring
 from rltrain.run.display import say
@@ -27,10 +28,12 @@ from rltrain.run.interrupts import stop_on_signals
 from rltrain.run.messages import show_messages
 from rltrain.run.orchestrator import Orchestrator
 from rltrain.run.periodic import Examiner
+from rltrain.run.saving import Saver
 from rltrain.run.trained import TrainedRun, seeded
 
 log = logging.getLogger(__name__)
 
+_FOR_PLAYING = ("env_settings", "engine_settings", "torch_settings", "environment_parameters", "debug")
 PerPlayer = Callable[[int], Sequence[Any]]
 SideChannels = Sequence[Any] | PerPlayer
 
@@ -45,17 +48,22 @@ def train(
 ) -> Path:
     """Train, and return the run's folder.
 
-    `config` is a YAML file's path, or the same data as a dict. `env` is what `--env` takes, or a
-    function that makes a Gymnasium, PettingZoo or `mlagents_envs` environment. `overrides` maps
+    `config` is a YAML file's path, or the same data as a dict. `env` is what `--env` takes, a
+    Gymnasium, PettingZoo or `mlagents_envs` environment, or a function that makes one. `overrides` maps
     dotted keys to values, like `--set`. `side_channels` is a list for one Unity player, or a
     function from each player's index to its list.
     """
     show_messages()
     named = {"checkpoint_settings.run_id": run_id} if run_id is not None else {}
-    loaded = load_config(config, _overrides(env, {**(overrides or {}), **named}))
+    if not isinstance(config, str | os.PathLike | Mapping | None):
+        raise UserError(f"config must be a YAML file's path or a dict, not {config!r}. An environment goes in env=.")
+    given = list(_overrides(env, {**(overrides or {}), **named}))
+    loaded, factory = load_config(config, given), _unnamed(env)
+    if side_channels and (is_env_object(env) or split_prefix(loaded.env_settings.env_path)[0] in ("gym", "pettingzoo")):
+        raise UserError("side_channels reach only a Unity build or the Editor. Leave them out.")
     # Another process would get only copies of the caller's objects, and none of the envs that it has registered.
-    in_process = callable(env) or bool(side_channels) or split_prefix(loaded.env_settings.env_path)[0] != "unity"
-    return run_training(loaded, env if callable(env) else None, side_channels, in_process)
+    in_process = factory is not None or bool(side_channels) or split_prefix(loaded.env_settings.env_path)[0] != "unity"
+    return run_training(loaded, factory, side_channels, in_process, given)
 
 
 def evaluate(
@@ -70,8 +78,13 @@ def evaluate(
     """Each behavior's `mean`, `std`, `ci95` and `episodes`. `checkpoint` is "latest", "best" or a step."""
     show_messages()
     run = TrainedRun(Path(run_dir), str(checkpoint))
-    config = run.config(_overrides(env, overrides or {}))
-    return run_evaluation(run, config, env if callable(env) else None, episodes, deterministic)
+    factory = _unnamed(env)
+    config = run.config(_overrides(env, overrides or {}), has_env=factory is not None)
+    if not any(key.startswith("env_settings") for key in overrides or {}):
+        config = without_unused_settings(config, factory)
+    if idle := [key for key in overrides or {} if not key.startswith(_FOR_PLAYING)]:
+        log.warning("These overrides have no effect on an evaluation: %s.", ", ".join(idle))
+    return run_evaluation(run, config, factory, episodes, deterministic)
 
 
 def run_evaluation(
@@ -84,10 +97,26 @@ def run_evaluation(
 
 
 def run_training(
-    config: Config, factory: EnvSource = None, side_channels: SideChannels = (), in_process: bool = False
+    config: Config,
+    factory: EnvSource = None,
+    side_channels: SideChannels = (),
+    in_process: bool = False,
+    overrides: Sequence[Override] = (),
 ) -> Path:
     show_messages(config.debug)
     config, stop = _settled(config, factory), threading.Event()
+    given = {path.rpartition(".")[2] for path, value in overrides if value}
+    if config.checkpoint_settings.initialize_from and "initialize_from" in given and "init_path" not in given:
+        config = restoring.without_outranked_init_paths(config)
+    if is_env_object(factory) and (
+        config.cluster_settings.worker_count
+        or config.evaluation.every_steps
+        or config.evaluation.gif_every_steps
+        or sources.all_trainers(config, "asynchronous", True)
+    ):
+        raise UserError(
+            "Workers and periodic evaluations need environments of their own. Pass a function that makes one."
+        )
     folder, channels = RunFolder(config.checkpoint_settings.run_dir), _per_player(side_channels, config)
     under_torchrun = ranks.are_launched()
     sources.check_mode(config, under_torchrun)
@@ -105,8 +134,27 @@ def run_training(
             stack.enter_context(folder.claimed())
             _check_folder(config, folder)  # another run may have come and gone meanwhile
         run = Orchestrator(config, folder, stop, peers)
-        _orchestrate(run, factory, channels, peers, in_process)
+        if not run.roster.is_done():
+            _orchestrate(run, factory, channels, peers, in_process)
+        elif leads:
+            _refresh_models(run)
     return folder.path
+
+
+def _refresh_models(run: Orchestrator) -> None:
+    for name, saved in run.roster.saved.items():
+        saver = Saver(name, run.records.folder, saved.config)
+        saver.resume(saved, is_rollback=run.config.checkpoint_settings.checkpoint != "latest")
+        shipped = f" Its model is {saver.model}." * saver.has_model
+        log.warning(
+            "'%s' is already at step %s, so there is nothing to train. To go on, raise max_steps.%s",
+            *(name, f"{saved.step:,}", shipped),
+        )
+
+
+def _unnamed(env: EnvSource | Path) -> EnvSource:
+    """A factory or an env object. A name goes into the config instead."""
+    return None if isinstance(env, str | Path) else env
 
 
 def _orchestrate(
@@ -162,7 +210,7 @@ def _settled(config: Config, factory: EnvSource) -> Config:
     if env.seed < 0:
         env = attrs.evolve(env, seed=secrets.randbelow(10_000))
     adapter, target = split_prefix(env.env_path)
-    if factory:
+    if factory is not None:
         env = attrs.evolve(env, env_path=FilePath(FROM_FACTORY))
     elif adapter == "unity" and target and not env.attach and not sources.all_trainers(config, "needs_env", False):
         from rltrain.envs.unity.player import find_build

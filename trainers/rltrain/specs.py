@@ -22,6 +22,7 @@ class ObservationSpec:
     name: str = ""
     dtype: Literal["float32", "uint8"] = "float32"  # uint8 is for images, and stands for 0 to 1
     is_goal: bool = False
+    scale: float = 1.0  # networks multiply it by this. See `checkpoint.as_formerly_decoded`
 
     @property
     def kind(self) -> Literal["vector", "entities", "image"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rltrain.algorithms import state as states
 from rltrain.algorithms.cloning import Cloner
 from rltrain.config.fields import Schedule
 from rltrain.config.settings import BehaviorConfig, Hyperparameters
@@ -22,6 +24,8 @@ from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.rewards.base import RewardSignals
 from rltrain.specs import ActionKind, BehaviorSpec, Decisions, Steps
 
+log = logging.getLogger(__name__)
+
 FINAL_LEARNING_RATE = 1e-10
 ROWS_PER_NORMALIZER_UPDATE = 256
 
@@ -30,7 +34,7 @@ class Trainer:
     """Owns a policy, a buffer and reward signals. It does no I/O.
 
     Most algorithms subclass `OnPolicyTrainer` or `OffPolicyTrainer`, and write `build` and `loss`.
-    Attributes that are modules, tensors, optimizers or plain numbers are moved to the device and
+    Attributes that are modules, tensors, optimizers, numbers, or lists, dicts and arrays of them are
     checkpointed, unless their name starts with an underscore.
     """
 
@@ -71,6 +75,8 @@ class Trainer:
             self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
         self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
         self._move_to_device()
+        self._first_parts = set(self.parts())
+        self._unsaved: set[str] = set()
 
     # What an algorithm writes.
 
@@ -159,6 +165,11 @@ class Trainer:
             if self._unseen_rows >= min(ROWS_PER_NORMALIZER_UPDATE, self._seen_rows):
                 self._update_normalizer()
 
+    def forget(self, slots: np.ndarray) -> None:
+        """These agents will not report on their last action. Their steps before it still count."""
+        self.advance(self.buffer.cut(slots))
+        self.buffer.forget(slots)
+
     def advance(self, steps: int) -> None:
         self.steps += steps
         self.policy.progress.fill_(self.progress)
@@ -178,37 +189,58 @@ class Trainer:
         return self.updates, self._seen_rows
 
     def parts(self) -> dict[str, Any]:
-        """Everything that holds learned state, by name."""
-        owners = {"": self} | {f"{name}.": signal for name, signal in self.signals.named_children()}
-        found = {}
-        for prefix, owner in owners.items():
-            for name, value in vars(owner).items():
-                is_state = isinstance(value, Tensor | int | float | np.number) or hasattr(value, "load_state_dict")
-                if is_state and not name.startswith("_") and name != "training":
-                    found[prefix + name] = value
-        return found
+        """The networks, optimizers, tensors and numbers, by name."""
+        return {name: value for name, value in self._attributes().items() if states.is_part(value)}
 
     def optimizers(self) -> list[Adam]:
         parts = [*self.parts().values(), self.cloner and self.cloner.optimizer]
         return [part for part in parts if isinstance(part, Adam)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _state_of(part) for name, part in self.parts().items()}
+        state = {}
+        for name, value in self._attributes().items():
+            if states.is_part(value) or isinstance(value, states.COLLECTIONS) or name in self._first_parts:
+                try:
+                    state[name] = states.state_of(value)
+                except TypeError as error:
+                    state[name] = None
+                    if name not in self._unsaved:
+                        log.warning("The attribute '%s' is not checkpointed, as %s.", name, error)
+                    self._unsaved.add(name)
+        return state
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A part that `state` lacks, such as a newly added BC block, stays as it is."""
-        for name, part in self.parts().items():
-            if name not in state:
+        """Raises `ValueError` for a part that is missing, surplus or of another shape."""
+        own = self.state_dict()
+        if missing := own.keys() - state.keys():
+            raise ValueError(f"it lacks the part '{min(missing)}'")
+        for name, saved in state.items():
+            prefix, _, attribute = name.rpartition(".")
+            owner = getattr(self.signals, prefix, None) if prefix else self
+            # A plugin may first set an attribute as it learns.
+            if name not in own and (owner is None or type(owner).__module__.startswith("rltrain.")):
+                raise ValueError(f"it has a part '{name}', which this trainer lacks")
+            live = getattr(owner, attribute, None)
+            if saved is None and name in own and not isinstance(live, nn.Module | Adam):
                 continue
-            if hasattr(part, "load_state_dict"):
-                part.load_state_dict(state[name])
-            elif isinstance(part, Tensor):
-                part.copy_(state[name])
-            else:
-                owner, _, attribute = name.rpartition(".")
-                setattr(self.signals.get_submodule(owner) if owner else self, attribute, state[name])
+            try:
+                if isinstance(live, Tensor | Adam):
+                    states.require_same_shapes(saved, own[name])
+                setattr(owner, attribute, states.restored(live, saved))
+            except (RuntimeError, ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"its part '{name}' does not fit ({' '.join(str(error).split())})") from error
         self.advance(0)
+
+    def _attributes(self) -> dict[str, Any]:
+        """Its own and those of its reward signals, but for the private ones."""
+        owners = {"": self} | {f"{name}.": signal for name, signal in self.signals.named_children()}
+        return {
+            prefix + name: value
+            for prefix, owner in owners.items()
+            for name, value in vars(owner).items()
+            if not name.startswith("_") and name not in ("training", "demonstrations")
+        }
 
     def _update_normalizer(self) -> None:
         normalizer = self.policy.body.normalizer
@@ -227,12 +259,6 @@ class Trainer:
                 part.to(self.device)
         for optimizer in self.optimizers():
             optimizer.to(self.device)
-
-
-def _state_of(part: Any) -> Any:
-    if isinstance(part, np.number):  # `weights_only` would refuse to load it
-        return part.item()
-    return part.state_dict() if hasattr(part, "state_dict") else part
 
 
 def averaged(steps: Iterable[Stats]) -> dict[str, float]:

@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -44,7 +45,7 @@ class Train(Command):
         with _quick_imports():
             from rltrain.api import run_training
 
-        run_training(config)
+        run_training(config, overrides=flags.overrides_from(arguments))
 
 
 class Check(Command):
@@ -79,7 +80,8 @@ class Eval(Command):
 
         run = TrainedRun(arguments.run_dir, arguments.checkpoint)
         config = run.config(flags.overrides_from(arguments))
-        scores = run_evaluation(run, config, None, arguments.episodes, not arguments.sample, arguments.onnx)
+        onnx = arguments.onnx or arguments.run_dir.suffix.lower() == ".onnx"
+        scores = run_evaluation(run, config, None, arguments.episodes, not arguments.sample, onnx)
         if arguments.json:
             print(json.dumps({name: attrs.asdict(score) for name, score in scores.items()}))
         else:
@@ -158,7 +160,7 @@ class Inspect(Command):
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
-        parser.add_argument("file", help="a .demo, a folder of them, minari:ID, a .pt or an .onnx")
+        parser.add_argument("file", help="a run's folder, a .pt, an .onnx, a .demo, a folder of them, or minari:ID")
         parser.add_argument("--json", action="store_true", help="print JSON")
 
     @staticmethod
@@ -166,7 +168,7 @@ class Inspect(Command):
         from rltrain.run.inspection import inspect
 
         facts = inspect(arguments.file)
-        print(json.dumps(facts) if arguments.json else "\n".join(f"{name}: {value}" for name, value in facts.items()))
+        print(json.dumps(facts) if arguments.json else _indented(facts))
 
 
 class Plugins(Command):
@@ -211,6 +213,14 @@ def _add_playing_arguments(parser: ArgumentParser, episodes: int | None) -> None
     )
     parser.add_argument("--sample", action="store_true", help="sample actions, instead of taking the likeliest")
     flags.add_config_flags(parser, flags.FOR_PLAYING)
+
+
+def _indented(facts: dict[str, Any], indent: str = "") -> str:
+    lines = []
+    for name, value in facts.items():
+        is_section = isinstance(value, dict) and (name == "behaviors" or "kind" in value)
+        lines.append(f"{indent}{name}:" + (f"\n{_indented(value, indent + '  ')}" if is_section else f" {value}"))
+    return "\n".join(lines)
 
 
 def _count(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import io
 import os
 import sys
@@ -18,6 +19,8 @@ from rltrain.run.messages import show_messages
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the players' cores
+    sys.stdout = sys.stdout or io.StringIO()  # None if it was closed before the start
+    sys.stderr = sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run
             stream.reconfigure(errors="backslashreplace")
@@ -45,6 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            print(f"Error: '{str(error.filename)[:60]}...' is too long for a file's name. Shorten it.", file=sys.stderr)
+            return 2
+        if not (name and isinstance(error, BrokenPipeError)):  # a reader such as `head` has seen enough
+            raise
     finally:
         _flush_quietly()
     return 0

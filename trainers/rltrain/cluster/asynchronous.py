@@ -202,7 +202,8 @@ class _Learner:
         reply: _Reply = self._pipe.recv()
         self._orders, self._finished = self._receiver.unpack(cloudpickle.loads(reply.parcel)), set(reply.finished)
         self._weights |= reply.weights
-        for name, (spec, _) in report.newcomers.items():
+        for name in report.newcomers:
+            spec = self._orders.assignments[name].policy.spec
             self._trainers[name] = trainer = self._roster.new_trainer(name, spec)
             for own, shared in zip(_tensors(trainer), self._weights.pop(name), strict=True):
                 own.data = shared

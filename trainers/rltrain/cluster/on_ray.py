@@ -111,7 +111,12 @@ def private_ray() -> Iterator[None]:
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this means loopback only
     wants_statistics = os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") == "1"
     _import_ray()
-    with contextlib.nullcontext() if wants_statistics else mock.patch("ray._private.node.Node.start_api_server"):
+    with contextlib.ExitStack() as stack:
+        try:
+            if not wants_statistics:
+                stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        except (AttributeError, ImportError):
+            log.warning("This Ray's statistics server cannot be left out, and may ask cloud metadata addresses.")
         yield
 
 

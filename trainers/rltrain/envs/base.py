@@ -40,7 +40,7 @@ class Tick:
     stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)
     # `EnvPool` fills these in. Both hold slots, and apply before `steps`.
     dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # gone without an ending: a reset or a crash
-    skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # still playing, but this step was unusable
+    skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # this step was unusable
 
 
 @attrs.frozen

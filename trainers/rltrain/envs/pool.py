@@ -181,7 +181,7 @@ class EnvPool:
             steps.group = np.where(steps.group > 0, steps.group + index * GROUPS_PER_INSTANCE, 0)
         if usable is not None:
             builder.dropped[name] += [slot for slot in slots[:endings][~usable[:endings]] if slot >= 0]
-            builder.skipped[name] += list(slots[endings:][~usable[endings:]])
+            builder.skipped[name] += list(slots[~usable & (slots >= 0)])
             steps = steps[usable & (slots >= 0)]
         elif endings and slots.min() < 0:
             steps = steps[slots >= 0]

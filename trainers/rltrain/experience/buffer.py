@@ -72,6 +72,10 @@ class AgentBuffer:
             self._write_decisions(rows[endings:], decisions)
         return self._on_added(steps, rows, previous, closed)
 
+    def cut(self, slots: np.ndarray) -> int:
+        """End these agents' trajectories before their pending rows. Returns how many steps that completes."""
+        return 0
+
     def forget(self, slots: np.ndarray) -> None:
         """These agents will not report on their pending rows."""
         self._pending[slots[slots < len(self._pending)]] = -1

@@ -19,7 +19,7 @@ from rltrain.specs import BehaviorSpec, Steps
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 
 class ReplayBuffer(AgentBuffer):
@@ -104,9 +104,12 @@ class ReplayBuffer(AgentBuffer):
                 kept = np.roll(np.arange(size), -int(saved["head"]))[-self.capacity :]
                 for name, column in self.columns.items():
                     values = saved[name]
-                    if values.dtype != column.dtype:
-                        raise ValueError(f"its column {name} is {values.dtype}")
+                    if values.dtype != column.dtype or values.shape != (size, *column.shape[1:]):
+                        raise ValueError(f"its column {name} is {values.dtype} {list(values.shape)}")
                     np.take(values, kept, axis=0, out=column[: len(kept)], mode="clip")
+                for name, sensor in zip(self.sensor_columns, self.spec.observations, strict=True):
+                    if saved["format"] == 1 and sensor.scale != 1:  # it holds the values as the networks saw them
+                        self[name][: len(kept)] = (self[name][: len(kept)] / sensor.scale).round().clip(0, 255)
                 priorities = saved["priority"][kept] if "priority" in saved else np.ones(len(kept))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             log.warning("%s cannot be used (%s). The replay buffer starts empty.", path, error)

@@ -35,6 +35,19 @@ class RolloutBuffer(AgentBuffer):
         self.finished_steps = self.finished_episodes = 0
         self.add_column("log_prob", (spec.actions.continuous + len(spec.actions.branches),))
 
+    def cut(self, slots: np.ndarray) -> int:
+        """Their segments end as at a time limit, with the pending row as the final observation."""
+        if self._unit == "steps":
+            return 0
+        pending = self._pending[slots[slots < len(self._pending)]]
+        last_rows = np.flatnonzero(np.isin(self["next"][: self.size], pending[pending >= 0]))
+        last_rows = last_rows[~self._ends_segment(last_rows)]
+        self["status"][last_rows] = Status.TRUNCATED
+        finished = int(self._position(last_rows).sum()) + len(last_rows)
+        self.finished_steps += finished
+        self.finished_episodes += len(last_rows)
+        return finished
+
     def segment_links(self) -> np.ndarray:
         """[size] each row's next row within its segment, or -1."""
         following = self["next"][: self.size]

@@ -51,9 +51,12 @@ class Normalizer(nn.Module):
             }
         )
         self.sensors = [int(index) for index in self.moments]  # those that it learns from
+        self._scales = {index: sensor.scale for index, sensor in enumerate(spec.observations) if sensor.scale != 1}
 
     def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
         scaled = [values.float().div_(255) if values.dtype == torch.uint8 else values for values in observations]
+        for index, scale in self._scales.items():
+            scaled[index] = scaled[index] * scale
         for index, moments in zip(self.sensors, self.moments.values(), strict=True):
             scaled[index] = moments(scaled[index])
         return scaled

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from collections import deque
 
+import numpy as np
+
 from rltrain.algorithms.trainer import Trainer
 from rltrain.errors import RltrainError
 from rltrain.rewards.base import REWARD_TAG
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_SKIPPED_STEPS = 1000  # without one good summary period between them
 MAX_CARRIED_UPDATES = 8
+MAX_FRUITLESS_TICKS = 500  # with NaN, and no step learned from in between
 EXTRINSIC_REWARD = REWARD_TAG.format("Extrinsic")
 
 
@@ -31,7 +34,17 @@ class Behavior:
         self._lengths: deque[float] = deque(maxlen=100)
         self._skipped, self._skipped_in_a_row = sum(each.skipped for each in trainer.optimizers()), 0
         self._has_lagged = self._has_warned_of_carry = False
+        self.recent_observations: list[np.ndarray] | None = None
+        self._first_update = trainer.updates
+        self._fruitless_ticks, self._steps_at_last_loss = 0, trainer.steps
         self._publish()
+        needed = getattr(trainer.settings, "buffer_init_steps", trainer.settings.buffer_size)
+        if trainer.needs_env and not trainer.updates and needed > self.config.max_steps > 0:
+            log.warning(
+                "'%s' will learn nothing: its first update needs %s steps, and max_steps is %s. "
+                "Raise that, or lower buffer_size or buffer_init_steps.",
+                *(name, f"{needed:,}", f"{self.config.max_steps:,}"),
+            )
 
     @property
     def steps(self) -> int:
@@ -48,7 +61,12 @@ class Behavior:
         if block.dropped is not None:
             self.episodes.forget(block.dropped)
         block.show_to(self.trainer)
+        if block.skipped is not None:
+            self._note_skipped(len(block.skipped))
+        if block.steps:
+            self.recent_observations = block.steps.observations
         if block.learned:
+            self.trainer.updates += bool(block.learned[1])
             self._note_update(block.learned[1])
         elif block.steps:
             lag = self.trainer.updates - block.version
@@ -74,6 +92,23 @@ class Behavior:
         for tag, value in self.trainer.assess().items():
             self.tally.add(tag, [value], "latest")
         return self.tally.summarize(step)
+
+    def warn_if_idle(self) -> None:
+        if self.trainer.updates == self._first_update and self.steps > self.first_step:
+            log.warning(
+                "'%s' ended before its first update, so it has learned nothing from these %s steps.",
+                *(self.name, f"{self.steps - self.first_step:,}"),
+            )
+
+    def _note_skipped(self, count: int) -> None:
+        self.tally.add(stats.SKIPPED, [count], "sum")
+        self._fruitless_ticks = self._fruitless_ticks + 1 if self.steps == self._steps_at_last_loss else 0
+        self._steps_at_last_loss = self.steps
+        if self._fruitless_ticks >= MAX_FRUITLESS_TICKS:
+            raise RltrainError(
+                f"'{self.name}' gets NaN or inf so often that no step is whole. The first warnings name the sensor. "
+                "Look for a division by zero or runaway physics in the environment, then continue with --resume."
+            )
 
     def _publish(self) -> None:
         self.assignment.version, self.assignment.revision = self.trainer.updates, self.trainer.revision

@@ -16,15 +16,17 @@ import torch
 from rltrain import registry
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig
+from rltrain.envs.unity.decoding import has_one_hot_frames, is_one_tag_grid
 from rltrain.errors import UserError, first_line
 from rltrain.networks.policy import Policy
 from rltrain.specs import BehaviorSpec
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 LATEST = "checkpoint.pt"
 BEST = "best.pt"
+RUN_PARTS = {"random", "lessons", "self_play", "scores"}
 
 
 class DamagedCheckpoint(UserError):
@@ -41,11 +43,12 @@ class Checkpoint:
     settings: dict[str, Any]  # its entry of `behaviors:`, in full
     trainer: dict[str, Any]  # `Trainer.state_dict()`
     run: dict[str, Any]  # random state, lessons, opponents and scores, by owner
+    format: int = FORMAT
 
     def to_bytes(self) -> bytes:
         fields = attrs.asdict(self, recurse=False) | {"spec": attrs.asdict(self.spec)}
         file = io.BytesIO()
-        torch.save({"format": FORMAT, **fields}, file)
+        torch.save(fields, file)
         return file.getvalue()
 
     @staticmethod
@@ -63,19 +66,50 @@ class Checkpoint:
             raise UserError(f"{path} is not a checkpoint of rltrain or ML-Agents.")
         if data["format"] > FORMAT:
             raise UserError(f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it.")
+        if missing := attrs.fields_dict(Checkpoint).keys() - data.keys() or RUN_PARTS - data["run"].keys():
+            raise DamagedCheckpoint(f"{path} lacks the part '{min(missing)}'. Choose another with --checkpoint.")
         spec = cattrs.structure(data["spec"], BehaviorSpec)
-        return Checkpoint(data["behavior"], data["step"], spec, data["settings"], data["trainer"], data["run"])
+        if data["format"] == 1:
+            spec = as_formerly_decoded(spec)
+        fields = {name: data[name] for name in ("behavior", "step", "settings", "trainer", "run", "format")}
+        return Checkpoint(spec=spec, **fields)
 
     @property
     def config(self) -> BehaviorConfig:
         return behavior_from_dict(self.settings, f"the checkpoint of '{self.behavior}'")
 
+    def spec_for(self, live: BehaviorSpec) -> BehaviorSpec:
+        """The environment's spec, with each sensor on the scale that these networks know."""
+        if not self.spec.fits(live):
+            table = self.spec.beside(live, ("checkpoint", "environment"))
+            raise UserError(
+                f"The sensors or actions of '{self.behavior}' have changed since its checkpoint. "
+                f"Change them back, or train from scratch under a new --run-id.\n{table}"
+            )
+        pairs = zip(live.observations, self.spec.observations, strict=True)
+        return attrs.evolve(live, observations=tuple(attrs.evolve(new, scale=old.scale) for new, old in pairs))
+
     def policy(self) -> Policy:
         config = self.config
         with torch.random.fork_rng(devices=[]):
             policy = registry.load("trainers", config.trainer_type).make_policy(self.spec, config)
-        policy.load_state_dict(self.trainer["policy"])
+        try:
+            policy.load_state_dict(self.trainer["policy"])
+        except (KeyError, RuntimeError) as error:
+            raise DamagedCheckpoint(
+                f"The policy in the checkpoint of '{self.behavior}' is not whole ({' '.join(str(error).split())}). "
+                "Choose another with --checkpoint."
+            ) from error
         return policy
+
+
+def as_formerly_decoded(spec: BehaviorSpec) -> BehaviorSpec:
+    """Format 1 and ML-Agents trained on a third of a one-tag grid's value, so their networks go on seeing that."""
+    for each in spec.observations if spec.unity_version is None else ():
+        if each.dtype == "float32" and has_one_hot_frames(each):  # through a BaseEnv, which hides the compression
+            log.warning("If the sensor %s is compressed, these networks were trained on a third of its value.", each)
+    sensors = (attrs.evolve(each, scale=1 / 3) if is_one_tag_grid(each) else each for each in spec.observations)
+    return attrs.evolve(spec, observations=tuple(sensors))
 
 
 def read_data(path: Path) -> dict[str, Any]:

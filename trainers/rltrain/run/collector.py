@@ -16,7 +16,7 @@ from rltrain.algorithms.trainer import Trainer
 from rltrain.config.parameters import Distribution
 from rltrain.envs.base import Aggregation, Tick
 from rltrain.envs.pool import EnvPool
-from rltrain.errors import UserError
+from rltrain.errors import RltrainError, UserError
 from rltrain.networks.policy import Policy
 from rltrain.run.actor import Actor
 from rltrain.specs import Actions, BehaviorSpec, Decisions, Steps
@@ -66,7 +66,7 @@ class Block:
     def show_to(self, trainer: Trainer) -> None:
         for slots in (self.dropped, self.skipped):
             if slots is not None:
-                trainer.buffer.forget(slots)
+                trainer.forget(slots)
         if self.learned:
             trainer.advance(self.learned[0])
         elif self.steps:
@@ -165,6 +165,7 @@ class Collector:
             return block, None
         if assignment.opponent is None:
             block.decisions = actor.act(assignment.policy, steps, assignment.deterministic, assignment.learning)
+            _require_finite(name, block.decisions)
             return block, block.decisions and block.decisions.env_action
 
         is_ours, endings = steps.team == orders.learning_team, steps.endings
@@ -176,5 +177,18 @@ class Collector:
         chosen = assignment.policy.spec.actions.idle(steps.mask[endings:])
         for rows, decisions in ((is_ours[endings:], block.decisions), (~is_ours[endings:], theirs)):
             if decisions:
+                _require_finite(name, decisions)
                 chosen.continuous[rows], chosen.discrete[rows] = decisions.env_action
         return block, chosen
+
+
+def _require_finite(behavior: str, decisions: Decisions | None) -> None:
+    """A discrete choice shows nothing, but its probability does."""
+    if decisions is None:
+        return
+    telling = decisions.action.continuous if decisions.action.continuous.size else decisions.log_prob
+    if telling is not None and not np.isfinite(telling).all():
+        raise RltrainError(
+            f"The policy of '{behavior}' gives NaN or inf, so its actions were not sent. Resume with a lower "
+            "learning_rate, and look for huge rewards or observations."
+        )

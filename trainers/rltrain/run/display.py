@@ -14,7 +14,7 @@ REFRESH_SECONDS = 0.5
 
 
 def say(line: str) -> None:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that reads us, and the save comes after
+    with contextlib.suppress(OSError, ValueError):  # Ctrl-C also ends a `tee` that reads us, and the save comes after
         print(line, flush=True)
 
 
@@ -60,6 +60,8 @@ class Display:
             parts.append("no episode has ended")
         shown = {"group reward": stats.GROUP_REWARD, "ELO": stats.ELO, **stats.HELD_OUT}
         parts += [f"{label} {summary.scalars[tag]:.3f}" for label, tag in shown.items() if tag in summary.scalars]
+        if skipped := summary.scalars.get(stats.SKIPPED):
+            parts.append(f"{skipped:,.0f} skipped for NaN or inf")
         say(", ".join([*parts, *self._pace(behavior), *notes]))
 
     def close(self) -> None:

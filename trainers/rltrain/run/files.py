@@ -1,6 +1,7 @@
 """Writing files so that a crash at any moment leaves the old one whole."""
 
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -38,6 +39,11 @@ def _move(draft: Path, path: Path) -> None:
 def write_whole(path: Path, data: bytes | str) -> None:
     with replacing(path) as file:
         file.write(data.encode() if isinstance(data, str) else data)
+
+
+def cure_for(error: OSError) -> str:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return "Free some space." if is_full else "Check that the folder can be written to."
 
 
 def write_for_user(path: Path, data: bytes | str) -> None:

@@ -1,5 +1,6 @@
 """What is in a demo, a checkpoint or a model."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,15 @@ from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import widest_spec
 from rltrain.errors import UserError
 from rltrain.run import checkpoint
+from rltrain.run.folder import RunFolder
 from rltrain.specs import BehaviorSpec
 
 
 def inspect(path: str) -> dict[str, Any]:
     if not (path.startswith("minari:") or Path(path).exists()):
         raise UserError(f"{path} does not exist.")
+    if Path(path).is_dir() and (run := _run(Path(path))):
+        return run
     reader = {".pt": _checkpoint, ".onnx": _model}.get(Path(path).suffix.lower())
     return reader(Path(path)) if reader else _demo(path)
 
@@ -24,6 +28,17 @@ def _agent(spec: BehaviorSpec) -> dict[str, Any]:
         "continuous_actions": spec.actions.continuous,
         "discrete_branches": list(spec.actions.branches),
     }
+
+
+def _run(path: Path) -> dict[str, Any] | None:
+    """Of a run's folder, or of one behavior's in it."""
+    if (path / checkpoint.LATEST).exists():
+        return _checkpoint(path / checkpoint.LATEST)
+    folder = RunFolder(path)
+    if not folder.holds_a_run():
+        return None
+    behaviors = {name: _checkpoint(checkpoint.find(folder.of(name))[1]) for name in folder.behaviors()}
+    return {"kind": "run", "behaviors": behaviors}
 
 
 def _demo(path: str) -> dict[str, Any]:
@@ -50,6 +65,8 @@ def _checkpoint(path: Path) -> dict[str, Any]:
         "format": data["format"],
         "behavior": saved.behavior,
         "step": saved.step,
+        "score": saved.run["scores"].get("score"),
+        "best_score": best if math.isfinite(best := saved.run["scores"]["best"]) else None,
         "trainer_type": saved.settings["trainer_type"],
         "unity_version": saved.spec.unity_version,
         "lessons": saved.run["lessons"],

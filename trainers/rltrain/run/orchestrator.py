@@ -96,6 +96,9 @@ class Orchestrator:
         new = {name: each for name, each in report.newcomers.items() if name not in self.behaviors}
         self.roster.check_names(list(new), list(self.behaviors))
         self.curriculum.check_names([*self.config.behaviors, *new, *self.behaviors])
+        for name in new:
+            self.records.folder.check_room_for(name, self.roster.config_of(name).max_steps)
+        originals = dict(self.roster.saved)
         trainers = {name: self.roster.trainer_for(name, spec) for name, (spec, _) in new.items()}
         for name, trainer in trainers.items():
             behavior, saved = Behavior(name, trainer), self.roster.saved.pop(name, None)
@@ -112,7 +115,7 @@ class Orchestrator:
                 trainer.device,
                 trainer.describe(),
             )
-            self.records.open(behavior, resumed=saved is not None)
+            self.records.open(behavior, saved and originals[name])
             self._waiting_since = None
             if not self.behaviors:
                 self.timing.start()
@@ -152,7 +155,9 @@ class Orchestrator:
 
     def _judge(self, behavior: Behavior) -> None:
         """By its training episodes, unless evaluations do the judging."""
-        if not self.config.evaluation.every_steps and (score := behavior.scores.training_score) is not None:
+        if self.config.evaluation.every_steps:
+            return
+        if (score := behavior.scores.score_by_training(behavior.steps)) is not None:
             self.records.judge(behavior, score)
 
     def _apply_stop_rules(self, behavior: Behavior) -> None:
@@ -183,7 +188,8 @@ class Orchestrator:
         if self.stop.is_set() and self.behaviors:
             log.info("Stopping. Press Ctrl-C again to leave without saving.")
         for behavior in self.behaviors.values():
-            self._judge(behavior)
+            with contextlib.suppress(RltrainError):  # the save below says why
+                self._judge(behavior)
         self.records.finish(self.behaviors, self.timing)
         if self.behaviors and (absent := [name for name in self.config.behaviors if name not in self.behaviors]):
             log.warning("The config's %s never appeared. The environment had %s.", absent, list(self.behaviors))

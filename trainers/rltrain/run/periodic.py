@@ -62,6 +62,7 @@ class Examiner:
             run.records.write(name, Summary(behavior.steps, scalars))
             say(f"{name}: step {behavior.steps:,}, evaluation {score}")
             if self._settings.every_steps:
+                behavior.scores.track(score.mean, behavior.steps)
                 run.records.judge(behavior, score.mean)
         return scores
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import json
 import logging
+import math
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -15,14 +15,14 @@ import attrs
 from rltrain import registry
 from rltrain.config.settings import Config
 from rltrain.errors import RltrainError
-from rltrain.run import checkpoint, restoring
+from rltrain.run import checkpoint, resuming
 from rltrain.run.behavior import Behavior
 from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.curriculum import Curriculum
 from rltrain.run.display import Display, say
 from rltrain.run.files import write_whole
 from rltrain.run.folder import RunFolder
-from rltrain.run.saving import SaveError, Saver
+from rltrain.run.saving import SaveError, Saver, require_sound
 from rltrain.run.self_play import League
 from rltrain.run.stats import NoTally, StatsWriter, Summary
 from rltrain.run.timing import Timing
@@ -36,7 +36,7 @@ class _Ledger:
     writers: list[StatsWriter]
     next_summary: int
     next_checkpoint: int
-    saved_step: int | None
+    saved_step: int | None = None
 
 
 def _next_multiple(step: int, interval: int) -> int:
@@ -50,17 +50,24 @@ class Records:
         self._config, self._curriculum, self._league = config, curriculum, league
         self._ledgers: dict[str, _Ledger] = {}
 
-    def open(self, behavior: Behavior, resumed: bool) -> None:
+    def open(self, behavior: Behavior, saved: Checkpoint | None) -> None:
         settings = self._config.checkpoint_settings
         if not self.folder.has_begun:
+            if settings.resume and (changed := self.folder.changes_since_last_start(self._config)):
+                log.info("What has changed since the last start:%s", changed)
             self.folder.begin(self._config, erase=settings.force and not settings.resume)
         name, step, config = behavior.name, behavior.steps, behavior.config
-        saver = Saver(name, self.folder, config.keep_checkpoints)
+        saver = Saver(name, self.folder, config)
         saver.folder.mkdir(exist_ok=True)
         spec = behavior.trainer.spec
         if not behavior.trainer.needs_env and any(sensor.kind == "entities" for sensor in spec.observations):
             log.warning("For Unity package 2.x, export '%s' again with: rltrain export RUN --unity-version 2.0.1", name)
-        saver.export(behavior.trainer.policy)  # a model that cannot ship should say so now, not in days
+        if saved:
+            best = saver.resume(saved, is_rollback=settings.checkpoint != "latest")
+            is_comparable = best and best.run["lessons"] == self._curriculum.lessons
+            behavior.scores.best = best.run["scores"]["best"] if best and is_comparable else -math.inf
+        else:
+            saver.export(behavior.trainer.policy)  # a model that cannot ship should say so now, not in days
         writers = [
             registry.load("stats_writers", kind)(name, saver.folder, step) for kind in self._config.stats_writers
         ]
@@ -69,10 +76,7 @@ class Records:
             writers,
             _next_multiple(step, config.summary_freq),
             _next_multiple(step, config.steps_between_checkpoints),
-            step if resumed else None,
         )
-        if resumed and (best := saver.folder / checkpoint.BEST).exists():
-            self._recall_best(behavior, best)
         self.display.add(behavior)
 
     def is_summary_due(self, behavior: Behavior) -> bool:
@@ -93,6 +97,7 @@ class Records:
     def write(self, behavior: str, summary: Summary) -> None:
         for writer in self._ledgers[behavior].writers:
             try:
+                self.folder.make_again(behavior)
                 writer.write(summary)
             except OSError as error:
                 log.warning(
@@ -114,13 +119,19 @@ class Records:
 
     def judge(self, behavior: Behavior, score: float) -> None:
         """Keep the behavior as it is now, if this score is its best."""
-        before = behavior.scores.best, behavior.scores.best_step
-        if behavior.scores.judge(score, behavior.steps):
-            try:
-                self._ledgers[behavior.name].saver.save_best(self._checkpoint(behavior))
-            except SaveError as error:
-                behavior.scores.best, behavior.scores.best_step = before
-                log.warning("%s Training goes on.", error)
+        scores, saver = behavior.scores, self._ledgers[behavior.name].saver
+        scores.score = score
+        before = scores.best if (saver.folder / checkpoint.BEST).exists() else -math.inf
+        if score <= before:
+            return
+        scores.best = score
+        try:
+            saver.save_best(self._checkpoint(behavior))
+        except SaveError as error:
+            scores.best = before
+            log.warning("%s Training goes on.", error)
+        else:
+            say(f"{behavior.name}: new best score {score:.3f}, kept as {saver.folder / checkpoint.BEST}")
 
     def finish(self, behaviors: dict[str, Behavior], timing: Timing) -> None:
         """Saves every behavior, even if one of them fails."""
@@ -129,10 +140,11 @@ class Records:
         failures = []
         for name, ledger in self._ledgers.items():
             try:
-                if ledger.saved_step != behaviors[name].steps or not ledger.saver.model.exists():
+                if ledger.saved_step != behaviors[name].steps or not (ledger.saver.folder / checkpoint.LATEST).exists():
                     self._save(behaviors[name])
-                shipped = f", and its model as {ledger.saver.model}" * ledger.saver.model.exists()
+                shipped = f", and its model as {ledger.saver.model}" * ledger.saver.has_model
                 say(f"Saved '{name}' at step {behaviors[name].steps:,}{shipped}.")
+                behaviors[name].warn_if_idle()
             except RltrainError as error:
                 failures.append(error)
         if failures:
@@ -163,7 +175,7 @@ class Records:
     def _checkpoint(self, behavior: Behavior) -> Checkpoint:
         trainer = behavior.trainer
         run = {
-            "random": restoring.random_state(trainer),
+            "random": resuming.random_state(trainer),
             "lessons": self._curriculum.state_dict(),
             "self_play": self._league.state_of(behavior.name),
             "scores": behavior.scores.state_dict(),
@@ -171,21 +183,9 @@ class Records:
         saved = Checkpoint(
             behavior.name, trainer.steps, trainer.spec, attrs.asdict(trainer.config), trainer.state_dict(), run
         )
-        return copy.deepcopy(saved) if trainer.asynchronous else saved  # its workers go on writing
-
-    def _recall_best(self, behavior: Behavior, path: Path) -> None:
-        """The best model may be newer than the checkpoint that was resumed."""
-        try:
-            best = Checkpoint.read(path)
-        except checkpoint.DamagedCheckpoint as error:
-            log.warning("%s The next score takes its place.", error)
-            behavior.scores.start_over(behavior.steps)
-            return
-        if best.run["lessons"] == self._curriculum.lessons:
-            behavior.scores.best, behavior.scores.best_step = (
-                best.run["scores"]["best"],
-                min(best.step, behavior.steps),
-            )
+        saved = copy.deepcopy(saved) if trainer.asynchronous else saved  # its workers go on writing
+        require_sound(saved, behavior.recent_observations)
+        return saved
 
     def _write_json(self, name: str, data: dict[str, Any]) -> None:
         try:
@@ -197,7 +197,7 @@ class Records:
 class NoRecords(Records):
     """For each rank but the first, which writes for all."""
 
-    def open(self, behavior: Behavior, resumed: bool) -> None:
+    def open(self, behavior: Behavior, saved: Checkpoint | None) -> None:
         behavior.tally = NoTally()
 
     def is_summary_due(self, behavior: Behavior) -> bool:

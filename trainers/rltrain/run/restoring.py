@@ -1,41 +1,22 @@
-"""Puts a checkpoint into a trainer: all of it to resume, or only the networks to start from."""
+"""Starts a trainer from the networks of another run: `--initialize-from` and `init_path`."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 from torch import nn
 
 from rltrain.algorithms.trainer import Trainer
-from rltrain.config.settings import CheckpointSettings
+from rltrain.config.settings import BehaviorConfig, CheckpointSettings, Config
 from rltrain.errors import UserError, did_you_mean
-from rltrain.run import checkpoint, mlagents_import
+from rltrain.run import checkpoint, mlagents_import, resuming
 from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.folder import RunFolder
+from rltrain.specs import BehaviorSpec
 
 log = logging.getLogger(__name__)
-
-
-def resume(trainer: Trainer, saved: Checkpoint) -> None:
-    try:
-        _require_same_agent(trainer, saved)
-        if saved.settings["trainer_type"] != trainer.config.trainer_type:
-            raise ValueError("another trainer")
-        trainer.load_state_dict(saved.trainer)
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise _misfit(trainer, saved, error) from error
-    trainer.rng.bit_generator.state = saved.run["random"]["numpy"]
-    torch.set_rng_state(saved.run["random"]["torch"])
-    if trainer.device.type == "cuda" and "cuda" in saved.run["random"]:
-        torch.cuda.set_rng_state(saved.run["random"]["cuda"], trainer.device)
-
-
-def random_state(trainer: Trainer) -> dict[str, Any]:
-    state = {"numpy": trainer.rng.bit_generator.state, "torch": torch.get_rng_state()}
-    return state | ({"cuda": torch.cuda.get_rng_state(trainer.device)} if trainer.device.type == "cuda" else {})
 
 
 def run_to_start_from(settings: CheckpointSettings) -> RunFolder:
@@ -45,6 +26,24 @@ def run_to_start_from(settings: CheckpointSettings) -> RunFolder:
     if found := next((run for run in map(RunFolder, places) if run.behaviors()), None):
         return found
     raise UserError(f"--initialize-from: {places[0]} holds no checkpoint. Check the id and --results-dir.")
+
+
+def without_outranked_init_paths(config: Config) -> Config:
+    """For a run that is given `--initialize-from`. An `init_path` into another run is then left over from a chain."""
+    source = run_to_start_from(config.checkpoint_settings)
+
+    def cleared(behavior: BehaviorConfig, name: str | None) -> BehaviorConfig:
+        path = behavior.init_path
+        if not path or "/" not in path or Path(path).expanduser().resolve().is_relative_to(source.path.resolve()):
+            return behavior
+        if name is not None and name not in source.behaviors():
+            return behavior
+        log.warning("--initialize-from %s outranks the config's init_path, %s.", source.path, path)
+        return attrs.evolve(behavior, init_path=None)
+
+    behaviors = {name: cleared(behavior, name) for name, behavior in config.behaviors.items()}
+    defaults = config.default_settings and cleared(config.default_settings, None)
+    return attrs.evolve(config, behaviors=behaviors, default_settings=defaults)
 
 
 def starting_point(behavior: str, init_path: str | None, settings: CheckpointSettings) -> Path | None:
@@ -64,23 +63,41 @@ def starting_point(behavior: str, init_path: str | None, settings: CheckpointSet
     return run.of(behavior) if run else None
 
 
-def initialize(trainer: Trainer, path: Path, which: str) -> None:
+def initialized(build: Callable[[BehaviorSpec], Trainer], spec: BehaviorSpec, path: Path, which: str) -> Trainer:
     """The policy must fit. Critics and signal networks come along if they do. Steps start from zero."""
     data, path = checkpoint.find(path, which) if path.is_dir() else (checkpoint.read_data(path), path)
     if checkpoint.is_from_mlagents(data):
+        trainer = build(checkpoint.as_formerly_decoded(spec))
         mlagents_import.load(trainer, data, path)
     else:
         saved = Checkpoint.from_data(data, path)
-        _require_same_agent(trainer, saved)
-        for name, part in trainer.parts().items():
-            if not isinstance(part, nn.Module):
-                continue
-            if _fits(part, saved.trainer.get(name)) and not _shares_body(part, trainer):
-                part.load_state_dict(saved.trainer[name])
-            elif name == "policy":
-                raise _misfit(trainer, saved, "its weights have other shapes")
+        trainer = build(saved.spec_for(spec))
+        _take_networks(trainer, saved)
     trainer.advance(0)
     log.info("Starting from the networks in %s.", path)
+    return trainer
+
+
+def _take_networks(trainer: Trainer, saved: Checkpoint) -> None:
+    changed = list(resuming.changes(saved.settings, attrs.asdict(trainer.config)))
+    if not _fits(trainer.policy, saved.trainer.get("policy")):
+        telling = [each for each in changed if each[0][0] in ("trainer_type", "network_settings")]
+        raise UserError(
+            f"The policy in the checkpoint of '{saved.behavior}' does not fit this config. Change back what alters "
+            f"it, or train from scratch. What differs:{resuming.listed(telling or changed) or ' its weights'}"
+        )
+    has_same_signals = sorted(saved.settings["reward_signals"]) == trainer.signals.names
+    anew = []
+    for name, part in trainer.parts().items():
+        # A shared critic must not overwrite the policy's body with that of a separate one.
+        if not isinstance(part, nn.Module) or (part is not trainer.policy and trainer.policy.body in part.modules()):
+            continue
+        if part is trainer.policy or (has_same_signals and _fits(part, saved.trainer.get(name))):
+            part.load_state_dict(saved.trainer[name])
+        else:
+            anew.append(name)
+    if anew:
+        log.info("These do not fit, and start anew: %s.", ", ".join(anew))
 
 
 def _fits(module: nn.Module, state: Any) -> bool:
@@ -88,34 +105,3 @@ def _fits(module: nn.Module, state: Any) -> bool:
     return (
         isinstance(state, Mapping) and own.keys() == state.keys() and all(own[k].shape == state[k].shape for k in own)
     )
-
-
-def _shares_body(module: nn.Module, trainer: Trainer) -> bool:
-    """A shared critic must not overwrite the policy's body with that of a separate one."""
-    return module is not trainer.policy and trainer.policy.body in module.modules()
-
-
-def _require_same_agent(trainer: Trainer, saved: Checkpoint) -> None:
-    if not saved.spec.fits(trainer.spec):
-        table = saved.spec.beside(trainer.spec, ("checkpoint", "environment"))
-        raise UserError(
-            f"The sensors or actions of '{saved.behavior}' have changed since its checkpoint. "
-            f"Change them back, or train from scratch under a new --run-id.\n{table}"
-        )
-
-
-def _misfit(trainer: Trainer, saved: Checkpoint, cause: object) -> UserError:
-    changes = "".join(f"\n  {line}" for line in _differences(saved.settings, attrs.asdict(trainer.config)))
-    return UserError(
-        f"The checkpoint of '{saved.behavior}' does not fit this config. Change back what alters its "
-        f"networks, or train from scratch under a new --run-id. What differs:{changes or f' {cause}'}"
-    )
-
-
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    elif old != new:
-        was, now = ("set" if isinstance(each, dict) else "absent" if each is None else each for each in (old, new))
-        yield f"{path}: was {was}, is now {now}"

@@ -1,8 +1,10 @@
 """Builds each behavior's trainer: from its config, its demos, and a checkpoint to resume or start from."""
 
+import functools
 import logging
 import zlib
 
+import attrs
 import torch
 
 from rltrain import registry
@@ -13,7 +15,7 @@ from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording
 from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean
-from rltrain.run import checkpoint, hardware, restoring
+from rltrain.run import checkpoint, hardware, restoring, resuming
 from rltrain.run.checkpoint import Checkpoint
 from rltrain.run.folder import RunFolder
 from rltrain.run.saving import REPLAY
@@ -38,7 +40,8 @@ class Roster:
             self.saved = {name: checkpoint.load(folder.of(name), settings.checkpoint) for name in folder.behaviors()}
         for name, saved in self.saved.items():
             if name in config.behaviors or config.default_settings:
-                restoring.resume(self.new_trainer(name, saved.spec), saved)
+                build = functools.partial(self.new_trainer, name, saved.spec)
+                resuming.resume(build(), saved, build)
         for name, behavior in config.behaviors.items():
             if behavior.init_path and name not in self.saved:
                 restoring.starting_point(name, behavior.init_path, settings)
@@ -65,28 +68,45 @@ class Roster:
             log.warning("%s It trains with default_settings.", both)
 
     def trainer_for(self, name: str, spec: BehaviorSpec) -> Trainer:
-        trainer = self.new_trainer(name, spec)
+        settings = self._config.checkpoint_settings
         if saved := self.saved.get(name):
-            restoring.resume(trainer, saved)
-            log.info("Resuming '%s' from step %s.", name, f"{saved.step:,}")
-            replay = self._folder.of(name) / REPLAY
-            if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
-                trainer.buffer.load(replay)
-        elif path := restoring.starting_point(name, trainer.config.init_path, self._config.checkpoint_settings):
-            restoring.initialize(trainer, path, self._config.checkpoint_settings.checkpoint)
-        elif self._config.checkpoint_settings.resume:
+            return self._resumed(saved, spec)
+        if path := restoring.starting_point(name, self.config_of(name).init_path, settings):
+            return restoring.initialized(functools.partial(self.new_trainer, name), spec, path, settings.checkpoint)
+        if settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
+        return self.new_trainer(name, spec)
+
+    def is_done(self) -> bool:
+        """Whether a resume has nothing left to train."""
+        configs = dict.fromkeys(self.saved, self._config.default_settings) | self._config.behaviors
+        wanted = {name: config.max_steps for name, config in configs.items() if config}
+        return bool(wanted) and all(name in self.saved and self.saved[name].step >= wanted[name] for name in wanted)
+
+    def _resumed(self, saved: Checkpoint, spec: BehaviorSpec) -> Trainer:
+        name = saved.behavior
+        build = functools.partial(self.new_trainer, name, saved.spec_for(spec))
+        trainer = build()
+        self.saved[name] = resuming.resume(trainer, saved, build)
+        resuming.restore_torch_random_state(saved, trainer.device)
+        changed = resuming.listed(list(resuming.changes(saved.settings, attrs.asdict(trainer.config))))
+        log.info("Resuming '%s' from step %s.%s", name, f"{saved.step:,}", changed and f" What has changed:{changed}")
+        replay = self._folder.of(name) / REPLAY
+        if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
+            trainer.buffer.load(replay)
         return trainer
 
     def seed_of(self, name: str) -> int:
         """Its own, so that it does not depend on which behaviors came before."""
         return zlib.crc32(name.encode(), self._config.env_settings.seed)
 
-    def new_trainer(self, name: str, spec: BehaviorSpec) -> Trainer:
-        config, seed = self.config_of(name), self.seed_of(name)
+    def new_trainer(self, name: str, spec: BehaviorSpec, config: BehaviorConfig | None = None) -> Trainer:
+        config, seed = config or self.config_of(name), self.seed_of(name)
         memory = config.network_settings.memory
         demonstrations = {}
         for path in config.demo_paths:
+            if path not in self.recordings:
+                self.recordings[path] = read_recordings(path, self._config.env_settings.float_image_order)
             if misfit := next((each for each in self.recordings[path] if not each.suits(spec)), None):
                 table = misfit.spec.beside(spec, ("demo", "agent"))
                 raise UserError(f"The demo {path} is not of this agent. Record one of '{name}' as it is now.\n{table}")

@@ -1,6 +1,7 @@
 """How well a behavior is doing: its recent mean reward, its best, and whether that is a reason to stop."""
 
 import math
+import statistics
 import time
 from collections import deque
 from typing import Any
@@ -9,55 +10,70 @@ import numpy as np
 
 from rltrain.config.settings import BehaviorConfig
 
+FEWEST_EPISODES = 10  # behind a checkpoint's score, so that a lucky few cannot be the best
+
 
 class Scores:
     def __init__(self, config: BehaviorConfig) -> None:
         self._rules = config.stop
         self._recent: deque[float] = deque(maxlen=config.score_episodes)
+        self._fewest = min(FEWEST_EPISODES, config.score_episodes)
+        self._unscored = 0  # episodes since the last score
         self.started = time.monotonic()
-        self.best, self.best_step = -math.inf, 0
-        self.latest: float | None = None
+        self.best = -math.inf  # that of best.pt
+        self.score: float | None = None  # that of the latest policy
+        self._peak, self._peak_step = -math.inf, 0
+        self._latest: float | None = None
 
     def add(self, rewards: np.ndarray) -> None:
         self._recent.extend(rewards.tolist())
+        self._unscored += len(rewards)
 
     @property
     def recent_mean(self) -> float | None:
         return sum(self._recent) / len(self._recent) if self._recent else None
 
-    @property
-    def training_score(self) -> float | None:
-        """None until there are enough episodes, so that a lucky few cannot be the best."""
-        return self.recent_mean if len(self._recent) == self._recent.maxlen else None
+    def score_by_training(self, step: int) -> float | None:
+        """The mean of the episodes since the last score, as older ones were played by other policies.
 
-    def judge(self, score: float, step: int) -> bool:
-        """Whether this is the best score so far."""
-        self.latest = score
-        if score <= self.best:
-            return False
-        self.best, self.best_step = score, step
-        return True
+        If they are few, it is capped by the mean of the last ten. The stop rules get the mean of a full window.
+        """
+        rewards, fresh, self._unscored = list(self._recent), self._unscored, 0
+        if len(rewards) == self._recent.maxlen:
+            self.track(statistics.fmean(rewards), step)
+        if not fresh or len(rewards) < self._fewest:
+            return None
+        return min(statistics.fmean(rewards[-fresh:]), statistics.fmean(rewards[-max(fresh, self._fewest) :]))
+
+    def track(self, score: float, step: int) -> None:
+        """For the stop rules."""
+        self._latest = score
+        if score > self._peak:
+            self._peak, self._peak_step = score, step
 
     def start_over(self, step: int) -> None:
         """Scores from an easier lesson are no measure for a harder one."""
         self._recent.clear()
-        self.best, self.best_step, self.latest = -math.inf, step, None
+        self.best, self.score, self._unscored = -math.inf, None, 0
+        self._peak, self._peak_step, self._latest = -math.inf, step, None
 
     def reason_to_stop(self, step: int, is_last_lesson: bool) -> str | None:
         rules = self._rules
         if rules.minutes is not None and time.monotonic() - self.started >= 60 * rules.minutes:
             return f"it has trained for {rules.minutes:g} minutes"
-        if self.latest is None:
+        if self._latest is None:
             return None
-        if rules.reward is not None and is_last_lesson and self.latest >= rules.reward:
-            return f"its score of {self.latest:.4g} has reached {rules.reward:g}"
-        if rules.steps_without_improvement and step - self.best_step >= rules.steps_without_improvement:
-            return f"its score has not improved since step {self.best_step:,}"
+        if rules.reward is not None and is_last_lesson and self._latest >= rules.reward:
+            return f"its score of {self._latest:.4g} has reached {rules.reward:g}"
+        if rules.steps_without_improvement and step - self._peak_step >= rules.steps_without_improvement:
+            return f"its score has not improved since step {self._peak_step:,}"
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "best_step": self.best_step, "recent": list(self._recent)}
+        peak = {"peak": self._peak, "best_step": self._peak_step}
+        return {"best": self.best, "score": self.score, "recent": list(self._recent), **peak}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.best_step = state["best"], state["best_step"]
+        self.best, self.score = state["best"], state.get("score")
+        self._peak, self._peak_step = state.get("peak", state["best"]), state["best_step"]
         self._recent.extend(state["recent"])

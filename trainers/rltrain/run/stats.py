@@ -14,6 +14,7 @@ REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 EPISODE_LENGTH = "Environment/Episode Length"
 EVALUATION_REWARD = "Evaluation/Cumulative Reward"
+SKIPPED = "Environment/Skipped Steps"
 LAG = "Policy/Lag"
 ELO = "Self-play/ELO"
 HELD_OUT = {

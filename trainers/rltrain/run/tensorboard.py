@@ -15,13 +15,20 @@ from rltrain import StatsWriter, Summary
 class TensorBoardWriter(StatsWriter):
     def __init__(self, behavior: str, folder: Path, first_step: int) -> None:
         super().__init__(behavior, folder, first_step)
-        self._file = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb", buffering=0)
+        self._open(first_step)
+
+    def _open(self, first_step: int) -> None:
+        self._path = self.folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._file = self._path.open("wb", buffering=0)
         self._records = RecordWriter(self._file)
         self._event(file_version="brain.Event:2")
         # This has TensorBoard hide what an earlier process wrote after its last checkpoint.
         self._event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, summary: Summary) -> None:
+        if not self._path.exists():  # the folder was deleted
+            self._file.close()
+            self._open(summary.step - 1)
         values: list[dict[str, Any]] = [{"tag": tag, "simple_value": value} for tag, value in summary.scalars.items()]
         values += [{"tag": f"{tag}_hist", "histo": _histogram(each)} for tag, each in summary.histograms.items()]
         self._event(step=summary.step, summary={"value": values})

@@ -33,11 +33,16 @@ EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not 
 
 class TrainedRun:
     def __init__(self, path: Path, which: str = "latest") -> None:
-        """`path` is a run's folder, or one checkpoint file inside it."""
+        """`path` is a run's folder, or one checkpoint or model inside it."""
         if path.is_file():
-            saved = Checkpoint.read(path)
-            self.folder, self.checkpoints = RunFolder(path.absolute().parents[1]), {saved.behavior: saved}
+            if which != "latest":
+                raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
+            file = _checkpoint_of(path) if path.suffix.lower() == ".onnx" else path
+            saved = Checkpoint.read(file)
+            self.folder, self.checkpoints = RunFolder(file.absolute().parents[1]), {saved.behavior: saved}
             self._models = {saved.behavior: path.with_suffix(".onnx")}
+            if path.name == checkpoint.LATEST:
+                self._models[saved.behavior] = self.folder.model_of(saved.behavior)
             return
         self.folder = RunFolder(path)
         if not (names := self.folder.behaviors()):
@@ -66,8 +71,12 @@ class TrainedRun:
             write_for_user(path, to_onnx(policy))
             yield path
 
-    def config(self, overrides: Iterable[Override] = ()) -> Config:
-        return load_config(self.folder.path / CONFIGURATION, overrides)
+    def config(self, overrides: Iterable[Override] = (), has_env: bool = False) -> Config:
+        file = self.folder.path / CONFIGURATION
+        config = load_config(file, overrides)
+        if not config.behavior_configs and not config.env_settings.env_path and not has_env:
+            raise UserError(f"{file} is empty, so the run's environment is not known. Restore it, or pass --env.")
+        return config
 
     @contextlib.contextmanager
     def playing(
@@ -94,6 +103,13 @@ class TrainedRun:
         if wanted in names or (wanted is None and len(names) == 1):
             return wanted or names[0]
         raise UserError(f"Name one of the run's behaviors with --behavior. {did_you_mean(wanted or '', names)}")
+
+
+def _checkpoint_of(model: Path) -> Path:
+    for file in (model.with_suffix(".pt"), model.with_suffix("") / checkpoint.LATEST):
+        if file.exists():
+            return file
+    raise UserError(f"{model} has no checkpoint beside it to say what it plays. Give a model inside its run's folder.")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,69 @@
+"""What a run says of itself is true."""
+
+import json
+import signal
+from pathlib import Path
+
+import gymnasium
+import pytest
+
+import rltrain
+from helpers import RUN, saved, small, wait_until, write_config
+from toy_envs import Script
+
+SCRIPT = ("--env", "gym:toy_envs:Script-v0")
+
+
+def test_the_best_checkpoint_is_scored_by_its_own_episodes(cli, capsys):
+    def rise_and_fall(env):
+        return 2.0 if 500 < env.total <= 1500 else 0.3
+
+    behavior = small(max_steps=5000, summary_freq=250, hyperparameters={"batch_size": 500, "buffer_size": 2000})
+    rltrain.train({"behaviors": {"Toy": behavior}}, lambda: Script(length=50, reward=rise_and_fall))
+    assert 500 < saved(which="best").step <= 1500
+    assert "new best score 100.000" in capsys.readouterr().out
+    assert json.loads(cli("inspect", RUN / "Toy/best.pt", "--json").out)["score"] == 100
+
+
+def test_a_run_without_an_update_says_so_at_its_start_and_its_end(cli):
+    result = cli(write_config(max_steps=50), *SCRIPT)
+    assert "will learn nothing" in result.err
+    assert "ended before its first update" in result.err
+
+
+@pytest.mark.parametrize("kind", ["ppo", "a3c"])
+def test_a_run_that_learns_gets_no_such_warning(cli, kind):
+    assert "first update" not in cli(write_config(trainer_type=kind), *SCRIPT).err
+
+
+def test_sigterm_saves_while_an_env_hangs_in_this_process(spawn):
+    run = spawn(write_config(), *SCRIPT, "--set", "env_settings.env_kwargs={fault: hang, marker: hangs}")
+    wait_until(Path("hangs").exists)
+    run.popen.send_signal(signal.SIGTERM)
+    assert run.popen.wait(30) == 0
+    assert "Saved 'Toy' at step 25" in run.output
+
+
+def test_an_env_object_is_trained_on_and_evaluated():
+    config = {"behaviors": {"Toy": small(max_steps=50)}, "env_settings": {"env_path": SCRIPT[1], "num_envs": 2}}
+    rltrain.train(config)
+    assert rltrain.evaluate(RUN, gymnasium.make("Script-v0", length=9), episodes=3)["Toy"].mean == 9
+    env = Script()
+    rltrain.train({"behaviors": {"Toy": small(max_steps=50)}, "env_settings": {"timeout_wait": 1}}, env, run_id="own")
+    assert env.total == 50
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"env": 7}, "env is 7"),
+        ({"env": 0}, "env is 0"),
+        ({"config": Script()}, "goes in env="),
+        ({"env": SCRIPT[1], "side_channels": [object()]}, "side_channels"),
+        ({"env": Script(), "overrides": {"cluster_settings.workers": 2}}, "environments of their own"),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(arguments, cause):
+    config = {"behaviors": {"Toy": small()}, "env_settings": {"timeout_wait": 1}}
+    with pytest.raises(rltrain.UserError, match=cause):
+        rltrain.train(**{"config": config} | arguments)
