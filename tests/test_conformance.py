@@ -6,6 +6,7 @@ from rltrain import registry
 TestPPO = rltrain_mocks.conformance("ppo")
 TestPOCA = rltrain_mocks.conformance("poca")
 TestSAC = rltrain_mocks.conformance("sac", init_entcoef=0.02)
+TestNSAC = rltrain_mocks.conformance("nsac", steps=4000, critic_units=32)
 TestBC = rltrain_mocks.conformance("bc", steps=20_000)
 TestA2C = rltrain_mocks.conformance("a2c", steps=12_000)
 TestA3C = rltrain_mocks.conformance("a3c", steps=12_000)

@@ -1,0 +1,71 @@
+"""What `--auto` chooses is a valid config, within its stated bounds."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from rltrain import ActionSpec, ObservationSpec, registry
+from rltrain.algorithms import auto
+from rltrain.config.loading import behavior_from_dict
+from rltrain_mocks import mock_spec, mock_steps
+
+CAMERA = ObservationSpec((3, 84, 84), dtype="uint8")
+MEMORY = {"network_settings": {"memory": {"sequence_length": 64, "memory_size": 128}}}
+TASKS = [
+    (mock_spec("continuous", [(1,)]), {}),
+    (mock_spec(ActionSpec(39), [(243,)]), {}),
+    (mock_spec(ActionSpec(3, (9, 9, 9, 2)), [(500,), "goal"]), {}),
+    (mock_spec("discrete", [CAMERA]), {}),
+    (mock_spec("hybrid", ["entities", "vector"]), {}),
+    (mock_spec("discrete"), MEMORY),
+]
+
+
+def chosen(spec, task=None, agents=8, has_groups=False):
+    task = {"trainer_type": "ppo"} | (task or {})
+    choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, has_groups)
+    return behavior_from_dict(task | choice.settings, "test")
+
+
+def trainer_of(spec, config):
+    return registry.load("trainers", config.trainer_type)(spec, config)
+
+
+def decision_cost(spec, config):
+    """Multiplications, and those of an LSTM, which the counter does not see."""
+    policy = registry.load("trainers", config.trainer_type).make_policy(spec, config)
+    steps = mock_steps(spec, 1)
+    inputs = [torch.from_numpy(each) for each in steps.observations]
+    with FlopCounterMode(display=False) as counter:
+        policy.step(inputs, torch.from_numpy(steps.mask).float(), torch.zeros(1, 1, policy.body.memory_size))
+    recurrent = policy.body.recurrent.parameters() if policy.body.recurrent else []
+    return counter.get_total_flops() / 2 + sum(each.numel() for each in recurrent)
+
+
+@pytest.mark.parametrize(("spec", "task"), TASKS)
+def test_a_decision_costs_at_most_twice_that_of_default_ppo(spec, task):
+    default = behavior_from_dict({"trainer_type": "ppo"} | task, "test")
+    assert decision_cost(spec, chosen(spec, task)) <= 2 * decision_cost(spec, default)
+
+
+@pytest.mark.parametrize(("spec", "task"), TASKS)
+def test_replay_stays_within_its_memory(spec, task):
+    buffer = trainer_of(spec, chosen(spec, task)).buffer
+    limit = auto.CAMERA_REPLAY_BYTES if CAMERA in spec.observations else auto.REPLAY_BYTES
+    assert buffer.row_bytes * buffer.capacity < 1.05 * limit
+
+
+@pytest.mark.parametrize("agents", [1, 8, 30, 500])
+def test_a_tick_owes_few_updates_however_many_agents_play(agents):
+    assert agents / chosen(mock_spec(), agents=agents).hyperparameters.steps_per_update <= auto.MOST_UPDATES_PER_TICK
+
+
+@pytest.mark.parametrize("side", [3, 8, 20])
+def test_any_image_gets_an_encoder_that_fits(side):
+    spec = mock_spec("discrete", [(2, side, side)])
+    assert trainer_of(spec, chosen(spec)).policy.body.size == 128
+
+
+def test_memory_is_kept_and_never_added():
+    assert chosen(mock_spec(), MEMORY).network_settings.sequence_length == 64
+    assert chosen(mock_spec()).network_settings.memory is None

@@ -1,0 +1,135 @@
+"""What nsac adds to the off-policy cycle."""
+
+import functools
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import rltrain
+from helpers import fill, make_trainer
+from rltrain import Status, UserError
+from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.loading import read_recordings
+from rltrain.run import checkpoint, hardware
+from rltrain.run.actor import Actor
+from rltrain_mocks import ToyTask, mock_spec, mock_steps
+from rltrain_mocks.suite import assert_onnx_matches_policy, write_toy_demo
+
+SMALL = {"batch_size": 32, "buffer_size": 1000, "buffer_init_steps": 32, "critic_units": 16}
+MEMORY = {"memory": {"sequence_length": 4, "memory_size": 16}}
+
+
+def nsac(spec=None, demonstrations=None, network=None, signals=None, **settings):
+    torch.manual_seed(0)
+    sections = {"network_settings": {"normalize": True} | (network or {})}
+    sections["reward_signals"] = signals or {"extrinsic": {}}
+    return make_trainer("nsac", spec, demonstrations, hyperparameters=SMALL | settings, **sections)
+
+
+def play(trainer, ticks, episode=1000, reward=lambda values: values, observed=lambda values: values):
+    """One agent on noise, whose episodes end for good after `episode` steps."""
+    actor = Actor(trainer.policy)
+    rng = np.random.default_rng(0)
+    for tick in range(ticks):
+        status = [Status.TERMINATED, 0] if tick and tick % episode == 0 else [0]
+        steps = mock_steps(trainer.spec, [0] * len(status), status, rng)
+        steps.reward = reward(steps.reward)
+        steps.observations = [observed(each) for each in steps.observations]
+        trainer.observe(steps, actor.act(trainer.policy, steps, False, True))
+    return trainer
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_the_scale_of_rewards_does_not_matter(scale):
+    plain = play(nsac(), 50).sample()
+    scaled = play(nsac(), 50, reward=lambda values: values * scale).sample()
+    torch.testing.assert_close(scaled.rewards, plain.rewards)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-4, 0), (1e4, 0), (1, 1000)])
+def test_the_scale_of_observations_does_not_matter(scale, offset):
+    plain = play(nsac(), 50)
+    moved = play(nsac(), 50, observed=lambda values: values * scale + offset)
+    features = moved.policy.body(moved.sample())
+    torch.testing.assert_close(features, plain.policy.body(plain.sample()), atol=0.01, rtol=0)
+
+
+def test_it_waits_calmly_for_a_first_reward():
+    trainer = play(nsac(), 50, reward=np.zeros_like)
+    assert trainer.is_ready()
+    assert trainer.update()["Losses/Value Loss"] < 0.01
+
+
+@pytest.mark.parametrize(("episode", "gamma"), [(5, 0.9), (60, 1 - 2 / 59), (400, 0.99)])
+def test_the_discount_follows_the_episodes_up_to_the_signals_own(episode, gamma):
+    trainer = play(nsac(n_step=1, batch_size=512), 410, episode)
+    assert float(trainer.sample().discount.max()) == pytest.approx(gamma)
+
+
+def test_its_returns_are_those_of_the_common_cycle():
+    signals = {"extrinsic": {"gamma": 0.8}, "rnd": {"gamma": 0.7, "use_terminal_states": False, "normalize": False}}
+    trainer = play(nsac(signals=signals), 60, episode=7)
+    trainer.rng = np.random.default_rng(1)
+    own = trainer.sample()
+    trainer.settings = rltrain.OffPolicySettings(batch_size=32, n_step=trainer.look_ahead_steps)
+    trainer.rng = np.random.default_rng(1)
+    common = rltrain.OffPolicyTrainer.sample(trainer)
+    torch.testing.assert_close(own.rewards * trainer.reward_mean_square.sqrt(), common.rewards)
+    torch.testing.assert_close(own.discount, common.discount)
+
+
+@pytest.mark.parametrize("network", [{}, MEMORY])
+def test_half_of_each_batch_is_demonstrations_that_outlast_the_ring(network):
+    spec = ToyTask("hybrid").specs["Toy"]
+    shown = Demonstrations(read_recordings(str(write_toy_demo(Path("toy.demo"), "hybrid"))), spec)
+    trainer = fill(nsac(spec, {"toy.demo": shown}, network, buffer_size=40), 30)
+    batch = trainer.sample()
+    is_perfect = batch.reward[:: batch.length] == 1
+    assert is_perfect.float().mean() == 0.5
+    assert not (trainer.buffer.sample(32, trainer.rng).reward == 1).any()
+
+    file = io.BytesIO()
+    trainer.buffer.save(file)
+    assert len(np.load(io.BytesIO(file.getvalue()))["next"]) == 40
+
+
+def test_prioritized_replay_is_refused():
+    with pytest.raises(UserError, match="samples evenly"):
+        nsac(prioritized_replay=True)
+
+
+@pytest.mark.parametrize("signal", ["curiosity", "rnd", "gail"])
+def test_it_trains_with_each_reward_signal(signal):
+    settings = {"demo_path": str(write_toy_demo(Path("toy.demo"), "hybrid"))} if signal == "gail" else {}
+    behavior = {"trainer_type": "nsac", "hyperparameters": SMALL | {"steps_per_update": 16}, "max_steps": 200}
+    behavior["reward_signals"] = {"extrinsic": {}, signal: settings}
+    run = rltrain.train({"behaviors": {"Toy": behavior}}, functools.partial(ToyTask, "hybrid"))
+    assert checkpoint.load(run / "Toy").trainer["optimizer"]["counts"][0] > 5
+
+
+@pytest.mark.parametrize(
+    ("options", "network"), [({"sensor": "image"}, {}), ({"sensor": "entities"}, {}), ({"delay": 2}, MEMORY)]
+)
+def test_the_critics_teach_the_trunk_and_it_exports(options, network):
+    settings = SMALL | {"steps_per_update": 8, "critic_units": 32, "learning_rate": 3e-3}
+    behavior = {"trainer_type": "nsac", "hyperparameters": settings, "max_steps": 4000 if network else 2000}
+    behavior["network_settings"] = {"hidden_units": 32} | network
+    task = functools.partial(ToyTask, "discrete", **options)
+    run = rltrain.train({"behaviors": {"Toy": behavior}, "env_settings": {"seed": 0}}, task)
+    assert rltrain.evaluate(run, task)["Toy"].mean > 0.8
+    assert_onnx_matches_policy(run / "Toy.onnx", checkpoint.load(run / "Toy").policy())
+
+
+@pytest.mark.parametrize("network", [{}, MEMORY])
+def test_its_updates_compile(network, caplog):
+    trainer = fill(nsac(mock_spec(), network=network), 10)
+    assert hardware.declares_compilable(trainer)
+    compiler = hardware.update_compiler(trainer, rltrain.config.settings.TorchSettings(compile="true"))
+    for optimizer in trainer.optimizers():
+        optimizer.compiler = compiler
+    assert trainer.is_ready()
+    fill(trainer, 3).update()
+    assert all(map(compiler.serves, trainer.optimizers())), caplog.text

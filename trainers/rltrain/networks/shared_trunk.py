@@ -1,0 +1,119 @@
+"""A policy and twin critics on one trunk, so that cameras, attention and memory are learned once, by the critics."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rltrain.config.settings import NetworkSettings
+from rltrain.networks.body import Body
+from rltrain.networks.distributions import ActionDistribution, Categorical, SquashedGaussian, masked_branches
+from rltrain.networks.layers import linear, side_by_side, standardized
+from rltrain.networks.policy import Policy
+from rltrain.specs import BehaviorSpec
+
+TWINS = 2
+
+
+class Trunk(Body):
+    """The encoded observations and, beside them, what memory holds. For plain vectors it has no weights."""
+
+    def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
+        super().__init__(spec, attrs.evolve(settings, num_layers=1, goal_conditioning_type="none"))
+        self.size = self.senses.size
+        if self.recurrent:
+            self.size += self.recurrent.output_size
+        else:
+            del self.hidden
+        for index, encoder in self.senses.images.items():
+            self.senses.images[index] = _BoundedEncoder(encoder)
+        for moments in self.normalizer.moments.values():
+            moments.get_buffer("count").zero_()  # its made-up first sample would swamp inputs far from 0, or tiny
+
+    def encode(self, observations: Sequence[Tensor], extra: Tensor | None = None) -> Tensor:
+        return self.senses(observations)[0]
+
+    def step(
+        self, observations: Sequence[Tensor], memory: Tensor | None, length: int = 1
+    ) -> tuple[Tensor, Tensor | None]:
+        features = self.encode(observations)
+        if self.recurrent is None:
+            return features, None
+        recalled, memory = self.recurrent(self.hidden(features), memory, length)
+        return side_by_side([features, recalled]), memory
+
+
+class _BoundedEncoder(nn.Module):
+    """An image encoder whose features keep the scale of normalized vectors, however its weights grow."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, images: Tensor) -> Tensor:
+        return standardized(self.encoder(images - 0.5)).tanh()
+
+
+class TrunkPolicy(Policy):
+    """A squashed Gaussian and a categorical for each branch, from hidden layers of its own on a `Trunk`."""
+
+    def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
+        super().__init__(spec, settings)
+        self.body = Trunk(spec, settings)
+        sizes = [self.body.size] + [settings.hidden_units] * max(settings.num_layers, 1)
+        hidden = [layer for inputs, width in pairwise(sizes) for layer in (linear(inputs, width), nn.ReLU())]
+        outputs = 2 * spec.actions.continuous + sum(spec.actions.branches)
+        self.head = nn.Sequential(*hidden, linear(sizes[-1], outputs, gain=0.05))
+
+    def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
+        actions = self.spec.actions
+        size = actions.continuous
+        outputs = self.head(features)  # means, deviations, logits
+        continuous = None
+        if size:
+            log_std = (outputs[:, size : 2 * size] + 0.7).tanh() * 3 - 2  # from -5 to 1, and near 0 at first
+            continuous = SquashedGaussian(outputs[:, :size], log_std)
+        branches = masked_branches(outputs[:, 2 * size :], mask, actions) if actions.branches else []
+        return ActionDistribution(continuous, [Categorical(logits) for logits in branches])
+
+
+class TwinCritic(nn.Module):
+    """Two Q functions with layer normalization, run as one stacked product.
+
+    The continuous action is an input. Q is a state's value plus one advantage from each branch, so its
+    cost grows with the sum of the branches' sizes, and its expectation over them is exact.
+    """
+
+    gain: Tensor
+    shift: Tensor
+
+    def __init__(self, policy: Policy, signals: int, width: int, layers: int) -> None:
+        super().__init__()
+        actions = policy.spec.actions
+        self._shape = (TWINS, -1, signals, 1 + sum(actions.branches))
+        sizes = [policy.body.size + actions.continuous, *[width] * layers, signals * self._shape[-1]]
+        weights = [torch.randn(TWINS, inputs, outputs) / math.sqrt(inputs) for inputs, outputs in pairwise(sizes)]
+        biases = [torch.zeros(TWINS, 1, outputs) for outputs in sizes[1:]]
+        weights[-1] *= 0.01
+        biases[0].normal_(std=0.5)  # with none, normalization would hide how far from the mean an input is
+        self.weights = nn.ParameterList(weights)
+        self.biases = nn.ParameterList(biases)
+        # Constants. Torch normalizes faster with them than without.
+        self.register_buffer("gain", torch.ones(width), persistent=False)
+        self.register_buffer("shift", torch.zeros(width), persistent=False)
+
+    def forward(self, features: Tensor, continuous: Tensor, choices: Tensor) -> Tensor:
+        """[2, n, signals]. `choices` is [n, sum(branches)]: one-hot for an action, or a policy's probabilities."""
+        *layers, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
+        hidden = side_by_side([features, continuous]).expand(TWINS, -1, -1)
+        for weight, bias in layers:
+            hidden = torch.baddbmm(bias, hidden, weight)
+            hidden = functional.layer_norm(hidden, self.gain.shape, self.gain, self.shift).relu()
+        outputs = torch.baddbmm(last_bias, hidden, last_weight).reshape(self._shape)
+        if not choices.shape[1]:
+            return outputs.squeeze(3)
+        return (outputs * functional.pad(choices, (1, 0), value=1.0)[:, None]).sum(dim=3)
