@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.algorithms.stored_layout import adopt_stored_layout
 from rltrain.algorithms.trainer import Trainer, averaged
 from rltrain.config.fields import at_least, between, positive
 from rltrain.config.settings import Hyperparameters
@@ -114,10 +112,6 @@ class OffPolicyTrainer(Trainer):
     def describe(self) -> str:
         size = self.buffer.row_bytes * self.buffer.capacity
         return f"{super().describe()} The replay buffer will grow to {size / 2**20:,.0f} MiB."
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        adopt_stored_layout(self.parts(), state)
-        super().load_state_dict(state)
 
     def _gradient_step(self) -> list[Stats]:
         settings, batch = self.settings, self.sample()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 COLLECTIONS = (list, tuple, deque, set, dict, np.ndarray)
 COLLECTION = "collection"  # the one key under which a checkpoint holds such an attribute
-_BY_NAME = {kind.__name__: kind for kind in COLLECTIONS}
+_BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in COLLECTIONS}
 
 
 def is_part(value: Any) -> bool:

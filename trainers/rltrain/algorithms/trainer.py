@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rltrain.algorithms import state as states
 from rltrain.algorithms.cloning import Cloner
+from rltrain.algorithms.stored_layout import adopt_stored_layout
 from rltrain.config.fields import Schedule
 from rltrain.config.settings import BehaviorConfig, Hyperparameters
 from rltrain.demos.demonstrations import Demonstrations
@@ -98,7 +99,7 @@ class Trainer:
     def loss(self, batch: Batch) -> Loss:
         """The total to minimize, and stats by TensorBoard tag.
 
-        Tensors in, tensors out: with no `.item()` and no branch on a value, it can be compiled.
+        Tensors in, tensors out: with no `.item()` and no branch on a value, its class can say `compilable = True`.
         """
         raise NotImplementedError
 
@@ -212,6 +213,7 @@ class Trainer:
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises `ValueError` for a part that is missing, surplus or of another shape."""
+        adopt_stored_layout(self.parts(), state)
         own = self.state_dict()
         if missing := own.keys() - state.keys():
             raise ValueError(f"it lacks the part '{min(missing)}'")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms import state as states
+from rltrain.algorithms.stored_layout import adopt_stored_layout
 from rltrain.algorithms.trainer import Trainer
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig, RewardSignalSettings
@@ -86,7 +87,10 @@ def _with_current_signals(saved: Checkpoint, trainer: Trainer, build: Build) -> 
         return saved
     # With one signal more, a trainer shows which of its axes run over signals. The registry ignores letter case.
     one_more = trainer.config.reward_signals | {"Extrinsic": RewardSignalSettings()}
-    wider = build(attrs.evolve(trainer.config, reward_signals=one_more)).state_dict()
+    probe = build(attrs.evolve(trainer.config, reward_signals=one_more))
+    for each in (trainer, probe):
+        adopt_stored_layout(each.parts(), saved.trainer)
+    wider = probe.state_dict()
     fresh = trainer.state_dict()
     added = tuple(f"signal_{name}." for name in names if name not in old_names)
     removed = tuple(f"signal_{name}." for name in old_names if name not in names)
@@ -109,7 +113,9 @@ def _with_current_signals(saved: Checkpoint, trainer: Trainer, build: Build) -> 
     if league := run["self_play"]:
         as_now = functools.partial(moved, fresh=fresh["policy"], wider=wider["policy"])
         run["self_play"] = league | {"pool": list(map(as_now, league["pool"])), "opponent": as_now(league["opponent"])}
-    adapted = attrs.evolve(saved, trainer=moved(saved.trainer, fresh, wider), run=run)
+    signals = attrs.asdict(trainer.config)["reward_signals"] | saved.settings["reward_signals"]
+    settings = saved.settings | {"reward_signals": {name: signals[name] for name in names}}
+    adapted = attrs.evolve(saved, settings=settings, trainer=moved(saved.trainer, fresh, wider), run=run)
     log.info("The reward signals of '%s' were %s, and are now %s. All else is kept.", saved.behavior, old_names, names)
     return adapted
 
