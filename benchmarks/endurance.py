@@ -22,7 +22,7 @@ from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording
-from rltrain.run.checkpoint import Checkpoint
+from rltrain.store.checkpoint import Checkpoint
 from rltrain_mocks import MockEnv, mock_spec, mock_steps
 
 SPEC = mock_spec()
@@ -146,16 +146,16 @@ def scaling() -> None:
 
 def dashboard() -> None:
     """What it costs with no page open: the share of the loop's time that goes to it."""
-    from rltrain.dashboard.board import Board
+    from rltrain.dashboard.hook import Dashboard
 
-    spent, call, shares = [0.0], Board.__call__, []
+    spent, call, shares = [0.0], Dashboard.after_rollout, []
 
     def timed(*arguments) -> None:
         started = time.perf_counter()
         call(*arguments)
         spent[0] += time.perf_counter() - started
 
-    Board.__call__ = timed
+    Dashboard.after_rollout = timed
     for seed in range(3):
         spent[0], overrides = 0.0, {"dashboard_port": 0, "env_settings.seed": seed, "behaviors.*.max_steps": 40_000}
         overrides |= {"checkpoint_settings": {"results_dir": RESULTS, "force": True}}

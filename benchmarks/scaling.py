@@ -15,8 +15,8 @@ from harness import RESULTS, ROOT, SEEDS, STANDIN, curve, evaluate, run_parts, s
 
 from rltrain import ObservationSpec, registry
 from rltrain.config.loading import load_config
-from rltrain.run.actor import Actor
-from rltrain.run.collector import Block, Report
+from rltrain.play.actor import Actor
+from rltrain.play.rollout import Block, Rollout
 from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.clusters import rank_variables, ray_cluster
 
@@ -132,7 +132,7 @@ def traffic() -> None:
         spec = mock_spec("continuous", [sensor])
         policy = registry.load("trainers", "ppo").make_policy(spec, config)
         ticks = [mock_steps(spec, 12) for _ in range(5)]
-        report = Report([Block("3DBall", steps, Actor(policy).act(policy, steps, False, True)) for steps in ticks])
+        report = Rollout([Block("3DBall", steps, Actor(policy).act(policy, steps, False, True)) for steps in ticks])
         weights = sum(each.nbytes for each in policy.state_dict().values())
         print(f"traffic: {name}: {len(pickle.dumps(report)) / 60:,.0f} bytes a step; weights {weights:,} bytes")
 

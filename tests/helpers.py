@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rltrain import Actions, Batch, registry
 from rltrain.config.loading import behavior_from_dict
-from rltrain.run import checkpoint
-from rltrain.run.actor import Actor
+from rltrain.play.actor import Actor
+from rltrain.store import checkpoint
 from rltrain_mocks import mock_spec, mock_steps
 
 ROOT = Path(__file__).resolve().parents[1]

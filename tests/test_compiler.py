@@ -9,13 +9,13 @@ import torch
 import rltrain
 from helpers import fill, make_trainer, saved, small, write_config
 from rltrain.algorithms.a2c import A2C
+from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
 from rltrain.demos import demo_file
 from rltrain.demos.recording import Recording
-from rltrain.networks import compiler
-from rltrain.networks.tape import NotRepeatable, Tape
-from rltrain.run import hardware
-from rltrain.run.actor import Actor
+from rltrain.optim import compiler
+from rltrain.optim.tape import NotRepeatable, Tape
+from rltrain.play.actor import Actor
 from rltrain_mocks import mock_spec, mock_steps
 
 WEIGHT = torch.linspace(-1, 1, 12).reshape(3, 4).requires_grad_()

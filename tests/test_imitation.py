@@ -16,14 +16,14 @@ from pytest import approx
 import rltrain
 from helpers import RUN, answer_with, batch_of, fill, make_trainer, saved, scalars, small, write_config
 from rltrain import ActionSpec, Batch, ObservationSpec, UserError
+from rltrain.algorithms.base.factory import Roster
 from rltrain.config.loading import load_config
 from rltrain.demos import demo_file, framing
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording
-from rltrain.run.actor import Actor
-from rltrain.run.folder import RunFolder
-from rltrain.run.roster import Roster
+from rltrain.play.actor import Actor
+from rltrain.store.folder import RunFolder
 from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.suite import write_toy_demo
 

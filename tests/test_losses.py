@@ -11,7 +11,7 @@ from helpers import answer_with, batch_of, fill, make_trainer
 from rltrain import ActionSpec, Adam, Batch, Status
 from rltrain.algorithms.d4pg import project
 from rltrain.networks.distributions import SquashedGaussian
-from rltrain.run.actor import Actor
+from rltrain.play.actor import Actor
 from rltrain_mocks import mock_spec, mock_steps
 
 LOG_HALF, LOG_PEAK = math.log(0.5), -0.5 * math.log(2 * math.pi)  # of a fair coin, and of a unit Gaussian at its mean

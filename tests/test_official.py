@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from helpers import RUN, saved, scalars, write_config
-from rltrain.run.actor import Actor
+from rltrain.play.actor import Actor
 from rltrain_mocks import mock_steps
 from test_unity import free_port
 

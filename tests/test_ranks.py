@@ -21,7 +21,7 @@ KEEP_STATE = """
 import os, torch
 from rltrain.run.orchestrator import Orchestrator
 def finish(self, original=Orchestrator._finish):
-    states = {name: each.trainer.state_dict() for name, each in self.behaviors.items()}
+    states = {name: each.trainer.state_dict() for name, each in self._learner.behaviors.items()}
     torch.save(states, f"rank-{os.environ['RANK']}.pt")
     original(self)
 Orchestrator._finish = finish
@@ -31,7 +31,7 @@ ALSO_ALONE = """
 import copy
 from rltrain.run.behavior import Behavior
 def update(self, original=Behavior.update):
-    if not self.trainer.updates and os.environ["RANK"] == "0":
+    if not self.trainer.updates and self.trainer.is_ready() and os.environ["RANK"] == "0":
         alone = copy.deepcopy(self.trainer, {id(self.trainer.optimizer.peers): None})
         alone.update()
         original(self)

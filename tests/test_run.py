@@ -18,8 +18,8 @@ from helpers import ROOT, RUN, contents, is_gone, saved, scalars, small, wait_un
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import load_config
 from rltrain.export.onnx import ExportError
-from rltrain.run import checkpoint
-from rltrain.run.folder import RunFolder, folder_name
+from rltrain.store import checkpoint
+from rltrain.store.folder import RunFolder, folder_name
 from rltrain_mocks import mock_spec
 from rltrain_mocks.suite import assert_onnx_matches_policy
 from toy_envs import Script
@@ -118,7 +118,7 @@ def test_resume_restores_everything(cli, mocker, kind):
     cli(config, *TOY)
     first = saved()
     (RUN / "Toy/checkpoint.pt").unlink()
-    mocker.patch("rltrain.run.actor.Actor.act", side_effect=rltrain.Stopped)  # so it is saved anew, with no step taken
+    mocker.patch("rltrain.play.actor.Actor.act", side_effect=rltrain.Stopped)  # so it is saved anew, with no step taken
     assert cli(config, *TOY, *longer(first.step + 1)).code == 0
     assert (RUN / "Toy/checkpoint.pt").exists()
     first.trainer["policy"]["progress"].fill_(first.step / (first.step + 1))
@@ -220,9 +220,9 @@ def test_initialize_from_takes_the_networks_and_starts_at_step_zero(cli):
 def test_inference_without_a_config_plays_the_runs_own_model_however_it_was_trained(cli, mocker):
     assert cli(write_config(), *TOY, "--run-id", "old").code == 0
     assert cli(write_config(), *TOY, "--initialize-from", "old", "--workers", 1).code == 0
-    watch = mocker.patch("rltrain.run.inference.watch")
+    watch = mocker.patch("rltrain.tools.inference.watch")
     assert cli("--inference").code == 0
-    settings = watch.call_args.args[0].checkpoint_settings
+    settings = watch.call_args.args[0].config.checkpoint_settings
     assert (settings.resume, settings.initialize_from) == (True, None)
 
 
@@ -341,7 +341,7 @@ def test_a_full_disk_keeps_earlier_checkpoints_whole(cli, spawn):
 
 
 def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, mocker):
-    mocker.patch("rltrain.run.saving.to_onnx", side_effect=ExportError("No such operator."))
+    mocker.patch("rltrain.store.saver.to_onnx", side_effect=ExportError("No such operator."))
     code, out, err = cli(write_config(max_steps=100), *SCRIPT)
     assert (code, err.count("cannot be exported: No such operator."), saved().step, "its model" in out) == (
         0,

@@ -14,18 +14,19 @@ from rltrain import Status, registry
 from rltrain.config.loading import load_config
 from rltrain.demos import demo_file
 from rltrain.demos.recording import Recording
+from rltrain.play.episodes import EpisodeTracker
+from rltrain.play.rollout import Block
+from rltrain.play.task import Task
 from rltrain.run.behavior import Behavior
-from rltrain.run.collector import Block, Orders
-from rltrain.run.curriculum import Curriculum
-from rltrain.run.episodes import Episodes
-from rltrain.run.self_play import League
+from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.run.hooks.self_play import SelfPlay
 from rltrain_mocks import mock_spec, mock_steps
 
 SPEC = mock_spec()
 
 
 def finished(reward=0.0, group_reward=0.0, status=Status.TERMINATED):
-    episodes, last = Episodes(), mock_steps(SPEC, 1, [status])
+    episodes, last = EpisodeTracker(), mock_steps(SPEC, 1, [status])
     episodes.add(mock_steps(SPEC, 1))
     last.reward[:], last.group_reward[:] = reward, group_reward
     return episodes.add(last)
@@ -41,9 +42,7 @@ def lessons(behavior="A", count=3, **criteria):
 
 
 def curriculum(**criteria):
-    return Curriculum(
-        load_config({"behaviors": {"A": None}, "environment_parameters": lessons(**criteria)}).environment_parameters
-    )
+    return Curriculum(load_config({"behaviors": {"A": None}, "environment_parameters": lessons(**criteria)}))
 
 
 @pytest.mark.parametrize("measure", ["reward", "group_reward"])
@@ -61,39 +60,45 @@ def test_smoothing_and_progress():
     for value in (0, 8):
         smooth.advance("A", 0, finished(value))
     assert smooth.describe() == ["size lesson 0: reward 6 of 7"]
-    assert [bool(timed.advance(name, progress, None)) for name, progress in (("A", 0.5), ("B", 0.9), ("A", 0.51))] == [
+    assert [timed.advance(name, progress, None) for name, progress in (("A", 0.5), ("B", 0.9), ("A", 0.51))] == [
         False,
         False,
         True,
     ]
 
 
-def league(teams):
-    orders, settings = (
-        Orders(),
-        {"save_steps": 10, "team_change": 100, "swap_steps": 6, "window": 3, "play_against_latest_model_ratio": 0},
-    )
-    made = League(orders)
-    for name, own in teams.items():
-        made.join(Behavior(name, make_trainer("ppo", self_play=settings)), own, 0, None)
-    return made, orders
+def self_play(teams):
+    settings = {
+        "save_steps": 10,
+        "team_change": 100,
+        "swap_steps": 6,
+        "window": 3,
+        "play_against_latest_model_ratio": 0,
+    }
+    hook = SelfPlay(seed=0)
+    hook.on_new_behaviors([Behavior(name, make_trainer("ppo", self_play=settings), own) for name, own in teams.items()])
+    return hook
+
+
+def show(hook, episodes=None, **fields):
+    hook.on_steps(hook.pools["A"].behavior, Block("A", **fields), episodes)
 
 
 def test_elo_by_hand():
-    made, _ = league({"A": [0], "B": [1]})
-    ours, theirs = made.contenders.values()
+    made = self_play({"A": [0], "B": [1]})
+    ours, theirs = made.pools.values()
     theirs.pool_elos[0] = 1600
     theirs.swap()
-    made.observe(Block("A"), finished(reward=-1, group_reward=3))
+    show(made, finished(reward=-1, group_reward=3))
     assert (ours.elo, theirs.pool_elos[0]) == pytest.approx((1200 + 10 / 11, 1600 - 10 / 11))
     for each in (finished(0), finished(-1), finished(5, status=Status.TRUNCATED)):
-        made.observe(Block("A"), each)
+        show(made, each)
     rates = ours.behavior.tally.summarize(0).scalars
     assert [rates[f"Self-play/{name} Rate"] for name in ("Win", "Draw", "Loss")] == pytest.approx([1 / 3] * 3)
 
 
 def test_an_agent_that_leaves_before_its_group_has_no_outcome():
-    episodes, outcomes = Episodes(), []
+    episodes, outcomes = EpisodeTracker(), []
     for agents, status in (([0, 1], [0, 0]), ([0], [1]), ([1], [1])):
         steps = mock_steps(SPEC, agents, status)
         steps.group[:], steps.reward[:] = 1, 1
@@ -102,27 +107,32 @@ def test_an_agent_that_leaves_before_its_group_has_no_outcome():
 
 
 def test_snapshots_count_learner_steps_and_swaps_count_opponent_steps():
-    made, orders = league({"A": [0, 1]})
-    (contender,) = made.contenders.values()
-    trainer, opponents = contender.behavior.trainer, []
+    made = self_play({"A": [0, 1]})
+    (pool,) = made.pools.values()
+    task = made.next_task(Task())
+    trainer, opponents = pool.behavior.trainer, []
     for _ in range(9):
         trainer.advance(10)
         trainer.policy.logits.bias.data.fill_(trainer.steps)
-        made.observe(Block("A"), None)
-    assert sorted(each["logits.bias"][0].item() for each in contender.pool) == [70, 80, 90]
-    assert contender.behavior.assignment.opponent.logits.bias[0] == 0
+        show(made)
+    assert sorted(each["logits.bias"][0].item() for each in pool.pool) == [70, 80, 90]
+    assert pool.opponent.policy.logits.bias[0] == 0
     for _ in range(6):
-        made.observe(Block("A", opponent_teams=np.array([1, 1])), None)
-        opponents.append(contender.behavior.assignment.opponent_revision)
+        show(made, opponent_teams=np.array([1, 1]))
+        opponents.append(pool.opponent.revision)
     assert [opponents[i] == opponents[i + 1] for i in range(5)] == [True, False, True, True, False]
-    assert (contender.behavior.assignment.opponent.logits.bias[0] >= 70, orders.learning_team, orders.resets) == (
+    assert (
+        pool.opponent.policy.logits.bias[0] >= 70,
+        made.next_task(task).learning_team,
+        made.next_task(task).resets,
+    ) == (
         True,
         0,
         0,
     )
     trainer.advance(10)
-    made.observe(Block("A"), None)
-    assert (orders.learning_team, orders.resets) == (1, 1)
+    show(made)
+    assert (made.next_task(task).learning_team, made.next_task(task).resets) == (1, 1)
 
 
 PLAY = {"save_steps": 100, "team_change": 300, "swap_steps": 50, "window": 4}
@@ -160,7 +170,7 @@ def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_chec
     run.end()
     before = saved("Duelist").run
     (RUN / "Duelist/checkpoint.pt").rename(RUN / f"Duelist/Duelist-{saved('Duelist').step}.pt")
-    mocker.patch("rltrain.run.actor.Actor.act", side_effect=rltrain.Stopped)  # so it is saved anew, with no step taken
+    mocker.patch("rltrain.play.actor.Actor.act", side_effect=rltrain.Stopped)  # so it is saved anew, with no step taken
     cli(*command, "--resume", "--env-args", "--scene", "duel")
     assert (RUN / "Duelist/checkpoint.pt").exists()
     after = saved("Duelist").run
@@ -236,7 +246,8 @@ def test_a_finished_behavior_keeps_acting_until_all_are_done(mock_env):
 
 
 def test_a_resumed_learning_team_keeps_its_turn_until_it_appears():
-    made, orders = league({"A": [0]})
-    orders.learning_team = 1
-    made.observe(Block("A"), None)
-    assert (orders.learning_team, orders.resets) == (1, 0)
+    made = self_play({"A": [0]})
+    made.learning_team = 1
+    task = made.next_task(Task())
+    show(made)
+    assert (made.next_task(task).learning_team, made.next_task(task).resets) == (1, 0)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import rltrain
 from helpers import RUN, saved, scalars, small, write_config
-from rltrain.run.evaluation import Score
+from rltrain.play.evaluation import Score
 from toy_envs import Script
 
 REACH = ("--env", "gym:rltrain_mocks:Reach-v0", "--seed", 1)
@@ -183,7 +183,7 @@ def test_plot_groups_seeds_and_keeps_names_as_text(cli):
 
 
 def test_an_episode_that_never_ends_stops_an_evaluation_but_not_the_training(mocker, caplog):
-    mocker.patch("rltrain.run.evaluation.MAX_EPISODE_TICKS", 50)
+    mocker.patch("rltrain.play.playback.MAX_EPISODE_TICKS", 50)
     rltrain.train({"behaviors": {"Toy": small()}, "evaluation": {"every_steps": 200}}, lambda: Script(length=-1))
     assert (saved().step, "has not ended in 50 steps" in caplog.text) == (320, True)
 

@@ -1,6 +1,5 @@
 """Rollout workers, as local processes and on a real Ray cluster of two nodes."""
 
-import contextlib
 import ipaddress
 import pickle
 import signal
@@ -8,41 +7,54 @@ import sys
 import threading
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 import torch
 
-from helpers import RUN, is_gone, listening_addresses, make_trainer, saved, scalars, wait_until, write_config
+import rltrain
+from helpers import RUN, is_gone, listening_addresses, make_trainer, saved, scalars, small, wait_until, write_config
 from rltrain import Status
-from rltrain.cluster import workers
 from rltrain.config.loading import load_config
-from rltrain.run.actor import Actor
-from rltrain.run.collector import Assignment, Block, Orders, Report
-from rltrain.run.folder import RunFolder
+from rltrain.play.actor import Actor
+from rltrain.play.rollout import Block, NewBehavior, Rollout
+from rltrain.play.task import ActingPolicy, Task
+from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.run.learner import Learner
 from rltrain.run.orchestrator import Orchestrator
-from rltrain.run.parcels import Receiver, Sender
+from rltrain.run.plan import resolve
+from rltrain.run.trainers import Trainers
+from rltrain.workers import supervisor as workers
+from rltrain.workers.broadcast import WeightReceiver, WeightSender
 from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.clusters import ray_cluster
 
 STANDIN = ("--env", "rltrain-standin")
 
 
-def test_a_parcel_holds_only_what_has_changed_and_is_written_in_place():
-    policy, sender, receiver = make_trainer("ppo").policy, Sender(shares=4), Receiver()
-    orders = Orders({"Toy": Assignment(policy, revision=0, backlog=100)})
+def test_a_broadcast_holds_only_what_has_changed_and_is_written_in_place():
+    policy, sender, receiver = make_trainer("ppo").policy, WeightSender(shares=4), WeightReceiver()
 
-    def send():
-        parcel = pickle.loads(pickle.dumps(sender.pack(orders)))
-        return parcel, receiver.unpack(parcel).assignments["Toy"]
+    def send(revision):
+        broadcast = pickle.loads(
+            pickle.dumps(sender.pack({"Toy": ActingPolicy(policy, revision, backlog=100)}, Task()))
+        )
+        return broadcast, receiver.unpack(broadcast)[0]["Toy"]
 
-    _, first = send()
-    unchanged, _ = send()
+    _, first = send(0)
+    unchanged, _ = send(0)
     assert (unchanged.policies, unchanged.weights, first.backlog) == ({}, {}, 25)
     policy.body.hidden.layers[0].bias.data += 1
-    orders.assignments["Toy"].revision = 1
-    changed, second = send()
+    changed, second = send(1)
     assert (changed.policies, second.policy) == ({}, first.policy)
     torch.testing.assert_close(second.policy.state_dict(), policy.state_dict())
+
+
+def test_an_asynchronous_trainer_learns_in_an_env_that_only_the_callers_script_has_registered(mocker):
+    mocker.patch.dict(gymnasium.registry)
+    gymnasium.register("OnlyHere-v0", "gymnasium.envs.classic_control:CartPoleEnv")
+    rltrain.train({"behaviors": {"Toy": small(trainer_type="a3c")}}, "gym:OnlyHere-v0")
+    assert saved().trainer["optimizer"]["counts"][0] > 0  # the worker's steps, seen through the shared weights
 
 
 def test_local_workers_keep_the_update_ratio_and_a_resume_may_have_fewer(cli):
@@ -61,7 +73,7 @@ def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
     for restarts in range(2):
         summaries = run.output.count("reward")
         wait_until(lambda: run.output.count("reward") > summaries + restarts)  # noqa: B023
-        (worker,) = (each for each in run.children() if "rltrain.cluster.local" in each.cmdline())
+        (worker,) = (each for each in run.children() if "rltrain.workers.processes" in each.cmdline())
         worker.kill()
         run.wait_for("Worker 0 died with exit code -9.\nRestarting it.")
     assert (run.finish(), "--restarts-rate-limit-n is 1" in run.output) == (1, True)
@@ -105,21 +117,26 @@ def test_episodes_of_an_earlier_lesson_do_not_count_for_the_next():
     done = {"measure": "reward", "behavior": "Toy", "threshold": 0.5, "min_lesson_length": 2}
     lessons = [{"value": level, "completion_criteria": done} for level in range(3)] + [{"value": 3}]
     config = load_config(write_config(top={"environment_parameters": {"level": {"curriculum": lessons}}}))
-    run, spec = Orchestrator(config, RunFolder(RUN), threading.Event()), mock_spec()
+    learner, curriculum, spec = (
+        Learner(resolve(config), Trainers(resolve(config).config)),
+        Curriculum(config),
+        mock_spec(),
+    )
+    run = Orchestrator(learner, [curriculum], threading.Event())
 
-    def episodes(era):
+    def episodes():
         first, last = mock_steps(spec, 4), mock_steps(spec, 4)
         last.status[:], last.reward[:] = Status.TERMINATED, 1
         decisions = Actor(policy).act(policy, first, False, True)
-        return [Block("Toy", first, decisions, era=era), Block("Toy", last, era=era)]
+        version = run.task.version
+        return [Block("Toy", first, decisions, task_version=version), Block("Toy", last, task_version=version)]
 
-    with run.records.folder.claimed(), contextlib.closing(run.records):
-        run.step(Report(newcomers={"Toy": (spec, [0])}))
-        policy = run.behaviors["Toy"].trainer.policy
-        run.step(Report(episodes(0) + episodes(0) + episodes(0)))
-        assert (run.curriculum.lessons, run.behaviors["Toy"].scores.recent_mean) == ({"level": 1}, None)
-        run.step(Report(episodes(run.orders.era)))
-        assert run.curriculum.lessons == {"level": 2}
+    run.learn_from(Rollout(new_behaviors={"Toy": NewBehavior(spec)}))
+    policy = learner.behaviors["Toy"].trainer.policy
+    run.learn_from(Rollout(episodes() + episodes() + episodes()))
+    assert (curriculum.lessons, learner.behaviors["Toy"].scores.recent_mean) == ({"level": 1}, None)
+    run.learn_from(Rollout(episodes()))
+    assert curriculum.lessons == {"level": 2}
 
 
 def test_one_machine_imports_no_ray(spawn):

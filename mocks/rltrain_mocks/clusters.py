@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import distributed
 
-from rltrain.cluster.on_ray import private_ray
+from rltrain.workers.on_ray import private_ray
 
 
 @contextlib.contextmanager

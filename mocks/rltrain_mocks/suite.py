@@ -15,15 +15,16 @@ import torch
 
 import rltrain
 from rltrain import registry
+from rltrain.algorithms.base import hardware
 from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording
 from rltrain.export.runtime import OnnxPolicy
-from rltrain.networks import compiler
-from rltrain.run import checkpoint, hardware
-from rltrain.run.actor import Actor
+from rltrain.optim import compiler
+from rltrain.play.actor import Actor
 from rltrain.specs import Actions, BehaviorSpec, Steps
+from rltrain.store import checkpoint
 from rltrain_mocks.brains import MockEnv, check_actions, mock_spec, mock_steps
 from rltrain_mocks.toy import BEHAVIOR, ToyTask
 
@@ -85,7 +86,7 @@ class _Suite:
             pytest.skip("it is not compiled, as it or one of its networks does not say `compilable = True`")
 
         # NumPy's kernels round otherwise than torch's, and learning would blow that up.
-        with mock.patch("rltrain.networks.tape.NUMPY_LIMIT", -1), caplog.at_level(logging.DEBUG, compiler.log.name):
+        with mock.patch("rltrain.optim.tape.NUMPY_LIMIT", -1), caplog.at_level(logging.DEBUG, compiler.log.name):
             run = self._train(tmp_path / "compiled", task, COMPARED_STEPS, compiling="true")
         advice = "Remove `compilable = True`, or keep what changes in tensors."
         fallbacks = [message for message in caplog.messages if "runs uncompiled" in message]

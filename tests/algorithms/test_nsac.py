@@ -11,10 +11,11 @@ import torch
 import rltrain
 from helpers import fill, make_trainer
 from rltrain import Status, UserError
+from rltrain.algorithms.base import hardware
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
-from rltrain.run import checkpoint, hardware
-from rltrain.run.actor import Actor
+from rltrain.play.actor import Actor
+from rltrain.store import checkpoint
 from rltrain_mocks import ToyTask, mock_spec, mock_steps
 from rltrain_mocks.suite import assert_onnx_matches_policy, write_toy_demo
 

@@ -10,13 +10,13 @@ from torch.nn import functional
 import rltrain_mocks
 from helpers import fill, make_trainer, small
 from rltrain import Adam, Batch, StochasticPolicy, registry
+from rltrain.algorithms.base import hardware
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import TorchSettings
-from rltrain.networks.compiler import RECORD_AFTER, Compiler
-from rltrain.networks.tape import Tape
+from rltrain.optim.compiler import RECORD_AFTER, Compiler
+from rltrain.optim.tape import Tape
 from rltrain.rewards.rnd import RND
-from rltrain.run import hardware
 from rltrain_mocks import mock_spec
 
 AUTO = TorchSettings()

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from helpers import fill, make_trainer
-from rltrain.networks.compiler import RECORD_AFTER
-from rltrain.run.actor import Actor
+from rltrain.optim.compiler import RECORD_AFTER
+from rltrain.play.actor import Actor
 from rltrain_mocks import mock_steps
 
 

@@ -8,8 +8,8 @@ import torch
 
 from helpers import fill, make_trainer
 from rltrain import networks
+from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
-from rltrain.run import hardware
 
 
 def learned():
@@ -40,7 +40,7 @@ def expected():
 )
 def test_learning_is_the_same_without(monkeypatch, expected, name):
     monkeypatch.setattr(networks, "tape", networks.tape)  # it is imported anew, and put back afterward
-    monkeypatch.delitem(sys.modules, "rltrain.networks.tape")
+    monkeypatch.delitem(sys.modules, "rltrain.optim.tape")
     monkeypatch.delattr(name)
     torch.testing.assert_close(learned(), expected, rtol=1e-3, atol=1e-5)
 
@@ -51,5 +51,5 @@ def test_learning_is_the_same_if_the_fused_kernel_takes_other_arguments(monkeypa
 
 
 def test_nothing_imports_the_tape_before_it_is_needed():
-    program = "import sys, rltrain.api, rltrain.run.orchestrator; sys.exit('rltrain.networks.tape' in sys.modules)"
+    program = "import sys, rltrain.api, rltrain.run.orchestrator; sys.exit('rltrain.optim.tape' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

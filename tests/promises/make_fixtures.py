@@ -219,9 +219,10 @@ def parameters_by_optimizer(trainer):
 
 def store_demo():
     """As `rltrain record` does, which cannot be given a factory."""
-    from rltrain.experience import demo_file
     from rltrain.run.recording import record_episodes
     from rltrain.run.trained import TrainedRun
+
+    from rltrain.experience import demo_file
 
     run = TrainedRun(Path("results/ppo"))
     with run.playing(run.config(), lambda: MockEnv({BEHAVIOR: HYBRID}), deterministic=False) as playing:

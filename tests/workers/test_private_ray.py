@@ -1,6 +1,6 @@
 """The patch into Ray is optional."""
 
-from rltrain.cluster.on_ray import private_ray
+from rltrain.workers.on_ray import private_ray
 
 
 def test_a_ray_without_the_patched_method_costs_only_a_warning(monkeypatch, caplog):

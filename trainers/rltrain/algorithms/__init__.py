@@ -1,1 +1,1 @@
-"""The trainer base classes, then one file per algorithm."""
+"""One file for each algorithm."""

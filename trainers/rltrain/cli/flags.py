@@ -1,11 +1,12 @@
-"""`mlagents-learn`'s flags. Each one sets a key of the config, and is checked there."""
+"""The flags that commands share. Most are `mlagents-learn`'s, which set a key of the config and are checked there."""
 
 import argparse
 import logging
+from pathlib import Path
 from typing import Any
 
-from rltrain.config.loading import Override, override, parse_override
-from rltrain.config.settings import LOCAL_RAY
+from rltrain.config.loading import Override, load_config, made_deterministic, override, parse_override
+from rltrain.config.settings import LOCAL_RAY, Config
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,26 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
             parser.add_argument(removed, action="store_true", help="has no effect")
 
 
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, help="a run's folder, or one checkpoint or model in it")
+    parser.add_argument("--checkpoint", default="latest", metavar="WHICH", help="latest (the default), best or a step")
+
+
+def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None) -> None:
+    add_run_flags(parser)
+    default = episodes or "20 for a demo, 1 for a GIF"
+    parser.add_argument("--episodes", type=_count, default=episodes, metavar="N", help=f"how many ({default})")
+    parser.add_argument("--sample", action="store_true", help="sample actions, instead of taking the likeliest")
+    add_config_flags(parser, FOR_PLAYING)
+
+
+def config_from(arguments: argparse.Namespace) -> tuple[Config, list[Override]]:
+    """With the overrides that are in it."""
+    overrides = overrides_from(arguments)
+    config = load_config(arguments.config, overrides)
+    return made_deterministic(config) if arguments.deterministic else config, overrides
+
+
 def overrides_from(arguments: argparse.Namespace) -> list[Override]:
     given, found = vars(arguments), []
     if given.get("--resume") or given.get("--initialize-from"):  # either flag outranks both keys in the file
@@ -96,3 +117,9 @@ def overrides_from(arguments: argparse.Namespace) -> list[Override]:
     if given.get("tensorflow"):
         log.warning("--tensorflow has no effect. Training uses torch.")
     return found + [parse_override(assignment) for assignment in arguments.set]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not '{text}'")
+    return int(text)

@@ -9,11 +9,13 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
-from rltrain.cli import commands
+from rltrain.cli.commands import check, eval, export, inspect, plot, plugins, record, train
 from rltrain.envs.base import Stopped
-from rltrain.errors import RltrainError, UserError
-from rltrain.run.messages import show_messages
+from rltrain.errors import RltrainError, UserError, did_you_mean, show_messages
+
+COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (check, eval, export, record, plot, inspect, plugins)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run
             stream.reconfigure(errors="backslashreplace")
-    name = words.pop(0) if words[:1] and words[0] in commands.COMMANDS else None
-    command = commands.COMMANDS[name] if name else commands.Train
+    name = words.pop(0) if words[:1] and words[0] in COMMANDS else None
+    command = COMMANDS[name] if name else train
     parser = argparse.ArgumentParser(
         prog=f"rltrain {name or ''}".strip(),
         description=command.__doc__,
@@ -37,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words)
     show_messages()
     try:
+        if (config := getattr(arguments, "config", None)) and not (Path(config).suffix or Path(config).exists()):
+            raise UserError(f"'{config}' is no config file, and no command. {did_you_mean(config, COMMANDS)}")
         command.run(arguments)
     except Stopped:
         pass
@@ -60,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _other_commands() -> str:
-    lines = (f"  rltrain {name:<8} {command.__doc__}" for name, command in commands.COMMANDS.items())
+    lines = (f"  rltrain {name:<8} {command.__doc__}" for name, command in COMMANDS.items())
     return "\n".join(["other commands, each with its own --help:", *lines])
 
 

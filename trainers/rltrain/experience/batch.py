@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,10 +12,17 @@ from torch import Tensor
 
 from rltrain.specs import Actions, Status
 
-if TYPE_CHECKING:
-    from rltrain.experience.buffer import AgentBuffer
-
 Path = tuple[str, ...]  # through a batch's relatives, to one of its tensors
+
+
+class Columns(Protocol):
+    """What a batch needs of its buffer."""
+
+    columns: dict[str, np.ndarray]
+    sensor_columns: list[str]
+    device: torch.device
+
+    def __getitem__(self, name: str) -> np.ndarray: ...
 
 
 class Batch:
@@ -25,9 +32,7 @@ class Batch:
     Take means with `batch.mean`, which leaves the padding out.
     """
 
-    def __init__(
-        self, buffer: AgentBuffer, rows: np.ndarray, length: int = 1, weights: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, buffer: Columns, rows: np.ndarray, length: int = 1, weights: np.ndarray | None = None) -> None:
         self.buffer, self.rows, self.length = buffer, rows, length
         self.weights = weights  # [n] for `mean`; None if all rows count alike
         self.tensors: dict[str, Tensor] = {}

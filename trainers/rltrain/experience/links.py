@@ -38,8 +38,8 @@ def advantages(
     A row bootstraps from its next row, times its discount, which is zero at a true end. Sums run
     along `links`, which are `next_rows` broken at the end of each segment.
     """
-    surprises = rewards + discounts * values[next_rows] - values
-    return discounted_sums(surprises, discounts * lambd, links).astype(np.float32)
+    td_errors = rewards + discounts * values[next_rows] - values
+    return discounted_sums(td_errors, discounts * lambd, links).astype(np.float32)
 
 
 def unroll(starts: np.ndarray, links: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -12,14 +12,12 @@ from torch import Tensor, nn
 
 from rltrain import registry
 from rltrain.config.settings import RewardSignalSettings
+from rltrain.demos.demonstrations import Demonstrations
 from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body
 from rltrain.networks.normalizer import Normalizer
-from rltrain.networks.optimizer import Stats
+from rltrain.optim.optimizer import Stats
 from rltrain.specs import BehaviorSpec
-
-if TYPE_CHECKING:
-    from rltrain.demos.demonstrations import Demonstrations
 
 REWARD_TAG = "Policy/{} Reward"
 

@@ -1,1 +1,1 @@
-"""The training loop and all that it reads and writes."""
+"""A training run: its plan, its loop, and the hooks on that."""

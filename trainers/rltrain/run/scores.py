@@ -14,6 +14,8 @@ FEWEST_EPISODES = 10  # behind a checkpoint's score, so that a lucky few cannot 
 
 
 class Scores:
+    """A policy is scored by its own episodes. The stop rules go by the steadier mean of a window."""
+
     def __init__(self, config: BehaviorConfig) -> None:
         self._rules = config.stop
         self._recent: deque[float] = deque(maxlen=config.score_episodes)

@@ -1,0 +1,51 @@
+# The public API. `lazy_loader` reads this file at run time.
+from .algorithms.base.cloning import cloning_loss as cloning_loss
+from .algorithms.base.off_policy import OffPolicySettings as OffPolicySettings, OffPolicyTrainer as OffPolicyTrainer
+from .algorithms.base.on_policy import (
+    OnPolicySettings as OnPolicySettings,
+    OnPolicyTrainer as OnPolicyTrainer,
+    kl_estimate as kl_estimate,
+)
+from .algorithms.base.trainer import Trainer as Trainer
+from .api import evaluate as evaluate, train as train
+from .config.fields import (
+    FilePath as FilePath,
+    Schedule as Schedule,
+    SettingError as SettingError,
+    at_least as at_least,
+    between as between,
+    positive as positive,
+)
+from .config.settings import (
+    BehaviorConfig as BehaviorConfig,
+    Hyperparameters as Hyperparameters,
+    NetworkSettings as NetworkSettings,
+    RewardSignalSettings as RewardSignalSettings,
+)
+from .envs.base import Env as Env, EnvContext as EnvContext, Stopped as Stopped, Tick as Tick
+from .errors import EnvError as EnvError, RltrainError as RltrainError, UserError as UserError
+from .experience.batch import Batch as Batch
+from .experience.groups import GroupBuffer as GroupBuffer
+from .networks.body import Body as Body
+from .networks.critics import QNetwork as QNetwork, ValueNetwork as ValueNetwork
+from .networks.distributions import (
+    ActionDistribution as ActionDistribution,
+    Deterministic as Deterministic,
+    flat_actions as flat_actions,
+    masked_branches as masked_branches,
+)
+from .networks.group_critic import GroupCritic as GroupCritic
+from .networks.layers import MLP as MLP, linear as linear
+from .networks.policy import Policy as Policy, StochasticPolicy as StochasticPolicy
+from .optim.optimizer import Adam as Adam, Loss as Loss, Stats as Stats
+from .play.evaluation import Score as Score
+from .report.stats import StatsWriter as StatsWriter, Summary as Summary
+from .rewards.base import RewardSignal as RewardSignal
+from .specs import (
+    Actions as Actions,
+    ActionSpec as ActionSpec,
+    BehaviorSpec as BehaviorSpec,
+    ObservationSpec as ObservationSpec,
+    Status as Status,
+    Steps as Steps,
+)

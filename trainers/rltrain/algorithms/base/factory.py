@@ -1,0 +1,97 @@
+"""Builds each behavior's trainer from its config and its demos."""
+
+import logging
+import zlib
+
+import torch
+
+from rltrain import registry
+from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.loading import read_recordings
+from rltrain.demos.recording import Recording, widest_spec
+from rltrain.envs.unity.decoding import floats_are_channels_last
+from rltrain.errors import UserError, did_you_mean
+from rltrain.specs import BehaviorSpec
+
+log = logging.getLogger(__name__)
+
+
+class TrainerFactory:
+    """The device and the demos are checked when this is made, before any environment starts."""
+
+    def __init__(self, config: Config, seed: int) -> None:
+        self._config = config
+        self._seed = seed
+        self._image_order = config.env_settings.float_image_order
+        hardware.requested_device(config.torch_settings)
+        self._recordings = {path: read_recordings(path, self._image_order) for path in sorted(config.demo_paths)}
+
+    def config_of(self, name: str) -> BehaviorConfig:
+        found = self._config.behaviors.get(name) or self._config.default_settings
+        assert found
+        return found
+
+    def check_names(self, new: list[str], known: list[str]) -> None:
+        """A typo in a behavior's name must not pass unseen, even where the defaults cover it."""
+        listed = self._config.behaviors
+        for name in new:
+            if name in listed or (self._config.default_settings and not listed):
+                continue
+            unmatched = [each for each in listed if each not in (*new, *known)]
+            both = (
+                f"The environment's behavior '{name}' has no entry in the config. "
+                f"The environment has {[*known, *new]}, and the config has {list(listed)}."
+            )
+            hint = f" {did_you_mean(name, unmatched)}" if unmatched else ""
+            if not self._config.default_settings:
+                raise UserError(f"{both}{hint} Add an entry of that name, or default_settings.")
+            log.warning("%s It trains with default_settings.", both)
+
+    def specs_of_demos(self) -> dict[str, BehaviorSpec]:
+        """By behavior, for trainers that have no environment to tell them."""
+        specs = {}
+        for name, behavior in self._config.behaviors.items() or [(None, self._config.default_settings)]:
+            if not (behavior and behavior.demo_paths):
+                raise UserError("A trainer that needs no environment takes its sensors from a demo_path. Add one.")
+            recordings = self._recordings[getattr(behavior.hyperparameters, "demo_path", behavior.demo_paths[0])]
+            specs[name or recordings[0].behavior] = widest_spec(recordings)
+        return specs
+
+    def build(self, name: str, spec: BehaviorSpec, config: BehaviorConfig | None = None) -> Trainer:
+        config = config or self.config_of(name)
+        memory = config.network_settings.memory
+        demonstrations = {
+            path: Demonstrations(self._recordings_for(name, spec, path), spec, memory.memory_size if memory else 0)
+            for path in config.demo_paths
+        }
+        kind = registry.load("trainers", config.trainer_type)
+        device = hardware.device_for(spec, self._config.torch_settings, kind.asynchronous)
+        seed = seed_of(name, self._seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            try:
+                return kind(spec, config, device, seed, demonstrations)
+            except UserError as error:
+                raise UserError(f"Behavior '{name}': {error}") from error
+
+    def _recordings_for(self, name: str, spec: BehaviorSpec, path: str) -> list[Recording]:
+        """A demo does not say how its float images are ordered, but the connected player's version does."""
+        recordings = self._recordings.get(path) or read_recordings(path, self._image_order)
+        if misfit := next((each for each in recordings if not each.suits(spec)), None):
+            table = misfit.spec.beside(spec, ("demo", "agent"))
+            raise UserError(f"The demo {path} is not of this agent. Record one of '{name}' as it is now.\n{table}")
+        sensors = recordings[0].spec.observations
+        if self._image_order == "auto" and any(each.kind == "image" and each.dtype == "float32" for each in sensors):
+            if spec.unity_version is None:
+                log.warning("If Unity package 4.0.1 or later recorded %s, set float_image_order: chw.", path)
+            elif not floats_are_channels_last(spec.unity_version, "auto"):
+                return read_recordings(path, "chw")
+        return recordings
+
+
+def seed_of(behavior: str, run_seed: int) -> int:
+    """Its own, so that it does not depend on which behaviors came before."""
+    return zlib.crc32(behavior.encode(), run_seed)

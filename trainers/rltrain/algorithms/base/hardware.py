@@ -1,0 +1,128 @@
+"""Chooses a device, a number of threads and a compiler for each trainer."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.config.settings import TorchSettings
+from rltrain.errors import UserError
+from rltrain.networks.compilable import is_compilable
+from rltrain.optim.compiler import Compiler
+from rltrain.optim.optimizer import Adam
+from rltrain.specs import BehaviorSpec
+
+# Below about this many multiplications in a layer's product, a second thread costs more than it saves.
+WORK_PER_THREAD = 20_000_000
+MAX_THREADS = 8
+MAX_COMPILED_WORK = 100_000_000
+
+
+def requested_device(settings: TorchSettings) -> torch.device | None:
+    device = torch.device(settings.device.lower()) if settings.device else None
+    if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"The device is {settings.device}, but torch {torch.__version__} sees {torch.cuda.device_count()} "
+            "CUDA devices. Install a CUDA build of torch, or pass --torch-device cpu."
+        )
+    return device
+
+
+def device_for(spec: BehaviorSpec, settings: TorchSettings, is_shared: bool = False) -> torch.device:
+    """Unless one is named, a GPU is used only for images. Small networks are quicker without the transfers."""
+    if is_shared and (settings.device or "cpu").lower() != "cpu":
+        raise UserError("An asynchronous trainer shares its weights in main memory. Pass --torch-device cpu.")
+    use_gpu = not is_shared and _has_images(spec) and torch.cuda.is_available()
+    return requested_device(settings) or torch.device("cuda" if use_gpu else "cpu")
+
+
+def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
+    if settings.threads:
+        return settings.threads
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
+    cores = min(usable, psutil.cpu_count(logical=False) or 1)
+    most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share them
+    return most if _has_images(trainer.spec) else max(1, min(most, _work(trainer) // WORK_PER_THREAD))
+
+
+def compile_updates(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> None:
+    compiler = update_compiler(trainer, settings, threaded)
+    for optimizer in trainer.optimizers():
+        optimizer.compiler = compiler
+
+
+def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> Compiler | None:
+    """Unasked, only on a CPU, for networks whose time goes to calls: a tape keeps every intermediate result."""
+    is_cuda = trainer.device.type == "cuda"
+    if settings.compile == "false" or (is_cuda and threaded):  # a capture must have the GPU's random stream to itself
+        return None
+    if settings.compile == "true":
+        return Compiler("The update", record_after=1)
+    if trainer.device.type != "cpu" or not _is_light(trainer):
+        return None
+    return Compiler("The update", eager=_undeclared_optimizers(trainer))
+
+
+def compiles_acting(trainer: Trainer, settings: TorchSettings) -> bool:
+    """Unasked, the trainer must be compilable as well as its policy, since it can change anything in that."""
+    wanted = settings.compile == "true" or (settings.compile == "auto" and declares_compilable(trainer))
+    return wanted and trainer.device.type == "cpu" and not _has_images(trainer.spec)
+
+
+def declares_compilable(trainer: Trainer) -> bool:
+    """With its policy and other networks. Each reward signal answers for itself."""
+    return is_compilable(trainer, apart_from=trainer.signals)
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    if count != previous:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != previous:
+            torch.set_num_threads(previous)
+
+
+@contextlib.contextmanager
+def tuned_for_small_networks() -> Iterator[None]:
+    """One thread, and no denormal floats, which Adam's averages decay into and CPUs are slow at."""
+    torch.set_flush_denormal(True)
+    try:
+        with torch_threads(1):
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def tune_this_thread() -> None:
+    """The same, for good. Both settings belong to a thread."""
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(1)
+
+
+def _undeclared_optimizers(trainer: Trainer) -> list[Adam]:
+    """Those of a trainer or a signal that is not compilable."""
+    verdicts = dict.fromkeys(trainer.optimizers(), declares_compilable(trainer))
+    for signal in trainer.signals.members:
+        verdicts |= {part: is_compilable(signal) for part in vars(signal).values() if isinstance(part, Adam)}
+    return [optimizer for optimizer, is_declared in verdicts.items() if not is_declared]
+
+
+def _has_images(spec: BehaviorSpec) -> bool:
+    return any(sensor.kind == "image" for sensor in spec.observations)
+
+
+def _is_light(trainer: Trainer) -> bool:
+    """The layers of attention run once for each entity."""
+    entities = sum(sensor.shape[0] for sensor in trainer.spec.observations if sensor.kind == "entities")
+    return not _has_images(trainer.spec) and _work(trainer) * max(entities, 1) < MAX_COMPILED_WORK
+
+
+def _work(trainer: Trainer) -> int:
+    return sum(each.numel() for each in trainer.policy.parameters()) * trainer.settings.batch_size

@@ -1,0 +1,140 @@
+"""The off-policy cycle: keep a ring of steps, and take gradient steps at a steady ratio to them."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.algorithms.base.trainer import Trainer, averaged
+from rltrain.config.fields import at_least, between, positive
+from rltrain.config.settings import Hyperparameters
+from rltrain.experience.batch import Batch
+from rltrain.experience.priorities import PRIORITY
+from rltrain.experience.replay import ReplayBuffer
+from rltrain.networks.critics import Network, frozen_copy
+from rltrain.optim.optimizer import Stats
+from rltrain.specs import Status
+
+
+@attrs.frozen
+class OffPolicySettings(Hyperparameters):
+    """The hyperparameters that all off-policy trainers have."""
+
+    batch_size: int = positive(128)
+    buffer_size: int = positive(50_000)
+    buffer_init_steps: int = at_least(0, 0)
+    steps_per_update: float = positive(1.0)
+    reward_signal_steps_per_update: float = positive(attrs.Factory(lambda self: self.steps_per_update, True))
+    tau: float = between(0, 1, 0.005)
+    save_replay_buffer: bool = False
+    n_step: int = between(1, 1000, 1)
+    prioritized_replay: bool = False
+    priority_alpha: float = between(0.01, 1, 0.6)
+    priority_beta: float = between(0, 1, 0.4)  # rises to 1 over max_steps
+
+
+class OffPolicyTrainer(Trainer):
+    """Its batches have `rewards`, `discount` and `bootstrap`, so that a target is
+
+    batch.rewards + batch.discount * value(batch.bootstrap)
+    """
+
+    Settings: ClassVar[Any] = OffPolicySettings
+    buffer: ReplayBuffer
+
+    def prepare(self) -> None:
+        self._sources: list[Tensor] = []
+        self._targets: list[Tensor] = []
+        self._paid_until: float | None = None  # the step up to which gradient steps have been taken
+        self._signal_debt = 0.0
+        self._reward_stats: Stats = {}  # of the last sample
+        super().prepare()
+
+    def make_buffer(self) -> ReplayBuffer:
+        settings = self.settings
+        exponent = settings.priority_alpha if settings.prioritized_replay else 0
+        return ReplayBuffer(
+            self.spec, settings.buffer_size, self.policy.body.memory_size, self.sequence_length, exponent
+        )
+
+    def target_of(self, network: Network) -> Network:
+        """A copy that moves `tau` of the way toward `network` after each gradient step."""
+        target = frozen_copy(network)
+        self._sources += network.parameters()
+        self._targets += target.parameters()
+        return target
+
+    def is_ready(self) -> bool:
+        settings = self.settings
+        if self._paid_until is None:  # after a resume without replay, the buffer refills first
+            warm_up = min(max(settings.buffer_init_steps, settings.batch_size), settings.buffer_size)
+            if self.buffer.size < warm_up or not self.buffer.starts:
+                return False
+            self._paid_until = self.steps - settings.steps_per_update
+        return self.steps - self._paid_until >= settings.steps_per_update and self.buffer.starts > 0
+
+    def update(self) -> dict[str, float]:
+        """Steps count as they arrive, not by the trajectory, so each tick owes only a few gradient steps."""
+        assert self._paid_until is not None
+        settings, stats = self.settings, []
+        self.optimizer.learning_rate = self.scheduled_learning_rate(settings.learning_rate)
+        while self.steps - self._paid_until >= settings.steps_per_update:
+            self._paid_until += settings.steps_per_update
+            stats += self._gradient_step()
+            self.updates += 1
+        return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
+
+    def sample(self) -> Batch:
+        """Signals are asked anew for each batch, since what they pay changes as they learn."""
+        settings, buffer = self.settings, self.buffer
+        correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
+        batch = buffer.sample(settings.batch_size, self.rng, correction)
+        (_, *later), batch.related["bootstrap"] = buffer.following(batch, settings.n_step)
+        rewards, discount = self.signals.rewards(batch), self._discounts(batch.rows)
+        if self.signals.learn:
+            self._reward_stats = self.signals.per_step_stats(rewards)  # before later steps are added in
+        for rows in later:
+            exists, safe_rows = (rows >= 0)[:, None], np.where(rows >= 0, rows, batch.rows)
+            weight = torch.as_tensor(discount * exists, device=self.device)
+            rewards += weight * self.signals.rewards(Batch(buffer, safe_rows))
+            discount = np.where(exists, discount * self._discounts(safe_rows), discount)
+        batch["rewards"], batch["discount"] = rewards, discount
+        return batch
+
+    @property
+    def backlog(self) -> int:
+        return max(256, int(4 * self.settings.steps_per_update))
+
+    def describe(self) -> str:
+        size = self.buffer.row_bytes * self.buffer.capacity
+        return f"{super().describe()} The replay buffer will grow to {size / 2**20:,.0f} MiB."
+
+    def _gradient_step(self) -> list[Stats]:
+        settings, batch = self.settings, self.sample()
+        stats: list[Any] = [self.learn(batch)]
+        errors = stats[0].pop(PRIORITY, None)
+        if settings.prioritized_replay and errors is not None:
+            self.buffer.set_priorities(batch, errors.cpu().numpy())
+        self._move_target_networks()
+        if self.signals.learn:
+            stats.append(self._reward_stats)
+            self._signal_debt += settings.steps_per_update / settings.reward_signal_steps_per_update
+            while self._signal_debt >= 1:
+                self._signal_debt -= 1
+                stats.append(self.signals.update(self.buffer.sample(settings.batch_size, self.rng)))
+        return stats + (self.cloner.update(self.steps) if self.cloner else [])
+
+    @torch.no_grad()
+    def _move_target_networks(self) -> None:
+        if self._targets and hasattr(torch, "_foreach_lerp_"):  # private, and quicker than the loop
+            torch._foreach_lerp_(self._targets, self._sources, self.settings.tau)
+        else:
+            for target, source in zip(self._targets, self._sources, strict=True):
+                target.lerp_(source, self.settings.tau)
+
+    def _discounts(self, rows: np.ndarray) -> np.ndarray:
+        return self.signals.discounts(self.buffer["status"][rows] == Status.TERMINATED)

@@ -1,0 +1,190 @@
+"""The on-policy cycle: collect, estimate advantages, run some epochs, clear."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Literal
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.algorithms.base.trainer import Trainer, averaged
+from rltrain.config.fields import between, positive
+from rltrain.config.settings import BehaviorConfig, Hyperparameters
+from rltrain.experience import links
+from rltrain.experience.batch import Batch
+from rltrain.experience.rollout import RolloutBuffer, Unit
+from rltrain.networks.critics import ValueNetwork
+from rltrain.networks.modes import evaluation_mode, modules_with_modes
+from rltrain.networks.policy import Policy, StdKind, StochasticPolicy
+from rltrain.optim.optimizer import Stats
+from rltrain.specs import BehaviorSpec
+
+ADAPTIVE_RATE_LIMITS = (1e-6, 1e-2)
+
+
+@attrs.frozen
+class OnPolicySettings(Hyperparameters):
+    """The hyperparameters that all on-policy trainers have."""
+
+    learning_rate_schedule: Literal["constant", "linear", "adaptive"] = "linear"  # type: ignore[assignment]
+    num_epoch: int = positive(3)
+    lambd: float = between(0, 1, 0.95)
+    shared_critic: bool = False
+    desired_kl: float = positive(0.01)
+    action_std: StdKind = "learned"
+    initial_std: float = positive(1.0)
+    final_std: float = positive(0.1)
+
+
+class OnPolicyTrainer(Trainer):
+    """Has `self.policy` and `self.critic`. Its batches have `log_prob`, `advantage` and `returns`."""
+
+    Settings: ClassVar[Any] = OnPolicySettings
+    Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
+    learns_from: ClassVar[Unit] = "segments"
+
+    buffer: RolloutBuffer
+    critic: Any
+
+    @classmethod
+    def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
+        settings = config.hyperparameters
+        return StochasticPolicy(
+            spec,
+            config.network_settings,
+            False,
+            settings.action_std,
+            settings.initial_std,
+            settings.final_std,
+        )
+
+    def make_critic(self) -> Any:
+        return ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
+
+    def make_buffer(self) -> RolloutBuffer:
+        capacity, memory_size = self.settings.buffer_size * 3 // 2, self.policy.body.memory_size
+        buffer = self.Buffer(self.spec, capacity, memory_size, self.config.time_horizon, self.learns_from)
+        buffer.add_column("advantage", (1,))
+        buffer.add_column("returns", (len(self.signals),))
+        buffer.add_column("critic_memory", (self.critic.memory_size if self.critic else 0,))
+        return buffer
+
+    def prepare(self) -> None:
+        self.critic = self.make_critic()
+        self.adaptive_rate = float(self.settings.learning_rate)
+        super().prepare()
+
+    def is_ready(self) -> bool:
+        """ML-Agents waits until its segments exceed `buffer_size`."""
+        return self.buffer.finished_steps >= self.settings.buffer_size + (self.learns_from == "segments")
+
+    def update(self) -> dict[str, float]:
+        rows = self.buffer.finished_rows()
+        with evaluation_mode(self._modules_with_modes):
+            stats = [self.estimate_targets(rows)]
+        for _ in range(self.settings.num_epoch):
+            self.optimizer.learning_rate = self._learning_rate()
+            for batch in self.minibatches(rows):
+                stats.append(self.learn(batch) | self.signals.update(batch))
+            if self.settings.learning_rate_schedule == "adaptive":
+                self._adapt_learning_rate(self.kl_from_actor(rows))
+        stats.append(self.after_epochs(rows) | {"Policy/Learning Rate": self.optimizer.learning_rate})
+        if self.cloner:
+            stats += self.cloner.update(self.steps)
+        self.buffer.clear()
+        self.updates += 1
+        return averaged(stats)
+
+    def minibatches(self, rows: np.ndarray) -> Iterator[Batch]:
+        """If one batch is asked to be the whole buffer, it takes all rows, however far they overshot."""
+        settings = self.settings
+        is_one_batch = settings.batch_size == settings.buffer_size and self.learns_from != "segments"
+        size = len(rows) * self.sequence_length if is_one_batch else settings.batch_size
+        return self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
+
+    def estimate_targets(self, rows: np.ndarray) -> Stats:
+        """Fills in `advantage` and `returns`."""
+        buffer = self.buffer
+        values, baselines = self.values_and_baselines()
+        rewards = np.zeros_like(values)  # [buffer.size, signals]
+        rewards[rows] = self.evaluate(self.signals.rewards, rows)
+        discounts = self.signals.discounts(buffer.is_true_end())
+        next_rows = buffer["next"][: buffer.size]
+        gae = links.advantages(rewards, values, discounts, self.settings.lambd, next_rows, buffer.segment_links())
+        buffer["returns"][rows] = (gae + values)[rows]
+
+        advantage = (buffer["returns"][rows] - baselines[rows]).mean(axis=1)
+        buffer["advantage"][rows, 0] = (advantage - advantage.mean()) / (advantage.std() + 1e-10)
+        stats = dict(
+            zip(self.signals.tags("Policy/{} Value Estimate"), values[rows].mean(axis=0).tolist(), strict=True)
+        )
+        return stats | self.signals.per_step_stats(rewards[rows])
+
+    def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:
+        """[buffer.size, signals] twice: what to bootstrap from, and what to compare a return with."""
+        values = self.run_critic()
+        return values, values
+
+    def after_epochs(self, rows: np.ndarray) -> Stats:
+        """Called once an update, while `rows` are still in the buffer."""
+        return {}
+
+    @torch.no_grad()
+    def evaluate(self, function: Callable[[Batch], Tensor], rows: np.ndarray) -> np.ndarray:
+        """`function` for each of `rows` on its own, a few batches' worth at a time."""
+        size = max(self.settings.batch_size, 256)
+        chunks = (Batch(self.buffer, rows[start : start + size]) for start in range(0, len(rows), size))
+        return torch.cat([function(chunk) for chunk in chunks]).cpu().numpy()
+
+    @torch.no_grad()
+    def run_critic(self) -> np.ndarray:
+        """Its output for every row. It runs only here and in the loss, never while acting.
+
+        A recurrent one walks along each agent's rows, and leaves its memory in them.
+        """
+        buffer, critic = self.buffer, self.critic
+        if not critic.memory_size:
+            return self.evaluate(critic, np.arange(buffer.size))
+        memories, waves, outputs = buffer["critic_memory"][: buffer.size], list(buffer.waves()), []
+        memories[buffer["age"][: buffer.size] == 0] = 0
+        for wave in waves:
+            output, memory = (each.cpu().numpy() for each in critic.step(Batch(buffer, wave)))
+            following = buffer["next"][wave]
+            memories[following[following >= 0]] = memory[following >= 0]
+            outputs.append(output)
+        return np.concatenate(outputs)[np.argsort(np.concatenate(waves))]
+
+    @torch.no_grad()
+    def kl_from_actor(self, rows: np.ndarray) -> float:
+        """How far the policy has moved from the one that collected `rows`."""
+        size = max(self.settings.batch_size, 256)
+        batches = self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
+        with evaluation_mode(self._modules_with_modes):
+            divergences = [b.mean(kl_estimate(self.policy(b).log_prob(b.action) - b.log_prob)) for b in batches]
+        return float(torch.stack(divergences).mean())
+
+    @functools.cached_property
+    def _modules_with_modes(self) -> list[nn.Module]:
+        networks = [each for each in (self.policy, self.critic) if isinstance(each, nn.Module)]
+        return [module for network in networks for module in modules_with_modes(network)]
+
+    def _learning_rate(self) -> float:
+        if self.settings.learning_rate_schedule == "adaptive":
+            return self.adaptive_rate
+        return self.scheduled_learning_rate(self.settings.learning_rate)
+
+    def _adapt_learning_rate(self, kl: float) -> None:
+        lowest, highest = ADAPTIVE_RATE_LIMITS
+        if kl > 2 * self.settings.desired_kl:
+            self.adaptive_rate = max(self.adaptive_rate / 1.5, lowest)
+        elif kl < self.settings.desired_kl / 2:
+            self.adaptive_rate = min(self.adaptive_rate * 1.5, highest)
+
+
+def kl_estimate(log_ratio: Tensor) -> Tensor:
+    """[n] from [n, actions] of log(new / old): an unbiased estimate of KL(old, new) that is never negative."""
+    return (log_ratio.exp() - 1 - log_ratio).sum(dim=1)

@@ -1,1 +1,0 @@
-"""Collecting and learning in more than one process."""

@@ -1,0 +1,132 @@
+"""Carries out a plan: builds the learner, the hooks and the sampler that it calls for, and runs the loop."""
+
+import contextlib
+import logging
+import threading
+from pathlib import Path
+
+import attrs
+
+from rltrain.algorithms.base import hardware
+from rltrain.dashboard.hook import Dashboard
+from rltrain.envs.base import EnvContext
+from rltrain.errors import show_messages
+from rltrain.play.playback import seeded
+from rltrain.report.display import say
+from rltrain.run.hook import Hook
+from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.run.hooks.evaluations import Evaluations
+from rltrain.run.hooks.health import HealthChecks
+from rltrain.run.hooks.saving import Saving
+from rltrain.run.hooks.self_play import SelfPlay
+from rltrain.run.hooks.stop_rules import StopRules
+from rltrain.run.hooks.summaries import Summaries
+from rltrain.run.hooks.timers import Timers
+from rltrain.run.interrupts import stop_on_signals
+from rltrain.run.learner import Learner
+from rltrain.run.orchestrator import Orchestrator
+from rltrain.run.plan import RunPlan
+from rltrain.run.sampling import open_sampler
+from rltrain.run.trainers import Trainers
+from rltrain.store.folder import RunFolder
+from rltrain.store.run_store import RunStore
+from rltrain.tools import inference
+from rltrain.workers import ranks
+
+log = logging.getLogger(__name__)
+
+
+def launch(plan: RunPlan) -> Path:
+    """Returns the run's folder."""
+    show_messages(plan.config.debug)
+    stop = threading.Event()
+    with stop_on_signals(stop), hardware.tuned_for_small_networks(), contextlib.ExitStack() as stack:
+        peers = stack.enter_context(ranks.joined()) if plan.has_ranks else None
+        if peers:
+            plan = attrs.evolve(plan, config=peers.agree_on(plan.config))
+        stack.enter_context(seeded(plan.config.env_settings.seed))
+        store = None if peers and peers.index else RunStore(plan.config)  # the first rank writes for all
+        if plan.config.checkpoint_settings.inference:
+            inference.watch(plan, stop)
+        else:
+            stack.enter_context(store.claimed() if store else contextlib.nullcontext())
+            _train(plan, store, peers, stop, stack)
+    return plan.config.checkpoint_settings.run_dir
+
+
+def _train(
+    plan: RunPlan, store: RunStore | None, peers: ranks.Ranks | None, stop: threading.Event, stack: contextlib.ExitStack
+) -> None:
+    config = plan.config
+    trainers = Trainers(config)
+    if trainers.are_done():
+        if store:
+            _report_nothing_to_train(trainers, store)
+        return
+    learner = stack.enter_context(contextlib.closing(Learner(plan, trainers, peers)))
+    learners = peers.count if peers else 1
+    hooks = _hooks(plan, trainers, learner, store, learners, stop, stack)
+
+    steps_so_far = sum(saved.step for saved in trainers.checkpoints.values())
+    context = EnvContext(
+        config.env_settings,
+        config.engine_settings,
+        seed=(config.env_settings.seed + steps_so_far) % 2**31,  # a resumed run must not replay its first episodes
+        log_dir=RunFolder(config.checkpoint_settings.run_dir).logs.absolute(),
+        render=config.dashboard_port is not None,
+        debug=config.debug,
+        side_channels=plan.side_channels,
+        stop=stop,
+    )
+    if store:
+        store.set_logs_aside()
+    if peers:
+        peers.gather(None)  # no player starts before rank 0 has the folder ready
+        context = context.for_instance(peers.index * config.env_settings.num_envs)
+    sampler = stack.enter_context(contextlib.closing(open_sampler(plan, context, trainers.factory, learners)))
+    if peers:
+        sampler = stack.enter_context(ranks.JoinedSampler(sampler, peers, context.seed))
+    Orchestrator(learner, hooks, stop).run(sampler)
+
+
+def _hooks(
+    plan: RunPlan,
+    trainers: Trainers,
+    learner: Learner,
+    store: RunStore | None,
+    learners: int,
+    stop: threading.Event,
+    stack: contextlib.ExitStack,
+) -> list[Hook]:
+    """In the order in which they are called. Without a `store`, only those that every rank needs."""
+    config = plan.config
+    self_play = SelfPlay(config.env_settings.seed)
+    curriculum = Curriculum(config, trainers.checkpoints.values())
+    summaries = stack.enter_context(contextlib.closing(Summaries(store, config.stats_writers, curriculum)))
+    hooks: list[Hook] = [self_play, curriculum, summaries]
+    if not store:
+        return hooks
+    saving = Saving(store, hooks, scores_by_training=not config.evaluation.every_steps)
+    players = learners * (config.cluster_settings.worker_count or 1) * config.env_settings.num_envs
+    evaluations = Evaluations(plan, trainers.factory, store, summaries, saving, stop, players)
+    stack.callback(evaluations.close)
+    hooks += [saving, HealthChecks(list(config.behaviors)), evaluations]
+    if config.dashboard_port is not None:
+        from rltrain.dashboard.server import serving  # it needs an extra
+
+        dashboard = Dashboard(config.checkpoint_settings.run_id, curriculum, self_play, saving, evaluations, stop)
+        summaries.listeners.append(dashboard.on_summary)
+        say(f"Dashboard: {stack.enter_context(serving(dashboard, config.dashboard_port))}")
+        hooks.append(dashboard)
+    hooks += [StopRules(learner.behaviors, curriculum), Timers(store, config.env_settings.env_path)]
+    return hooks
+
+
+def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
+    for name, saved in trainers.checkpoints.items():
+        saver = store.saver_for(name, saved.config)
+        saver.resume(saved, store.is_rollback)
+        log.warning(
+            "'%s' is already at step %s, so there is nothing to train. To go on, raise max_steps.%s",
+            *(name, f"{saved.step:,}", f" Its model is {saver.model}." * saver.has_model),
+        )

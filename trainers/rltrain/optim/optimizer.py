@@ -1,0 +1,151 @@
+"""The one place where a loss becomes a change of weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rltrain.experience.batch import Batch, Path
+from rltrain.optim.compiler import Compiler
+from rltrain.optim.sharing import Gradients, Peers, shared_gradients
+
+Stats = dict[str, Any]  # TensorBoard tag to a number, or a tensor of one
+Loss = tuple[Tensor, Stats]
+LossFunction = Callable[..., Loss]
+
+MAX_LAYOUTS = 1000
+BETA1 = 0.9
+BETA2 = 0.999
+EPSILON = 1e-8
+_FUSED_OPTIONS = {
+    "beta1": BETA1,
+    "beta2": BETA2,
+    "eps": EPSILON,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
+
+
+class Adam:
+    """Torch's fused Adam, plus clipping. A step whose gradient is not finite is skipped.
+
+    It calls the kernel directly: for small networks, `torch.optim`'s bookkeeping costs more than the step.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float | None = None) -> None:
+        self.parameters = [each for each in dict.fromkeys(parameters) if each.requires_grad]
+        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self.compiler: Compiler | None = None
+        self.peers: Peers | None = None
+        self._has_fused_kernel = True
+        self._reads: dict[Hashable, list[list[Path]]] = {}
+        self.state = {
+            "means": [torch.zeros_like(each) for each in self.parameters],
+            "squares": [torch.zeros_like(each) for each in self.parameters],
+            "counts": [torch.zeros(()), torch.zeros(())],  # of steps taken, and of steps skipped
+        }
+
+    @property
+    def skipped(self) -> int:
+        return int(self.state["counts"][1])
+
+    def minimize(self, loss: LossFunction, *batches: Batch) -> Stats:
+        """One step down `loss(*batches)`. Returns that function's stats."""
+        is_compiled = self.compiler and self.compiler.serves(self)
+        gradients_of = functools.partial(self._compiled_gradients if is_compiled else self.gradients, loss)
+        if self.peers:
+            results, rate = shared_gradients(self.peers, gradients_of, batches, self.learning_rate)
+        else:
+            results, rate = gradients_of(*batches), self.learning_rate
+        gradients, norm, is_bad, stats = results
+        self._apply(gradients, norm, is_bad, rate)
+        return {tag: value.clone() if isinstance(value, Tensor) else value for tag, value in stats.items()}
+
+    def gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
+        """With their norm, a flag that is 1 if they are not finite, and the stats. This is what gets compiled."""
+        total, stats = loss(*batches)
+        gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
+        if self.max_grad_norm is not None and len({each.data_ptr() for each in gradients}) < len(gradients):
+            gradients = [each.clone() for each in gradients]  # or clipping, which is in place, would shrink one twice
+        flat = torch.cat([each.view(-1) for each in gradients])
+        norm = flat.dot(flat).sqrt().float()
+        is_bad = ((norm + total.detach().float()) * 0).nan_to_num(1.0).abs()  # in fewer kernels than isfinite takes
+        return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
+
+    def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
+        """A loss's first run shows which of the batches' tensors it reads. Those are its inputs from then on."""
+        assert self.compiler
+        key = (loss, *(batch.layout for batch in batches))
+        if key not in self._reads:
+            results = self.gradients(loss, *batches)
+            if len(self._reads) < MAX_LAYOUTS:
+                self._reads[key] = [list(batch.paths()) for batch in batches]
+            return results
+        reads = list(zip(batches, self._reads[key], strict=True))
+        try:
+            inputs = [batch.at(path) for batch, paths in reads for path in paths]
+        except KeyError as error:
+            self.compiler.give_up(f"only some of its batches have {error}, or the loss itself sets that", self)
+            return self.gradients(loss, *batches)
+
+        def of_tensors(*tensors: Tensor) -> Gradients:
+            given = iter(tensors)
+            return self.gradients(loss, *(batch.holding(paths, given) for batch, paths in reads))
+
+        return self.compiler.run(key, of_tensors, inputs, self)
+
+    @torch.no_grad()
+    def _apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor, learning_rate: float) -> None:
+        """The fused step reads no value, so a GPU is never waited for."""
+        taken, skipped = self.state["counts"]
+        taken.add_(is_bad.logical_not())
+        skipped += is_bad
+        scale = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1)
+        means = self.state["means"]
+        # The kernel walks through memory, and so pairs the wrong numbers of tensors that are laid out otherwise.
+        if self._has_fused_kernel and all(map(Tensor.is_contiguous, self.parameters + means)):
+            try:
+                torch._fused_adam_(  # type: ignore[call-overload]
+                    *(self.parameters, gradients, means, self.state["squares"], [], [taken] * len(gradients)),
+                    lr=learning_rate,
+                    grad_scale=scale,
+                    found_inf=is_bad,
+                    **_FUSED_OPTIONS,
+                )
+                return
+            except (AttributeError, TypeError, NotImplementedError):  # it is private, so any release may change it
+                self._has_fused_kernel = False
+        if not is_bad:
+            self._apply_unfused(gradients if scale is None else [each / scale for each in gradients], learning_rate)
+
+    def _apply_unfused(self, gradients: list[Tensor], learning_rate: float) -> None:
+        taken = int(self.state["counts"][0])
+        moments = zip(self.state["means"], self.state["squares"], strict=True)
+        for parameter, gradient, (mean, square) in zip(self.parameters, gradients, moments, strict=True):
+            mean.lerp_(gradient, 1 - BETA1)
+            square.lerp_(gradient.square(), 1 - BETA2)
+            deviation = (square / (1 - BETA2**taken)).sqrt() + EPSILON
+            parameter.addcdiv_(mean, deviation, value=-learning_rate / (1 - BETA1**taken))
+
+    def remove(self, parameters: Set[Tensor]) -> None:
+        """Stops training these, and drops their state."""
+        kept = [index for index, each in enumerate(self.parameters) if each not in parameters]
+        self.parameters = [self.parameters[index] for index in kept]
+        for name in ("means", "squares"):
+            self.state[name] = [self.state[name][index] for index in kept]
+
+    def to(self, device: torch.device) -> None:
+        self.state = {name: [each.to(device) for each in tensors] for name, tensors in self.state.items()}
+
+    def state_dict(self) -> dict[str, list[Tensor]]:
+        return self.state
+
+    def load_state_dict(self, saved: dict[str, list[Tensor]]) -> None:
+        for name, tensors in self.state.items():
+            for tensor, value in zip(tensors, saved[name], strict=True):
+                tensor.copy_(value)

@@ -1,0 +1,1 @@
+"""Policies against environments: the sampler, episodes, evaluation and recording."""

@@ -1,0 +1,83 @@
+"""Runs a policy for one behavior's agents, and keeps what each carries from decision to decision."""
+
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.networks.modes import evaluation_mode, modules_with_modes
+from rltrain.networks.policy import Policy
+from rltrain.optim.compiler import Compiler
+from rltrain.specs import Actions, Decisions, Steps, with_room_for
+
+
+class Actor:
+    """Acts for the learning policy and its opponents alike, with a memory and a noise state for each agent."""
+
+    def __init__(self, policy: Policy, compiled: bool = False) -> None:
+        self._memory_size = policy.body.memory_size
+        # By slot: the recurrent memory, then the state of the exploration noise.
+        self._carried = np.zeros((0, self._memory_size + policy.exploration_size), np.float32)
+        self._compiler = Compiler("Acting", logging.DEBUG) if compiled else None
+        self._device = policy.progress.device
+        self._modules_with_modes: dict[Policy, list[nn.Module]] = {}
+
+    def forget(self, slots: np.ndarray) -> None:
+        self._carried[slots[slots < len(self._carried)]] = 0
+
+    @torch.no_grad()
+    def act(self, policy: Policy, steps: Steps, deterministic: bool, learning: bool) -> Decisions | None:
+        """One forward pass for the deciding rows. Only while `learning` does the policy explore."""
+        endings = steps.endings
+        slots, carries = steps.agent[endings:], self._carried.shape[1] > 0
+        if carries:
+            self._carried = with_room_for(steps.agent, self._carried)
+            self._carried[steps.agent[:endings]] = 0
+        if not len(slots):
+            return None
+
+        carried = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
+        arrays = [carried, steps.mask[endings:].astype(np.float32), *(each[endings:] for each in steps.observations)]
+        inputs = [torch.from_numpy(each).to(self._device) for each in arrays]
+        decide = functools.partial(self._decide_in_evaluation_mode, policy, deterministic, learning)
+        outputs = self._compiler.run((*decide.args, len(slots)), decide, inputs) if self._compiler else decide(*inputs)
+        found = {name: each.cpu().numpy().copy() for name, each in outputs.items()}
+        if carries:
+            self._carried[slots] = found["carried"]
+        return Decisions(
+            Actions(found["continuous"], found["discrete"]),
+            found.get("env_continuous", found["continuous"]),
+            found.get("log_prob"),
+            carried[:, : self._memory_size] if self._memory_size else None,
+        )
+
+    def _decide_in_evaluation_mode(self, policy: Policy, *arguments: Any) -> dict[str, Tensor]:
+        if policy not in self._modules_with_modes:
+            self._modules_with_modes[policy] = modules_with_modes(policy)
+        if not (modules := self._modules_with_modes[policy]):
+            return _decide(policy, *arguments)
+        with evaluation_mode(modules):
+            return _decide(policy, *arguments)
+
+
+def _decide(
+    policy: Policy, deterministic: bool, learning: bool, carried: Tensor, mask: Tensor, *observations: Tensor
+) -> dict[str, Tensor]:
+    size = policy.body.memory_size
+    distribution, memory = policy.step(observations, mask, carried[:, None, :size] if size else None)
+    action = distribution.mode() if deterministic else distribution.sample()
+    noise = carried[:, size:]
+    if learning and not deterministic:
+        action = policy.explore(action, mask, noise)
+
+    outputs = action._asdict()
+    if policy.spec.actions.continuous:
+        outputs["env_continuous"] = policy.to_env_scale(action.continuous)
+    if learning and policy.needs_log_probs:
+        outputs["log_prob"] = distribution.log_prob(action)
+    if carried.shape[1]:
+        outputs["carried"] = noise if memory is None else torch.cat([memory[:, 0], noise], dim=1)
+    return outputs

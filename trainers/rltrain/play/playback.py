@@ -1,0 +1,92 @@
+"""Plays policies without learning, on environments of their own."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from rltrain.config.settings import Config
+from rltrain.envs.base import EnvContext, Stopped
+from rltrain.envs.opening import EnvSource, open_envs
+from rltrain.errors import RltrainError, UserError, did_you_mean
+from rltrain.networks.policy import Policy
+from rltrain.play.rollout import Rollout
+from rltrain.play.sampler import LocalSampler
+from rltrain.play.task import ActingPolicy, Task
+from rltrain.specs import BehaviorSpec
+
+EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not those it trained on
+MAX_EPISODE_TICKS = 50_000
+
+
+class Playback:
+    """A behavior that has no policy gets one from `make_policy`, or is an error."""
+
+    def __init__(
+        self,
+        sampler: LocalSampler,
+        policies: Mapping[str, Policy],
+        task: Task,
+        deterministic: bool,
+        make_policy: Callable[[str, BehaviorSpec], Policy] | None = None,
+    ) -> None:
+        self.policies = {name: ActingPolicy(policy, deterministic=deterministic) for name, policy in policies.items()}
+        self._sampler = sampler
+        self._task = task
+        self._make_policy = make_policy
+
+    def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
+        while not self._sampler.envs.stop.is_set():
+            if with_frames:
+                self._task = attrs.evolve(self._task, frames=self._task.frames + 1)
+            rollout = self._sampler.collect(self.policies, self._task)
+            self._sampler.start_step()
+            for name, new in rollout.new_behaviors.items():
+                if self._make_policy is None:
+                    raise UserError(
+                        f"The environment has the behavior '{name}', but the run has no model of it. "
+                        f"{did_you_mean(name, self.policies)}"
+                    )
+                policy = self._make_policy(name, new.spec)
+                self.policies[name] = ActingPolicy(policy, deterministic=policy.settings.deterministic)
+            yield rollout
+        raise Stopped
+
+
+class EpisodeLimit:
+    """Ends the wait for an episode that never does."""
+
+    def __init__(self) -> None:
+        self._achieved = self._ticks = 0
+
+    def tick(self, achieved: int) -> None:
+        self._ticks = 0 if achieved > self._achieved else self._ticks + 1
+        self._achieved = achieved
+        if self._ticks >= MAX_EPISODE_TICKS:
+            raise RltrainError(
+                f"An episode has not ended in {MAX_EPISODE_TICKS:,} steps. Give the agent a Max Step in Unity, "
+                "or set the environment parameter max_episode_steps."
+            )
+
+
+@contextlib.contextmanager
+def separate_sampler(config: Config, env: EnvSource, stop: threading.Event, **context: Any) -> Iterator[LocalSampler]:
+    """Its environments leave nothing in the run's folder. `context` holds more fields of their `EnvContext`."""
+    context |= {"seed": (config.env_settings.seed + EVALUATION_SEED) % 2**31, "debug": config.debug, "stop": stop}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as logs:
+        first = EnvContext(config.env_settings, config.engine_settings, log_dir=Path(logs), **context)
+        with open_envs(config, env, first) as envs:
+            yield LocalSampler(envs)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A random stream of its own, after which the earlier one goes on where it was."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        torch.manual_seed(seed)
+        yield

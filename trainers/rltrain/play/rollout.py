@@ -1,0 +1,64 @@
+"""What a sampler gives back."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.envs.base import Aggregation
+from rltrain.specs import BehaviorSpec, Decisions, Steps
+
+
+@attrs.frozen
+class NewBehavior:
+    """A behavior as its first tick shows it. It waits for a policy."""
+
+    spec: BehaviorSpec
+    teams: tuple[int, ...] = (0,)
+
+
+@attrs.define(eq=False)
+class Block:
+    """One behavior in one tick. In self-play, `steps` has only the learning team's rows."""
+
+    behavior: str
+    steps: Steps | None = None
+    decisions: Decisions | None = None
+    dropped: np.ndarray | None = None  # slots, as in `Tick`
+    skipped: np.ndarray | None = None
+    updates: int = 0  # that the acting policy had had
+    task_version: int = 0
+    opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
+    learned: tuple[int, dict[str, float]] | None = None  # from a worker that learns: steps, and stats
+
+    def show_to(self, trainer: Trainer) -> None:
+        for slots in (self.dropped, self.skipped):
+            if slots is not None:
+                trainer.forget(slots)
+        if self.learned:
+            trainer.advance(self.learned[0])
+            trainer.updates += bool(self.learned[1])
+        elif self.steps:
+            trainer.observe(self.steps, self.decisions)
+
+
+@attrs.define(eq=False)
+class Rollout:
+    """The experience of one tick or, from a sampler that plays on by itself, of several."""
+
+    blocks: list[Block] = attrs.Factory(list)
+    stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)
+    new_behaviors: dict[str, NewBehavior] = attrs.Factory(dict)
+    finished: list[str] = attrs.Factory(list)  # the behaviors that the first of several learners has stopped
+    frame: np.ndarray | None = None
+    env_seconds: float = 0.0
+    acting_seconds: float = 0.0
+
+    def extend(self, other: Rollout) -> None:
+        self.blocks += other.blocks
+        self.stats += other.stats
+        self.new_behaviors |= other.new_behaviors
+        self.frame = self.frame if other.frame is None else other.frame
+        self.env_seconds += other.env_seconds
+        self.acting_seconds += other.acting_seconds

@@ -1,0 +1,149 @@
+"""The interface through which a run gets experience, and the sampler that plays in this process."""
+
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from rltrain.config.parameters import Distribution
+from rltrain.envs.base import Tick
+from rltrain.envs.pool import EnvPool
+from rltrain.errors import RltrainError, UserError
+from rltrain.play.actor import Actor
+from rltrain.play.rollout import Block, NewBehavior, Rollout
+from rltrain.play.task import ActingPolicy, Policies, Task
+from rltrain.specs import Actions, BehaviorSpec, Decisions, Steps
+
+
+class Sampler:
+    """Call `collect`, then `start_step`, and learn while the game computes its frame."""
+
+    def collect(self, policies: Policies, task: Task) -> Rollout:
+        """Waits for experience. A behavior without a policy is reported as new, and waits for one."""
+        raise NotImplementedError
+
+    def start_step(self) -> None:
+        """Sends the actions of the last `collect`. A sampler that plays on by itself needs no such call."""
+
+    def close(self) -> None:
+        """Ends its environments."""
+
+
+class LocalSampler(Sampler):
+    """One tick for each call. Threads, workers and evaluations all play through one of these."""
+
+    def __init__(self, envs: EnvPool) -> None:
+        self.envs = envs
+        self._actors: dict[str, Actor] = {}
+        self._parameters: Mapping[str, Distribution] = {}
+        self._resets = -1
+        self._frames = 0
+        self._held: Tick | None = None  # until each of its behaviors has a policy
+        self._actions: dict[str, Actions[np.ndarray]] | None = None
+        self._sending_seconds = 0.0
+
+    def collect(self, policies: Policies, task: Task) -> Rollout:
+        started = time.perf_counter()
+        tick = self._held or self._receive(task)
+        new = {name: self._new_behavior(name, steps) for name, steps in tick.steps.items() if name not in policies}
+        self._held = tick if new else None
+        if new:
+            return Rollout(new_behaviors=new)
+        rollout = Rollout(stats=tick.stats, frame=self.envs.render() if task.frames != self._frames else None)
+        self._frames = task.frames
+
+        received = time.perf_counter()
+        self._actions = {}
+        for name in tick.steps | tick.dropped | tick.skipped:
+            if name in policies:
+                acting = policies[name]
+                dropped = tick.dropped.get(name)
+                block = Block(
+                    name, tick.steps.get(name), None, dropped, tick.skipped.get(name), acting.updates, task.version
+                )
+                if actions := self._act(block, acting, task):
+                    self._actions[name] = actions
+                rollout.blocks.append(block)
+        rollout.acting_seconds = time.perf_counter() - received
+        rollout.env_seconds = received - started + self._sending_seconds
+        return rollout
+
+    def start_step(self) -> None:
+        started = time.perf_counter()
+        if self._actions is not None:
+            self.envs.send(self._actions)
+        self._actions = None
+        self._sending_seconds = time.perf_counter() - started
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _receive(self, task: Task) -> Tick:
+        if task.parameters != self._parameters:
+            self._parameters = task.parameters
+            self.envs.set_parameters(task.parameters)
+        if task.resets == self._resets:
+            return self.envs.receive()
+        self._resets = task.resets
+        return self.envs.reset()
+
+    def _new_behavior(self, name: str, steps: Steps) -> NewBehavior:
+        return NewBehavior(self.envs.specs[name], tuple(np.unique(steps.team).tolist()))
+
+    def _act(self, block: Block, acting: ActingPolicy, task: Task) -> Actions[np.ndarray] | None:
+        """Fills in the block's decisions, and returns the actions of all its agents."""
+        name = block.behavior
+        steps = block.steps
+        if name not in self._actors:
+            _require_fit(name, acting.policy.spec, self.envs.specs[name])
+            self._actors[name] = Actor(acting.policy, acting.compiled)
+        if block.dropped is not None:
+            self._actors[name].forget(block.dropped)
+        if steps is None:
+            return None
+        if name not in task.opponents:
+            block.decisions = self._decide(name, acting, steps)
+            return block.decisions and block.decisions.env_action
+
+        is_ours = steps.team == task.learning_team
+        ours = steps[is_ours]
+        block.steps = ours if len(ours) else None
+        block.decisions = self._decide(name, acting, ours)
+        theirs = self._decide(name, task.opponents[name], steps[~is_ours])
+        decides_for_us = is_ours[steps.endings :]
+        block.opponent_teams = steps.team[steps.endings :][~decides_for_us]
+        actions = acting.policy.spec.actions.idle(steps.mask[steps.endings :])
+        for rows, decisions in ((decides_for_us, block.decisions), (~decides_for_us, theirs)):
+            if decisions:
+                actions.continuous[rows], actions.discrete[rows] = decisions.env_action
+        return actions
+
+    def _decide(self, name: str, acting: ActingPolicy, steps: Steps) -> Decisions | None:
+        decisions = self._actors[name].act(acting.policy, steps, acting.deterministic, acting.learning)
+        if decisions is None:
+            return None
+        # A discrete choice shows nothing, but its probability does.
+        telling = decisions.action.continuous if decisions.action.continuous.size else decisions.log_prob
+        if telling is not None and not np.isfinite(telling).all():
+            raise RltrainError(
+                f"The policy of '{name}' gives NaN or inf, so its actions were not sent. Resume with a lower "
+                "learning_rate, and look for huge rewards or observations."
+            )
+        return decisions
+
+
+class OfflineSampler(Sampler):
+    """For trainers that learn from demos alone. It starts no environment, and its blocks are empty."""
+
+    def __init__(self, specs: Mapping[str, BehaviorSpec]) -> None:
+        self._specs = specs
+
+    def collect(self, policies: Policies, task: Task) -> Rollout:
+        new = {name: NewBehavior(spec) for name, spec in self._specs.items() if name not in policies}
+        return Rollout([Block(name) for name in self._specs], new_behaviors=new)
+
+
+def _require_fit(name: str, model: BehaviorSpec, env: BehaviorSpec) -> None:
+    if not model.fits(env):
+        table = model.beside(env, ("model", "environment"))
+        raise UserError(f"The model of '{name}' does not fit this environment. Use the one it was trained in.\n{table}")

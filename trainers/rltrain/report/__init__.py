@@ -1,0 +1,1 @@
+"""What a run shows: stats, TensorBoard, the terminal and timers."""

@@ -1,0 +1,137 @@
+"""Moves each environment parameter through its lessons."""
+
+import logging
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import attrs
+
+from rltrain.config.parameters import CompletionCriteria, Distribution
+from rltrain.config.settings import Config
+from rltrain.errors import UserError, did_you_mean
+from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.rollout import Block
+from rltrain.play.task import Task
+from rltrain.run.behavior import Behavior
+from rltrain.run.hook import Hook
+from rltrain.store.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Curriculum(Hook):
+    """It starts from the lessons that `checkpoints` had reached. `values` is replaced at each new lesson."""
+
+    def __init__(self, config: Config, checkpoints: Collection[Checkpoint] = ()) -> None:
+        self._parameters = config.environment_parameters
+        self._listed = list(config.behaviors)
+        self._behaviors: list[Behavior] = []
+        self.lessons: dict[str, int] = {}
+        for name, parameter in self._parameters.items():
+            # Lessons only advance, so the highest of all behaviors' is the newest.
+            reached = max((saved.run["lessons"].get(name, 0) for saved in checkpoints), default=0)
+            self.lessons[name] = min(reached, len(parameter.curriculum) - 1)
+        self.values = self._current_values()
+        self._needs_reset = False
+        self._measures: dict[str, float] = {}
+        # As in ML-Agents, a behavior's rewards are averaged over the longest min_lesson_length that names it.
+        windows: dict[str, int] = {}
+        for parameter in self._parameters.values():
+            for criteria in filter(None, (lesson.completion_criteria for lesson in parameter.curriculum[:-1])):
+                windows[criteria.behavior] = max(windows.get(criteria.behavior, 1), criteria.min_lesson_length)
+        self._rewards = {
+            behavior: {measure: deque[float](maxlen=size) for measure in ("reward", "group_reward")}
+            for behavior, size in windows.items()
+        }
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(map(self._criteria, self.lessons))
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        """Under default_settings, only the environment's names can show that a lesson names an unknown one."""
+        for name in () if self._behaviors else self.lessons:
+            self._announce(name)
+        self._behaviors += behaviors
+        known = [*self._listed, *(behavior.name for behavior in self._behaviors)]
+        for name in self._rewards.keys() - known:
+            raise UserError(
+                f"A lesson names the unknown behavior '{name}'. {did_you_mean(name, known)} "
+                "If it only appears later on, give it an entry under 'behaviors'."
+            )
+
+    def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        if behavior.name in self._rewards and self.advance(behavior.name, behavior.trainer.progress, episodes):
+            for each in self._behaviors:
+                each.scores.start_over(each.steps)
+                each.trainer.on_new_lesson()
+
+    def next_task(self, task: Task) -> Task:
+        if task.parameters is self.values:
+            return task
+        resets = task.resets + self._needs_reset
+        return attrs.evolve(task, parameters=self.values, version=task.version + 1, resets=resets)
+
+    def state_dict(self, behavior: Behavior) -> dict[str, Any]:
+        return {"lessons": dict(self.lessons)}
+
+    def advance(self, behavior: str, progress: float, episodes: FinishedEpisodes | None) -> bool:
+        """Takes in a behavior's news. Returns whether a new lesson has begun."""
+        if episodes:
+            self._rewards[behavior]["reward"].extend(episodes.reward.tolist())
+            self._rewards[behavior]["group_reward"].extend(episodes.group_reward.tolist())
+        met = {}
+        for name in self.lessons:
+            criteria = self._criteria(name)
+            if criteria and criteria.behavior == behavior and self._is_met(name, criteria, progress):
+                met[name] = criteria
+        if not met:
+            return False
+        for name in met:
+            self.lessons[name] += 1
+            del self._measures[name]
+            self._announce(name)
+        for by_measure in self._rewards.values():
+            for rewards in by_measure.values():
+                rewards.clear()
+        self.values = self._current_values()
+        self._needs_reset = any(criteria.require_reset for criteria in met.values())
+        return True
+
+    def describe(self, all_parameters: bool = False) -> list[str]:
+        """Each unfinished parameter's measure against its threshold."""
+        lines = []
+        for name, number in self.lessons.items():
+            if criteria := self._criteria(name):
+                measure = f"{self._measures[name]:.3g}" if name in self._measures else "?"
+                lines.append(f"{name} lesson {number}: {criteria.measure} {measure} of {criteria.threshold:g}")
+            elif all_parameters:
+                lines.append(f"{name} lesson {number}: {self.values[name]}")
+        return lines
+
+    def _current_values(self) -> dict[str, Distribution]:
+        lessons = {name: self._parameters[name].curriculum[number] for name, number in self.lessons.items()}
+        return {name: lesson.value.sampler_parameters for name, lesson in lessons.items()}
+
+    def _announce(self, name: str) -> None:
+        lesson = self._parameters[name].curriculum[self.lessons[name]]
+        title = f" in lesson {self.lessons[name]} {lesson.name}".rstrip() * (len(self._parameters[name].curriculum) > 1)
+        log.info("Parameter '%s' is %s%s.", name, lesson.value.sampler_parameters, title)
+
+    def _criteria(self, name: str) -> CompletionCriteria | None:
+        lessons = self._parameters[name].curriculum
+        return lessons[self.lessons[name]].completion_criteria if self.lessons[name] + 1 < len(lessons) else None
+
+    def _is_met(self, name: str, criteria: CompletionCriteria, progress: float) -> bool:
+        rewards = self._rewards[criteria.behavior]["group_reward" if criteria.measure == "group_reward" else "reward"]
+        if criteria.measure == "progress":
+            measure = progress
+        elif not rewards:
+            return False
+        else:
+            measure = sum(rewards) / len(rewards)
+            if criteria.signal_smoothing:
+                measure = 0.25 * self._measures.get(name, measure) + 0.75 * measure
+        self._measures[name] = measure
+        return len(rewards) >= criteria.min_lesson_length and measure > criteria.threshold

@@ -1,0 +1,139 @@
+"""Evaluations and GIFs during training, on environments of their own.
+
+They leave the buffer, the normalizer, the step count and the random state as they were.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import attrs
+
+from rltrain import registry
+from rltrain.algorithms.base.factory import TrainerFactory
+from rltrain.envs.opening import is_env_object, split_prefix
+from rltrain.errors import RltrainError, UserError
+from rltrain.networks.policy import Policy
+from rltrain.play.evaluation import Score, evaluate
+from rltrain.play.playback import Playback, seeded, separate_sampler
+from rltrain.play.recording import record_gif
+from rltrain.play.rollout import Rollout
+from rltrain.play.sampler import LocalSampler
+from rltrain.play.task import Task
+from rltrain.report.display import say
+from rltrain.report.stats import EVALUATION_REWARD, Summary
+from rltrain.run.behavior import Behavior
+from rltrain.run.hook import Every, Hook
+from rltrain.run.hooks.saving import Saving
+from rltrain.run.hooks.summaries import Summaries
+from rltrain.run.plan import RunPlan
+from rltrain.specs import BehaviorSpec
+from rltrain.store.run_store import RunStore
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define(eq=False)
+class Evaluations(Hook):
+    """Its environments start on first use, and stay until the run ends."""
+
+    _plan: RunPlan
+    _factory: TrainerFactory
+    _store: RunStore
+    _summaries: Summaries
+    _saving: Saving
+    _stop: threading.Event
+    _players: int  # that training uses, and whose side channels are taken
+
+    _schedules: dict[Behavior, tuple[Every, Every]] = attrs.Factory(dict)  # of scores, and of GIFs
+    _samplers: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)  # by whether it renders
+    _training_task: Task = Task()
+    _count: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        settings = self._plan.config.evaluation
+        if settings.every_steps or settings.gif_every_steps:
+            self._require_own_envs()
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        settings = self._plan.config.evaluation
+        for each in behaviors:
+            self._schedules[each] = Every(settings.every_steps, each), Every(settings.gif_every_steps, each)
+
+    def next_task(self, task: Task) -> Task:
+        self._training_task = task
+        return task
+
+    def after_rollout(self, rollout: Rollout) -> None:
+        try:
+            if due := [behavior for behavior, (scores, _) in self._schedules.items() if scores.is_due()]:
+                self.evaluate(due)
+            for behavior, (_, gifs) in self._schedules.items():
+                if gifs.is_due():
+                    say(f"Recorded {self.record(behavior)}.")
+        except RltrainError as error:
+            log.warning("%s\nTraining goes on without that evaluation or GIF.", error)
+
+    def evaluate(self, behaviors: Sequence[Behavior]) -> dict[str, Score]:
+        settings = self._plan.config.evaluation
+        with self._playback(render=False) as playback:
+            scores = evaluate(playback, settings.episodes)
+        scored = {behavior: scores[behavior.name] for behavior in behaviors if behavior.name in scores}
+        for behavior, score in scored.items():
+            scalars = {EVALUATION_REWARD: score.mean, "Evaluation/Interval 95": score.ci95}
+            self._summaries.write(behavior.name, Summary(behavior.steps, scalars))
+            say(f"{behavior.name}: step {behavior.steps:,}, evaluation {score}")
+            if settings.every_steps:
+                behavior.scores.track(score.mean, behavior.steps)
+                self._saving.keep_if_best(behavior, score.mean)
+        return {behavior.name: score for behavior, score in scored.items()}
+
+    def record(self, behavior: Behavior) -> Path:
+        with self._playback(render=True) as playback:
+            return self._store.write_gif(behavior.name, behavior.steps, record_gif(playback, behavior.name, 1))
+
+    def close(self) -> None:
+        while self._samplers:
+            self._samplers.popitem()[1][1].close()
+
+    @contextlib.contextmanager
+    def _playback(self, render: bool) -> Iterator[Playback]:
+        config = self._plan.config
+        if render not in self._samplers:
+            self._open(render)
+        self._count += 1
+        policies = {behavior.name: behavior.trainer.policy for behavior in self._schedules}
+        task = Task(self._training_task.parameters, resets=self._count)
+        try:
+            with seeded(config.env_settings.seed + self._count):
+                yield Playback(
+                    self._samplers[render][0], policies, task, config.evaluation.deterministic, self._untrained
+                )
+        except RltrainError:
+            self._samplers.pop(render)[1].close()
+            raise
+
+    def _open(self, render: bool) -> None:
+        self._require_own_envs()
+        plan = self._plan
+        settings = plan.config.env_settings
+        count = 1 if render or split_prefix(settings.env_path)[0] == "unity" else settings.num_envs
+        config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
+        context = {"render": render, "side_channels": lambda index: plan.side_channels(self._players + index)}
+        stack = contextlib.ExitStack()
+        self._samplers[render] = stack.enter_context(separate_sampler(config, plan.env, self._stop, **context)), stack
+
+    def _untrained(self, name: str, spec: BehaviorSpec) -> Policy:
+        """For a behavior that shows up here before it has in training."""
+        self._factory.check_names([name], [behavior.name for behavior in self._schedules])
+        config = self._factory.config_of(name)
+        return registry.load("trainers", config.trainer_type).make_policy(spec, config)
+
+    def _require_own_envs(self) -> None:
+        settings = self._plan.config.env_settings
+        if not settings.env_path or settings.attach or is_env_object(self._plan.env):
+            raise UserError(
+                "Evaluations and GIFs start environments of their own, so they need --env, and no --attach."
+            )

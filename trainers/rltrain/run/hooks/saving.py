@@ -1,0 +1,121 @@
+"""When a behavior is saved: at its interval, at its best score, and at the end."""
+
+import contextlib
+import copy
+import logging
+import math
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from rltrain.errors import RltrainError
+from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.rollout import Block
+from rltrain.report.display import say
+from rltrain.run.behavior import Behavior
+from rltrain.run.hook import Every, Hook
+from rltrain.store import resuming
+from rltrain.store.checkpoint import Checkpoint
+from rltrain.store.run_store import RunStore
+from rltrain.store.saver import SaveError, Saver, require_sound
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define(eq=False)
+class _Entry:
+    """What is kept for each behavior."""
+
+    saver: Saver
+    checkpoints: Every
+    scoring: Every
+    saved_step: int | None = None
+    observations: list[np.ndarray] | None = None  # recent ones, to try the policy on
+
+
+class Saving(Hook):
+    """Checkpoints hold the state of `hooks` too. Training episodes give the score, unless evaluations do."""
+
+    def __init__(self, store: RunStore, hooks: Sequence[Hook], scores_by_training: bool) -> None:
+        self._store = store
+        self._hooks = hooks
+        self._scores_by_training = scores_by_training
+        self._entries: dict[Behavior, _Entry] = {}
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        for behavior in behaviors:
+            saver = self._store.saver_for(behavior.name, behavior.config)
+            if behavior.resumed:
+                best = saver.resume(behavior.resumed, self._store.is_rollback)
+                is_comparable = best and best.run["lessons"] == self._checkpoint(behavior).run["lessons"]
+                behavior.scores.best = best.run["scores"]["best"] if best and is_comparable else -math.inf
+            else:
+                saver.export(behavior.trainer.policy)  # a model that cannot ship should say so now, not in days
+            checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
+            self._entries[behavior] = _Entry(saver, checkpoints, Every(behavior.config.summary_freq, behavior))
+
+    def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        if block.steps:
+            self._entries[behavior].observations = block.steps.observations
+
+    def after_learning(self, behavior: Behavior) -> None:
+        entry = self._entries[behavior]
+        if entry.scoring.is_due():
+            self._score_by_training(behavior)
+        if entry.checkpoints.is_due():
+            try:
+                self.save(behavior)
+            except SaveError as error:  # the next checkpoint tries again
+                log.warning("%s Training goes on.", error)
+
+    def finish(self) -> None:
+        """Saves every behavior, even if one of them fails."""
+        failures = []
+        for behavior, entry in self._entries.items():
+            with contextlib.suppress(RltrainError):  # the save below says why
+                self._score_by_training(behavior)
+            try:
+                if entry.saved_step != behavior.steps or not entry.saver.latest.exists():
+                    self.save(behavior)
+                shipped = f", and its model as {entry.saver.model}" * entry.saver.has_model
+                say(f"Saved '{behavior.name}' at step {behavior.steps:,}{shipped}.")
+            except RltrainError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def save(self, behavior: Behavior) -> None:
+        entry = self._entries[behavior]
+        saved = require_sound(self._checkpoint(behavior), entry.observations)
+        entry.saver.save(saved, behavior.trainer, behavior.scores.recent_mean)
+        entry.saved_step = behavior.steps
+        self._store.write_status(saved)
+
+    def keep_if_best(self, behavior: Behavior, score: float) -> None:
+        entry = self._entries[behavior]
+        scores = behavior.scores
+        scores.score = score
+        before = scores.best if entry.saver.best.exists() else -math.inf
+        if score <= before:
+            return
+        scores.best = score
+        try:
+            entry.saver.save_best(require_sound(self._checkpoint(behavior), entry.observations))
+            say(f"{behavior.name}: new best score {score:.3f}, kept as {entry.saver.best}")
+        except SaveError as error:
+            scores.best = before
+            log.warning("%s Training goes on.", error)
+
+    def _score_by_training(self, behavior: Behavior) -> None:
+        if self._scores_by_training and (score := behavior.scores.score_by_training(behavior.steps)) is not None:
+            self.keep_if_best(behavior, score)
+
+    def _checkpoint(self, behavior: Behavior) -> Checkpoint:
+        trainer = behavior.trainer
+        run = {"random": resuming.random_state(trainer), "scores": behavior.scores.state_dict()}
+        for hook in self._hooks:
+            run |= hook.state_dict(behavior)
+        settings = attrs.asdict(trainer.config)
+        saved = Checkpoint(behavior.name, trainer.steps, trainer.spec, settings, trainer.state_dict(), run)
+        return copy.deepcopy(saved) if trainer.asynchronous else saved  # its workers go on writing

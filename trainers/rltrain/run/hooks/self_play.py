@@ -1,0 +1,180 @@
+"""Self-play around any trainer. One team learns at a time, against past versions of the others."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from torch import Tensor
+
+from rltrain.algorithms.base.factory import seed_of
+from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.rollout import Block
+from rltrain.play.task import ActingPolicy, Task
+from rltrain.report import stats
+from rltrain.run.behavior import Behavior
+from rltrain.run.hook import Hook
+
+log = logging.getLogger(__name__)
+
+LATEST = -1
+_SAVED = (
+    "elo",
+    "pool",
+    "pool_elos",
+    "opponent_index",
+    "snapshots",
+    "last_snapshot",
+    "learning_since",
+    "opponent_steps",
+)
+
+
+class OpponentPool:
+    """One behavior's rating, its snapshots, and which of them is the opponent now."""
+
+    def __init__(self, behavior: Behavior, seed: int) -> None:
+        assert behavior.config.self_play
+        self.behavior = behavior
+        self.settings = behavior.config.self_play
+        self.teams = set(behavior.teams)
+        self.elo = self.settings.initial_elo
+        self.pool = [self._weights()]
+        self.pool_elos = [self.elo]
+        self.opponent = ActingPolicy(
+            copy.deepcopy(behavior.trainer.policy), 0, behavior.config.network_settings.deterministic
+        )
+        self.opponent_index = LATEST
+        self.snapshots = 1
+        self.last_snapshot = self.learning_since = behavior.steps
+        self.opponent_steps = 0  # since the last swap
+        self._rng = np.random.default_rng(seed)
+
+    @property
+    def opponent_elo(self) -> float:
+        return self.elo if self.opponent_index == LATEST else self.pool_elos[self.opponent_index]
+
+    def rate_opponent(self, change: float) -> None:
+        if self.opponent_index == LATEST:
+            self.elo += change
+        else:
+            self.pool_elos[self.opponent_index] += change
+
+    def keep_schedule(self) -> None:
+        if self.behavior.steps - self.last_snapshot >= self.settings.save_steps:
+            self._snapshot()
+        if self.opponent_steps >= self.settings.swap_steps:
+            self.swap()
+
+    def swap(self) -> None:
+        use_latest = self._rng.random() < self.settings.play_against_latest_model_ratio
+        self.opponent_index = LATEST if use_latest else int(self._rng.integers(len(self.pool)))
+        self._load_opponent(self._weights() if use_latest else self.pool[self.opponent_index])
+        self.opponent_steps = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in _SAVED}
+        opponent = self.opponent.policy.state_dict()
+        return state | {"teams": sorted(self.teams), "opponent": opponent, "random": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _SAVED:
+            setattr(self, name, copy.copy(state[name]))
+        self.teams |= set(state["teams"])
+        self._rng.bit_generator.state = state["random"]
+        self._load_opponent(state["opponent"])
+
+    def _snapshot(self) -> None:
+        place = self.snapshots % self.settings.window if len(self.pool) >= self.settings.window else len(self.pool)
+        self.pool[place : place + 1] = [self._weights()]
+        self.pool_elos[place : place + 1] = [self.elo]
+        self.snapshots += 1
+        self.last_snapshot = self.behavior.steps
+        if place == self.opponent_index:  # the one that plays has lost its rating
+            self.swap()
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: tensor.cpu().clone() for name, tensor in self.behavior.trainer.policy.state_dict().items()}
+
+    def _load_opponent(self, weights: dict[str, Tensor]) -> None:
+        self.opponent.policy.load_state_dict(weights)
+        self.opponent = attrs.evolve(self.opponent, revision=self.opponent.revision + 1)
+
+
+class SelfPlay(Hook):
+    """Rates the games, swaps the opponents, and passes the turn to learn from team to team."""
+
+    def __init__(self, seed: int) -> None:
+        self.pools: dict[str, OpponentPool] = {}
+        self.learning_team: int | None = None
+        self._team_changes = 0
+        self._seed = seed
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        for behavior in (each for each in behaviors if each.config.self_play):
+            self.pools[behavior.name] = pool = OpponentPool(behavior, seed_of(behavior.name, self._seed))
+            if state := behavior.resumed and behavior.resumed.run["self_play"]:
+                pool.load_state_dict(state)
+                if state["team_changes"] >= self._team_changes:  # the newest checkpoint decides
+                    self._team_changes = state["team_changes"]
+                    self.learning_team = state["learning_team"]
+            if self.learning_team is None:
+                self.learning_team = min(behavior.teams)
+
+    def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        if not (pool := self.pools.get(behavior.name)):
+            return
+        if block.opponent_teams is not None:
+            pool.opponent_steps += len(block.opponent_teams)
+            pool.teams.update(block.opponent_teams.tolist())
+        for outcome in episodes.outcome[~np.isnan(episodes.outcome)].tolist() if episodes else ():
+            self._rate(pool, outcome)
+        pool.keep_schedule()
+        if self._is_turn_over():
+            self._change_team()
+
+    def next_task(self, task: Task) -> Task:
+        opponents = {name: pool.opponent for name, pool in self.pools.items()}
+        if opponents == task.opponents and self.learning_team == task.learning_team:
+            return task
+        if task.learning_team not in (None, self.learning_team):
+            task = attrs.evolve(task, version=task.version + 1, resets=task.resets + 1)
+        return attrs.evolve(task, learning_team=self.learning_team, opponents=opponents)
+
+    def state_dict(self, behavior: Behavior) -> dict[str, Any]:
+        pool = self.pools.get(behavior.name)
+        shared = {"learning_team": self.learning_team, "team_changes": self._team_changes}
+        return {"self_play": pool and pool.state_dict() | shared}
+
+    def _rate(self, learner: OpponentPool, outcome: float) -> None:
+        """ELO with K = 1, as in ML-Agents."""
+        if rivals := [each for each in self.pools.values() if each.teams - {self.learning_team}]:
+            rival = learner if learner in rivals else rivals[0]
+            change = outcome - 1 / (1 + 10 ** ((rival.opponent_elo - learner.elo) / 400))
+            learner.elo += change
+            rival.rate_opponent(-change)
+        learner.behavior.tally.add(stats.ELO, [learner.elo])
+        for name, result in (("Win", 1), ("Draw", 0.5), ("Loss", 0)):
+            learner.behavior.tally.add(f"Self-play/{name} Rate", [float(outcome == result)])
+
+    def _is_turn_over(self) -> bool:
+        learners = [each for each in self.pools.values() if self.learning_team in each.teams]
+        active = [each for each in learners if not each.behavior.is_finished]
+        if not active:
+            return bool(learners)  # after a resume, they may not have appeared yet
+        return any(each.behavior.steps - each.learning_since >= each.settings.team_change for each in active)
+
+    def _change_team(self) -> None:
+        current = self.learning_team
+        assert current is not None
+        unfinished = {team for each in self.pools.values() if not each.behavior.is_finished for team in each.teams}
+        if not (waiting := unfinished - {current}):
+            return
+        self.learning_team = min(waiting, key=lambda team: (team < current, team))
+        self._team_changes += 1
+        for pool in self.pools.values():
+            pool.learning_since = pool.behavior.steps
+            pool.swap()
+        log.debug("Team %d is now learning.", self.learning_team)

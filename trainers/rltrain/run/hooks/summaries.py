@@ -1,0 +1,81 @@
+"""Every `summary_freq` steps, a behavior's stats go to the stats writers and to the terminal."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from rltrain import registry
+from rltrain.play.rollout import Rollout
+from rltrain.report.display import Display
+from rltrain.report.stats import StatsWriter, Summary
+from rltrain.run.behavior import Behavior
+from rltrain.run.hook import Every, Hook
+from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.store.run_store import RunStore
+
+log = logging.getLogger(__name__)
+
+
+class Summaries(Hook):
+    """Without a `store`, as on each rank but the first, it only empties the tallies."""
+
+    def __init__(self, store: RunStore | None, writers: Sequence[str], curriculum: Curriculum) -> None:
+        self.listeners: list[Callable[[str, Summary], None]] = []
+        self._store = store
+        self._kinds = writers
+        self._curriculum = curriculum
+        self._display = Display()
+        self._schedules: dict[Behavior, Every] = {}
+        self._writers: dict[str, list[StatsWriter]] = {}
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        for behavior in behaviors:
+            self._schedules[behavior] = Every(behavior.config.summary_freq, behavior)
+            if self._store:
+                arguments = behavior.name, self._store.open_folder(behavior.name), behavior.steps
+                self._writers[behavior.name] = [
+                    registry.load("stats_writers", kind)(*arguments) for kind in self._kinds
+                ]
+                self._display.add(behavior.name, behavior.steps, behavior.config.max_steps, behavior.trainer.needs_env)
+
+    def after_learning(self, behavior: Behavior) -> None:
+        schedule = self._schedules[behavior]
+        if not schedule.is_due():
+            return
+        lessons = {f"Environment/Lesson Number/{name}": number for name, number in self._curriculum.lessons.items()}
+        for tag, value in (lessons | behavior.trainer.assess()).items():
+            behavior.tally.add(tag, [value], "latest")
+        summary = behavior.tally.summarize(schedule.step)
+        if self._store:
+            self.write(behavior.name, summary)
+            self._display.summary(behavior.name, behavior.steps, summary, self._curriculum.describe())
+
+    def after_rollout(self, rollout: Rollout) -> None:
+        for behavior in self._schedules if rollout.stats else ():
+            for tag, value, how in () if behavior.is_finished else rollout.stats:
+                behavior.tally.add(tag, [value], how)
+        if self._display.is_stale():
+            self._refresh()
+
+    def finish(self) -> None:
+        self._refresh()
+        self._display.close()
+
+    def close(self) -> None:
+        self._display.close()
+        for writers in self._writers.values():
+            for writer in writers:
+                writer.close()
+
+    def write(self, behavior: str, summary: Summary) -> None:
+        assert self._store
+        for writer in self._writers[behavior]:
+            try:
+                self._store.open_folder(behavior)
+                writer.write(summary)
+            except OSError as error:
+                log.warning("%s cannot write its summary: %s. Training goes on.", type(writer).__name__, error.strerror)
+        for listener in self.listeners:
+            listener(behavior, summary)
+
+    def _refresh(self) -> None:
+        self._display.refresh({each.name: (each.steps, each.scores.recent_mean) for each in self._schedules})

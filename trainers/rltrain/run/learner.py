@@ -1,0 +1,85 @@
+"""The learning side of a run: every behavior with its trainer, fitted to the hardware."""
+
+import logging
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from rltrain.algorithms.base import hardware
+from rltrain.optim.sharing import Peers
+from rltrain.play.rollout import NewBehavior, Rollout
+from rltrain.play.task import Policies
+from rltrain.run.behavior import Behavior
+from rltrain.run.plan import RunPlan
+from rltrain.run.trainers import Trainers
+from rltrain.workers.asynchronous import share_weights
+
+log = logging.getLogger(__name__)
+
+ASYNCHRONOUS_BACKLOG = 1000  # such workers learn by themselves, and wait only if the run is paused
+
+
+class Learner:
+    """With `peers`, it is one of several that split each gradient step."""
+
+    def __init__(self, plan: RunPlan, trainers: Trainers, peers: Peers | None = None) -> None:
+        self.behaviors: dict[str, Behavior] = {}
+        self._plan = plan
+        self._trainers = trainers
+        self._peers = peers
+        self._waiting_since: float | None = None
+        self._shared: tempfile.TemporaryDirectory[str] | None = None
+
+    def policies(self) -> Policies:
+        return {name: behavior.acting_policy() for name, behavior in self.behaviors.items()}
+
+    def admit(self, rollout: Rollout) -> list[Behavior]:
+        """Returns the behaviors that are new. All are built first, so that a misfit leaves the run as it was."""
+        for name in rollout.finished:
+            self.behaviors[name].is_stopped = True
+        if not (names := [name for name in rollout.new_behaviors if name not in self.behaviors]):
+            return []
+        self._trainers.factory.check_names(names, list(self.behaviors))
+        new = {name: self._build(name, rollout.new_behaviors[name]) for name in names}
+        self.behaviors |= new
+        self._waiting_since = None
+        return list(new.values())
+
+    def is_done(self) -> bool:
+        """A resumed behavior that has not appeared again yet is waited for, as long as a silent player would be."""
+        if not self.behaviors or not all(behavior.is_finished for behavior in self.behaviors.values()):
+            return False
+        if not (awaited := self._trainers.awaited()):
+            return True
+        if self._waiting_since is None:
+            log.info("The other behaviors are done. Waiting for %s to appear.", awaited)
+            self._waiting_since = time.monotonic()
+        return time.monotonic() - self._waiting_since > self._plan.config.env_settings.timeout_wait
+
+    def close(self) -> None:
+        if self._shared:
+            self._shared.cleanup()
+
+    def _build(self, name: str, new: NewBehavior) -> Behavior:
+        trainer, resumed = self._trainers.take(name, new.spec)
+        settings = self._plan.config.torch_settings
+        hardware.compile_updates(trainer, settings, threaded=self._plan.sampling == "thread")
+        for optimizer in trainer.optimizers():
+            optimizer.peers = self._peers
+        acting: dict[str, Any] = {
+            "deterministic": trainer.config.network_settings.deterministic,
+            "compiled": hardware.compiles_acting(trainer, settings),
+            "backlog": trainer.backlog,
+        }
+        if trainer.asynchronous:
+            self._shared = self._shared or tempfile.TemporaryDirectory(prefix="rltrain-", ignore_cleanup_errors=True)
+            acting |= {"shared_weights": Path(self._shared.name, str(id(trainer))), "backlog": ASYNCHRONOUS_BACKLOG}
+            share_weights(trainer, acting["shared_weights"])
+        log.info(
+            "Training '%s' with %s on %s. %s", name, trainer.config.trainer_type, trainer.device, trainer.describe()
+        )
+        behavior = Behavior(name, trainer, new.teams, resumed, hardware.update_threads(trainer, settings), acting)
+        if resumed:
+            behavior.scores.load_state_dict(resumed.run["scores"])
+        return behavior

@@ -1,0 +1,142 @@
+"""Flags, YAML and the stored run, resolved once into a plan that nothing changes afterwards."""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import attrs
+
+from rltrain import registry
+from rltrain.config.fields import FilePath
+from rltrain.config.loading import Override
+from rltrain.config.settings import CheckpointSettings, Config, EnvSettings
+from rltrain.envs.opening import FROM_FACTORY, EnvSource, is_env_object, split_prefix
+from rltrain.envs.unity.player import find_build
+from rltrain.errors import UserError
+from rltrain.store.initializing import without_outranked_init_paths
+from rltrain.workers import ranks
+
+log = logging.getLogger(__name__)
+
+Sampling = Literal["local", "thread", "processes", "ray", "asynchronous", "offline"]
+PerPlayer = Callable[[int], Sequence[Any]]
+SideChannels = Sequence[Any] | PerPlayer
+
+
+@attrs.frozen
+class RunPlan:
+    """Its config has all that was left open decided, so that the saved copy repeats the run."""
+
+    config: Config
+    env: EnvSource  # a factory or an object, or None for the one that the config names
+    side_channels: PerPlayer
+    sampling: Sampling
+    has_ranks: bool  # several learners, under torchrun
+
+
+def resolve(
+    config: Config,
+    overrides: Sequence[Override] = (),
+    env: EnvSource = None,
+    side_channels: SideChannels = (),
+    from_python: bool = False,
+) -> RunPlan:
+    """`config` has `overrides` in it already. They tell what the user asked for in this very command."""
+    if not config.behavior_configs:
+        raise UserError("The config names no behavior. Add a 'behaviors:' section, or 'default_settings:'.")
+    # Another process would get only copies of the caller's objects.
+    holds_objects = env is not None or bool(side_channels) or split_prefix(config.env_settings.env_path)[0] != "unity"
+    sampling = _sampling(config, stays_here=from_python and holds_objects)
+    config = attrs.evolve(
+        config,
+        env_settings=_settled_env(config.env_settings, env, sampling),
+        checkpoint_settings=_settled_start(config.checkpoint_settings),
+    )
+    given = {path.rpartition(".")[2] for path, value in overrides if value}
+    if config.checkpoint_settings.initialize_from and "initialize_from" in given and "init_path" not in given:
+        config = without_outranked_init_paths(config)
+    plan = RunPlan(config, env, _per_player(side_channels, config), sampling, ranks.are_launched())
+    _refuse_conflicts(plan)
+    return plan
+
+
+def _sampling(config: Config, stays_here: bool) -> Sampling:
+    if _all_trainers(config, "asynchronous", True):
+        return "asynchronous"
+    if _all_trainers(config, "needs_env", False):
+        return "offline"
+    if config.cluster_settings.ray:
+        return "ray"
+    if config.cluster_settings.workers or (config.is_threaded and not stays_here):
+        return "processes"
+    return "thread" if config.is_threaded else "local"
+
+
+def _all_trainers(config: Config, trait: str, value: bool) -> bool:
+    """Such a trainer needs a sampler of its own, which it cannot share with other kinds."""
+    kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
+    special = {kind for kind in kinds if getattr(registry.load("trainers", kind), trait) == value}
+    if special and special != kinds:
+        raise UserError(f"{sorted(special)} cannot share a run with {sorted(kinds - special)}. Train them apart.")
+    return bool(special)
+
+
+def _settled_env(settings: EnvSettings, env: EnvSource, sampling: Sampling) -> EnvSettings:
+    if settings.seed < 0:
+        settings = attrs.evolve(settings, seed=secrets.randbelow(10_000))
+    if env is not None:
+        return attrs.evolve(settings, env_path=FilePath(FROM_FACTORY))
+    adapter, target = split_prefix(settings.env_path)
+    if adapter == "unity" and target and not settings.attach and sampling != "offline":
+        try:
+            return attrs.evolve(settings, env_path=FilePath(find_build(target).as_posix()))
+        except UserError:
+            if sampling != "ray":  # there, the build may be on the workers' nodes alone
+                raise
+    return settings
+
+
+def _settled_start(settings: CheckpointSettings) -> CheckpointSettings:
+    resume = settings.resume or settings.load_model or (settings.inference and not settings.initialize_from)
+    if resume and settings.initialize_from:
+        log.warning("Both resume and initialize_from are set. The run is resumed.")
+    return attrs.evolve(settings, resume=resume, initialize_from=None if resume else settings.initialize_from)
+
+
+def _per_player(side_channels: SideChannels, config: Config) -> PerPlayer:
+    if callable(side_channels):
+        return side_channels
+    if side_channels and (config.env_settings.num_envs > 1 or config.cluster_settings.worker_count):
+        raise UserError("A side channel serves one player. For several, pass a function from index to channels.")
+    return lambda index: side_channels if index == 0 else ()
+
+
+def _refuse_conflicts(plan: RunPlan) -> None:
+    config = plan.config
+    env = config.env_settings
+    inference = config.checkpoint_settings.inference
+    has_workers = bool(config.cluster_settings.worker_count) and not inference
+    evaluates = (config.evaluation.every_steps or config.evaluation.gif_every_steps) and not inference
+    if is_env_object(plan.env) and (has_workers or evaluates or plan.sampling == "asynchronous"):
+        raise UserError("Workers and evaluations need environments of their own. Pass a function that makes one.")
+    is_editor = split_prefix(env.env_path) == ("unity", None) and not env.attach and plan.sampling != "offline"
+    refusals = {
+        "--inference. Watch with plain rltrain": inference,
+        "the Editor, which is one environment. Give --env a build": is_editor,
+        "an asynchronous trainer, which has workers of its own. Set their number with --num-envs": (
+            plan.sampling == "asynchronous"
+        ),
+        "a trainer that plays no environment": not plan.has_ranks and plan.sampling == "offline",
+        "--attach, as a worker's node is not known beforehand": plan.sampling == "ray" and env.attach,
+        "--ray or --workers. Each rank plays its own --num-envs": plan.has_ranks and has_workers,
+        "a numbered --torch-device. With plain cuda, each rank takes its own": (
+            plan.has_ranks and ":" in (config.torch_settings.device or "")
+        ),
+        "--dashboard, which steers one process. Watch with TensorBoard": (
+            plan.has_ranks and config.dashboard_port is not None
+        ),
+    }
+    for what, is_asked in refusals.items():
+        if is_asked and (plan.has_ranks or has_workers):
+            raise UserError(f"A run under {'torchrun' if plan.has_ranks else '--ray or --workers'} cannot have {what}.")

@@ -1,0 +1,75 @@
+"""Gives each behavior its trainer: a resumed one, one from another run's networks, or a new one."""
+
+import functools
+import logging
+
+import attrs
+
+from rltrain.algorithms.base.factory import TrainerFactory
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.config import changes
+from rltrain.config.settings import Config
+from rltrain.specs import BehaviorSpec
+from rltrain.store import initializing, resuming
+from rltrain.store.checkpoint import Checkpoint
+from rltrain.store.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class Trainers:
+    """Checkpoints are put into their trainers when this is made, so a misfit shows before any environment starts."""
+
+    def __init__(self, config: Config) -> None:
+        self.factory = TrainerFactory(config, config.env_settings.seed)
+        self._config = config
+        self._settings = config.checkpoint_settings
+        self._folder = RunFolder(self._settings.run_dir)
+        self.checkpoints = self._folder.checkpoints(self._settings.checkpoint) if self._settings.resume else {}
+        self._waiting = {
+            name: self._resume(saved, saved.spec)
+            for name, saved in self.checkpoints.items()
+            if name in config.behaviors or config.default_settings
+        }
+        for name, behavior in config.behaviors.items():
+            if behavior.init_path and name not in self.checkpoints:
+                initializing.starting_point(name, behavior.init_path, self._settings)
+
+    def take(self, name: str, spec: BehaviorSpec) -> tuple[Trainer, Checkpoint | None]:
+        """With its checkpoint, if it is resumed."""
+        self._folder.check_room_for(name, self.factory.config_of(name).max_steps)
+        if name in self._waiting:
+            return self._take_resumed(name, spec)
+        if path := initializing.starting_point(name, self.factory.config_of(name).init_path, self._settings):
+            build = functools.partial(self.factory.build, name)
+            return initializing.initialized(build, spec, path, self._settings.checkpoint), None
+        if self._settings.resume:
+            log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
+        return self.factory.build(name, spec), None
+
+    def awaited(self) -> list[str]:
+        """The resumed behaviors that the config lists and that have steps left, but have not appeared yet."""
+        unfinished = [name for name, (trainer, _) in self._waiting.items() if trainer.steps < trainer.config.max_steps]
+        return [name for name in unfinished if name in self._config.behaviors]
+
+    def are_done(self) -> bool:
+        """Whether a resume has nothing left to train."""
+        are_finished = [trainer.steps >= trainer.config.max_steps for trainer, _ in self._waiting.values()]
+        return bool(are_finished) and all(are_finished) and self._config.behaviors.keys() <= self._waiting.keys()
+
+    def _resume(self, saved: Checkpoint, spec: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
+        build = functools.partial(self.factory.build, saved.behavior, spec)
+        trainer = build()
+        return trainer, resuming.resume(trainer, saved, build)
+
+    def _take_resumed(self, name: str, live: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
+        trainer, saved = self._waiting.pop(name)
+        if (spec := saved.spec_for(live)) != trainer.spec:  # such as with another compression, or Unity package
+            trainer, saved = self._resume(self.checkpoints[name], spec)
+        resuming.restore_torch_random_state(saved, trainer.device)
+        changed = changes.listed(changes.between(self.checkpoints[name].settings, attrs.asdict(trainer.config)))
+        log.info("Resuming '%s' from step %s.%s", name, f"{saved.step:,}", changed and f" What has changed:{changed}")
+        replay = self._folder.replay_of(name)
+        if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
+            trainer.buffer.load(replay)
+        return trainer, saved

@@ -1,0 +1,121 @@
+"""Loads the networks of a checkpoint that `mlagents-learn` wrote."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.errors import UserError
+from rltrain.networks.critics import ValueNetwork
+from rltrain.networks.normalizer import Normalizer
+
+_BEFORE_0_26 = "network_body.linear_encoder."  # where the hidden layers were until then
+_SENSES = "network_body.observation_encoder."
+# The parts of our modules, each with where ML-Agents keeps it. Within a part, layers are in the same order.
+_PLACES = {
+    r"body\.senses\.images\.(\d+)\.": _SENSES + r"processors.\1.",
+    r"body\.senses\.entities\.own\.": _SENSES + "x_self_encoder.",
+    r"body\.senses\.entities\.pooling\.(q|k|v|out)[a-z]*\.": _SENSES + r"rsa.fc_\1.",
+    r"body\.hidden\.": "network_body._body_endoder.",
+    r"body\.recurrent\.": "network_body.lstm.",
+    r"mean\.": "action_model._continuous_distribution.mu.",
+    r"(log_std|std_head\.)": "action_model._continuous_distribution.log_sigma",
+}
+
+
+def load(trainer: Trainer, data: dict[str, Any], path: Path) -> None:
+    """The policy, and a separate critic if the checkpoint has one that fits."""
+    if any(key.startswith(_BEFORE_0_26) for key in data["Policy"]):
+        raise UserError(
+            f"The ML-Agents checkpoint {path} is too old: mlagents 0.25 or earlier wrote it, and those from 0.26 "
+            "on can be read. No setting changes that. Train from scratch, or record a demo of the old "
+            "model in Unity and clone it with trainer_type: bc."
+        )
+    try:
+        state = _translated(trainer.policy, data["Policy"], trainer)
+    except _Misfit as error:
+        raise UserError(
+            f"The ML-Agents checkpoint {path} does not fit this behavior: {error}. Use the trainer_type and "
+            "network_settings of its configuration.yaml, with the same sensors and actions."
+        ) from error
+    critic = getattr(trainer, "critic", None)
+    if isinstance(critic, ValueNetwork) and critic.body is not trainer.policy.body:
+        with contextlib.suppress(_Misfit):  # then it is learned anew
+            critic.load_state_dict(_translated(critic, data.get("Optimizer:critic", {}), trainer), strict=False)
+    trainer.policy.load_state_dict(state, strict=False)
+
+
+class _Misfit(Exception):
+    """Says how their tensors differ from those that a module needs."""
+
+
+def _translated(module: Any, theirs: dict[str, Tensor], trainer: Trainer) -> dict[str, Tensor]:
+    lists = [index for index, sensor in enumerate(trainer.spec.observations) if sensor.kind == "entities"]
+    places = _PLACES | {
+        rf"body\.senses\.entities\.entities\.{n}\.": f"{_SENSES}processors.{i}." for n, i in enumerate(lists)
+    }
+    ours_by_place: dict[str, list[str]] = {}
+    for name, _ in module.named_parameters():
+        for pattern, place in places.items():
+            if match := re.match(pattern, name):
+                ours_by_place.setdefault(match.expand(place), []).append(name)
+
+    state = _normalizer_state(module.body.normalizer, theirs)
+    for place, names in ours_by_place.items():
+        found = [key for key in theirs if key.startswith(place)]
+        if len(found) != len(names):
+            raise _Misfit(f"it has {len(found)} tensors in {place.strip('.')}, where {len(names)} are needed")
+        state |= {name: theirs[key] for name, key in zip(names, _in_our_order(found), strict=True)}
+    for kind in ("weight", "bias"):
+        if branches := [theirs[key] for key in theirs if re.fullmatch(rf"action_model\..*branches\.\d+\.{kind}", key)]:
+            state[f"logits.{kind}"] = torch.cat(branches)
+        heads = [theirs.get(f"value_heads.value_heads.{name}.{kind}") for name in trainer.signals.names]
+        if isinstance(module, ValueNetwork) and None not in heads:
+            state[f"head.{kind}"] = torch.cat(heads)  # type: ignore[arg-type]
+    _require_complete(module, state, theirs)
+    return state
+
+
+def _in_our_order(keys: list[str]) -> list[str]:
+    """ML-Agents lists ResNet's dense layer before its convolutions, and we list a hypernetwork's bias first."""
+    conditioned = {key.partition("hypernet")[0] + "bias" for key in keys if "hypernet" in key}
+    return sorted(keys, key=lambda key: -1 if key in conditioned else ".dense." in key)
+
+
+def _normalizer_state(normalizer: Normalizer, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    pattern = re.escape(_SENSES) + r"processors\.(\d+)\.normalizer\.running_mean"
+    indices = [int(match[1]) for key in theirs if (match := re.fullmatch(pattern, key))]
+    if indices != normalizer.sensors:
+        raise _Misfit(f"it was trained with normalize: {str(bool(indices)).lower()}, or on other sensors")
+    for index in indices:
+        source, target = (
+            f"{_SENSES}processors.{index}.normalizer.",
+            f"body.senses.normalizer.moments.{index}.",
+        )
+        count = theirs[source + "normalization_steps"]
+        variance = theirs[source + "running_variance"] / count  # ML-Agents keeps the sum of squares
+        values = {
+            "count": count,
+            "mean": theirs[source + "running_mean"],
+            "variance": variance,
+            "std": variance.sqrt(),
+        }
+        state |= {target + name: value for name, value in values.items()}
+    return state
+
+
+def _require_complete(module: nn.Module, state: dict[str, Tensor], theirs: dict[str, Tensor]) -> None:
+    for name, parameter in module.named_parameters():
+        if name not in state or state[name].shape != parameter.shape:
+            found = list(state[name].shape) if name in state else "none"
+            raise _Misfit(f"{name} must be {list(parameter.shape)}, and it has {found}")
+    own = module.state_dict()
+    if misfit := next((name for name in state if name not in own or own[name].shape != state[name].shape), None):
+        raise _Misfit(f"its {misfit} has no place here")
+    if any(key.startswith("network_body.lstm.") for key in theirs) and not module.get_submodule("body").memory_size:
+        raise _Misfit("it was trained with memory")

@@ -1,0 +1,1 @@
+"""What is done with a trained run: play, export, inspect and plot it."""

@@ -1,0 +1,80 @@
+"""Workers that learn from what they play, and apply their gradients to weights that all share, with no lock.
+
+The run's own trainers hold those weights too, and so report and checkpoint as always.
+"""
+
+import itertools
+from pathlib import Path
+
+import attrs
+import torch
+
+from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base.factory import TrainerFactory
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.config.settings import Config
+from rltrain.envs.pool import EnvPool
+from rltrain.play.rollout import Rollout
+from rltrain.play.sampler import LocalSampler
+from rltrain.play.task import Policies, Task
+
+ALIGNMENT = 64  # bytes
+
+
+class LearningSampler(LocalSampler):
+    """Its blocks carry `learned` in place of observations and decisions."""
+
+    def __init__(self, envs: EnvPool, config: Config, seed: int) -> None:
+        super().__init__(envs)
+        self._factory = TrainerFactory(config, seed)
+        self._torch_settings = config.torch_settings
+        self._trainers: dict[str, Trainer] = {}
+
+    def collect(self, policies: Policies, task: Task) -> Rollout:
+        for name, acting in policies.items():
+            if name not in self._trainers:
+                assert acting.shared_weights
+                self._trainers[name] = trainer = self._factory.build(name, acting.policy.spec)
+                share_weights(trainer, acting.shared_weights)
+                hardware.compile_updates(trainer, self._torch_settings)
+            self._trainers[name].steps = acting.steps
+        own = {name: attrs.evolve(acting, policy=self._trainers[name].policy) for name, acting in policies.items()}
+        rollout = super().collect(own, task)
+        self.start_step()
+        for block in rollout.blocks:
+            trainer = self._trainers[block.behavior]
+            before = trainer.steps
+            stats = {}
+            if not policies[block.behavior].is_finished:
+                block.show_to(trainer)
+                stats = trainer.update() if trainer.is_ready() else {}
+            block.learned = trainer.steps - before, stats
+            block.decisions = None
+            if block.steps:
+                block.steps.observations = []  # the run needs only the rewards
+        return rollout
+
+
+def share_weights(trainer: Trainer, path: Path) -> None:
+    """Moves all that learning changes into a mapped file. The first trainer fills it, and the rest adopt it."""
+    tensors = _learned_tensors(trainer)
+    starts = list(itertools.accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in tensors), initial=0))
+    is_first = not path.exists()
+    memory = torch.from_file(str(path), shared=True, size=starts.pop(), dtype=torch.uint8)
+    for tensor, start in zip(tensors, starts, strict=True):
+        flat = memory[start : start + tensor.nbytes].view(tensor.dtype)
+        shared = flat.as_strided(tensor.shape, torch.empty_like(tensor).stride())
+        tensor.data = shared.copy_(tensor.detach()) if is_first else shared
+
+
+def _learned_tensors(trainer: Trainer) -> list[torch.Tensor]:
+    """Each once, in an order that is the same in every process."""
+    found = []
+    for part in trainer.parts().values():
+        if isinstance(part, torch.nn.Module):
+            found += [*part.parameters(), *part.buffers()]
+        elif isinstance(part, torch.Tensor):
+            found.append(part)
+    for optimizer in trainer.optimizers():
+        found += [tensor for tensors in optimizer.state.values() for tensor in tensors]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,32 @@
+"""Several samplers feed one run. This keeps their agents apart."""
+
+import numpy as np
+
+from rltrain.play.rollout import Block, Rollout
+
+
+class Shard:
+    """Sampler `index` of `count`. Its slot s is the run's slot s * count + index."""
+
+    def __init__(self, index: int, count: int) -> None:
+        self._index, self._count = index, count
+        self._used: dict[str, int] = {}  # how many slots, by behavior
+
+    def adopt(self, rollout: Rollout) -> Rollout:
+        """Renumbers its slots in place. Its seconds become its share of those of all samplers."""
+        for block in rollout.blocks:
+            if block.steps:
+                self._used[block.behavior] = max(self._used.get(block.behavior, 0), int(block.steps.agent.max()) + 1)
+                block.steps.agent = self._renumbered(block.steps.agent)
+            block.dropped = None if block.dropped is None else self._renumbered(block.dropped)
+            block.skipped = None if block.skipped is None else self._renumbered(block.skipped)
+        rollout.env_seconds /= self._count
+        rollout.acting_seconds /= self._count
+        return rollout
+
+    def abandon(self) -> list[Block]:
+        """Tells the run that none of this sampler's agents will report again."""
+        return [Block(name, dropped=self._renumbered(np.arange(used))) for name, used in self._used.items()]
+
+    def _renumbered(self, slots: np.ndarray) -> np.ndarray:
+        return slots * self._count + self._index

@@ -1,0 +1,140 @@
+"""The learner's side of workers: weights go out, rollouts come in, and a lost worker is replaced."""
+
+import logging
+import math
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Protocol
+
+import attrs
+import cloudpickle
+
+from rltrain.envs.base import EnvContext
+from rltrain.envs.restarts import RestartBudget
+from rltrain.errors import EnvError
+from rltrain.play.rollout import Rollout
+from rltrain.play.sampler import Sampler
+from rltrain.play.task import Policies, Task
+from rltrain.workers.broadcast import WeightSender
+from rltrain.workers.shards import Shard
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 60  # for a worker to import torch, on top of the time in which it deals with silent players itself
+
+
+class Connection(Protocol):
+    """To one `Worker`."""
+
+    place: str  # as in " on node X"
+
+    def exchange(self, broadcast: bytes) -> futures.Future[bytes]: ...
+
+    def explain(self, error: BaseException) -> str:
+        """Why an exchange failed, as in "died with exit code 9"."""
+
+    def close(self, politely: bool) -> None: ...
+
+
+class Host(Protocol):
+    """Where workers run."""
+
+    device: str | None  # of their policies; None for the learner's
+
+    def start(self, setup: bytes) -> Connection: ...
+
+    def close(self) -> None: ...
+
+
+@attrs.define(eq=False)
+class _Handle:
+    """One start of one worker."""
+
+    connection: Connection
+    sender: WeightSender
+    answer: futures.Future[bytes] | None = None
+    asked_at: float = 0.0
+    silent_since: float | None = None  # when it was first asked in vain
+    has_played: bool = False
+
+
+class Supervisor(Sampler):
+    """A worker for each of `contexts`, with one exchange under way at a time. `shares` samplers split the backlog."""
+
+    def __init__(
+        self, host: Host, setup_for: Callable[[EnvContext], bytes], contexts: Sequence[EnvContext], shares: int
+    ) -> None:
+        self._host = host
+        self._setup_for = setup_for
+        self._contexts = contexts
+        self._shares = shares
+        self._shards = [Shard(index, len(contexts)) for index in range(len(contexts))]
+        self._budgets = [RestartBudget(context.settings) for context in contexts]
+        self._has_started = False
+        self._workers: list[_Handle] = []
+        try:
+            self._workers.extend(map(self._start, range(len(contexts))))
+        except BaseException:
+            self.close()
+            raise
+
+    def collect(self, policies: Policies, task: Task) -> Rollout:
+        for worker in self._workers:
+            if worker.answer is None:
+                worker.answer = worker.connection.exchange(cloudpickle.dumps(worker.sender.pack(policies, task)))
+                worker.asked_at = time.monotonic()
+                worker.silent_since = worker.silent_since or worker.asked_at
+        futures.wait([each.answer for each in self._workers if each.answer], 0.1, futures.FIRST_COMPLETED)
+        rollout = Rollout()
+        for index, shard in enumerate(self._shards):
+            if problem := self._take_answer(index, rollout):
+                self._replace(index, problem)
+                rollout.blocks += shard.abandon()
+        return rollout
+
+    def close(self) -> None:
+        with futures.ThreadPoolExecutor(64) as pool:  # players take seconds to quit
+            for worker in self._workers:
+                pool.submit(worker.connection.close, True)
+        self._host.close()
+
+    def _start(self, index: int) -> _Handle:
+        context = self._contexts[index]
+        own = attrs.evolve(context, seed=self._budgets[index].seed(context.seed), render=context.render and index == 0)
+        return _Handle(self._host.start(self._setup_for(own)), WeightSender(self._shares, self._host.device))
+
+    def _take_answer(self, index: int, rollout: Rollout) -> str | None:
+        """Adds the worker's answer to `rollout`, if it has come. Returns a problem that calls for another worker."""
+        worker = self._workers[index]
+        if worker.answer and worker.answer.done():
+            if failure := worker.answer.exception():
+                return worker.connection.explain(failure)
+            messages, answer = pickle.loads(worker.answer.result())
+            worker.answer = None
+            origin = worker.connection.place and f"Worker {index}{worker.connection.place}: "
+            for level, message in messages:
+                log.log(level, "%s%s", origin, message)
+            if isinstance(answer, EnvError) and self._has_started and not worker.has_played:
+                return f"could not start: {answer}".rstrip(".")
+            if isinstance(answer, Exception):
+                raise type(answer)(f"{origin}{answer}")
+            if answer.blocks:
+                self._has_started = worker.has_played = True
+                worker.silent_since = None
+            rollout.extend(self._shards[index].adopt(answer))
+        # An answer that lay waiting through a long update or a pause speaks only for the time when it was asked for.
+        silence = (time.monotonic() if worker.answer else worker.asked_at) - (worker.silent_since or math.inf)
+        settings = self._contexts[index].settings
+        limit = (settings.num_envs + 1) * settings.timeout_wait + GRACE_SECONDS
+        return f"has sent no step in {limit:g} s" if silence > limit else None
+
+    def _replace(self, index: int, problem: str) -> None:
+        connection = self._workers[index].connection
+        connection.close(politely=False)
+        error = EnvError(f"Worker {index}{connection.place} {problem}.")
+        if not self._has_started:
+            raise error
+        self._budgets[index].spend(error)
+        self._workers[index] = self._start(index)

@@ -1,0 +1,86 @@
+"""What runs in a worker, be that a process on this machine or a Ray actor.
+
+Messages are plain pickles, so that both kinds carry the same bytes.
+"""
+
+import logging
+import pickle
+import sys
+import traceback
+from importlib import metadata
+from logging.handlers import BufferingHandler
+from typing import Any
+
+import attrs
+import cloudpickle
+import gymnasium
+import torch
+
+from rltrain.algorithms.base import hardware
+from rltrain.config.settings import Config
+from rltrain.envs.base import EnvContext, Stopped
+from rltrain.envs.opening import EnvSource, open_envs
+from rltrain.errors import RltrainError, UserError, show_messages
+from rltrain.play.rollout import Rollout
+from rltrain.play.sampler import LocalSampler
+from rltrain.workers.asynchronous import LearningSampler
+from rltrain.workers.background import BackgroundSampler
+
+PATIENCE_SECONDS = 0.1  # an exchange costs both sides a millisecond or more, so ticks are bundled
+
+
+def pack_setup(config: Config, env: EnvSource, context: EnvContext, learns: bool) -> bytes:
+    fields = attrs.asdict(context, recurse=False, filter=lambda field, _: field.name not in ("stop", "wake"))
+    # The caller's script may have registered the env, and a worker does not run that script.
+    gym_name = (config.env_settings.env_path or "").removeprefix("gym:").partition("-v")[0]
+    registered = {key: spec for key, spec in gymnasium.registry.items() if key.partition("-v")[0] == gym_name}
+    return pickle.dumps((metadata.version("rltrain"), cloudpickle.dumps((config, env, fields, learns, registered))))
+
+
+class Worker:
+    """It plays on between exchanges, up to its share of the backlog."""
+
+    def __init__(self, setup: bytes) -> None:
+        self._setup = setup
+        self._messages = BufferingHandler(capacity=sys.maxsize)
+        logger = logging.getLogger("rltrain")
+        logger.addHandler(self._messages)
+        logger.propagate = False
+        self._sampler: BackgroundSampler | None = None
+
+    def exchange(self, broadcast: bytes) -> bytes:
+        """For a `Broadcast`: what was logged meanwhile, and a `Rollout` or the error that ended the playing."""
+        answer: Rollout | Exception
+        try:
+            self._sampler = self._sampler or BackgroundSampler(self._start())
+            answer = self._sampler.exchange(_unpickled(broadcast), PATIENCE_SECONDS)
+        except (RltrainError, Stopped) as error:
+            answer = error
+        except (Exception, SystemExit):  # the learner may be unable to unpickle any other kind
+            answer = RltrainError(f"A worker failed:\n{traceback.format_exc()}")
+        records = self._messages.buffer
+        self._messages.buffer = []
+        return pickle.dumps(([(each.levelno, each.getMessage()) for each in records], answer))
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+
+    def _start(self) -> LocalSampler:
+        version, contents = pickle.loads(self._setup)
+        if version != (own := metadata.version("rltrain")):
+            raise UserError(f"It has rltrain {own}, and the learner has {version}. Install the same on both.")
+        config, env, fields, learns, registered = _unpickled(contents)
+        gymnasium.registry.update(registered)
+        show_messages(config.debug)
+        hardware.tune_this_thread()
+        torch.manual_seed(fields["seed"])
+        envs = open_envs(config, env, EnvContext(**fields))
+        return LearningSampler(envs, config, fields["seed"]) if learns else LocalSampler(envs)
+
+
+def _unpickled(data: bytes) -> Any:
+    try:
+        return pickle.loads(data)
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"{error}. Install the learner's plugins and packages there too.") from error
