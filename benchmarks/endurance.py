@@ -30,7 +30,10 @@ SPEC = mock_spec()
 
 def kills(count: int = 50) -> None:
     """Checkpoints come so often that most of the run's time goes to saving."""
-    folder, rng, last, in_a_save = RESULTS / "killed", random.Random(0), 0, 0
+    folder = RESULTS / "killed"
+    rng = random.Random(0)
+    last = 0
+    in_a_save = 0
     shutil.rmtree(folder, ignore_errors=True)
     settings = {
         "hyperparameters": {"batch_size": 64, "buffer_size": 128},
@@ -102,7 +105,8 @@ def train(steps: int, agents: int, buffer_size: int) -> None:
 
 def memory() -> None:
     """Half of all endings bring a new id, so 5M steps use about 370,000."""
-    sizes, thread = [], threading.Thread(target=train, args=(5_000_000, 500, 20_480))
+    sizes = []
+    thread = threading.Thread(target=train, args=(5_000_000, 500, 20_480))
     thread.start()
     while thread.is_alive():
         sizes.append(psutil.Process().memory_info().rss / 2**20)
@@ -129,7 +133,8 @@ def scaling() -> None:
         "demo": lambda scale: load_demo(10_000 * scale),
     }
     for name, job in jobs.items():
-        seconds, peaks = [], []
+        seconds = []
+        peaks = []
         for scale in (1, 10):
             started = time.process_time()
             job(scale)
@@ -148,7 +153,9 @@ def dashboard() -> None:
     """What it costs with no page open: the share of the loop's time that goes to it."""
     from rltrain.dashboard.hook import Dashboard
 
-    spent, call, shares = [0.0], Dashboard.after_rollout, []
+    spent = [0.0]
+    call = Dashboard.after_rollout
+    shares = []
 
     def timed(*arguments) -> None:
         started = time.perf_counter()
@@ -157,7 +164,8 @@ def dashboard() -> None:
 
     Dashboard.after_rollout = timed
     for seed in range(3):
-        spent[0], overrides = 0.0, {"dashboard_port": 0, "env_settings.seed": seed, "behaviors.*.max_steps": 40_000}
+        spent[0] = 0.0
+        overrides = {"dashboard_port": 0, "env_settings.seed": seed, "behaviors.*.max_steps": 40_000}
         overrides |= {"checkpoint_settings": {"results_dir": RESULTS, "force": True}}
         points = curve(rltrain.train(ROOT / "config/ppo/CartPole.yaml", overrides=overrides) / "CartPole")
         shares.append(100 * spent[0] / (points[-1].wall_time - points[0].wall_time))

@@ -19,7 +19,8 @@ Scores = dict[str, float]
 
 
 def train(config: str, run_id: str, seed: int, *flags: object) -> tuple[Path, Scores]:
-    started, run = time.perf_counter(), RESULTS / f"{run_id}-{seed}"
+    started = time.perf_counter()
+    run = RESULTS / f"{run_id}-{seed}"
     path = ROOT / (config if config.endswith(".yaml") else f"config/{config}.yaml")
     rltrain(path, "--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, *flags)
     return run, {"seconds": time.perf_counter() - started}
@@ -83,8 +84,10 @@ def against_random_player(run: Path, games: int = 1000) -> Scores:
     import onnxruntime
     from pettingzoo.classic import tictactoe_v3
 
-    model, env = onnxruntime.InferenceSession(run / "Player.onnx"), tictactoe_v3.env()
-    rng, scores = np.random.default_rng(0), {}
+    model = onnxruntime.InferenceSession(run / "Player.onnx")
+    env = tictactoe_v3.env()
+    rng = np.random.default_rng(0)
+    scores = {}
     for seat in env.possible_agents:
         losses = 0
         for _ in range(games):

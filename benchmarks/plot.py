@@ -7,14 +7,16 @@ from matplotlib.figure import Figure
 from speed import SB3_CASES, UNITY_CASES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-OURS, THEIRS = "#1f6feb", "#d1731f"
+OURS = "#1f6feb"
+THEIRS = "#d1731f"
 
 
 def draw(axes, pattern: str, label: str, color: str, steps: int, tag: str) -> None:
     for index, events in enumerate(sorted(RESULTS.glob(f"{pattern}/*/events.out.*"))):
         began = EventAccumulator(str(events.parent)).FirstEventTimestamp()
         points = [each for each in curve(events.parent, tag) if each.step <= steps]
-        seconds, values = [each.wall_time - began for each in points], [each.value for each in points]
+        seconds = [each.wall_time - began for each in points]
+        values = [each.value for each in points]
         axes.plot(seconds, values, color=color, linewidth=1.2, label=None if index else label)
 
 

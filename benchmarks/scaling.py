@@ -56,7 +56,8 @@ def learning() -> None:
         "ppo-ball": ball(max_steps=240_000),
     }
     for name, words in cases.items():
-        scores, lags = [], []
+        scores = []
+        lags = []
         for seed in SEEDS:
             with ray_cluster() as cluster:
                 run = Run(f"ray-{name}", seed, *words, "--ray", cluster.address, "--workers", 2)
@@ -73,7 +74,8 @@ def learning() -> None:
 
 def workers() -> None:
     """Timed over whole updates, from when every player has connected."""
-    rates, costs = {1: [], 8: []}, []
+    rates = {1: [], 8: []}
+    costs = []
     for seed in SEEDS:
         for count, window in ((1, 12_000), (8, 60_000)):
             with ray_cluster() as cluster:
@@ -111,7 +113,8 @@ def workers() -> None:
 def ranks() -> None:
     """The same eight environments in all, on one rank and on two."""
     for count in (1, 2):
-        scores, rates = [], []
+        scores = []
+        rates = []
         for seed in SEEDS:
             with rank_variables(count) as each_rank:
                 words = [ROOT / "config/ppo/CartPole.yaml", "--num-envs", 8 // count]

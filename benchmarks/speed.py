@@ -75,7 +75,8 @@ def measure(command: list, stop_at: int | None = None) -> Figures:
     """Runs a trainer, and presses Ctrl-C at the summary of `stop_at`.
 
     Its memory is that of all its processes but the players."""
-    started, peak = time.time(), 0
+    started = time.time()
+    peak = 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output)
         while process.poll() is None:
@@ -101,7 +102,8 @@ def from_curve(figures: Figures, run: Path, steps: int, tag: str, target: float 
     """Steps a second run from the trainer's creation to its last summary, so they leave out the imports."""
     (folder,) = (each for each in run.iterdir() if any(each.glob("events.out.*")))
     points = [each for each in curve(folder, tag) if each.step <= steps]
-    began, started = EventAccumulator(str(folder)).FirstEventTimestamp(), figures.pop("started")
+    began = EventAccumulator(str(folder)).FirstEventTimestamp()
+    started = figures.pop("started")
     figures |= {"steps/s": points[-1].step / (points[-1].wall_time - began)}
     figures |= {"mean of the curve": statistics.fmean(each.value for each in points), "last": points[-1].value}
     if target is not None:
@@ -138,7 +140,8 @@ def side_by_side(name: str, ours, theirs, peer_name: str) -> None:
 
 
 def against_mlagents(name: str, peer: Path) -> None:
-    case, threads = UNITY_CASES[name], list(UNITY_CASES[name].threads)
+    case = UNITY_CASES[name]
+    threads = list(UNITY_CASES[name].threads)
 
     def theirs(seed: int) -> Figures:
         tried = {count: run_unity(name, case, seed, peer, count) for count in threads}
@@ -167,7 +170,10 @@ def constant_actions(players: int, *arguments: str, seconds: float = 4) -> float
 
     config = load_config({"env_settings": {"num_envs": players, "env_args": list(arguments)}})
     with open_envs(config, STANDIN, EnvContext(config.env_settings)) as envs:
-        envs.lockstep, tick, steps, started = False, envs.reset(), 0, time.perf_counter()
+        envs.lockstep = False
+        tick = envs.reset()
+        steps = 0
+        started = time.perf_counter()
         while time.perf_counter() - started < seconds:
             masks = {name: each.mask[each.endings :] for name, each in tick.steps.items()}
             steps += sum(map(len, masks.values()))
@@ -177,7 +183,8 @@ def constant_actions(players: int, *arguments: str, seconds: float = 4) -> float
 
 def overlap() -> None:
     """The machine's speed drifts, so each run is set against the limits measured just before and after it."""
-    shares, limits = {True: [], False: []}, [constant_actions(4, "--frame-ms", "5")]
+    shares = {True: [], False: []}
+    limits = [constant_actions(4, "--frame-ms", "5")]
     for seed, threaded in itertools.product(SEEDS, shares):
         run = RESULTS / f"overlap-{threaded}-{seed}"
         flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", 4]
@@ -193,7 +200,8 @@ def overlap() -> None:
 
 
 def against_sb3(name: str) -> None:
-    config, (steps, target) = Path(__file__).with_name("sb3") / f"{name}.yaml", SB3_CASES[name]
+    config = Path(__file__).with_name("sb3") / f"{name}.yaml"
+    (steps, target) = SB3_CASES[name]
 
     def one(seed: int, is_ours: bool) -> Figures:
         run = RESULTS / f"sb3-{name}-{'rltrain' if is_ours else 'peer'}-{seed}"

@@ -55,7 +55,8 @@ def make_trainer(kind, spec=None, demonstrations=None, **changes):
 
 def fill(trainer, ticks, agents=4, seed=0):
     """Lets the trainer's own policy act on noise."""
-    actor, rng = Actor(trainer.policy), np.random.default_rng(seed)
+    actor = Actor(trainer.policy)
+    rng = np.random.default_rng(seed)
     for _ in range(ticks):
         steps = mock_steps(trainer.spec, agents, rng=rng)
         trainer.observe(steps, actor.act(trainer.policy, steps, False, True))

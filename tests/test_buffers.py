@@ -21,7 +21,8 @@ SEEDS = range(12)
 
 
 def tick(serials, slots, status, reward, group=None):
-    serials, count = np.float32(serials).reshape(-1, 1), len(slots)
+    serials = np.float32(serials).reshape(-1, 1)
+    count = len(slots)
     steps = Steps(np.int64(slots), [serials], np.ones((count, 0), bool), np.float32(reward), np.int8(status))
     steps.group = steps.group if group is None else np.int64(group)
     chosen = serials[steps.endings :].repeat(2, axis=1)
@@ -30,14 +31,17 @@ def tick(serials, slots, status, reward, group=None):
 
 def irregular(seed, ticks=150, slots=6):
     """Births, deaths, restarts within a tick, skipped ticks, and agents lost without an ending."""
-    rng, alive, serials = np.random.default_rng(seed), set(), itertools.count(1)
+    rng = np.random.default_rng(seed)
+    alive = set()
+    serials = itertools.count(1)
     pace = rng.uniform(0.1, 1, slots)
     for _ in range(ticks):
         lost = [slot for slot in sorted(alive) if rng.random() < 0.02]
         ending = [slot for slot in sorted(alive - set(lost)) if rng.random() < 0.1]
         deciding = [slot for slot in rng.permutation(slots).tolist() if rng.random() < pace[slot]]
         alive = (alive - set(lost) - set(ending)) | set(deciding)
-        agents, status = ending + deciding, [*rng.integers(1, 3, len(ending)), *[0] * len(deciding)]
+        agents = ending + deciding
+        status = [*rng.integers(1, 3, len(ending)), *[0] * len(deciding)]
         rows = tick([next(serials) for _ in agents], agents, status, rng.normal(size=len(agents)), np.int64(agents) % 3)
         yield np.int64(lost), *rows
 
@@ -46,7 +50,11 @@ class Reference:
     """Each transition is (serial, reward, next serial, status)."""
 
     def __init__(self, horizon):
-        self.horizon, self.last, self.open, self.segments, self.transitions = horizon, {}, defaultdict(list), [], {}
+        self.horizon = horizon
+        self.last = {}
+        self.open = defaultdict(list)
+        self.segments = []
+        self.transitions = {}
 
     def add(self, lost, steps, cuts=False):
         for slot in lost.tolist():
@@ -78,8 +86,10 @@ def serials(buffer, rows):
 
 def test_gae_by_hand():
     # One episode of three steps that truly ends, with gamma 0.5 and lambda 0.5. Row 3 is the final observation.
-    rewards, values = np.float32([[1], [2], [3], [0]]), np.float32([[4], [2], [8], [100]])
-    next_rows, within = np.array([1, 2, 3, -1]), np.array([1, 2, -1, -1])
+    rewards = np.float32([[1], [2], [3], [0]])
+    values = np.float32([[4], [2], [8], [100]])
+    next_rows = np.array([1, 2, 3, -1])
+    within = np.array([1, 2, -1, -1])
     ended = links.advantages(rewards, values, np.float32([[0.5], [0.5], [0], [0]]), 0.5, next_rows, within)
     # Surprises: 1 + 1 - 4 = -2, 2 + 4 - 2 = 4, 3 - 8 = -5. Each adds a quarter of the next advantage.
     assert ended[:3, 0].tolist() == [-2 + 2.75 / 4, 4 - 5 / 4, -5]
@@ -91,7 +101,9 @@ def test_gae_by_hand():
 @pytest.mark.parametrize("horizon", [1, 5, 1000])
 @pytest.mark.parametrize("cuts", [False, True])
 def test_rollouts_and_advantages_match_the_reference(seed, horizon, cuts):
-    buffer, reference, updates = RolloutBuffer(SPEC, 8, horizon=horizon), Reference(horizon), 0
+    buffer = RolloutBuffer(SPEC, 8, horizon=horizon)
+    reference = Reference(horizon)
+    updates = 0
     for lost, steps, decisions in irregular(seed):
         reference.add(lost, steps, cuts)
         if cuts:
@@ -107,8 +119,10 @@ def test_rollouts_and_advantages_match_the_reference(seed, horizon, cuts):
                 discount = 0.9 * (status != Status.TERMINATED)
                 advantage = reward + discount * np.sin(following) - np.sin(serial) + discount * 0.8 * advantage
                 expected[serial] = advantage
-        rows, size = buffer.finished_rows(), buffer.size
-        discounts, values = 0.9 * ~buffer.is_true_end()[:, None], np.sin(buffer["obs_0"][:size])
+        rows = buffer.finished_rows()
+        size = buffer.size
+        discounts = 0.9 * ~buffer.is_true_end()[:, None]
+        values = np.sin(buffer["obs_0"][:size])
         actual = links.advantages(
             buffer["reward"][:size, None], values, discounts, 0.8, buffer["next"][:size], buffer.segment_links()
         )
@@ -133,7 +147,9 @@ def test_rollouts_and_advantages_match_the_reference(seed, horizon, cuts):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_cutting_now_hands_over_every_closed_step_once(seed):
-    buffer, reference, seen = RolloutBuffer(SPEC, 8, horizon=4, unit="steps"), Reference(4), []
+    buffer = RolloutBuffer(SPEC, 8, horizon=4, unit="steps")
+    reference = Reference(4)
+    seen = []
     for index, (lost, steps, decisions) in enumerate(irregular(seed)):
         reference.add(lost, steps)
         feed(buffer, lost, steps, decisions)
@@ -148,7 +164,8 @@ def test_minibatches_drop_the_remainder_and_weigh_padding_zero():
     buffer = RolloutBuffer(SPEC, 16)
     for serial in range(8):
         buffer.add(*tick([serial], [0], [serial == 7], [0]))
-    rows, rng = buffer.finished_rows(), np.random.default_rng(0)
+    rows = buffer.finished_rows()
+    rng = np.random.default_rng(0)
     assert [len(each) for each in buffer.minibatches(rows, 3, 1, rng)] == [3, 3]
     (batch,) = buffer.minibatches(rows, 10, 5, rng)
     assert float(batch.mean(batch.observations[0])) == pytest.approx(3)  # of 0 to 6, without the three padded rows
@@ -157,22 +174,26 @@ def test_minibatches_drop_the_remainder_and_weigh_padding_zero():
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("length", "exponent"), [(1, 0), (4, 0), (4, 0.6)])
 def test_replay_only_ever_gives_real_transitions(seed, length, exponent):
-    buffer, reference = ReplayBuffer(SPEC, 23, 2 * (length > 1), length, exponent), Reference(10**9)
-    rng, draws = np.random.default_rng(seed), 0
+    buffer = ReplayBuffer(SPEC, 23, 2 * (length > 1), length, exponent)
+    reference = Reference(10**9)
+    rng = np.random.default_rng(seed)
+    draws = 0
     for index, (lost, steps, decisions) in enumerate(irregular(seed)):
         reference.add(lost, steps)
         feed(buffer, lost, steps, decisions)
         assert buffer.starts == buffer._is_start(np.arange(buffer.size)).sum()
         if not buffer.starts or index % 5:
             continue
-        batch, draws = buffer.sample(8, rng), draws + 1
+        batch = buffer.sample(8, rng)
+        draws = draws + 1
         transitions, bootstrap = buffer.following(batch, 3)
         for place in np.flatnonzero(batch.weights) if batch.weights is not None else range(len(batch)):
             serial = serials(buffer, batch.rows[place])
             for row in (each[place] for each in transitions if each[place] >= 0):
                 assert serials(buffer, row) == buffer["continuous"][row, 0] == serial
                 _, reward, serial, status = reference.transitions[serial]
-                assert (buffer["reward"][row], buffer["status"][row]) == (reward, status)
+                assert buffer["reward"][row] == reward
+                assert buffer["status"][row] == status
             assert serials(buffer, bootstrap.rows[place]) == serial
             if length > 1:
                 history = bootstrap.related["history"].rows.reshape(-1, bootstrap.related["history"].length)
@@ -183,7 +204,8 @@ def test_replay_only_ever_gives_real_transitions(seed, length, exponent):
 
 @pytest.mark.parametrize("capacity", [15, 40, 100])
 def test_saved_replay_loads_into_any_size(capacity):
-    buffer, loaded = ReplayBuffer(SPEC, 40), ReplayBuffer(SPEC, capacity)
+    buffer = ReplayBuffer(SPEC, 40)
+    loaded = ReplayBuffer(SPEC, capacity)
     for serial in range(55):
         buffer.add(*tick([serial], [0], [0], [serial]))
     buffer.save(file := io.BytesIO())
@@ -218,7 +240,12 @@ def test_priorities_by_hand():
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_mates_and_their_rewards_match_the_reference(seed):
-    buffer, latest, owed, mates, rewards, checked = GroupBuffer(SPEC, 8, 0, 5), {}, defaultdict(float), {}, {}, 0
+    buffer = GroupBuffer(SPEC, 8, 0, 5)
+    latest = {}
+    owed = defaultdict(float)
+    mates = {}
+    rewards = {}
+    checked = 0
     for lost, steps, decisions in irregular(seed, slots=9):
         feed(buffer, lost, steps, decisions)
         for slot in lost.tolist():

@@ -103,10 +103,13 @@ def test_a_compiled_run_ends_with_the_eager_weights(cli, mocker, kind, task, mem
         network_settings={"normalize": True, "memory": memory},
         reward_signals={"extrinsic": {}, "curiosity": TINY},
     )
-    replays, states = mocker.spy(Tape, "replay"), []
+    replays = mocker.spy(Tape, "replay")
+    states = []
     for mode in ("false", "true"):
         code, _, err = cli(config, "--env", f"toy:{task}", "--seed", 1, "--force", "--compile", mode)
-        assert (code, replays.call_count > 30, "uncompiled" in err) == (0, mode == "true", False), err
+        assert code == 0, err
+        assert (replays.call_count > 30) == (mode == "true"), err
+        assert "uncompiled" not in err, err
         states.append({name: saved().trainer[name] for name in ("policy", "critic", "signals")})
     torch.testing.assert_close(*states, atol=2e-4, rtol=0)
 
@@ -125,11 +128,13 @@ def test_so_does_one_with_demos_signals_clipping_and_other_sensors(mocker, caplo
         behavioral_cloning={"demo_path": "x.demo", "num_epoch": 1},
         reward_signals={"rnd": TINY, "gail": TINY | {"demo_path": "x.demo", "use_actions": True, "use_vail": True}},
     )
-    replays, states = mocker.spy(Tape, "replay"), []
+    replays = mocker.spy(Tape, "replay")
+    states = []
     for mode in ("false", "true"):
         overrides = {"torch_settings.compile": mode, "env_settings.seed": 1, "checkpoint_settings.force": True}
         rltrain.train({"behaviors": {"Toy": behavior}}, mock_env({"Toy": spec}, grouped=True), overrides=overrides)
-        assert (replays.call_count > 20, "uncompiled" in caplog.text) == (mode == "true", False)
+        assert (replays.call_count > 20) == (mode == "true")
+        assert "uncompiled" not in caplog.text
         states.append({name: saved().trainer[name] for name in ("policy", "signals")})
     torch.testing.assert_close(*states, atol=2e-4, rtol=0)
 
@@ -138,7 +143,8 @@ def test_so_does_one_with_demos_signals_clipping_and_other_sensors(mocker, caplo
 def test_compiled_acting_follows_the_weights_and_keeps_no_array_that_it_hands_out(mocker, kind):
     spec = mock_spec("continuous" if kind == "ddpg" else "hybrid")
     policy = make_trainer(kind, spec, network_settings={"memory": {"sequence_length": 4}}).policy
-    actors, rng = {Actor(policy): [], Actor(policy, compiled=True): []}, np.random.default_rng(0)
+    actors = {Actor(policy): [], Actor(policy, compiled=True): []}
+    rng = np.random.default_rng(0)
     replays = mocker.spy(Tape, "replay")
     for tick in range(compiler.RECORD_AFTER + 10):
         steps = mock_steps(spec, 4, rng=rng)
@@ -165,15 +171,14 @@ def test_a_loss_that_a_tape_would_get_wrong_falls_back(cli, mocker, factor):
 
     mocker.patch.object(A2C, "loss", loss)
     code, _, err = cli(write_config(trainer_type="a2c"), "--env", "toy:hybrid", "--compile", "true")
-    assert (code, err.count("runs uncompiled")) == (0, 1)
+    assert code == 0
+    assert err.count("runs uncompiled") == 1
 
 
 @pytest.mark.parametrize(("epochs", "is_replayed"), [(5, False), (50, True)])
 def test_it_is_chosen_only_once_it_would_repay_the_recording(mocker, epochs, is_replayed):
-    trainer, replays = (
-        make_trainer("ppo", hyperparameters={"num_epoch": epochs}, time_horizon=4),
-        mocker.spy(Tape, "replay"),
-    )
+    trainer = make_trainer("ppo", hyperparameters={"num_epoch": epochs}, time_horizon=4)
+    replays = mocker.spy(Tape, "replay")
     trainer.optimizer.compiler = hardware.update_compiler(trainer, TorchSettings())
     fill(trainer, 21).update()
     assert replays.called == is_replayed
@@ -181,7 +186,9 @@ def test_it_is_chosen_only_once_it_would_repay_the_recording(mocker, epochs, is_
 
 def test_shapes_past_the_memory_budget_stay_eager(mocker):
     mocker.patch.object(compiler, "MAX_BYTES", 6000)
-    replays, budgeted, replayed = mocker.spy(Tape, "replay"), compiler.Compiler("It", record_after=1), []
+    replays = mocker.spy(Tape, "replay")
+    budgeted = compiler.Compiler("It", record_after=1)
+    replayed = []
     for size in (1000, 1001, 1002):
         before = replays.call_count
         for _ in range(8):
@@ -197,4 +204,5 @@ def test_a_loss_that_sets_a_column_of_its_own_falls_back(cli, mocker):
 
     mocker.patch.object(A2C, "loss", loss)
     code, _, err = cli(write_config(trainer_type="a2c", time_horizon=4), "--env", "toy:hybrid")
-    assert (code, err.count("runs uncompiled")) == (0, 1)
+    assert code == 0
+    assert err.count("runs uncompiled") == 1

@@ -17,14 +17,22 @@ def load(text, *assignments):
 
 def test_defaults_are_those_of_ml_agents():
     config = load("behaviors:\n  P:\n  S: {trainer_type: sac}")
-    ppo, sac = config.behaviors["P"], config.behaviors["S"].hyperparameters
+    ppo = config.behaviors["P"]
+    sac = config.behaviors["S"].hyperparameters
     expected = {"batch_size": 1024, "buffer_size": 10240, "learning_rate": 3e-4, "beta": 5e-3, "epsilon": 0.2}
     expected |= {"lambd": 0.95, "num_epoch": 3, "shared_critic": False, "learning_rate_schedule": "linear"}
     assert expected.items() <= attrs.asdict(ppo.hyperparameters).items()
-    assert (ppo.max_steps, ppo.time_horizon, ppo.summary_freq, ppo.keep_checkpoints) == (500_000, 64, 50_000, 5)
-    assert (ppo.network_settings.hidden_units, ppo.network_settings.num_layers) == (128, 2)
+    assert ppo.max_steps == 500_000
+    assert ppo.time_horizon == 64
+    assert ppo.summary_freq == 50_000
+    assert ppo.keep_checkpoints == 5
+    assert ppo.network_settings.hidden_units == 128
+    assert ppo.network_settings.num_layers == 2
     assert {name: (each.gamma, each.strength) for name, each in ppo.reward_signals.items()} == {"extrinsic": (0.99, 1)}
-    assert (sac.batch_size, sac.buffer_size, sac.tau, sac.learning_rate_schedule) == (128, 50_000, 0.005, "constant")
+    assert sac.batch_size == 128
+    assert sac.buffer_size == 50_000
+    assert sac.tau == 0.005
+    assert sac.learning_rate_schedule == "constant"
     with pytest.raises(attrs.exceptions.FrozenInstanceError):
         ppo.max_steps = 1
 
@@ -32,7 +40,8 @@ def test_defaults_are_those_of_ml_agents():
 def test_omitted_schedules_follow_the_learning_rate():
     text = "behaviors: {A: {hyperparameters: {learning_rate_schedule: constant, beta_schedule: linear}}}"
     settings = load(text).behaviors["A"].hyperparameters
-    assert (settings.beta_schedule, settings.epsilon_schedule) == ("linear", "constant")
+    assert settings.beta_schedule == "linear"
+    assert settings.epsilon_schedule == "constant"
 
 
 def test_behaviors_are_laid_over_default_settings():
@@ -43,7 +52,9 @@ behaviors:
   B: {trainer_type: sac}
 """)
     first, second = config.behaviors.values()
-    assert (first.max_steps, first.hyperparameters.beta, first.hyperparameters.batch_size) == (7, 0.5, 16)
+    assert first.max_steps == 7
+    assert first.hyperparameters.beta == 0.5
+    assert first.hyperparameters.batch_size == 16
     assert first.network_settings.num_layers == 4
     assert set(first.reward_signals) == {"extrinsic", "rnd"}
     assert second.hyperparameters.batch_size == 8
@@ -133,7 +144,8 @@ HEAD = "behaviors:\n  A:\n"
 def test_an_error_names_its_line_and_cure(cli, text, line, words):
     Path("c.yaml").write_text(text)
     code, out, err = cli("c.yaml", "--env", "gym:CartPole-v1")
-    assert (code, out) == (2, "")
+    assert code == 2
+    assert out == ""
     assert f"Error: c.yaml, line {line}: " in err
     assert words in err
     assert not Path("results").exists()
@@ -150,8 +162,10 @@ def test_a_key_that_ml_agents_ignores_gives_a_warning(cli, key, hint):
 
 def test_a_missing_demo_warns_in_check_and_fails_in_training(cli):
     Path("c.yaml").write_text(HEAD + "    behavioral_cloning: {demo_path: gone.demo}")
-    checked, trained = cli("check", "c.yaml"), cli("c.yaml", "--env", "gym:CartPole-v1")
-    assert (checked.code, trained.code) == (0, 2)
+    checked = cli("check", "c.yaml")
+    trained = cli("c.yaml", "--env", "gym:CartPole-v1")
+    assert checked.code == 0
+    assert trained.code == 2
     assert "gone.demo does not exist" in checked.err
     assert "gone.demo does not exist" in trained.err
 

@@ -77,14 +77,21 @@ Curious: {use_curiosity: true, use_recurrent: true, pretraining: {demo_path: a.d
 Student: {trainer: imitation, brain_to_imitate: Teacher}
 Clone: {trainer: offline_bc, reward_signals: {rnd: }, batches_per_epoch: 10, demo_path: b.demo}
 """)
-    assert (len(caplog.records), load(to_yaml(config))) == (1, config)
+    assert len(caplog.records) == 1
+    assert load(to_yaml(config)) == config
     plain, curious, clone = config.default_settings, *config.behaviors.values()
-    assert (plain.network_settings.memory, list(plain.reward_signals), plain.max_steps) == (None, ["extrinsic"], 50_000)
-    assert (curious.network_settings.memory.memory_size, curious.hyperparameters.batch_size) == (16, 64)
+    assert plain.network_settings.memory is None
+    assert list(plain.reward_signals) == ["extrinsic"]
+    assert plain.max_steps == 50_000
+    assert curious.network_settings.memory.memory_size == 16
+    assert curious.hyperparameters.batch_size == 64
     signal = curious.reward_signals["curiosity"]
-    assert (signal.strength, signal.network_settings.hidden_units) == (0.01, 24)
-    assert (curious.reward_signals["extrinsic"].gamma, curious.behavioral_cloning.steps) == (0.9, 10)
-    assert (clone.trainer_type, clone.hyperparameters.demo_path) == ("bc", "b.demo")
+    assert signal.strength == 0.01
+    assert signal.network_settings.hidden_units == 24
+    assert curious.reward_signals["extrinsic"].gamma == 0.9
+    assert curious.behavioral_cloning.steps == 10
+    assert clone.trainer_type == "bc"
+    assert clone.hyperparameters.demo_path == "b.demo"
 
 
 def test_real_files_load_and_what_check_prints_loads_the_same(samples, cli):

@@ -46,11 +46,9 @@ def test_every_button_has_its_effect(spawn, page, standin):
         summary_freq=10**6,
     )
     scene = ["--scene", "cue", "--sensor", "png", "--actions", "continuous", "--delay", 1]
-    run, problems, requested = (
-        spawn(config, "--dashboard", "--timeout-wait", 8, "--env", standin, "--env-args", *scene),
-        [],
-        [],
-    )
+    run = spawn(config, "--dashboard", "--timeout-wait", 8, "--env", standin, "--env-args", *scene)
+    problems = []
+    requested = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog.message))
     page.on("request", lambda request: requested.append(request.url))
@@ -66,7 +64,8 @@ def test_every_button_has_its_effect(spawn, page, standin):
     first = wait_until(lambda: points("reward"))
     wait_until(lambda: points("reward") > first + 1 and points("distribution") == 51)
     wait_until(lambda: page.evaluate("document.querySelector('.agent img').naturalWidth") == 240)
-    assert (page.locator(".track").count(), NAME in page.inner_text("#lessons")) == (1, True)
+    assert page.locator(".track").count() == 1
+    assert NAME in page.inner_text("#lessons")
 
     press("Pause", ("#status", "paused"))
     press("Save now", ("#notice", "Saved Cue"))
@@ -81,7 +80,10 @@ def test_every_button_has_its_effect(spawn, page, standin):
     wait_until(lambda: not page.inner_text("dd.steps").startswith(f"{paused_at:,} "))
     page.get_by_role("button", name="Stop and save").click()
     page.locator("#status", has_text=re.compile("ended|offline")).wait_for()
-    assert (run.finish(), saved("Cue").step > paused_at, "Restarting" in run.output, problems) == (0, True, False, [])
+    assert run.finish() == 0
+    assert saved("Cue").step > paused_at
+    assert "Restarting" not in run.output
+    assert problems == []
     assert all(each.removeprefix("blob:").startswith(url.partition("#")[0]) for each in requested)
 
 
@@ -106,4 +108,6 @@ def test_nothing_about_the_run_is_served_without_the_token(spawn):
         status("api/stop", "GET", X_Token=token),
         status("api/state", "GET", X_Token=token, Host="rebound.test"),
     ] == [405, 400]
-    assert (run.popen.poll(), status("api/stop", "POST", X_Token=token), run.finish()) == (None, 202, 0)
+    assert run.popen.poll() is None
+    assert status("api/stop", "POST", X_Token=token) == 202
+    assert run.finish() == 0

@@ -59,7 +59,8 @@ def test_each_table_has_its_classes_keys_and_defaults(title, kind):
     listed = {}
     for row in table.splitlines():
         names, shown = row.split("|")[1:3]
-        keys, defaults = re.findall(r"`(\w+)`", names), shown.strip().split(", ")
+        keys = re.findall(r"`(\w+)`", names)
+        defaults = shown.strip().split(", ")
         listed |= zip(keys, defaults if len(defaults) == len(keys) else defaults[:1] * len(keys), strict=True)
     fields = attrs.fields_dict(kind)
     assert listed.keys() == fields.keys()

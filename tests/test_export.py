@@ -39,7 +39,9 @@ def signature(model):
     return {name: (each.elem_type, [axis.dim_value for axis in each.shape.dim][1:]) for name, each in tensors.items()}
 
 
-KINDS, SENSORS, CELLS = ("continuous", "discrete", "hybrid"), ("vector", "image", "entities"), (None, "lstm", "gru")
+KINDS = ("continuous", "discrete", "hybrid")
+SENSORS = ("vector", "image", "entities")
+CELLS = (None, "lstm", "gru")
 MATRIX = [*itertools.product(["ppo", "sac"], KINDS, SENSORS, CELLS[:2])]
 for index, (trainer, sensor, cell) in enumerate(itertools.product(["poca", "a2s", "ddpg", "d4pg"], SENSORS, CELLS)):
     MATRIX.append((trainer, "continuous" if trainer.startswith("d") else KINDS[(index + index // 3) % 3], sensor, cell))
@@ -58,7 +60,8 @@ def test_every_combination_updates_resumes_and_exports(mock_env, trainer, action
     behavior = small(
         trainer_type=trainer, hyperparameters=settings, network_settings=memory(cell) | {"normalize": True}
     )
-    env, updates = mock_env({"Toy": mock_spec(actions, [sensor, (3,)])}, grouped=True), [0]
+    env = mock_env({"Toy": mock_spec(actions, [sensor, (3,)])}, grouped=True)
+    updates = [0]
     for steps in (100, 220):
         overrides = {
             "behaviors.Toy.max_steps": steps,
@@ -93,11 +96,9 @@ def test_the_file_keeps_unitys_contract():
     spec = mock_spec(ActionSpec(2, (2, 3)), ["vector", "image", "entities", "goal"])
     policy = make_trainer("ppo", spec, network_settings=memory() | {"normalize": True}).policy
     model = onnx.load(export(policy))
-    assert ([each.version for each in model.opset_import], model.ir_version, list(Path().iterdir())) == (
-        [9],
-        6,
-        [Path("model.onnx")],
-    )
+    assert [each.version for each in model.opset_import] == [9]
+    assert model.ir_version == 6
+    assert list(Path().iterdir()) == [Path("model.onnx")]
     assert {node.op_type for node in model.graph.node} <= UNITY_OPERATORS - {"Split", "Expand"}
     for node in model.graph.node:
         attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
@@ -128,7 +129,8 @@ def test_the_file_keeps_unitys_contract():
 )
 def test_names_shapes_and_types_are_those_of_real_models(samples, name, sensors, actions, cell):
     policy = make_trainer("ppo", mock_spec(actions, sensors), network_settings=memory(cell, 128)).policy
-    ours, theirs = signature(onnx.load(export(policy))), signature(onnx.load(samples / f"onnx/{name}.onnx"))
+    ours = signature(onnx.load(export(policy)))
+    theirs = signature(onnx.load(samples / f"onnx/{name}.onnx"))
     assert theirs.items() <= ours.items()
     assert all(extra.startswith("deterministic_") for extra in ours.keys() - theirs.keys())
 
@@ -139,7 +141,9 @@ def test_sampling_masking_and_scaling_are_in_the_graph():
     answer_with(policy.logits, 0.0, 9.0, np.log(3))
     outputs = run(policy, obs_0=np.zeros((8000, 4)), action_masks=np.tile([1, 0, 1], (8000, 1)))
     near, far = outputs["continuous_actions"].T
-    assert (near.mean(), near.std(), set(far)) == (pytest.approx(0.2, abs=0.03), pytest.approx(1 / 3, abs=0.03), {1})
+    assert near.mean() == pytest.approx(0.2, abs=0.03)
+    assert near.std() == pytest.approx(1 / 3, abs=0.03)
+    assert set(far) == {1}
     assert np.bincount(outputs["discrete_actions"][:, 0]) / 8000 == pytest.approx([0.25, 0, 0.75], abs=0.03)
 
 
@@ -150,10 +154,8 @@ def test_sacs_deterministic_output_is_squashed():
 
 
 def test_a_buffer_sensor_gets_the_graph_of_its_unity_version():
-    policy, rows = (
-        make_trainer("ppo", mock_spec("continuous", ["entities"])).policy,
-        np.random.default_rng(0).random((3, 6, 5)),
-    )
+    policy = make_trainer("ppo", mock_spec("continuous", ["entities"])).policy
+    rows = np.random.default_rng(0).random((3, 6, 5))
     expected = run(policy, obs_0=rows)["deterministic_continuous_actions"]
     as_barracuda_has_them = rows.reshape(3, 5, 6).transpose(0, 2, 1)
     for version, fed in (

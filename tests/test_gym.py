@@ -60,10 +60,8 @@ def test_observation_spaces_become_sensors():
         goal=spaces.Discrete(3, start=-1),
         pair=spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), spaces.Box(0, 1, ())]),
     )
-    codec, value = (
-        ObservationCodec(space),
-        space.sample() | {"goal": 1, "pair": (np.array([1, 0]), np.int8([0, 1]), 0.5)},
-    )
+    codec = ObservationCodec(space)
+    value = space.sample() | {"goal": 1, "pair": (np.array([1, 0]), np.int8([0, 1]), 0.5)}
     assert [str(each) for each in codec.specs] == [
         "board vector [18]",
         "camera image [3, 20, 24]",
@@ -75,11 +73,9 @@ def test_observation_spaces_become_sensors():
         "pair.2 vector [1]",
     ]
     _, camera, _, frames, *rest = (each[0] for each in codec.from_each([value]))
-    assert (camera.dtype, camera[2, 5, 7], frames[3, 5, 7]) == (
-        np.uint8,
-        value["camera"][5, 7, 2],
-        value["frames"][3, 5, 7],
-    )
+    assert camera.dtype == np.uint8
+    assert camera[2, 5, 7] == value["camera"][5, 7, 2]
+    assert frames[3, 5, 7] == value["frames"][3, 5, 7]
     assert [each.tolist() for each in rest] == [[0, 0, 1], [0, 1, 1, 0, 0], [0, 1], [0.5]]
 
 
@@ -91,7 +87,8 @@ ACTIONS = spaces.Dict(
 
 
 def test_actions_are_scaled_to_their_bounds():
-    codec, chosen = ActionCodec(ACTIONS), actions([[1, -0.5, 0.5]], [[2, 1, 3, 0, 1]])
+    codec = ActionCodec(ACTIONS)
+    chosen = actions([[1, -0.5, 0.5]], [[2, 1, 3, 0, 1]])
     (action,) = codec.to_each(chosen)
     assert str(codec.spec) == "3 continuous, branches [3, 2, 4, 2, 2]"
     assert [np.ravel(each).tolist() for each in (action["a"], *action["b"], action["c"])] == [
@@ -125,7 +122,8 @@ def test_any_space_trains_and_masks_hold(space, mask, is_legal):
 
     rltrain.train({"behaviors": {"Any name": small()}, "env_settings": {"num_envs": 2}}, make)
     taken = [action for env in made for action in env.actions]
-    assert (len(made), saved("Any name").step >= 300) == (2, True)
+    assert len(made) == 2
+    assert saved("Any name").step >= 300
     assert all(map(is_legal, taken))
     assert len(set(map(repr, taken))) > 1
 
@@ -161,8 +159,12 @@ def test_parameters_are_drawn_at_each_reset_and_can_limit_the_episode():
         envs.set_parameters({"mass": Constant(5), "max_episode_steps": Constant(3)})
         assert [status for *_, status in rows(play(envs, 4))] == [0, 0, 0, Status.TRUNCATED, 0]
     masses, sizes = np.array([list(each.values()) for each in env.options[:400]]).T
-    assert (len(set(masses)), masses.min() >= 2, masses.max() <= 3, env.options[-1]) == (400, True, True, {"mass": 5})
-    assert ((sizes > 7).mean(), ((sizes > 1) & (sizes < 7)).any()) == (pytest.approx(0.75, abs=0.07), False)
+    assert len(set(masses)) == 400
+    assert masses.min() >= 2
+    assert masses.max() <= 3
+    assert env.options[-1] == {"mass": 5}
+    assert (sizes > 7).mean() == pytest.approx(0.75, abs=0.07)
+    assert not ((sizes > 1) & (sizes < 7)).any()
 
 
 def test_slots_stay_dense_as_ids_keep_changing():
@@ -176,7 +178,8 @@ def test_slots_stay_dense_as_ids_keep_changing():
 
 
 def test_pettingzoo_agents_map_to_behaviors_teams_and_groups():
-    env, roles = Squad(), {"guard_1": {"team": 1, "group": 2, "reward": "group"}, "scout*": {"behavior": "Spy"}}
+    env = Squad()
+    roles = {"guard_1": {"team": 1, "group": 2, "reward": "group"}, "scout*": {"behavior": "Spy"}}
     with pool(lambda: env, agents=roles) as envs:
         envs.set_parameters({"fog": Constant(2)})
         ticks = list(play(envs, 4))
@@ -184,7 +187,8 @@ def test_pettingzoo_agents_map_to_behaviors_teams_and_groups():
     guards = ticks[1].steps["guard"]
     columns = (guards.team, guards.group, guards.reward, guards.group_reward)
     assert [each.tolist() for each in columns] == [[0, 1], [0, 2], [1, 0], [0, 2]]
-    assert (ticks[3].steps["guard"].status.tolist(), env.options) == ([1, 1, 0, 0], [{"fog": 2}] * 2)
+    assert ticks[3].steps["guard"].status.tolist() == [1, 1, 0, 0]
+    assert env.options == [{"fog": 2}] * 2
 
 
 def test_pettingzoo_refuses_a_pattern_that_matches_nobody_and_unlike_agents_in_one_behavior():

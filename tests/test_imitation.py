@@ -57,7 +57,8 @@ def test_a_record_holds_the_previous_action_and_is_paired_with_the_next():
     batch = Batch(shown, shown.transitions[:3])
     assert batch.env_action.continuous[:, 0].tolist() == approx([0.1, 0.2, 0.4])
     assert batch.reward.tolist() == approx(recorded.steps.reward[[1, 2, 4]])
-    assert (batch.terminated.tolist(), shown["age"][:7].tolist()) == ([0, 1, 0], [0, 1, 2, 0, 1, 0, 1])
+    assert batch.terminated.tolist() == [0, 1, 0]
+    assert shown["age"][:7].tolist() == [0, 1, 2, 0, 1, 0, 1]
 
 
 def test_every_kind_of_sensor_survives_a_demo():
@@ -85,11 +86,9 @@ def test_an_unfinished_demo_gives_its_whole_records(caplog, damage, words):
 
 
 def test_a_damaged_demo_gives_a_clear_error_or_sane_data():
-    whole, rng, refused = (
-        demo_file.to_bytes(recording(mock_spec("hybrid", ["vector", ObservationSpec((3, 2, 2), dtype="uint8")]))),
-        random.Random(0),
-        0,
-    )
+    whole = demo_file.to_bytes(recording(mock_spec("hybrid", ["vector", ObservationSpec((3, 2, 2), dtype="uint8")])))
+    rng = random.Random(0)
+    refused = 0
     for _ in range(1500):
         data = bytearray(whole[: rng.choice([len(whole), len(whole), rng.randrange(1, len(whole))])])
         for _ in range(rng.randint(1, 4)):
@@ -117,7 +116,8 @@ def test_a_damaged_demo_gives_a_clear_error_or_sane_data():
 )
 def test_real_demos(samples, cli, name, steps, shapes):
     facts = json.loads(cli("inspect", samples / f"demos/{name}.demo", "--json").out)
-    assert (facts["steps"], facts["observations"]) == (steps, shapes)
+    assert facts["steps"] == steps
+    assert facts["observations"] == shapes
 
 
 def test_real_demos_are_paired_correctly(samples):
@@ -132,7 +132,8 @@ def test_real_demos_are_paired_correctly(samples):
 @pytest.mark.parametrize("name", ["Expert3DBall_2018_format", "ExpertGrid_old_visual_format"])
 def test_the_2018_layout_is_refused_by_name(samples, cli, name):
     code, _, err = cli("inspect", samples / f"demos/{name}.demo")
-    assert (code, "(2018)" in err) == (2, True)
+    assert code == 2
+    assert "(2018)" in err
 
 
 def test_a_demo_of_another_agent_is_shown_sensor_by_sensor(cli):
@@ -141,7 +142,8 @@ def test_a_demo_of_another_agent_is_shown_sensor_by_sensor(cli):
     )
     code, _, err = cli(config, "--env", "toy:discrete")
     (difference,) = [line.split() for line in err.splitlines() if "differs" in line]
-    assert (code, difference[:6]) == (2, ["sensor", "1", "vector", "[9]", "vector", "[1]"])
+    assert code == 2
+    assert difference[:6] == ["sensor", "1", "vector", "[9]", "vector", "[1]"]
 
 
 @pytest.mark.parametrize("kind", ["ppo", "sac", "ddpg"])
@@ -158,7 +160,8 @@ def test_the_cloning_block_anneals_and_caps_its_epochs():
     shown = {"a": Demonstrations([recording(status=[0] * 200)], LINE)}
     cloning = {"demo_path": "a", "steps": 100, "strength": 0.5, "samples_per_update": 64}
     cloner = make_trainer("ppo", LINE, shown, behavioral_cloning=cloning).cloner
-    assert (len(cloner.update(75)), cloner.optimizer.learning_rate) == (3 * 2, approx(3e-4 * 0.5 * 0.25))
+    assert len(cloner.update(75)) == 3 * 2
+    assert cloner.optimizer.learning_rate == approx(3e-4 * 0.5 * 0.25)
     assert cloner.update(100) == [{"Losses/Pretraining Loss": 0}]
 
 
@@ -167,7 +170,9 @@ def test_bc_starts_no_environment_and_reports_a_held_out_score(cli):
     config = write_config(trainer_type="bc", hyperparameters=settings, max_steps=8000, summary_freq=4000)
     code, out, _ = cli(config, "--env", "no-such-build")
     last = {tag: values[-1][1] for tag, values in scalars(RUN / "Toy").items()}
-    assert (code, "held-out accuracy 1.000" in out, (RUN / "Toy.onnx").exists()) == (0, True, True)
+    assert code == 0
+    assert "held-out accuracy 1.000" in out
+    assert (RUN / "Toy.onnx").exists()
     assert last["Held-out/Squared Error"] < last["Held-out/Constant Squared Error"] / 10
     assert last["Held-out/Constant Accuracy"] < 0.7
 
@@ -177,7 +182,8 @@ def test_record_writes_whole_episodes_of_the_policy(cli, standin):
     assert cli("record", RUN, "--out", "new/a.demo", "--episodes", 15).code == 0
     (read,) = read_recordings("new/a.demo")
     assert read.steps.status.tolist() == [0, 0, 0, 1] * 15
-    policy, deciding = saved("Cue").policy(), read.steps.status == 0
+    policy = saved("Cue").policy()
+    deciding = read.steps.status == 0
     replayed = Actor(policy).act(policy, read.steps[deciding], True, False)
     assert read.actions.continuous[deciding] == approx(replayed.env_continuous, abs=1e-6)
 
@@ -302,7 +308,8 @@ def test_a_demo_of_an_actuator_component_is_read_though_its_spec_is_missing(bran
     spec = mock_spec(ActionSpec(0, branches))
     path = rewritten(recording(spec), lambda each: hasattr(each, "action_spec") and each.ClearField("action_spec"))
     (read,) = read_recordings(path)
-    assert (read.suits(spec), read.spec == spec) == (True, len(branches) == 1)
+    assert read.suits(spec)
+    assert (read.spec == spec) == (len(branches) == 1)
 
 
 def test_float_images_in_a_demo_are_read_by_the_connected_players_version():
@@ -311,7 +318,8 @@ def test_float_images_in_a_demo_are_read_by_the_connected_players_version():
     def channels_first(message):
         for sensor in message.agent_info.observations if hasattr(message, "agent_info") else ():
             sensor.float_data.data[:] = np.reshape(sensor.float_data.data, (20, 20, 3)).transpose(2, 0, 1).ravel()
-            sensor.shape[:], sensor.dimension_properties[:] = [3, 20, 20], [1, 2, 2]
+            sensor.shape[:] = [3, 20, 20]
+            sensor.dimension_properties[:] = [1, 2, 2]
 
     config = load_config(
         {"default_settings": small(behavioral_cloning={"demo_path": rewritten(recorded, channels_first)})}

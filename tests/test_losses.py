@@ -14,7 +14,8 @@ from rltrain.networks.distributions import SquashedGaussian
 from rltrain.play.actor import Actor
 from rltrain_mocks import mock_spec, mock_steps
 
-LOG_HALF, LOG_PEAK = math.log(0.5), -0.5 * math.log(2 * math.pi)  # of a fair coin, and of a unit Gaussian at its mean
+LOG_HALF = math.log(0.5)  # of a fair coin
+LOG_PEAK = -0.5 * math.log(2 * math.pi)  # of a unit Gaussian at its mean
 COIN, LINE, BOTH = (mock_spec(each) for each in (ActionSpec(0, (2,)), ActionSpec(1), ActionSpec(1, (2,))))
 
 
@@ -85,7 +86,8 @@ def test_action_std(kind, std):
     trainer = make_trainer("ppo", LINE, hyperparameters={"action_std": kind, "initial_std": 0.8, "final_std": 0.2})
     trainer.advance(150)
     log_std = trainer.policy(batch_of(trainer, 1)).continuous.log_std
-    assert (log_std.exp().item(), log_std.requires_grad) == (approx(std), kind in ("learned", "network"))
+    assert log_std.exp().item() == approx(std)
+    assert log_std.requires_grad == (kind in ("learned", "network"))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,9 @@ def test_time_outs_bootstrap_from_the_final_observation(status, heeds_ends, expe
     for trainer in (ppo, sac):
         for observed, statuses in (([1], [0]), ([7, 0], [status, 0])):  # it ends on 7, and restarts on 0
             steps = mock_steps(trainer.spec, [0] * len(statuses), statuses)
-            steps.observations[0][:, 0], steps.reward[:], steps.group_reward[:] = observed, 1, 2
+            steps.observations[0][:, 0] = observed
+            steps.reward[:] = 1
+            steps.group_reward[:] = 2
             trainer.observe(steps, Actor(trainer.policy).act(trainer.policy, steps, False, True))
     ppo.critic.forward = lambda batch: 10 * batch.observations[0]
     ppo.estimate_targets(ppo.buffer.finished_rows())
@@ -117,8 +121,10 @@ def test_advantages_are_averaged_over_signals_then_standardized_once():
 
 def test_ppo_waits_until_finished_segments_exceed_the_buffer():
     trainer = fill(make_trainer("ppo", time_horizon=8), 24)  # four agents, each 23 steps in
-    assert (trainer.steps, trainer.is_ready()) == (64, False)
-    assert (fill(trainer, 1).steps, trainer.is_ready()) == (96, True)
+    assert trainer.steps == 64
+    assert not trainer.is_ready()
+    assert fill(trainer, 1).steps == 96
+    assert trainer.is_ready()
 
 
 def test_a_recurrent_critic_keeps_a_memory_for_each_agent_across_updates():
@@ -150,7 +156,8 @@ def test_reinforce_uses_whole_episodes_and_their_mean_return_as_baseline():
     trainer = make_trainer(
         "reinforce", COIN, hyperparameters=settings, reward_signals={"extrinsic": {"gamma": 0.5}}, time_horizon=1
     )
-    actor, readiness = Actor(trainer.policy), []
+    actor = Actor(trainer.policy)
+    readiness = []
     for status, reward in ((0, 0), (0, 2), (1, 4), (0, 0), (1, 1)):
         steps = mock_steps(COIN, 1, [status])
         steps.reward[:] = reward
@@ -180,7 +187,8 @@ def test_pocas_baseline_sees_only_the_mates_actions_and_the_value_none():
         trainer.buffer["discrete"][:2, 0] = chosen
         outputs.append(trainer.critic(Batch(trainer.buffer, np.array([0]))).ravel().tolist())
     assert outputs[0] == outputs[1]
-    assert (outputs[0][0] == outputs[2][0], outputs[0][1] == outputs[2][1]) == (True, False)
+    assert outputs[0][0] == outputs[2][0]
+    assert outputs[0][1] != outputs[2][1]
 
 
 def off_policy_batch(trainer, **columns):
@@ -311,16 +319,19 @@ def test_ddpg_warms_up_at_random_then_explores_with_decaying_noise(noise, correl
     settings = {"noise": noise, "noise_std": 0.1, "final_noise_std": 0, "buffer_init_steps": 10}
     trainer = make_trainer("ddpg", LINE, hyperparameters=settings)
     answer_with(trainer.policy.head, 0.0)
-    actor, steps = Actor(trainer.policy), mock_steps(LINE, 4000)
+    actor = Actor(trainer.policy)
+    steps = mock_steps(LINE, 4000)
     assert actor.act(trainer.policy, steps, False, True).env_continuous.std() == approx(1 / math.sqrt(3), rel=0.05)
     trainer.advance(150)
     first, second = (actor.act(trainer.policy, steps, False, True).env_continuous[:, 0] for _ in range(2))
-    assert (first.std(), np.polyfit(first, second, 1)[0]) == (approx(0.05, rel=0.05), approx(correlation, abs=0.05))
+    assert first.std() == approx(0.05, rel=0.05)
+    assert np.polyfit(first, second, 1)[0] == approx(correlation, abs=0.05)
     assert not actor.act(trainer.policy, steps, False, learning=False).env_continuous.any()
 
 
 def test_categorical_projection():
-    support, probabilities = torch.tensor([0.0, 1, 2]), torch.tensor([0.5, 0.3, 0.2])
+    support = torch.tensor([0.0, 1, 2])
+    probabilities = torch.tensor([0.5, 0.3, 0.2])
     assert project(torch.tensor([0.25, 1, 7]), probabilities, support).tolist() == approx([0.375, 0.425, 0.2])
     assert project(torch.tensor([-3.0, -3, 2]), probabilities, support).tolist() == approx([0.8, 0, 0.2])
 
@@ -357,7 +368,8 @@ def test_a2s_loss_and_pick():
 
 def test_a2s_goes_back_to_its_best_networks_after_a_clear_fall():
     trainer = make_trainer("a2s", LINE, hyperparameters={"learning_rate_schedule": "constant"}, time_horizon=4)
-    best, noise = trainer.policy.mean.weight.clone(), np.tile([-1.0, 1.0], 10)
+    best = trainer.policy.mean.weight.clone()
+    noise = np.tile([-1.0, 1.0], 10)
     for score, is_restored in ((10, False), (9.5, False), (5, True)):
         fill(trainer, 21).on_episodes(score + noise)
         trainer.update()
@@ -402,7 +414,8 @@ def test_a2s_does_not_take_a_stronger_opponent_for_a_collapse():
 
 def test_adam_matches_torchs_and_skips_what_is_not_finite():
     ours, theirs = (torch.nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
-    optimizer, reference = Adam([ours], 0.1, max_grad_norm=3), torch.optim.Adam([theirs], 0.1)
+    optimizer = Adam([ours], 0.1, max_grad_norm=3)
+    reference = torch.optim.Adam([theirs], 0.1)
     for scale in (1, math.nan, 5, math.inf, 0.1):
         optimizer.minimize(lambda scale=scale: (scale * ours.square().sum(), {}))
         if math.isfinite(scale):
@@ -426,7 +439,8 @@ def test_the_normalizer_starts_from_one_sample_and_clamps():
 
 
 def test_a2s_takes_a_share_of_random_actions_while_it_trains():
-    trainer, steps = make_trainer("a2s", BOTH, hyperparameters={"random_share": 0.4}), mock_steps(BOTH, 4000)
+    trainer = make_trainer("a2s", BOTH, hyperparameters={"random_share": 0.4})
+    steps = mock_steps(BOTH, 4000)
     answer_with(trainer.policy.mean, 30.0)
     trainer.advance(150)
     taken = Actor(trainer.policy).act(trainer.policy, steps, False, True)

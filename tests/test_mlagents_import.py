@@ -73,7 +73,8 @@ def test_the_policy_computes_what_its_weights_say(cli, theirs):
 )
 def test_a_misfit_is_explained(cli, theirs, network, words):
     code, _, err = cli(write_config(network_settings=network), "--env", "toy:hybrid", "--initialize-from", "theirs")
-    assert (code, words in err) == (2, True)
+    assert code == 2
+    assert words in err
 
 
 def test_resume_points_to_initialize_from(cli, theirs):

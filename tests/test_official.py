@@ -105,18 +105,20 @@ def test_an_imported_policy_acts_as_the_official_model(cli, standin, scene, trai
     ]
     assert cli(config, *flags).code == 0
     (model,) = Path("results/theirs").glob("*.onnx")
-    policy, session, rng = saved(model.stem).policy(), onnxruntime.InferenceSession(model), np.random.default_rng(0)
-    actor, memory = Actor(policy), np.zeros((50, 1, policy.body.memory_size))
+    policy = saved(model.stem).policy()
+    session = onnxruntime.InferenceSession(model)
+    rng = np.random.default_rng(0)
+    actor = Actor(policy)
+    memory = np.zeros((50, 1, policy.body.memory_size))
     for _ in range(3):
         steps = mock_steps(policy.spec, 50, rng=rng)
         feed = {f"obs_{i}": each / 255 if each.dtype == np.uint8 else each for i, each in enumerate(steps.observations)}
         feed |= {"action_masks": steps.mask, "recurrent_in": memory}
         values = session.run(None, {each.name: np.float32(feed[each.name]) for each in session.get_inputs()})
-        theirs, ours = (
-            dict(zip([each.name for each in session.get_outputs()], values, strict=True)),
-            actor.act(policy, steps, True, False),
-        )
-        expected, memory = theirs["deterministic_continuous_actions"], theirs.get("recurrent_out", memory)
+        theirs = dict(zip([each.name for each in session.get_outputs()], values, strict=True))
+        ours = actor.act(policy, steps, True, False)
+        expected = theirs["deterministic_continuous_actions"]
+        memory = theirs.get("recurrent_out", memory)
         np.testing.assert_allclose(ours.env_continuous, np.tanh(expected) if trainer == "sac" else expected, atol=1e-4)
         np.testing.assert_array_equal(
             ours.action.discrete, theirs.get("deterministic_discrete_actions", np.zeros((50, 0)))

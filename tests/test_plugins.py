@@ -90,7 +90,9 @@ def test_a_signal_and_an_encoder_from_a_plugin(examples, use, cli):
         reward_signals={"extrinsic": {}, "count": {"bits": 8}}, network_settings={"vis_encode_type": "pooled"}
     )
     code, _, err = cli(config, "--env", "toy:hybrid", "--set", "env_settings.env_kwargs={sensor: image, delay: 1}")
-    assert (code, "Warning" in err, (RUN / "Toy.onnx").exists()) == (0, False, True)
+    assert code == 0
+    assert "Warning" not in err
+    assert (RUN / "Toy.onnx").exists()
     bonuses = [value for _, value in scalars(RUN / "Toy")["Policy/Count Reward"]]
     assert bonuses[-1] < bonuses[0] / 2
     assert re.search(r"pooled +rltrain-extras 0.1.0", cli("plugins").out)
@@ -124,13 +126,15 @@ def test_a_stats_writer_from_a_plugin(tmp_path, use, cli):
 
 def test_an_action_kind_that_a_trainer_does_not_declare_is_refused(cli):
     code, _, err = cli(write_config(trainer_type="ddpg"), "--env", "toy:hybrid")
-    assert (code, "ddpg needs continuous actions" in err) == (2, True)
+    assert code == 2
+    assert "ddpg needs continuous actions" in err
 
 
 def test_the_tutorial_works_as_written(tmp_path, use, cli):
     page = (ROOT / "docs/plugins.md").read_text()
     files = dict(re.findall(r"^`([\w.]+)`[^\n]*:\n\n```\w+\n(.*?)```", page, re.S | re.M))
-    assert (len(files), len(files["awr.py"].splitlines()) <= 40) == (4, True)
+    assert len(files) == 4
+    assert len(files["awr.py"].splitlines()) <= 40
     for name, text in files.items():
         Path(name).write_text(text)
     install(tmp_path, tmp_path / "site")

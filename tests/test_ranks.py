@@ -44,7 +44,10 @@ Behavior.update = update
 
 class ThreadPeer:
     def __init__(self, index, count, barrier, board):
-        self.index, self.count, self._barrier, self._board = index, count, barrier, board
+        self.index = index
+        self.count = count
+        self._barrier = barrier
+        self._board = board
 
     def add_up(self, tensor):
         self._board[self.index] = tensor.clone()
@@ -69,7 +72,9 @@ def test_split_gradient_steps_equal_whole_ones(kind, memory, count):
         )
         trainers.append(fill(trainer, 20))
         assert trainer.is_ready()
-    (alone, *learners), barrier, board = trainers, threading.Barrier(count), {}
+    (alone, *learners) = trainers
+    barrier = threading.Barrier(count)
+    board = {}
     for index, learner in enumerate(learners):
         for optimizer in learner.optimizers():
             optimizer.peers = ThreadPeer(index, count, barrier, board)
@@ -105,12 +110,15 @@ def test_uneven_ranks_keep_identical_weights_and_update_as_one_would(launch, cli
     assert [rank.finish() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
     first, second = (torch.load(f"rank-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert (set(first), "Picker" in ranks[1].output) == ({"Picker", "Steerer"}, False)
+    assert set(first) == {"Picker", "Steerer"}
+    assert "Picker" not in ranks[1].output
     for name in first:
         torch.testing.assert_close(*torch.load(f"first-{name}.pt"), rtol=1e-3, atol=1e-5)
         torch.testing.assert_close(saved(name).trainer, first[name], rtol=0, atol=0)
     code, _, err = cli(config, "--resume", "--set", "default_settings.max_steps=1400", *words[1:], "irregular")
-    assert (code, "Resuming 'Picker'" in err, saved("Picker").step >= 1400) == (0, True, True)
+    assert code == 0
+    assert "Resuming 'Picker'" in err
+    assert saved("Picker").step >= 1400
 
 
 def test_ranks_resume_one_learners_run_and_stop_by_rank_zeros_rules(launch, cli):
@@ -134,9 +142,12 @@ def test_when_one_rank_goes_the_job_ends_with_its_checkpoint_whole(launch, victi
     family = [each for rank in ranks for each in (psutil.Process(rank.popen.pid), *rank.children())]
     assert {each.removeprefix("::ffff:") for each in listening_addresses(family)} <= {"127.0.0.1", "::1"}
     ranks[victim].popen.send_signal(number)
-    survivor, was_killed = ranks[1 - victim], number == signal.SIGKILL
-    assert (survivor.finish(), "has lost another rank" in survivor.output) == (int(was_killed), was_killed)
-    assert (saved("3DBall").step >= 500, "Saved '3DBall'" in ranks[0].output) == (True, victim == 1)
+    survivor = ranks[1 - victim]
+    was_killed = number == signal.SIGKILL
+    assert survivor.finish() == int(was_killed)
+    assert ("has lost another rank" in survivor.output) == was_killed
+    assert saved("3DBall").step >= 500
+    assert ("Saved '3DBall'" in ranks[0].output) == (victim == 1)
     wait_until(lambda: all(map(is_gone, family)))
 
 
@@ -166,7 +177,8 @@ def test_what_ranks_cannot_do_is_refused_before_they_meet(cli, monkeypatch, flag
     for name, value in {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
     code, _, err = cli(write_config(), "--env", "toy:hybrid", *flags)
-    assert (code, "A run under torchrun cannot have" in err) == (2, True)
+    assert code == 2
+    assert "A run under torchrun cannot have" in err
 
 
 def test_torchrun_itself():
@@ -177,4 +189,6 @@ def test_torchrun_itself():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     words = ["-m", "rltrain", write_config(), "--run-id", "ppo", "--env", "toy:hybrid"]
     job = subprocess.run([*isolated, *torchrun, *words], capture_output=True, text=True, timeout=200)
-    assert (job.returncode, job.stdout.count("Saved 'Toy'"), saved().step >= 300) == (0, 1, True), job.stderr
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count("Saved 'Toy'") == 1, job.stderr
+    assert saved().step >= 300, job.stderr

@@ -56,12 +56,10 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
     assert json.loads((RUN / "run_logs/training_status.json").read_text())["Toy"]["final_checkpoint"]["steps"] == 300
     assert torch.load(RUN / "Toy/checkpoint.pt", weights_only=True)["format"] == 2
     assert load_config(RUN / "configuration.yaml").behaviors == load_config("config.yaml").behaviors
-    assert (code, "Toy: step 200, reward 5.000 (std 0.000)" in out, "\x1b" in out, "To go faster" in out) == (
-        0,
-        True,
-        False,
-        True,
-    )
+    assert code == 0
+    assert "Toy: step 200, reward 5.000 (std 0.000)" in out
+    assert "\x1b" not in out
+    assert "To go faster" in out
 
 
 def test_a_terminal_gets_a_progress_bar():
@@ -79,11 +77,9 @@ def test_an_existing_run_needs_resume_or_force(cli):
     assert "no run to resume" in cli(config, *TOY, "--resume").err
     cli(config, *TOY)
     before = contents(RUN)
-    assert (cli(config, *TOY).code, cli(config, "--force", "--env", "gym:Nope-v0").code, contents(RUN)) == (
-        2,
-        2,
-        before,
-    )
+    assert cli(config, *TOY).code == 2
+    assert cli(config, "--force", "--env", "gym:Nope-v0").code == 2
+    assert contents(RUN) == before
 
 
 def test_force_removes_only_what_a_trainer_wrote(cli):
@@ -94,7 +90,8 @@ def test_force_removes_only_what_a_trainer_wrote(cli):
         file.write_text("mine")
     assert cli(write_config("New"), *TOY, "--force").code == 0
     assert all(file.exists() for file in own)
-    assert (list((RUN / "Old").iterdir()), (RUN / "Old.onnx").exists()) == ([own[2]], False)
+    assert list((RUN / "Old").iterdir()) == [own[2]]
+    assert not (RUN / "Old.onnx").exists()
 
 
 @pytest.mark.parametrize("run_id", ["..", "a/../../b", "/tmp/x", "C:\\x", "a?b", "NUL", ""])
@@ -105,9 +102,11 @@ def test_a_run_id_cannot_leave_the_results_folder(cli, run_id):
 
 def test_any_behavior_name_stays_inside_the_run(mock_env):
     names = ["..", "../../up", "a\\b", 'w?"<', "CON", "run_logs", "%2E", "Bär 1.", "007", ".lock"]
-    assert (folder_name("My Agent (v2) 100%"), len(set(map(folder_name, names)))) == ("My Agent (v2) 100%", len(names))
+    assert folder_name("My Agent (v2) 100%") == "My Agent (v2) 100%"
+    assert len(set(map(folder_name, names))) == len(names)
     rltrain.train({"default_settings": small(max_steps=10)}, mock_env(dict.fromkeys(names, mock_spec())))
-    assert (list(Path().iterdir()), list(Path("results").iterdir())) == ([Path("results")], [RUN])
+    assert list(Path().iterdir()) == [Path("results")]
+    assert list(Path("results").iterdir()) == [RUN]
     assert sorted(RunFolder(RUN).behaviors()) == sorted(names)
     assert not any(set('\\?"<') & set(path.name) or path.name.endswith(".") for path in RUN.rglob("*"))
 
@@ -133,7 +132,8 @@ def test_resume_continues_the_schedules_and_the_curves(cli):
     cli(config, *SCRIPT)
     cli(config, *SCRIPT, *longer(600))
     steps, rates = zip(*scalars(RUN / "Toy")["Policy/Learning Rate"], strict=True)
-    assert (steps, rates[3]) == ((100, 200, 300, 400, 500, 600), pytest.approx(3e-4 * (1 - 365 / 600)))
+    assert steps == (100, 200, 300, 400, 500, 600)
+    assert rates[3] == pytest.approx(3e-4 * (1 - 365 / 600))
 
 
 @pytest.mark.parametrize("keeps_replay", [False, True])
@@ -167,7 +167,9 @@ def test_a_resume_that_does_not_fit_changes_nothing(cli, standin, change, words)
     cli(config)
     before = contents(RUN)
     code, _, err = cli(config, *longer(600), "--set", change)
-    assert (code, words in err, contents(RUN) == before) == (2, True, True)
+    assert code == 2
+    assert words in err
+    assert contents(RUN) == before
 
 
 @pytest.mark.parametrize(
@@ -178,7 +180,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_whole_one(cli, damage):
     for name in ("checkpoint.pt", "Toy-300.pt"):
         (RUN / "Toy" / name).write_bytes(damage((RUN / "Toy" / name).read_bytes()))
     code, _, err = cli(config, *SCRIPT, "--resume")
-    assert (code, "checkpoint.pt is cut short" in err, "from step 200" in err, saved().step) == (0, True, True, 300)
+    assert code == 0
+    assert "checkpoint.pt is cut short" in err
+    assert "from step 200" in err
+    assert saved().step == 300
 
 
 def test_a_checkpoint_runs_no_code_and_a_newer_format_is_refused(cli):
@@ -188,7 +193,8 @@ def test_a_checkpoint_runs_no_code_and_a_newer_format_is_refused(cli):
 
     torch.save({"format": 1, "trainer": Trap()}, "trap.pt")
     torch.save({"format": checkpoint.FORMAT + 1}, "new.pt")
-    assert (cli("inspect", "trap.pt").code, Path("sprung").exists()) == (2, False)
+    assert cli("inspect", "trap.pt").code == 2
+    assert not Path("sprung").exists()
     assert "Upgrade" in cli("inspect", "new.pt").err
 
 
@@ -198,7 +204,10 @@ def test_a_run_of_format_1_still_opens_whole(cli):
         assert_onnx_matches_policy(RUN / f"{name}.onnx", saved(name).policy())
         assert json.loads(cli("inspect", RUN / name / "checkpoint.pt", "--json").out)["step"] == step
     code, _, err = cli(RUN / "configuration.yaml", "--env", "rltrain-standin", *longer(400))
-    assert (code, err.count("Resuming"), "steps of replay" in err, "Warning" in err) == (0, 2, True, False)
+    assert code == 0
+    assert err.count("Resuming") == 2
+    assert "steps of replay" in err
+    assert "Warning" not in err
 
 
 def test_initialize_from_takes_the_networks_and_starts_at_step_zero(cli):
@@ -207,12 +216,14 @@ def test_initialize_from_takes_the_networks_and_starts_at_step_zero(cli):
         [["--initialize-from", "old"], ["--set", "behaviors.Toy.init_path=results/old/Toy/checkpoint.pt"]]
     ):
         cli(config, *TOY, "--run-id", index, "--set", "behaviors.Toy.max_steps=0", *flags)
-        new, old = saved(run=f"results/{index}"), saved(run="results/old")
+        new = saved(run=f"results/{index}")
+        old = saved(run="results/old")
         old.trainer["policy"]["progress"].fill_(1)
         torch.testing.assert_close(
             [new.trainer[part] for part in ("policy", "critic")], [old.trainer[part] for part in ("policy", "critic")]
         )
-        assert (new.step, new.trainer["optimizer"]["counts"][0]) == (0, 0)
+        assert new.step == 0
+        assert new.trainer["optimizer"]["counts"][0] == 0
     assert "holds no checkpoint" in cli(config, *TOY, "--initialize-from", "nope").err
     assert "the run itself" in cli(config, *TOY, "--run-id", "old", "--initialize-from", "old", "--force").err
 
@@ -223,20 +234,25 @@ def test_inference_without_a_config_plays_the_runs_own_model_however_it_was_trai
     watch = mocker.patch("rltrain.tools.inference.watch")
     assert cli("--inference").code == 0
     settings = watch.call_args.args[0].config.checkpoint_settings
-    assert (settings.resume, settings.initialize_from) == (True, None)
+    assert settings.resume
+    assert settings.initialize_from is None
 
 
 def test_inference_plays_until_stopped_and_writes_nothing(cli, spawn):
     cli(config := write_config(), *TOY)
-    before, run = contents(RUN), spawn(config, *TOY, "--resume", "--inference")
+    before = contents(RUN)
+    run = spawn(config, *TOY, "--resume", "--inference")
     wait_until(lambda: run.output.count("Not training") > 5)
     run.press(signal.SIGINT)
-    assert (run.finish(), "from step 304" in run.output, contents(RUN) == before) == (0, True, True)
+    assert run.finish() == 0
+    assert "from step 304" in run.output
+    assert contents(RUN) == before
 
 
 def test_a_missing_gpu_is_explained(cli):
     code, _, err = cli(write_config(), *TOY, "--torch-device", "cuda:99")
-    assert (code, "--torch-device cpu" in err) == (2, True)
+    assert code == 2
+    assert "--torch-device cpu" in err
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -283,7 +299,8 @@ def test_a_signal_saves_exports_and_closes_everything(spawn, standin, number, ki
     run.wait_for("step 300")
     children = run.children()
     run.press(number)
-    assert (run.finish(), "Traceback" in run.output) == (0, False)
+    assert run.finish() == 0
+    assert "Traceback" not in run.output
     (name,) = RunFolder(RUN).behaviors()
     assert f"Saved '{name}' at step {saved(name).step:,}" in run.output
     assert_onnx_matches_policy(RUN / f"{name}.onnx", saved(name).policy())
@@ -295,7 +312,8 @@ def test_a_second_ctrl_c_leaves_at_once(spawn):
     run = spawn(write_config(checkpoint_interval=25), *SCRIPT, "--set", stuck)
     wait_until((RUN / "run_logs/training_status.json").exists)
     wait_until(lambda: run.press(signal.SIGINT) or run.popen.poll() is not None, 20)
-    assert (run.finish() != 0, saved().step) == (True, 25)
+    assert run.finish() != 0
+    assert saved().step == 25
 
 
 @pytest.mark.parametrize("kind", ["unity", "gym", "a3c"])
@@ -304,7 +322,8 @@ def test_after_kill_9_nothing_stays_alive_and_the_lock_is_free(spawn, cli, stand
     run = spawn(*command)
     run.wait_for("step 300")
     refused = cli(*command, "--resume")
-    assert (refused.code, "Another process is training" in refused.err) == (2, True)
+    assert refused.code == 2
+    assert "Another process is training" in refused.err
     children = run.children()
     for child in children:  # so that they cannot notice the broken connection and leave by themselves
         if not any(word in " ".join(child.cmdline()) for word in ("watchdog", "resource_tracker")):
@@ -312,7 +331,8 @@ def test_after_kill_9_nothing_stays_alive_and_the_lock_is_free(spawn, cli, stand
     run.end()
     wait_until(lambda: all(map(is_gone, children)), 10)
     code, _, err = cli(*command, "--resume", "--set", "default_settings.max_steps=1")
-    assert (code, "Resuming" in err) == (0, True)
+    assert code == 0
+    assert "Resuming" in err
 
 
 def test_kill_9_in_the_middle_of_a_save(spawn, cli):
@@ -326,7 +346,10 @@ os.fsync = fsync"""
     config = write_config(checkpoint_interval=100)
     assert spawn(config, *SCRIPT, prelude=dies_in_the_second_save).finish() == -signal.SIGKILL
     code, _, err = cli(config, *SCRIPT, "--resume")
-    assert (code, "from step 100" in err, "cut short" in err, list(RUN.rglob("*.unfinished"))) == (0, True, False, [])
+    assert code == 0
+    assert "from step 100" in err
+    assert "cut short" not in err
+    assert list(RUN.rglob("*.unfinished")) == []
     assert [step for step, _ in scalars(RUN / "Toy")["Environment/Episode Length"]] == [100, 200, 300]
 
 
@@ -335,7 +358,9 @@ def test_a_full_disk_keeps_earlier_checkpoints_whole(cli, spawn):
     before = contents(RUN / "Toy")
     no_room_for_checkpoints = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))"
     run = spawn(config, *SCRIPT, *longer(500), prelude=no_room_for_checkpoints)
-    assert (run.finish(), "Traceback" in run.output, "step 500, reward" in run.output) == (1, False, True)
+    assert run.finish() == 1
+    assert "Traceback" not in run.output
+    assert "step 500, reward" in run.output
     assert f"{os.strerror(errno.EFBIG)}. Earlier checkpoints are whole" in run.output
     assert before.items() <= contents(RUN / "Toy").items()
 
@@ -343,12 +368,10 @@ def test_a_full_disk_keeps_earlier_checkpoints_whole(cli, spawn):
 def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, mocker):
     mocker.patch("rltrain.store.saver.to_onnx", side_effect=ExportError("No such operator."))
     code, out, err = cli(write_config(max_steps=100), *SCRIPT)
-    assert (code, err.count("cannot be exported: No such operator."), saved().step, "its model" in out) == (
-        0,
-        3,
-        100,
-        False,
-    )
+    assert code == 0
+    assert err.count("cannot be exported: No such operator.") == 3
+    assert saved().step == 100
+    assert "its model" not in out
 
 
 @pytest.mark.parametrize("fault", ["crash", "hang", "raise"])
@@ -356,7 +379,8 @@ def test_a_failing_env_worker_is_restarted(cli, fault):
     settings = f"env_settings={{subprocesses: true, env_path: '{SCRIPT[1]}', timeout_wait: 3, "
     settings += f"env_kwargs: {{fault: {fault}, marker: once}}}}"
     code, _, err = cli(write_config(), "--set", settings)
-    assert (code, err.count("Restarting it")) == (0, 1)
+    assert code == 0
+    assert err.count("Restarting it") == 1
     assert {value for _, value in scalars(RUN / "Toy")["Environment/Episode Length"]} == {
         5
     }  # the unfinished one is dropped
@@ -366,7 +390,9 @@ def test_a_dead_asynchronous_worker_is_restarted(cli):
     code, _, err = cli(
         write_config(trainer_type="a3c"), *SCRIPT, "--set", "env_settings.env_kwargs={fault: crash, marker: once}"
     )
-    assert (code, "Worker 0 died with exit code 9" in err, saved().step >= 300) == (0, True, True)
+    assert code == 0
+    assert "Worker 0 died with exit code 9" in err
+    assert saved().step >= 300
 
 
 def test_a_bug_in_an_env_keeps_its_traceback_and_the_run_is_saved():
@@ -382,26 +408,34 @@ def test_a_value_that_is_not_finite_is_named_and_kept_out(cli, fault, place, len
     code, _, err = cli(
         config, *SCRIPT, "--set", f"env_settings.env_kwargs={{fault: {fault}, marker: once, length: {length}}}"
     )
-    assert (code, f"Behavior 'Toy', agent 0 of env 0: NaN or inf in {place}" in err) == (0, True)
-    assert (saved().trainer["updates"] > 2, saved().trainer["optimizer"]["counts"][1]) == (True, 0)
+    assert code == 0
+    assert f"Behavior 'Toy', agent 0 of env 0: NaN or inf in {place}" in err
+    assert saved().trainer["updates"] > 2
+    assert saved().trainer["optimizer"]["counts"][1] == 0
 
 
 def test_values_that_stay_bad_stop_the_run(cli):
     code, _, err = cli(write_config(), *SCRIPT, "--set", "env_settings.env_kwargs={fault: nan}")
-    assert (code, "100 steps in a row" in err, saved().step) == (1, True, 29)
+    assert code == 1
+    assert "100 steps in a row" in err
+    assert saved().step == 29
 
 
 def test_a_loss_that_is_not_finite_skips_the_step_and_such_weights_are_never_saved(cli, mocker):
-    config, loss = write_config(checkpoint_interval=100), PPO.loss
+    config = write_config(checkpoint_interval=100)
+    loss = PPO.loss
     mocker.patch.object(
         PPO, "loss", lambda self, batch: (loss(self, batch)[0] * (torch.nan if self.updates == 1 else 1), {})
     )
     code, _, err = cli(config, *SCRIPT)
-    assert (code, "6 gradient steps were skipped" in err) == (0, True)
+    assert code == 0
+    assert "6 gradient steps were skipped" in err
     before = contents(RUN / "Toy")
     mocker.patch.object(PPO, "after_epochs", lambda self, rows: (self.critic.head.bias.data.fill_(torch.inf), {})[1])
     code, _, err = cli(config, *SCRIPT, *longer(600))
-    assert (code, "are not saved" in err, before.items() <= contents(RUN / "Toy").items()) == (1, True, True)
+    assert code == 1
+    assert "are not saved" in err
+    assert before.items() <= contents(RUN / "Toy").items()
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes_from_its_best_model(cli):
@@ -415,7 +449,8 @@ def test_the_saved_config_holds_no_flag_that_would_act_again_and_serves_a_bare_r
     cli(write_config(keep_checkpoints=0), *SCRIPT, "--force")
     assert "already holds a run" in cli(RUN / "configuration.yaml").err
     assert cli(*longer(400)).code == 0
-    assert (saved().step, saved().config.keep_checkpoints) == (400, 0)
+    assert saved().step == 400
+    assert saved().config.keep_checkpoints == 0
 
 
 def test_a_step_stands_for_the_newest_checkpoint_up_to_it(cli):

@@ -26,9 +26,11 @@ SPEC = mock_spec()
 
 
 def finished(reward=0.0, group_reward=0.0, status=Status.TERMINATED):
-    episodes, last = EpisodeTracker(), mock_steps(SPEC, 1, [status])
+    episodes = EpisodeTracker()
+    last = mock_steps(SPEC, 1, [status])
     episodes.add(mock_steps(SPEC, 1))
-    last.reward[:], last.group_reward[:] = reward, group_reward
+    last.reward[:] = reward
+    last.group_reward[:] = group_reward
     return episodes.add(last)
 
 
@@ -47,16 +49,19 @@ def curriculum(**criteria):
 
 @pytest.mark.parametrize("measure", ["reward", "group_reward"])
 def test_a_lesson_needs_enough_episodes_above_its_threshold(measure):
-    course, numbers = curriculum(measure=measure, threshold=1, min_lesson_length=2, signal_smoothing=False), []
+    course = curriculum(measure=measure, threshold=1, min_lesson_length=2, signal_smoothing=False)
+    numbers = []
     for value in (9, -7, 8, -5, 9, 9):
         course.advance("A", 0, finished(**{measure: value}))
         numbers.append(course.lessons["size"])
     assert numbers == [0, 0, 0, 1, 1, 2]  # means of 1 and 0.5 fall short; each lesson starts a new count
-    assert (course.values["size"].value, course.is_complete) == (2, True)
+    assert course.values["size"].value == 2
+    assert course.is_complete
 
 
 def test_smoothing_and_progress():
-    smooth, timed = curriculum(threshold=7), curriculum(measure="progress", threshold=0.5)
+    smooth = curriculum(threshold=7)
+    timed = curriculum(measure="progress", threshold=0.5)
     for value in (0, 8):
         smooth.advance("A", 0, finished(value))
     assert smooth.describe() == ["size lesson 0: reward 6 of 7"]
@@ -98,10 +103,12 @@ def test_elo_by_hand():
 
 
 def test_an_agent_that_leaves_before_its_group_has_no_outcome():
-    episodes, outcomes = EpisodeTracker(), []
+    episodes = EpisodeTracker()
+    outcomes = []
     for agents, status in (([0, 1], [0, 0]), ([0], [1]), ([1], [1])):
         steps = mock_steps(SPEC, agents, status)
-        steps.group[:], steps.reward[:] = 1, 1
+        steps.group[:] = 1
+        steps.reward[:] = 1
         outcomes += [each.outcome[0] for each in filter(None, [episodes.add(steps)])]
     np.testing.assert_equal(outcomes, [np.nan, 1])
 
@@ -110,7 +117,8 @@ def test_snapshots_count_learner_steps_and_swaps_count_opponent_steps():
     made = self_play({"A": [0, 1]})
     (pool,) = made.pools.values()
     task = made.next_task(Task())
-    trainer, opponents = pool.behavior.trainer, []
+    trainer = pool.behavior.trainer
+    opponents = []
     for _ in range(9):
         trainer.advance(10)
         trainer.policy.logits.bias.data.fill_(trainer.steps)
@@ -121,18 +129,13 @@ def test_snapshots_count_learner_steps_and_swaps_count_opponent_steps():
         show(made, opponent_teams=np.array([1, 1]))
         opponents.append(pool.opponent.revision)
     assert [opponents[i] == opponents[i + 1] for i in range(5)] == [True, False, True, True, False]
-    assert (
-        pool.opponent.policy.logits.bias[0] >= 70,
-        made.next_task(task).learning_team,
-        made.next_task(task).resets,
-    ) == (
-        True,
-        0,
-        0,
-    )
+    assert pool.opponent.policy.logits.bias[0] >= 70
+    assert made.next_task(task).learning_team == 0
+    assert made.next_task(task).resets == 0
     trainer.advance(10)
     show(made)
-    assert (made.next_task(task).learning_team, made.next_task(task).resets) == (1, 1)
+    assert made.next_task(task).learning_team == 1
+    assert made.next_task(task).resets == 1
 
 
 PLAY = {"save_steps": 100, "team_change": 300, "swap_steps": 50, "window": 4}
@@ -150,7 +153,8 @@ def test_self_play_works_around_any_trainer(cli, standin, kind, names):
     )
     *lines, last = (RUN / "run_logs/Player-0.log").read_text().splitlines()
     for name in names:
-        assert (saved(name).step >= 1000, len(saved(name).run["self_play"]["pool"]) >= 3) == (True, True)
+        assert saved(name).step >= 1000
+        assert len(saved(name).run["self_play"]["pool"]) >= 3
         assert {"Self-play/ELO", "Self-play/Win Rate", "Self-play/Draw Rate", "Self-play/Loss Rate"} <= set(
             scalars(RUN / name)
         )
@@ -174,7 +178,8 @@ def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_chec
     cli(*command, "--resume", "--env-args", "--scene", "duel")
     assert (RUN / "Duelist/checkpoint.pt").exists()
     after = saved("Duelist").run
-    assert (after["lessons"], before["self_play"]["pool_elos"] != [1200] * 4) == ({"size": 1}, True)
+    assert after["lessons"] == {"size": 1}
+    assert before["self_play"]["pool_elos"] != [1200] * 4
     assert after["self_play"].pop("random") == before["self_play"].pop("random")
     torch.testing.assert_close(after["self_play"], before["self_play"], rtol=0, atol=0)
     received = [
@@ -187,7 +192,8 @@ def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_chec
 def test_a_lesson_that_names_a_behavior_which_never_shows_up_is_an_error(cli):
     config = write_config(None, top={"environment_parameters": lessons("Toi")})
     code, _, err = cli(config, "--env", "toy:discrete")
-    assert (code, "unknown behavior 'Toi'" in err) == (2, True)
+    assert code == 2
+    assert "unknown behavior 'Toi'" in err
 
 
 def test_poca_credits_an_agent_that_has_left(cli, standin):
@@ -213,7 +219,8 @@ def test_each_of_unitys_example_configs_trains_and_exports(samples, mock_env, ca
     files = [each for each in samples.glob("configs/unity_*.yaml") if "dqn" not in each.name]
     assert len(files) >= 17
     for file in files:
-        config, overrides = load_config(file), {"checkpoint_settings.run_id": file.stem}
+        config = load_config(file)
+        overrides = {"checkpoint_settings.run_id": file.stem}
         spec = mock_spec(
             "hybrid", ["vector", "image"] if "Visual" in file.name or "Match3" in file.name else ["vector"]
         )
@@ -235,14 +242,16 @@ def test_each_of_unitys_example_configs_trains_and_exports(samples, mock_env, ca
             overrides=overrides,
         )
         for name in config.behaviors:
-            assert (saved(name, run).trainer["updates"] > 0, (run / f"{name}.onnx").exists()) == (True, True), file.name
+            assert saved(name, run).trainer["updates"] > 0, file.name
+            assert (run / f"{name}.onnx").exists(), file.name
 
 
 def test_a_finished_behavior_keeps_acting_until_all_are_done(mock_env):
     rltrain.train(
         {"behaviors": {"A": small(max_steps=50), "B": small(max_steps=600)}}, mock_env({"A": SPEC, "B": SPEC})
     )
-    assert (saved("A").step < 120, saved("B").step >= 600) == (True, True)
+    assert saved("A").step < 120
+    assert saved("B").step >= 600
 
 
 def test_a_resumed_learning_team_keeps_its_turn_until_it_appears():
@@ -250,4 +259,5 @@ def test_a_resumed_learning_team_keeps_its_turn_until_it_appears():
     made.learning_team = 1
     task = made.next_task(Task())
     show(made)
-    assert (made.next_task(task).learning_team, made.next_task(task).resets) == (1, 0)
+    assert made.next_task(task).learning_team == 1
+    assert made.next_task(task).resets == 0

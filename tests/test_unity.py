@@ -49,7 +49,8 @@ def test_the_stand_in_does_catch_a_masked_action(cli, standin, mocker):
     code, _, err = cli(
         write_config(None), "--env", standin, "--max-lifetime-restarts", 0, "--env-args", "--scene", "irregular"
     )
-    assert (code, "VIOLATION: the masked" in err) == (1, True)
+    assert code == 1
+    assert "VIOLATION: the masked" in err
 
 
 def test_settings_parameters_and_arguments_reach_each_player(cli, standin):
@@ -151,7 +152,8 @@ def test_the_editor_connects_by_itself_and_stop_saves(spawn, standin, host):
     run.wait_for("Press Play")
     subprocess.run([standin, "--mlagents-port", str(port), "--host", host, "--fault", "quit"], check=True, timeout=60)
     assert run.finish() == 0
-    assert (saved("3DBall").step > 200, (RUN / "3DBall.onnx").exists()) == (True, True)
+    assert saved("3DBall").step > 200
+    assert (RUN / "3DBall.onnx").exists()
 
 
 def test_attach_waits_for_the_players_that_the_user_starts(spawn, standin):
@@ -161,7 +163,8 @@ def test_attach_waits_for_the_players_that_the_user_starts(spawn, standin):
     run = spawn(write_config("3DBall"), "--attach", "--num-envs", 2, "--base-port", port, "--bind-address", "127.0.0.1")
     run.wait_for(f"--mlagents-port {port + 1}")
     players = [subprocess.Popen([standin, "--mlagents-port", str(each)]) for each in (port + 1, port)]
-    assert (run.finish(), [player.wait(60) for player in players]) == (0, [0, 0])
+    assert run.finish() == 0
+    assert [player.wait(60) for player in players] == [0, 0]
 
 
 def is_free(port):
@@ -218,7 +221,8 @@ def test_a_step_above_4_mib_works_up_to_the_stated_limit(cli, standin, mocker):
     assert cli(*command).code == 0
     mocker.patch("rltrain.envs.unity.env.MAX_STEP_BYTES", 5 << 20)
     code, _, err = cli(*command)
-    assert (code, "the limit is 5 MiB" in err) == (1, True)
+    assert code == 1
+    assert "the limit is 5 MiB" in err
 
 
 @pytest.mark.parametrize(
@@ -233,7 +237,8 @@ def test_a_step_above_4_mib_works_up_to_the_stated_limit(cli, standin, mocker):
 def test_a_failed_start_is_explained_and_leaves_nothing_behind(cli, standin, arguments, words):
     config = write_config("3DBall")
     code, _, err = cli(config, "--env", standin, "--timeout-wait", 5, "--env-args", *arguments)
-    assert (code, [each in err for each in words]) == (2 if "--api-version" in arguments else 1, [True] * len(words))
+    assert code == (2 if "--api-version" in arguments else 1)
+    assert [each in err for each in words] == [True] * len(words)
     assert not psutil.pid_exists(int(player_log().split()[2].strip(":")))
     assert cli(config, "--env", standin).code == 0
 
@@ -242,7 +247,8 @@ def test_a_port_in_use_is_named(cli, standin):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = [write_config("3DBall"), "--env", standin, "--base-port", taken.getsockname()[1]]
         code, _, err = cli(*command)
-    assert (code, f"port {command[-1]}" in err) == (1, True)
+    assert code == 1
+    assert f"port {command[-1]}" in err
     assert cli(*command).code == 0
 
 
@@ -254,21 +260,27 @@ def test_only_the_player_that_fails_is_restarted(cli, standin, fault, threaded):
     )
     faulty = ["--env-args", "--fault", fault, "--fault-step", 5, "--fault-once", Path("once").absolute()]
     code, _, err = cli(config, "--env", standin, "--num-envs", 2, "--timeout-wait", 5, *faulty)
-    assert (code, err.count("Restarting it"), err.count("connected, with")) == (0, 1, 3)
+    assert code == 0
+    assert err.count("Restarting it") == 1
+    assert err.count("connected, with") == 3
 
 
 def test_past_the_restart_limit_it_saves_and_fails(cli, standin):
     code, _, err = cli(write_config("3DBall", max_steps=10**9), "--env", standin, "--env-args", "--fault", "crash")
-    assert (code, "--restarts-rate-limit-n is 1" in err, "exit code 7" in err) == (1, True, True)
+    assert code == 1
+    assert "--restarts-rate-limit-n is 1" in err
+    assert "exit code 7" in err
     assert saved("3DBall").step > 600  # more than one life's worth
 
 
 def test_a_name_that_matches_nothing_shows_both_lists(cli, standin):
     config = write_config("3dBall")
     code, _, err = cli(config, "--env", standin)
-    assert (code, "The environment has ['3DBall'], and the config has ['3dBall']" in err) == (2, True)
+    assert code == 2
+    assert "The environment has ['3DBall'], and the config has ['3dBall']" in err
     code, _, err = cli(config, "--env", standin, "--set", "default_settings.max_steps=50")
-    assert (code, "and the config has ['3dBall']. It trains with default_settings" in err) == (0, True)
+    assert code == 0
+    assert "and the config has ['3dBall']. It trains with default_settings" in err
 
 
 def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standin):

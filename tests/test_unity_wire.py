@@ -62,17 +62,21 @@ def test_endings_go_first_and_actions_return_in_the_order_of_the_records():
 
 
 def test_a_decision_that_is_followed_by_its_ending_keeps_its_slot_and_its_reward():
-    exchange, masked = Exchange({}, "3.0.0", "auto"), [True, False, False]
+    exchange = Exchange({}, "3.0.0", "auto")
+    masked = [True, False, False]
     steps = exchange.read(
         message({"A?team=0": [record(1, reward=1, action_mask=masked), record(2), record(1, done=True, reward=2)]})
     )["A"]
-    assert (steps.agent.tolist(), steps.status.tolist(), steps.reward.tolist()) == ([1, 2], [1, 0], [3, 0])
+    assert steps.agent.tolist() == [1, 2]
+    assert steps.status.tolist() == [1, 0]
+    assert steps.reward.tolist() == [3, 0]
     assert replied(exchange, {"A": actions(discrete=[2])}) == {"A?team=0": [1, 2]}
 
 
 @pytest.mark.parametrize(("kind", "expected"), [(1, "2 continuous, branches []"), (0, "0 continuous, branches [2]")])
 def test_deprecated_action_fields(kind, expected):
-    specs, old = {}, {"vector_action_size_deprecated": [2], "vector_action_space_type_deprecated": kind}
+    specs = {}
+    old = {"vector_action_size_deprecated": [2], "vector_action_space_type_deprecated": kind}
     Exchange(specs, "1.0.0", "auto").read(message({"A": [record(0)]}, old))
     assert str(specs["A"].actions) == expected
 
@@ -96,7 +100,9 @@ def test_images_come_out_channels_first_in_every_era(version, setting, shape, pr
 
 
 def test_png_channels():
-    planes, two, black = PIXELS.transpose(2, 0, 1), png_of(PIXELS) + png_of(PIXELS + 1), png_of(0 * PIXELS)
+    planes = PIXELS.transpose(2, 0, 1)
+    two = png_of(PIXELS) + png_of(PIXELS + 1)
+    black = png_of(0 * PIXELS)
     np.testing.assert_array_equal(png.decode(png_of(PIXELS), (1, 2, 4), []), planes[1:2])  # the plain mean
     np.testing.assert_array_equal(png.decode(two, (4, 2, 4), []), [*planes, planes[0] + 1])
     np.testing.assert_array_equal(png.decode(two, (2, 2, 4), [0, 0, 0, 1, 1, 1]), [planes[1], planes[1] + 1])
@@ -131,7 +137,9 @@ def test_damaged_steps_give_a_clear_error():
         "A?team=0": [record(0, camera), record(1, camera, done=True)],
         "B?team=1": [record(2, action_mask=[False] * 3)],
     }
-    whole, rng, refused = message(records).SerializeToString(), random.Random(0), 0
+    whole = message(records).SerializeToString()
+    rng = random.Random(0)
+    refused = 0
     for _ in range(4000):
         data = bytearray(whole)
         for _ in range(rng.randint(1, 3)):

@@ -31,13 +31,17 @@ def train(reward=hill, overrides=None, **settings):
 def test_the_best_model_is_the_peaks_and_outlives_rotation_and_resume():
     train()
     best = (RUN / "Toy/best.pt").read_bytes()
-    assert (saved(which="best").step, saved().step, (RUN / "Toy/best.onnx").exists()) == (300, 700, True)
+    assert saved(which="best").step == 300
+    assert saved().step == 700
+    assert (RUN / "Toy/best.onnx").exists()
     train(lambda env: -50.0, {"checkpoint_settings.resume": True}, max_steps=1000)
-    assert ((RUN / "Toy/best.pt").read_bytes() == best, saved().step) == (True, 1000)
+    assert (RUN / "Toy/best.pt").read_bytes() == best
+    assert saved().step == 1000
     train(
         lambda env: 1.0, {"checkpoint_settings.resume": True, "checkpoint_settings.checkpoint": "best"}, max_steps=500
     )
-    assert (saved(which="best").step, saved().step) == (400, 500)
+    assert saved(which="best").step == 400
+    assert saved().step == 500
     assert (RUN / "Toy/abandoned-1/Toy-1000.pt").exists()
 
 
@@ -74,7 +78,8 @@ def test_periodic_evaluation_leaves_training_as_it_was(cli):
     torch.testing.assert_close(saved().trainer, saved(run="results/plain").trainer, rtol=0, atol=0)
     curves = scalars(RUN / "Toy")
     steps, scores = zip(*curves.pop("Evaluation/Cumulative Reward"), strict=True)
-    assert (steps, saved(which="best").step) == ((120, 240), steps[np.argmax(scores)])
+    assert steps == (120, 240)
+    assert saved(which="best").step == steps[np.argmax(scores)]
     assert curves["Environment/Cumulative Reward"] == scalars("results/plain/Toy")["Environment/Cumulative Reward"]
     assert Image.open(RUN / "Toy/Toy-240.gif").is_animated
 
@@ -82,7 +87,10 @@ def test_periodic_evaluation_leaves_training_as_it_was(cli):
 def test_periodic_evaluation_on_unity_has_a_player_of_its_own(cli, standin):
     config = write_config(None, top={"evaluation": {"every_steps": 200, "episodes": 5}}, max_steps=700)
     code, out, err = cli(config, "--env", standin, "--env-args", "--scene", "irregular")
-    assert (code, err.count("connected, with"), "Steerer: step" in out, out.count("evaluation")) == (0, 2, True, 6)
+    assert code == 0
+    assert err.count("connected, with") == 2
+    assert "Steerer: step" in out
+    assert out.count("evaluation") == 6
     assert "need --env" in cli(config, "--force").err
 
 
@@ -97,7 +105,8 @@ def test_evaluation_is_not_biased_toward_short_episodes():
     score = rltrain.evaluate(RUN, lambda: Script(next(lengths)), episodes=8, overrides={"env_settings.num_envs": 8})[
         "Toy"
     ]
-    assert (score.mean, score.episodes) == (50.5, 8)
+    assert score.mean == 50.5
+    assert score.episodes == 8
 
 
 @pytest.mark.parametrize(
@@ -127,11 +136,9 @@ def test_eval_gives_the_same_score_for_the_checkpoint_and_for_the_onnx_file(cli,
         json.loads(cli("eval", RUN, "--json", "--episodes", 20, *flag).out) for flag in ([], ["--onnx"], ["--sample"])
     )
     for name, score in plain.items():
-        assert (list(score), score["episodes"], shipped[name]) == (
-            ["mean", "std", "ci95", "episodes"],
-            20,
-            pytest.approx(score, abs=1e-4),
-        )
+        assert list(score) == ["mean", "std", "ci95", "episodes"]
+        assert score["episodes"] == 20
+        assert shipped[name] == pytest.approx(score, abs=1e-4)
     assert sampled != plain
     next(RUN.glob("*.onnx")).write_bytes(b"junk")
     assert "rltrain export" in cli("eval", RUN, "--onnx").err
@@ -158,7 +165,9 @@ def test_a_gif_comes_from_the_rendering_or_a_camera(cli, standin):
         cli("record", f"results/{name}", "--out", f"{name}.gif", "--episodes", 2, "--sample").code
         for name in ("drawn", "camera", "blind")
     ]
-    assert (codes, Image.open("drawn.gif").n_frames > 30, Image.open("camera.gif").n_frames) == ([0, 0, 2], True, 4)
+    assert codes == [0, 0, 2]
+    assert Image.open("drawn.gif").n_frames > 30
+    assert Image.open("camera.gif").n_frames == 4
     assert (255, 40, 40) in [color for _, color in Image.open("camera.gif").convert("RGB").getcolors()]
 
 
@@ -170,25 +179,24 @@ def test_plot_groups_seeds_and_keeps_names_as_text(cli):
     runs = sorted(Path("results").iterdir())
     assert cli("plot", *runs, "--out", "out/a.png").code == cli("plot", *runs, "--out", "b.svg").code == 0
     table = list(csv.reader(Path("out/a.csv").read_text().splitlines()))
-    assert (table[1], table[-1], len(table)) == (
-        ["'=a$^$", "Toy", "100", "10.0", "5.0", "15.0", "2"],
-        ["_other", "Toy", "200", "0.0", "0.0", "0.0", "1"],
-        6,
-    )
-    assert (
-        Image.open("out/a.png").size,
-        all(each in Path("b.svg").read_text() for each in ("=a$^$ (2 runs)", "_other")),
-    ) == ((1200, 675), True)
+    assert table[1] == ["'=a$^$", "Toy", "100", "10.0", "5.0", "15.0", "2"]
+    assert table[-1] == ["_other", "Toy", "200", "0.0", "0.0", "0.0", "1"]
+    assert len(table) == 6
+    assert Image.open("out/a.png").size == (1200, 675)
+    assert all(each in Path("b.svg").read_text() for each in ("=a$^$ (2 runs)", "_other"))
     assert "Did you mean 'Policy/Entropy'" in cli("plot", *runs, "--tag", "Policy/Entropi").err
 
 
 def test_an_episode_that_never_ends_stops_an_evaluation_but_not_the_training(mocker, caplog):
     mocker.patch("rltrain.play.playback.MAX_EPISODE_TICKS", 50)
     rltrain.train({"behaviors": {"Toy": small()}, "evaluation": {"every_steps": 200}}, lambda: Script(length=-1))
-    assert (saved().step, "has not ended in 50 steps" in caplog.text) == (320, True)
+    assert saved().step == 320
+    assert "has not ended in 50 steps" in caplog.text
 
 
 def test_an_env_that_cannot_be_drawn_does_not_end_the_training(cli, mocker):
     mocker.patch("rltrain_mocks.tasks.Reach.render", side_effect=OSError("no display"))
     code, _, err = cli(write_config(top={"evaluation": {"gif_every_steps": 200}}), *REACH)
-    assert (code, "cannot be drawn: no display" in err, saved().step) == (0, True, 300)
+    assert code == 0
+    assert "cannot be drawn: no display" in err
+    assert saved().step == 300

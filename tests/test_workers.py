@@ -33,7 +33,9 @@ STANDIN = ("--env", "rltrain-standin")
 
 
 def test_a_broadcast_holds_only_what_has_changed_and_is_written_in_place():
-    policy, sender, receiver = make_trainer("ppo").policy, WeightSender(shares=4), WeightReceiver()
+    policy = make_trainer("ppo").policy
+    sender = WeightSender(shares=4)
+    receiver = WeightReceiver()
 
     def send(revision):
         broadcast = pickle.loads(
@@ -43,10 +45,13 @@ def test_a_broadcast_holds_only_what_has_changed_and_is_written_in_place():
 
     _, first = send(0)
     unchanged, _ = send(0)
-    assert (unchanged.policies, unchanged.weights, first.backlog) == ({}, {}, 25)
+    assert unchanged.policies == {}
+    assert unchanged.weights == {}
+    assert first.backlog == 25
     policy.body.hidden.layers[0].bias.data += 1
     changed, second = send(1)
-    assert (changed.policies, second.policy) == ({}, first.policy)
+    assert changed.policies == {}
+    assert second.policy == first.policy
     torch.testing.assert_close(second.policy.state_dict(), policy.state_dict())
 
 
@@ -65,7 +70,9 @@ def test_local_workers_keep_the_update_ratio_and_a_resume_may_have_fewer(cli):
     code, _, err = cli(
         config, "--env", "toy:continuous", "--workers", 1, "--resume", "--set", "behaviors.*.max_steps=1800"
     )
-    assert (code, "from step 1,5" in err, saved().step >= 1800) == (0, True, True)
+    assert code == 0
+    assert "from step 1,5" in err
+    assert saved().step >= 1800
 
 
 def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
@@ -76,7 +83,8 @@ def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
         (worker,) = (each for each in run.children() if "rltrain.workers.processes" in each.cmdline())
         worker.kill()
         run.wait_for("Worker 0 died with exit code -9.\nRestarting it.")
-    assert (run.finish(), "--restarts-rate-limit-n is 1" in run.output) == (1, True)
+    assert run.finish() == 1
+    assert "--restarts-rate-limit-n is 1" in run.output
     assert saved().step >= 2000
 
 
@@ -90,7 +98,9 @@ def test_a_killed_local_worker_is_replaced_within_the_limits(spawn):
 )
 def test_what_workers_cannot_do_is_refused_at_the_start(cli, flags, cause):
     code, _, err = cli(write_config(), *flags)
-    assert (code, f"cannot have {cause}" in err, RUN.exists()) == (2, True, False)
+    assert code == 2
+    assert f"cannot have {cause}" in err
+    assert not RUN.exists()
 
 
 def test_a_worker_whose_env_hangs_is_replaced(cli, mocker):
@@ -110,23 +120,25 @@ def test_a_worker_whose_env_hangs_is_replaced(cli, mocker):
     mocker.patch("sys.path", [str(Path.cwd()), *sys.path])
     mocker.patch.object(workers, "GRACE_SECONDS", 15)
     code, _, err = cli(write_config(), "--env", "gym:hanging:Hanging-v0", "--workers", 1, "--timeout-wait", 1)
-    assert (code, err.count("has sent no step in 17 s"), saved().step >= 300) == (0, 1, True)
+    assert code == 0
+    assert err.count("has sent no step in 17 s") == 1
+    assert saved().step >= 300
 
 
 def test_episodes_of_an_earlier_lesson_do_not_count_for_the_next():
     done = {"measure": "reward", "behavior": "Toy", "threshold": 0.5, "min_lesson_length": 2}
     lessons = [{"value": level, "completion_criteria": done} for level in range(3)] + [{"value": 3}]
     config = load_config(write_config(top={"environment_parameters": {"level": {"curriculum": lessons}}}))
-    learner, curriculum, spec = (
-        Learner(resolve(config), Trainers(resolve(config).config)),
-        Curriculum(config),
-        mock_spec(),
-    )
+    learner = Learner(resolve(config), Trainers(resolve(config).config))
+    curriculum = Curriculum(config)
+    spec = mock_spec()
     run = Orchestrator(learner, [curriculum], threading.Event())
 
     def episodes():
-        first, last = mock_steps(spec, 4), mock_steps(spec, 4)
-        last.status[:], last.reward[:] = Status.TERMINATED, 1
+        first = mock_steps(spec, 4)
+        last = mock_steps(spec, 4)
+        last.status[:] = Status.TERMINATED
+        last.reward[:] = 1
         decisions = Actor(policy).act(policy, first, False, True)
         version = run.task.version
         return [Block("Toy", first, decisions, task_version=version), Block("Toy", last, task_version=version)]
@@ -134,7 +146,8 @@ def test_episodes_of_an_earlier_lesson_do_not_count_for_the_next():
     run.learn_from(Rollout(new_behaviors={"Toy": NewBehavior(spec)}))
     policy = learner.behaviors["Toy"].trainer.policy
     run.learn_from(Rollout(episodes() + episodes() + episodes()))
-    assert (curriculum.lessons, learner.behaviors["Toy"].scores.recent_mean) == ({"level": 1}, None)
+    assert curriculum.lessons == {"level": 1}
+    assert learner.behaviors["Toy"].scores.recent_mean is None
     run.learn_from(Rollout(episodes()))
     assert curriculum.lessons == {"level": 2}
 
@@ -143,7 +156,8 @@ def test_one_machine_imports_no_ray(spawn):
     prelude = "import sys; sys.modules['ray'] = None"
     assert spawn(write_config(), "--env", "toy:hybrid", prelude=prelude).finish() == 0
     run = spawn(write_config(), "--env", "toy:hybrid", "--ray", "--force", prelude=prelude)
-    assert (run.finish(), 'pip install ".[ray]"' in run.output) == (2, True)
+    assert run.finish() == 2
+    assert 'pip install ".[ray]"' in run.output
 
 
 def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spawn):
@@ -156,7 +170,8 @@ def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spaw
     assert all(ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses), addresses
     assert not any("dashboard.py" in word for each in family if not is_gone(each) for word in each.cmdline())
     run.popen.send_signal(signal.SIGTERM)
-    assert (run.finish(), saved("3DBall").step >= 1000) == (0, True), run.output
+    assert run.finish() == 0, run.output
+    assert saved("3DBall").step >= 1000, run.output
     wait_until(lambda: all(map(is_gone, family)))
 
 
@@ -189,7 +204,8 @@ def test_self_play_and_lessons_run_on_two_nodes_and_outlive_one(spawn):
         assert run.finish() == 0, run.output
     wait_until(lambda: all(map(is_gone, players)))
     last = saved("Duelist")
-    assert (last.run["lessons"], last.run["self_play"]["team_changes"] > 2) == ({"level": 1}, True)
+    assert last.run["lessons"] == {"level": 1}
+    assert last.run["self_play"]["team_changes"] > 2
     assert 0 < max(lag for _, lag in scalars(RUN / "Duelist")["Policy/Lag"]) <= 2
 
 
@@ -205,9 +221,9 @@ def test_a_build_or_plugin_that_a_node_lacks_is_reported_with_the_node(spawn):
     with ray_cluster(nodes=1) as cluster:
         flags = ("--ray", cluster.address, "--workers", 1)
         no_build = spawn(write_config(), *flags, "--env", "Builds/Game", "--run-id", "build")
-        mine, path = write_config(path="mine.yaml", trainer_type="mine"), str(plugin.parent.absolute())
+        mine = write_config(path="mine.yaml", trainer_type="mine")
+        path = str(plugin.parent.absolute())
         no_plugin = spawn(mine, *flags, "--env", "toy:hybrid", env={"PYTHONPATH": path})
         for run, cause in ((no_build, "No Unity build was found"), (no_plugin, "No module named 'mine'")):
-            assert (run.finish(), f"id {cluster.head_node.node_id[:8]}): {cause}" in run.output) == (2, True), (
-                run.output
-            )
+            assert run.finish() == 2, run.output
+            assert f"id {cluster.head_node.node_id[:8]}): {cause}" in run.output, run.output

@@ -13,11 +13,17 @@ from pettingzoo import ParallelEnv
 class Script(gymnasium.Env):
     """Observes its own step count. `fault` strikes at step 30, once in all if `marker` is a path."""
 
-    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
 
     def __init__(self, length=5, terminates=True, fault=None, marker=None, reward=lambda env: 1.0):
-        self.length, self.terminates, self.fault, self.marker, self.reward = length, terminates, fault, marker, reward
-        self.total, self.options = 0, []
+        self.length = length
+        self.terminates = terminates
+        self.fault = fault
+        self.marker = marker
+        self.reward = reward
+        self.total = 0
+        self.options = []
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,8 +32,12 @@ class Script(gymnasium.Env):
         return np.float32([0]), {}
 
     def step(self, action):
-        self.count, self.total, self.action = self.count + 1, self.total + 1, action
-        observation, reward, is_over = np.float32([self.count]), self.reward(self), self.count == self.length
+        self.count = self.count + 1
+        self.total = self.total + 1
+        self.action = action
+        observation = np.float32([self.count])
+        reward = self.reward(self)
+        is_over = self.count == self.length
         if self.fault and self.total >= 30 and not (self.marker and Path(self.marker).exists()):
             if self.marker:
                 Path(self.marker).touch()
@@ -48,8 +58,10 @@ class Anything(gymnasium.Env):
     """Checks each action against any pair of spaces."""
 
     def __init__(self, observation_space, action_space, mask=None):
-        self.observation_space, self.action_space = observation_space, action_space
-        self.info, self.actions = {} if mask is None else {"action_mask": mask}, []
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.info = {} if mask is None else {"action_mask": mask}
+        self.actions = []
 
     def reset(self, *, seed=None, options=None):
         return self.observation_space.sample(), self.info
@@ -66,7 +78,8 @@ class Squad(ParallelEnv):
     metadata = {}  # noqa: RUF012
 
     def __init__(self):
-        self.possible_agents, self.options = ["scout_0", "guard_0", "guard_1"], []
+        self.possible_agents = ["scout_0", "guard_0", "guard_1"]
+        self.options = []
 
     def observation_space(self, agent):
         return spaces.Box(0, 9, (1,) if agent == "scout_0" else (2,))
@@ -75,7 +88,8 @@ class Squad(ParallelEnv):
         return spaces.Discrete(3)
 
     def reset(self, seed=None, options=None):
-        self.agents, self.count = list(self.possible_agents), 0
+        self.agents = list(self.possible_agents)
+        self.count = 0
         self.options.append(options)
         return self._observe(), {name: {"action_mask": np.int8([0, 1, 1])} for name in self.agents}
 
@@ -83,11 +97,10 @@ class Squad(ParallelEnv):
         assert sorted(actions) == sorted(self.agents)
         assert all(action in (1, 2) for action in actions.values())
         self.count += 1
-        seen, ends = self._observe(), {name: self.count == 3 or name == "scout_0" for name in self.agents}
-        rewards, infos = (
-            {name: int(name[-1]) + 1.0 for name in ends},
-            {name: {"action_mask": np.int8([0, 1, 1])} for name in ends},
-        )
+        seen = self._observe()
+        ends = {name: self.count == 3 or name == "scout_0" for name in self.agents}
+        rewards = {name: int(name[-1]) + 1.0 for name in ends}
+        infos = {name: {"action_mask": np.int8([0, 1, 1])} for name in ends}
         self.agents = [name for name in self.agents if not ends[name]]
         return seen, rewards, ends, dict.fromkeys(ends, False), infos
 

@@ -11,9 +11,12 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from torch.utils.tensorboard import SummaryWriter
 
-config, run, seed = yaml.safe_load(Path(sys.argv[1]).read_text()), Path(sys.argv[2]), int(sys.argv[3])
+config = yaml.safe_load(Path(sys.argv[1]).read_text())
+run = Path(sys.argv[2])
+seed = int(sys.argv[3])
 ((name, behavior),) = config["behaviors"].items()
-settings, copies = behavior["hyperparameters"], config["env_settings"].get("num_envs", 1)
+settings = behavior["hyperparameters"]
+copies = config["env_settings"].get("num_envs", 1)
 torch.set_num_threads(1)  # its best for networks of this size
 env = make_vec_env(config["env_settings"]["env_path"].removeprefix("gym:"), copies, seed)
 shared = {
@@ -30,7 +33,8 @@ else:
     model = SAC("MlpPolicy", env, learning_starts=settings["buffer_init_steps"], **shared)
 
 shutil.rmtree(run, ignore_errors=True)
-writer, returns = SummaryWriter(run / name), []
+writer = SummaryWriter(run / name)
+returns = []
 
 
 def on_step(variables: dict, _: dict) -> bool:

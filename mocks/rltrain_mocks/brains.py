@@ -32,8 +32,10 @@ def mock_steps(
     rng: np.random.Generator | None = None,
 ) -> Steps:
     """Random observations and rewards, and masks that leave each branch a choice."""
-    rng, ids = rng or np.random.default_rng(0), np.arange(agents) if isinstance(agents, int) else np.array(agents, int)
-    count, observations = len(ids), []
+    rng = rng or np.random.default_rng(0)
+    ids = np.arange(agents) if isinstance(agents, int) else np.array(agents, int)
+    count = len(ids)
+    observations = []
     for sensor in spec.observations:
         values = rng.random((count, *sensor.shape), np.float32)
         if sensor.kind == "entities":  # each agent sees its own number of them
@@ -65,7 +67,9 @@ class MockEnv(Env):
         self, specs: Mapping[str, BehaviorSpec], agents: int = 6, teams: int = 1, grouped: bool = False, seed: int = 0
     ) -> None:
         super().__init__(None, EnvContext())
-        self.specs, self._teams, self._grouped = dict(specs), teams, grouped
+        self.specs = dict(specs)
+        self._teams = teams
+        self._grouped = grouped
         self._rng = np.random.default_rng(seed)
         self._ids = {name: np.arange(agents) for name in specs}
         self._masks: dict[str, np.ndarray] = {}
@@ -79,7 +83,9 @@ class MockEnv(Env):
         return self._tick(end_chance=0.12)
 
     def _tick(self, end_chance: float) -> Tick:
-        rng, tick, self._masks = self._rng, Tick(), {}
+        rng = self._rng
+        tick = Tick()
+        self._masks = {}
         for name, ids in self._ids.items():
             ends = rng.random(len(ids)) < end_chance
             ended = ids[ends]

@@ -134,7 +134,9 @@ class _Suite:
 def write_toy_demo(path: Path, actions: str, episodes: int = 64, **options: Any) -> Path:
     """A perfect player of the toy task."""
     task = ToyTask(actions, agents=1, **options)
-    spec, ticks, taken = task.specs[BEHAVIOR], [task.reset().steps[BEHAVIOR]], []
+    spec = task.specs[BEHAVIOR]
+    ticks = [task.reset().steps[BEHAVIOR]]
+    taken = []
     while sum(each.endings for each in ticks) < episodes:
         taken += [task.best_actions()] * len(ticks[-1])  # an ending's is not stored
         ticks.append(task.step({BEHAVIOR: taken[-1]}).steps[BEHAVIOR])
@@ -146,11 +148,15 @@ def write_toy_demo(path: Path, actions: str, episodes: int = 64, **options: Any)
 
 def assert_onnx_matches_policy(model: Path, policy: rltrain.Policy) -> None:
     """Over a few steps, so that memory counts. Sampled actions must at least be legal."""
-    exported, rng = OnnxPolicy(model, policy), np.random.default_rng(0)
-    ours, theirs, sampling = Actor(policy), Actor(exported), Actor(exported)
+    exported = OnnxPolicy(model, policy)
+    rng = np.random.default_rng(0)
+    ours = Actor(policy)
+    theirs = Actor(exported)
+    sampling = Actor(exported)
     for _ in range(3):
         steps = mock_steps(policy.spec, 7, rng=rng)
-        expected, actual = ours.act(policy, steps, True, False), theirs.act(exported, steps, True, False)
+        expected = ours.act(policy, steps, True, False)
+        actual = theirs.act(exported, steps, True, False)
         sampled = sampling.act(exported, steps, False, False)
         assert expected and actual and sampled
         np.testing.assert_allclose(actual.env_continuous, expected.env_continuous, atol=1e-5)

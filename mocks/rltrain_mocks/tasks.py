@@ -14,8 +14,10 @@ class Corridor(gymnasium.Env):
     """
 
     def __init__(self, length: int = 20, steps: int = 40) -> None:
-        self._length, self._steps = length, steps
-        self.observation_space, self.action_space = spaces.Discrete(length + 1), spaces.Discrete(3)
+        self._length = length
+        self._steps = steps
+        self.observation_space = spaces.Discrete(length + 1)
+        self.action_space = spaces.Discrete(3)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
@@ -40,7 +42,8 @@ class Reach(gymnasium.Env):
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
-        self.observation_space, self.action_space = spaces.Box(-2, 2, (4,)), spaces.Box(-1, 1, (2,))
+        self.observation_space = spaces.Box(-2, 2, (4,))
+        self.action_space = spaces.Box(-1, 1, (2,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -55,7 +58,8 @@ class Reach(gymnasium.Env):
         return self._observe(), float(is_near), False, self._steps_left == 0, {}
 
     def render(self) -> Any:
-        frame, grid = np.full((64, 64, 3), 24, np.uint8), np.indices((64, 64)).transpose(1, 2, 0) / 31.5 - 1
+        frame = np.full((64, 64, 3), 24, np.uint8)
+        grid = np.indices((64, 64)).transpose(1, 2, 0) / 31.5 - 1
         for place, radius, color in ((self._target, 0.2, (46, 125, 90)), (self._point, 0.08, (255, 214, 90))):
             frame[np.linalg.norm(grid - place, axis=-1) < radius] = color
         return frame

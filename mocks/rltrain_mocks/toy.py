@@ -29,13 +29,16 @@ class ToyTask(Env):
         self._set_up(target, **self.context.settings.env_kwargs, **options)
 
     def _set_up(self, actions: str, sensor: str = "vector", delay: int = 0, agents: int = 16) -> None:
-        self._sensor, self._delay = sensor, delay
+        self._sensor = sensor
+        self._delay = delay
         self._spec = self.specs[BEHAVIOR] = mock_spec(actions, [sensor, (1,)])
         self._rng = np.random.default_rng(self.context.seed)
-        self._cues, self._waited = np.zeros(agents, int), np.zeros(agents, int)
+        self._cues = np.zeros(agents, int)
+        self._waited = np.zeros(agents, int)
 
     def reset(self) -> Tick:
-        self._cues, self._waited = self._rng.integers(CUES, size=len(self._cues)), 0 * self._waited
+        self._cues = self._rng.integers(CUES, size=len(self._cues))
+        self._waited = 0 * self._waited
         return Tick({BEHAVIOR: self._deciding()})
 
     def step(self, actions: Mapping[str, Actions[np.ndarray]]) -> Tick:
@@ -50,7 +53,8 @@ class ToyTask(Env):
         if discrete.size:
             scores.append((discrete == self.best_actions().discrete).mean(axis=1))
         endings = self._deciding()
-        endings.reward[:], endings.status[:] = np.mean(scores, axis=0), Status.TERMINATED
+        endings.reward[:] = np.mean(scores, axis=0)
+        endings.status[:] = Status.TERMINATED
         return Tick({BEHAVIOR: Steps.join([endings, self.reset().steps[BEHAVIOR]])})
 
     def best_actions(self) -> Actions[np.ndarray]:
@@ -72,7 +76,8 @@ class ToyTask(Env):
         count = len(shown)
         if self._sensor == "entities":  # the one with a flag of 1 bears the cue; up to five others are decoys
             rows = np.zeros((count, 6, 1 + CUES), np.float32)
-            rows[..., 0], rows[..., 1:] = -1, np.eye(CUES)[self._rng.integers(CUES, size=(count, 6))]
+            rows[..., 0] = -1
+            rows[..., 1:] = np.eye(CUES)[self._rng.integers(CUES, size=(count, 6))]
             rows *= self._rng.random((count, 6, 1)) < 0.6
             rows[np.arange(count), self._rng.integers(6, size=count)] = np.pad(
                 shown, [(0, 0), (1, 0)], constant_values=1

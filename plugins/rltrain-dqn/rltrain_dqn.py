@@ -26,7 +26,8 @@ class QPolicy(rltrain.Policy):
 
     def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
         super().__init__(spec, config.network_settings)
-        self._settings, self._shape = config.hyperparameters, (len(config.reward_signals), sum(spec.actions.branches))
+        self._settings = config.hyperparameters
+        self._shape = (len(config.reward_signals), sum(spec.actions.branches))
         self.head = rltrain.linear(self.body.size, self._shape[0] * self._shape[1], gain=0.1)
 
     def q_values(self, features: Tensor) -> Tensor:

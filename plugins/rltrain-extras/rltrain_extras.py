@@ -27,7 +27,8 @@ class CountBonus(rltrain.RewardSignal):
     counts: Tensor
 
     def build(self) -> None:
-        size, bits = sum(math.prod(sensor.shape) for sensor in self.spec.observations), self.settings.bits
+        size = sum(math.prod(sensor.shape) for sensor in self.spec.observations)
+        bits = self.settings.bits
         self.register_buffer("planes", torch.randn(size, bits))
         self.register_buffer("powers", 2 ** torch.arange(bits))
         self.register_buffer("counts", torch.zeros(2**bits))

@@ -21,7 +21,8 @@ class A2C(OnPolicyTrainer):
     learns_from = "steps"
 
     def loss(self, batch: Batch) -> Loss:
-        actions, values = self.policy(batch), self.critic(batch)
+        actions = self.policy(batch)
+        values = self.critic(batch)
         policy_loss = -batch.mean(actions.log_prob(batch.action) * batch.advantage)
         value_loss = batch.mean((values - batch.returns) ** 2)
         entropy = batch.mean(actions.entropy())

@@ -51,23 +51,28 @@ class Pick(ActionDistribution):
 
     def __init__(self, suggestions: ActionDistribution, policy: "SuggestingPolicy", features: Tensor) -> None:
         super().__init__(suggestions.continuous, suggestions.branches)
-        self._suggestions, self._policy, self._features = suggestions, policy, features
+        self._suggestions = suggestions
+        self._policy = policy
+        self._features = features
 
     def sample(self) -> Actions[Tensor]:
         return self._best([self._suggestions.sample() for _ in range(self._policy.suggestions)])
 
     def mode(self) -> Actions[Tensor]:
         """Without chance, the suggestions are spread evenly around the likeliest one."""
-        likeliest, count = self._suggestions.mode(), self._policy.suggestions
+        likeliest = self._suggestions.mode()
+        count = self._policy.suggestions
         if not self.continuous or count == 1:
             return likeliest
-        std, offsets = self.continuous.log_std.exp(), np.linspace(-1, 1, count).tolist()
+        std = self.continuous.log_std.exp()
+        offsets = np.linspace(-1, 1, count).tolist()
         return self._best([likeliest._replace(continuous=likeliest.continuous + std * each) for each in offsets])
 
     def _best(self, candidates: list[Actions[Tensor]]) -> Actions[Tensor]:
         """By arithmetic rather than indexing, so that Unity can run it."""
         best, *others = candidates
-        continuous, discrete = best.continuous, best.discrete.float()
+        continuous = best.continuous
+        discrete = best.discrete.float()
         top = self._policy.q(self._features, best).mean(dim=1, keepdim=True)
         for other in others:
             score = self._policy.q(self._features, other).mean(dim=1, keepdim=True)
@@ -84,11 +89,14 @@ class SuggestingPolicy(StochasticPolicy):
     compilable = True
 
     def __init__(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
-        settings, network = config.hyperparameters, config.network_settings
+        settings = config.hyperparameters
+        network = config.network_settings
         super().__init__(spec, network, False, settings.action_std, settings.initial_std, settings.final_std)
-        self.suggestions, self._random_share = settings.number_of_suggestions, settings.random_share
+        self.suggestions = settings.number_of_suggestions
+        self._random_share = settings.random_share
         inputs = self.body.size + spec.actions.flat_size
-        width, signals = network.hidden_units, len(config.reward_signals)
+        width = network.hidden_units
+        signals = len(config.reward_signals)
         self.q_network = nn.Sequential(MLP(inputs, width, network.num_layers), linear(width, signals))
 
     def distribution(self, features: Tensor, mask: Tensor) -> Pick:
@@ -123,21 +131,26 @@ class A2S(OnPolicyTrainer):
 
     def build(self) -> None:
         self.best = copy.deepcopy(self._networks()).requires_grad_(False)
-        self.best_score, self.best_error, self.rate_factor = -np.inf, 0.0, 1.0
+        self.best_score = -np.inf
+        self.best_error = 0.0
+        self.rate_factor = 1.0
         self._returns: list[float] = []
         self._in_this_lesson: set[int] | None = None  # the agents that have ended an episode since it began
         self._endings_count = True  # false for a tick that ends an episode of an earlier lesson
 
     def loss(self, batch: Batch) -> Loss:
         features = self.policy.body(batch)
-        actions, values = self.policy.distribution(features, batch.mask), self.critic(batch)
+        actions = self.policy.distribution(features, batch.mask)
+        values = self.critic(batch)
         q = values.detach() + self.policy.q(features.detach(), batch.action)
-        q_loss, value_loss = batch.mean((q - batch.returns).square()), batch.mean((values - batch.returns).square())
+        q_loss = batch.mean((q - batch.returns).square())
+        value_loss = batch.mean((values - batch.returns).square())
 
         # Q's picks are what was taken. Pulling toward them unclamped would drive the mean out of range for good.
         pick = batch.action._replace(continuous=self.policy.to_model_scale(batch.env_action.continuous))
         suggestion_loss = -batch.mean(actions.log_prob(pick))
-        ratio, epsilon = (actions.log_prob(batch.action) - batch.log_prob).exp(), self.settings.epsilon
+        ratio = (actions.log_prob(batch.action) - batch.log_prob).exp()
+        epsilon = self.settings.epsilon
         clipped = ratio.clamp(1 - epsilon, 1 + epsilon)
         policy_loss = -batch.mean(torch.min(ratio * batch.advantage, clipped * batch.advantage))
         entropy = batch.mean(actions.entropy())
@@ -175,10 +188,13 @@ class A2S(OnPolicyTrainer):
         """The episodes judge the networks that played them, so this comes before the gradient steps."""
         if len(self._returns) < self.settings.restore_episodes:
             return super().update()
-        returns, self._returns = np.array(self._returns), []
-        score, error = float(returns.mean()), float(returns.std() / np.sqrt(len(returns)))
+        returns = np.array(self._returns)
+        self._returns = []
+        score = float(returns.mean())
+        error = float(returns.std() / np.sqrt(len(returns)))
         if score >= self.best_score:
-            self.best_score, self.best_error = score, error
+            self.best_score = score
+            self.best_error = error
             self.best.load_state_dict(self._networks().state_dict())
         elif self.best_score - score > self.settings.restore_threshold * np.hypot(error, self.best_error):
             return self._restore(score)

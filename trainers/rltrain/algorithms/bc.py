@@ -78,14 +78,18 @@ class BC(Trainer):
         policy = copy.deepcopy(self.policy).eval()  # as it would act
         modes = [policy(self._shown.batch(rows[chunk])).mode() for chunk in chunks if len(chunk)]
         keep = slice(None) if real is None else real.ravel()
-        rows, shown, scores = rows.ravel()[keep], self._shown, {}
+        rows = rows.ravel()[keep]
+        shown = self._shown
+        scores = {}
         if self.spec.actions.continuous:
             chosen = self.policy.to_env_scale(torch.cat([mode.continuous for mode in modes])).cpu().numpy()[keep]
-            actual, constant = shown["env_continuous"][rows], shown["env_continuous"][self._training].mean(axis=0)
+            actual = shown["env_continuous"][rows]
+            constant = shown["env_continuous"][self._training].mean(axis=0)
             scores["Held-out/Squared Error"] = np.square(chosen - actual).mean()
             scores["Held-out/Constant Squared Error"] = np.square(constant - actual).mean()
         if self.spec.actions.branches:
-            chosen, actual = torch.cat([mode.discrete for mode in modes]).cpu().numpy()[keep], shown["discrete"][rows]
+            chosen = torch.cat([mode.discrete for mode in modes]).cpu().numpy()[keep]
+            actual = shown["discrete"][rows]
             commonest = [np.bincount(branch).argmax() for branch in shown["discrete"][self._training].T]
             scores["Held-out/Accuracy"] = (chosen == actual).mean()
             scores["Held-out/Constant Accuracy"] = (commonest == actual).mean()

@@ -62,7 +62,8 @@ class DeterministicPolicy(Policy):
         std = settings.noise_std + min(settings.final_noise_std - settings.noise_std, 0) * self.progress
         state.mul_(1 - settings.noise_theta if settings.noise == "ornstein_uhlenbeck" else 0)
         state.add_(std * torch.randn_like(state)).mul_(self.progress >= self._warm_up)
-        noisy, uniform = (action.continuous + state).clamp(-1, 1), 2 * torch.rand_like(state) - 1
+        noisy = (action.continuous + state).clamp(-1, 1)
+        uniform = 2 * torch.rand_like(state) - 1
         return action._replace(continuous=torch.where(self.progress < self._warm_up, uniform, noisy))
 
 
@@ -80,7 +81,8 @@ class DDPG(OffPolicyTrainer):
     def build(self, outputs: int = 1) -> None:
         settings = self.settings
         self.critic = QNetwork(self.policy, len(self.signals), outputs, copies=1 + settings.twin_critics)
-        self.target_critic, self.target_policy = self.target_of(self.critic), self.target_of(self.policy)
+        self.target_critic = self.target_of(self.critic)
+        self.target_policy = self.target_of(self.policy)
         self.optimizer = Adam(self.policy.parameters(), settings.learning_rate, settings.max_grad_norm)
         self.critic_optimizer = Adam(self.critic.parameters(), settings.critic_learning_rate, settings.max_grad_norm)
 
@@ -112,7 +114,8 @@ class DDPG(OffPolicyTrainer):
     @torch.no_grad()
     def next_outputs(self, batch: Batch) -> Tensor:
         """[copies, n, signals, outputs] of the target critic, for the target policy's action."""
-        action, clip = self.target_policy(batch.bootstrap).mode().continuous, self.settings.target_noise_clip
+        action = self.target_policy(batch.bootstrap).mode().continuous
+        clip = self.settings.target_noise_clip
         if self.settings.target_noise:
             noise = (self.settings.target_noise * torch.randn_like(action)).clamp(-clip, clip)
             action = (action + noise).clamp(-1, 1)

@@ -19,7 +19,8 @@ from rltrain import (
     positive,
 )
 
-FINAL_EPSILON, FINAL_BETA = 0.1, 1e-5
+FINAL_EPSILON = 0.1
+FINAL_BETA = 1e-5
 
 
 def _like_learning_rate() -> Any:
@@ -80,7 +81,8 @@ class PPO(OnPolicyTrainer):
     def after_epochs(self, rows: np.ndarray) -> Stats:
         if self.settings.objective == "clip":
             return {"Policy/Epsilon": self.epsilon}
-        kl, target = self.kl_from_actor(rows), self.settings.desired_kl
+        kl = self.kl_from_actor(rows)
+        target = self.settings.desired_kl
         factor = 2.0 if kl > target * 1.5 else 0.5 if kl < target / 1.5 else 1.0
         self.kl_coefficient.mul_(factor).clamp_(1e-4, 1e4)
         return {"Policy/KL": kl, "Policy/KL Coefficient": self.kl_coefficient}

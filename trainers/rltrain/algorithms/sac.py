@@ -90,7 +90,8 @@ class SAC(OffPolicyTrainer):
 
     def _sample(self, actions: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """A continuous action, and each part's entropy as [n, parts]: sampled for that, exact for branches."""
-        continuous, entropies = batch.action.continuous, []  # of width 0, if there are only branches
+        continuous = batch.action.continuous  # of width 0, if there are only branches
+        entropies = []
         if actions.continuous:
             continuous, log_prob = actions.continuous.sample_with_log_prob()
             entropies.append(-log_prob.sum(dim=1))
@@ -115,7 +116,8 @@ class SAC(OffPolicyTrainer):
 
     def _soft_value(self, q: Tensor, actions: ActionDistribution, entropy: Tensor, alpha: Tensor) -> Tensor:
         """[n, signals] from q of [n, signals, choices]: Q's expectation plus entropy, averaged over branches."""
-        bonus, branches = entropy * alpha, len(actions.branches)
+        bonus = entropy * alpha
+        branches = len(actions.branches)
         if not branches:
             return q.squeeze(2) + bonus
         probabilities = torch.cat([branch.logits.softmax(dim=1) for branch in actions.branches], dim=1)

@@ -99,7 +99,8 @@ def config_from(arguments: argparse.Namespace) -> tuple[Config, list[Override]]:
 
 
 def overrides_from(arguments: argparse.Namespace) -> list[Override]:
-    given, found = vars(arguments), []
+    given = vars(arguments)
+    found = []
     if given.get("--resume") or given.get("--initialize-from"):  # either flag outranks both keys in the file
         found.append(override("checkpoint_settings.resume", False, "--initialize-from"))
         found.append(override("checkpoint_settings.initialize_from", None, "--resume"))

@@ -41,7 +41,8 @@ def is_legacy(tree: Tree) -> bool:
 
 def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
     """Unity's own files of that time repeat keys, so that is no error here."""
-    default, behaviors = section(tree.get("default")), {}
+    default = section(tree.get("default"))
+    behaviors = {}
     remarks = [f"{error} The later one is used." for error in duplicates]
     budget = limits.Budget()
     for name, entry in tree.items():

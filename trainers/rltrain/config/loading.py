@@ -103,7 +103,8 @@ def missing_files(config: Config) -> list[str]:
 
 def _targets(tree: Tree, path: Text) -> list[list[str]]:
     """`behaviors.*` covers those that go by `default_settings` too."""
-    names, listed = path.split("."), tree.get("behaviors")
+    names = path.split(".")
+    listed = tree.get("behaviors")
     listed = listed if isinstance(listed, dict) else {}
     if names[:2] == ["behaviors", "*"] and tree.get("default_settings") is not None:
         return [["default_settings", *names[2:]], *[names] * bool(listed)]
@@ -136,7 +137,8 @@ def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
 
 def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
     """Each behavior laid over `default_settings`. Converted files have been through that already."""
-    tree, defaults = dict(tree), {}
+    tree = dict(tree)
+    defaults = {}
     if tree.get("default_settings") is not None:
         with blaming(key_in(tree, "default_settings")):
             defaults = legacy.without_deprecated_keys(section(tree["default_settings"]), not was_legacy)

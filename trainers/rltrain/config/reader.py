@@ -41,7 +41,9 @@ class Text(str):
 
     def __new__(cls, text: str, source: str = "", line: int | None = None, quoted: bool = False) -> Text:
         self = super().__new__(cls, text)
-        self.source, self.line, self.quoted = source, line, quoted
+        self.source = source
+        self.line = line
+        self.quoted = quoted
         return self
 
     @property
@@ -169,7 +171,9 @@ class _TreeBuilder:
     """Turns YAML's nodes into a tree, with aliases and merges expanded."""
 
     def __init__(self, source: str, from_file: bool, duplicates: list[UserError] | None) -> None:
-        self._source, self._from_file, self._duplicates = source, from_file, duplicates
+        self._source = source
+        self._from_file = from_file
+        self._duplicates = duplicates
         self._budget = Budget()
         self._texts: dict[yaml.Node, Text] = {}
 
@@ -193,7 +197,8 @@ class _TreeBuilder:
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(key_node, "a key must be a plain name")
-            key, value = self._text(key_node), self.build(value_node, depth + 1)
+            key = self._text(key_node)
+            value = self.build(value_node, depth + 1)
             if key_node.tag == _TAG + "merge":
                 for parent in value if isinstance(value, list) else [value]:
                     if not isinstance(parent, dict):

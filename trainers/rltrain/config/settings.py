@@ -152,7 +152,8 @@ class BehaviorConfig:
     def __attrs_post_init__(self) -> None:
         if not self.reward_signals:
             raise SettingError("reward_signals", "there is nothing to learn from. Add 'extrinsic:'.")
-        length, batch_size = self.network_settings.sequence_length, self.hyperparameters.batch_size
+        length = self.network_settings.sequence_length
+        batch_size = self.hyperparameters.batch_size
         if length > batch_size:
             raise SettingError(
                 "network_settings",

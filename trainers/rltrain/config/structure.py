@@ -34,7 +34,9 @@ class ConfigError(UserError):
 
     def __init__(self, key: Text, problem: str) -> None:
         super().__init__()
-        self.where, self.path, self.problem = key.where, [str(key)], problem
+        self.where = key.where
+        self.path = [str(key)]
+        self.problem = problem
 
     def __str__(self) -> str:
         path = ".".join(key if len(key) <= 80 else f"{key[:40]}..." for key in self.path)

@@ -64,7 +64,8 @@ class Dashboard(Hook):
         self.frames: dict[int, bytes] = {}  # PNG, by the behavior's place in `state`
         self.gifs: list[Path] = []
         self.state: dict[str, Any] = {}
-        self._status, self._notice = "waiting", ""
+        self._status = "waiting"
+        self._notice = ""
         self._curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
         self._live: dict[str, dict[str, Any]] = defaultdict(dict)
         self._paces: dict[str, tuple[float, int, float]] = {}  # time, steps, steps a second
@@ -87,7 +88,8 @@ class Dashboard(Hook):
             self._rendering = self._rendering if rollout.frame is None else rollout.frame
         if now < self._next_snapshot or not self._behaviors:
             return
-        self._status, self._next_snapshot = "training", now + SNAPSHOT_SECONDS
+        self._status = "training"
+        self._next_snapshot = now + SNAPSHOT_SECONDS
         if now >= self._next_point:
             self._add_points(now)
         if is_watched:
@@ -116,7 +118,8 @@ class Dashboard(Hook):
 
     def _obey(self) -> None:
         """While paused, the run waits in here. Each player waits for its reply, so none looks hung."""
-        is_paused, began = False, time.monotonic()
+        is_paused = False
+        began = time.monotonic()
         while (is_paused or not self._commands.empty()) and not self._stop.is_set():
             try:
                 command = self._commands.get(timeout=0.1)
@@ -143,7 +146,8 @@ class Dashboard(Hook):
             return " ".join(f"{name} scores {score}." for name, score in scores.items())
         if command == "gif":
             self.publish("recording")
-            problems, before = [], len(self.gifs)
+            problems = []
+            before = len(self.gifs)
             for behavior in self._behaviors.values():
                 try:
                     self.gifs.append(self._evaluations.record(behavior))
@@ -180,12 +184,14 @@ class Dashboard(Hook):
             if not (block := self._blocks.get(name)):
                 continue
             assert block.steps and block.decisions
-            row, decisions = block.steps.endings, block.decisions
+            row = block.steps.endings
+            decisions = block.decisions
             frame = recording.frame_in(self._rendering, block, row)
             if frame is not None:
                 recording.enlarged(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
                 self.frames[place] = file.getvalue()
-            mask, slices = block.steps.mask[row], behavior.trainer.spec.actions.branch_slices
+            mask = block.steps.mask[row]
+            slices = behavior.trainer.spec.actions.branch_slices
             choices = zip(decisions.action.discrete[0].tolist(), slices, strict=True)
             self._live[name] = {
                 "has_frame": frame is not None,

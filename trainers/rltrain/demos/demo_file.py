@@ -49,7 +49,8 @@ def _parse(data: bytes, path: Path, image_order: str) -> Recording:
     if data.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the demo itself. Run 'git lfs pull'.")
     messages = framing.Messages(data)
-    meta, brain = messages.meta, messages.brain
+    meta = messages.meta
+    brain = messages.brain
     if meta.api_version not in (0, 1):
         raise EnvError(f"its format is version {meta.api_version}, and only 0 and 1 are known")
     is_from_2019_or_before = any(field.field_number in (1, 2) for field in UnknownFieldSet(brain))
@@ -156,7 +157,8 @@ def _actions(messages: Sequence[Any], spec: ActionSpec) -> Actions[np.ndarray]:
 
 def to_bytes(recording: Recording) -> bytes:
     """The file that Unity's recorder would have written."""
-    steps, spec = recording.steps, recording.spec
+    steps = recording.steps
+    spec = recording.spec
     brain = BrainParametersProto(
         brain_name=f"{recording.behavior}?team=0",
         action_spec={

@@ -28,7 +28,8 @@ class Demonstrations(AgentBuffer):
         return Batch(self, rng.choice(self.transitions, count))
 
     def _append(self, recording: Recording) -> None:
-        steps, rows = recording.steps, self._allocate(len(recording.steps))
+        steps = recording.steps
+        rows = self._allocate(len(recording.steps))
         for name, values in zip(self.sensor_columns, steps.observations, strict=True):
             self[name][rows] = _as_type(values, self[name].dtype)
         self["mask"][rows] = steps.mask if recording.spec.actions == self.spec.actions else True

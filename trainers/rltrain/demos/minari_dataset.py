@@ -23,8 +23,10 @@ def read(dataset_id: str) -> list[Recording]:
             f"The Minari dataset '{dataset_id}' cannot be loaded. Fetch it with 'minari download'. ({error})"
         ) from error
 
-    observations, actions = ObservationCodec(dataset.observation_space), ActionCodec(dataset.action_space)
-    spec, recordings = BehaviorSpec(observations.specs, actions.spec), []
+    observations = ObservationCodec(dataset.observation_space)
+    actions = ActionCodec(dataset.action_space)
+    spec = BehaviorSpec(observations.specs, actions.spec)
+    recordings = []
     for episode in dataset.iterate_episodes():
         count = len(episode) + 1  # with the final observation
         status = np.zeros(count, np.int8)

@@ -20,7 +20,8 @@ class Recording:
 
     def suits(self, spec: BehaviorSpec) -> bool:
         """A branch may be smaller in a demo, as Unity does not store the sizes of an actuator's."""
-        own, other = self.spec.actions.branches, spec.actions.branches
+        own = self.spec.actions.branches
+        other = spec.actions.branches
         is_within = len(own) == len(other) and all(map(operator.le, own, other))
         actions = attrs.evolve(self.spec.actions, branches=other if is_within else own)
         return attrs.evolve(self.spec, actions=actions).fits(spec)

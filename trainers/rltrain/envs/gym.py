@@ -56,7 +56,8 @@ class GymEnv(RemoteEnv):
     def reset(self) -> Tick:
         self._send_parameters()
         observation, info = self._copies.reset(self._seed)
-        self._seed, self._deciding = None, None
+        self._seed = None
+        self._deciding = None
         return Tick({BEHAVIOR: self._decisions(observation, info, np.zeros(len(self._agents), np.float32))})
 
     def send(self, actions: ActionsByBehavior) -> None:

@@ -131,7 +131,8 @@ class _WorkerCopy(Copies):
         watchdog.start()
         in_worker = functools.partial(_make_in_worker, factory, multiprocessing.current_process().pid)
         super().__init__(AsyncVectorEnv([in_worker], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP))
-        self._context, self._process = context, self.vector.processes[0]
+        self._context = context
+        self._process = self.vector.processes[0]
         self._is_busy = False  # from a request until its answer is read
         watchdog.guard(self._process.pid)
         # Gymnasium would print the worker's traceback before an error that needs none.

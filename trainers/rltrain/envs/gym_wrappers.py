@@ -70,7 +70,8 @@ class WithParameters(Checked):
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        self._draws, self._frames = ParameterDraws(), Frames()
+        self._draws = ParameterDraws()
+        self._frames = Frames()
 
     def render(self) -> Any:
         return self._frames.draw(self.env)

@@ -20,7 +20,8 @@ class ParameterDraws:
     def draw(self, env_seed: int | None = None) -> dict[str, float]:
         """One value of each parameter. A sampler's own `seed` outranks the env's."""
         if env_seed is not None:
-            self._seed, self._streams = env_seed, {}
+            self._seed = env_seed
+            self._streams = {}
         values = {}
         for name, distribution in self.distributions.items():
             key = (name, distribution.seed if distribution.seed >= 0 else self._seed)

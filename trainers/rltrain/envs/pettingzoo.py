@@ -56,7 +56,8 @@ class PettingZooEnv(Env):
         self._takes_turns = hasattr(self._env, "agent_iter")
         self._agents: dict[Any, _Agent] = {}
         self._deciding: dict[str, list[Any]] = {}
-        self._draws, self._steps_left = ParameterDraws(), np.inf
+        self._draws = ParameterDraws()
+        self._steps_left = np.inf
         self._last_seen: dict[Any, Any] = {}  # the latest observation of each agent that is in an episode
         self._unreported: dict[Any, float] = defaultdict(float)  # each agent's reward since its last record
         self._ask_for_mask = _mask_method(self._env)
@@ -131,7 +132,8 @@ class PettingZooEnv(Env):
 
     def _until_next_turn(self) -> list[_Record]:
         """The endings of agents that are done, then the record of the one whose turn it is."""
-        env, records = self._env, list[_Record]()
+        env = self._env
+        records = list[_Record]()
         while env.agents:
             name = env.agent_selection
             observation, reward, terminated, truncated, info = returns.five_results("last", _last(env))
@@ -212,10 +214,8 @@ class PettingZooEnv(Env):
         roles = self.context.settings.agents
         role = next((role for pattern, role in roles.items() if fnmatchcase(str(name), pattern)), AgentRole())
         behavior = role.behavior or _default_behavior(str(name))
-        observations, actions = (
-            ObservationCodec(self._env.observation_space(name)),
-            ActionCodec(self._env.action_space(name)),
-        )
+        observations = ObservationCodec(self._env.observation_space(name))
+        actions = ActionCodec(self._env.action_space(name))
         spec = BehaviorSpec(observations.specs, actions.spec)
         if not (known := self.specs.setdefault(behavior, spec)).can_share_arrays_with(spec):
             table = known.beside(spec, (behavior, str(name)))

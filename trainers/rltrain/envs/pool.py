@@ -59,8 +59,10 @@ class EnvPool:
         self._is_borrowed = is_borrowed
         self.specs: dict[str, BehaviorSpec] = {}
         self.lockstep = True
-        self._make, self._rename = make, rename
-        self.stop, self._wake = contexts[0].stop, contexts[0].wake
+        self._make = make
+        self._rename = rename
+        self.stop = contexts[0].stop
+        self._wake = contexts[0].wake
         self._parameters: Mapping[str, Distribution] = {}
         self._slots: dict[str, Slots] = defaultdict(Slots)
         self._instances: list[_Instance] = []
@@ -122,7 +124,8 @@ class EnvPool:
         return self._try(self._instances[0], self._instances[0].env.render)
 
     def close(self) -> None:
-        instances, self._instances = self._instances, []
+        instances = self._instances
+        self._instances = []
         if self._is_borrowed:
             return
         # A player takes seconds to quit, so several do it side by side.
@@ -164,7 +167,9 @@ class EnvPool:
 
     def _admit(self, instance: _Instance, own_name: str, steps: Steps, builder: _TickBuilder) -> None:
         """Screen one behavior's rows, and give them slots and group ids that are unique in the pool."""
-        name, index, endings = self._rename(instance.env, own_name), instance.context.index, steps.endings
+        name = self._rename(instance.env, own_name)
+        index = instance.context.index
+        endings = steps.endings
         if name not in instance.behaviors:
             self._learn_spec(name, instance.env.specs[own_name])
             instance.behaviors.add(name)
@@ -209,7 +214,8 @@ class EnvPool:
         else:
             raise error
         seed = instance.restarts.seed(instance.context.seed)
-        instance.env, instance.failure = make(attrs.evolve(instance.context, seed=seed)), None
+        instance.env = make(attrs.evolve(instance.context, seed=seed))
+        instance.failure = None
         instance.behaviors.clear()  # it may be another build
         if self._parameters:
             self._try(instance, instance.env.set_parameters, self._parameters)

@@ -20,7 +20,8 @@ class RestartBudget:
 
     def spend(self, error: EnvError, outcome: str = "Restarting it.") -> None:
         """Raises if the limits are reached."""
-        settings, now = self._settings, time.monotonic()
+        settings = self._settings
+        now = time.monotonic()
         recent = sum(now - then < settings.restarts_rate_limit_period_s for then in self._times)
         for count, limit, flag in (
             (len(self._times), settings.max_lifetime_restarts, "--max-lifetime-restarts"),

@@ -18,7 +18,9 @@ class Screen:
     """Watches one behavior of one instance."""
 
     def __init__(self, behavior: str, spec: BehaviorSpec, instance: int) -> None:
-        self._name, self._spec, self._instance = behavior, spec, instance
+        self._name = behavior
+        self._spec = spec
+        self._instance = instance
         self._bad_ticks = self._warnings = self._ticks = 0
         self._watches_masks = bool(spec.actions.branches)
         self._branch_starts = [branch.start for branch in spec.actions.branch_slices]

@@ -17,7 +17,8 @@ class Slots:
 
         An ending of an agent that never decided gets -1.
         """
-        known, ids = self._by_instance.setdefault(instance, {}), agents.tolist()
+        known = self._by_instance.setdefault(instance, {})
+        ids = agents.tolist()
         ended = {agent: known.pop(agent) for agent in ids[:endings] if agent in known}
         slots = [ended.get(agent, -1) for agent in ids[:endings]]
         for agent in ids[endings:]:

@@ -155,7 +155,8 @@ class ActionCodec:
     def __init__(self, space: spaces.Space) -> None:
         self._space = space
         self._decoders: dict[Path, Callable[[Actions[np.ndarray]], np.ndarray]] = {}
-        continuous, branches = 0, ()
+        continuous = 0
+        branches = ()
         for path, leaf in _leaves(space):
             if isinstance(leaf, spaces.Box):
                 self._decoders[path] = _box_decoder(leaf, continuous)
@@ -177,7 +178,8 @@ class ActionCodec:
 
     def from_batch(self, batch: Any) -> Actions[np.ndarray]:
         """The inverse of `to_batch`."""
-        continuous, discrete = [], []
+        continuous = []
+        discrete = []
         for path, leaf in _leaves(self._space):
             values = np.asarray(_lookup(batch, path))
             if isinstance(leaf, spaces.Box):
@@ -197,7 +199,8 @@ class ActionCodec:
 
 
 def _bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+    low = box.low.astype(np.float64)
+    high = box.high.astype(np.float64)
     low = np.where(box.bounded_below, low, np.where(box.bounded_above, high - 2, -1))
     return low, np.where(box.bounded_above, high, low + 2)
 
@@ -206,7 +209,8 @@ def _box_decoder(box: spaces.Box, start: int) -> Callable[[Actions[np.ndarray]],
     if not box.is_bounded():
         log.warning("The action space %s is unbounded, so its open sides get a range 2 wide.", box)
     low, high = _bounds(box)
-    middle, half_range = (high + low) / 2, (high - low) / 2
+    middle = (high + low) / 2
+    half_range = (high - low) / 2
     whole_numbers = not np.issubdtype(box.dtype, np.floating)
 
     def decode(actions: Actions[np.ndarray]) -> np.ndarray:

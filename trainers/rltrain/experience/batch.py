@@ -33,7 +33,9 @@ class Batch:
     """
 
     def __init__(self, buffer: Columns, rows: np.ndarray, length: int = 1, weights: np.ndarray | None = None) -> None:
-        self.buffer, self.rows, self.length = buffer, rows, length
+        self.buffer = buffer
+        self.rows = rows
+        self.length = length
         self.weights = weights  # [n] for `mean`; None if all rows count alike
         self.tensors: dict[str, Tensor] = {}
         self.related: dict[str, Batch] = {}

@@ -22,7 +22,9 @@ class AgentBuffer:
     """
 
     def __init__(self, spec: BehaviorSpec, capacity: int, memory_size: int = 0) -> None:
-        self.spec, self.capacity, self.size = spec, capacity, 0
+        self.spec = spec
+        self.capacity = capacity
+        self.size = 0
         self.device = torch.device("cpu")  # of its batches
         self.columns: dict[str, np.ndarray] = {}
         self.sensor_columns = [f"obs_{index}" for index in range(len(spec.observations))]
@@ -48,7 +50,9 @@ class AgentBuffer:
 
     def add(self, steps: Steps, decisions: Decisions | None) -> int:
         """Append one tick. Returns how many steps that completes."""
-        slots, endings, columns = steps.agent, steps.endings, self.columns
+        slots = steps.agent
+        endings = steps.endings
+        columns = self.columns
         rows = self._allocate(len(steps))
         self._pending = pending = with_room_for(slots, self._pending, -1)
         previous = pending[slots]

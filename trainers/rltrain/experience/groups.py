@@ -30,8 +30,11 @@ class GroupBuffer(RolloutBuffer):
         return super().is_true_end() & ~group_plays_on
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
-        endings, pending = steps.endings, self._pending[self._pending >= 0]
-        self["group"][rows], self["mates_reward"][rows], self["mates"][rows] = steps.group, 0, -1
+        endings = steps.endings
+        pending = self._pending[self._pending >= 0]
+        self["group"][rows] = steps.group
+        self["mates_reward"][rows] = 0
+        self["mates"][rows] = -1
         self["is_terminal"][rows] = steps.status == Status.TERMINATED
         if steps.group.any():
             is_older = pending < rows[0]
@@ -66,7 +69,8 @@ class GroupBuffer(RolloutBuffer):
     def _keep(self, rows: np.ndarray) -> np.ndarray:
         """Their mates stay too, but only to be looked at: they lose their own links."""
         mates = np.setdiff1d(self["mates"][rows], np.append(rows, -1))
-        self["next"][mates], self["mates"][mates] = -1, -1
+        self["next"][mates] = -1
+        self["mates"][mates] = -1
         moved = super()._keep(np.union1d(rows, mates))
         self["mates"][: self.size] = moved[self["mates"][: self.size]]
         return moved

@@ -16,7 +16,9 @@ def discounted_sums(terms: np.ndarray, factors: np.ndarray, links: np.ndarray) -
 
     Each pass doubles the distance that every row has summed over, so a chain of 1,000 takes ten.
     """
-    sums, factors, links = terms.astype(np.float64), factors.astype(np.float64), links.copy()
+    sums = terms.astype(np.float64)
+    factors = factors.astype(np.float64)
+    links = links.copy()
     while len(rows := np.flatnonzero(links >= 0)):
         ahead = links[rows]
         sums[rows] += factors[rows] * sums[ahead]

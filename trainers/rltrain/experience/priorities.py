@@ -29,7 +29,9 @@ class SumTree:
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """The rows at these shares, from 0 up to but not including 1, of the running total."""
-        nodes, remaining, each = np.zeros(len(shares), np.int64), shares * self.total, np.arange(len(shares))
+        nodes = np.zeros(len(shares), np.int64)
+        remaining = shares * self.total
+        each = np.arange(len(shares))
         for level in reversed(self._levels):
             ends = level[nodes].cumsum(axis=1)  # [n, FAN_OUT]
             remaining = remaining.clip(0, ends[:, -1] * (1 - 1e-12))  # rounding must not reach an empty child

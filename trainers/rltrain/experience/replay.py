@@ -41,13 +41,16 @@ class ReplayBuffer(AgentBuffer):
         super().__init__(spec, capacity, memory_size)
         self.add_column("slot", dtype=np.int64)
         self.starts = 0  # how many rows a sample can start from
-        self._length, self._exponent, self._head = length, priority_exponent, 0
+        self._length = length
+        self._exponent = priority_exponent
+        self._head = 0
         self._priorities = SumTree(capacity) if priority_exponent else None
         self._highest_priority = 1.0
 
     def sample(self, batch_size: int, rng: np.random.Generator, correction: float = 1.0) -> Batch:
         """`correction`, from 0 to 1, is how fully the weights make up for the priorities."""
-        count, weights = max(1, batch_size // self._length), None
+        count = max(1, batch_size // self._length)
+        weights = None
         if self._priorities:
             starts = self._priorities.find((np.arange(count) + rng.random(count)) / count)
             weights = self._priorities[starts] ** -correction
@@ -65,11 +68,14 @@ class ReplayBuffer(AgentBuffer):
 
     def following(self, batch: Batch, steps: int) -> tuple[list[np.ndarray], Batch]:
         """The rows of the next `steps` transitions (-1 where none is left), and the batch that they lead to."""
-        transitions, landing, hops = [batch.rows], self["next"][batch.rows], np.ones(len(batch), np.int64)
+        transitions = [batch.rows]
+        landing = self["next"][batch.rows]
+        hops = np.ones(len(batch), np.int64)
         for _ in range(steps - 1):
             goes_on = self["next"][landing] >= 0
             transitions.append(np.where(goes_on, landing, -1))
-            landing, hops = np.where(goes_on, self["next"][landing], landing), hops + goes_on
+            landing = np.where(goes_on, self["next"][landing], landing)
+            hops = hops + goes_on
         bootstrap = Batch(self, landing)
         if self["memory"].shape[1]:
             span = batch.length + steps
@@ -117,7 +123,8 @@ class ReplayBuffer(AgentBuffer):
         moved = np.full(size + 1, -1)
         moved[kept] = rows = np.arange(len(kept))
         self["next"][rows] = moved[self["next"][rows]]
-        self.size, self._head = len(kept), len(kept) % self.capacity
+        self.size = len(kept)
+        self._head = len(kept) % self.capacity
         is_start = self._is_start(rows)
         self.starts = int(is_start.sum())
         if self._priorities:
@@ -135,15 +142,16 @@ class ReplayBuffer(AgentBuffer):
         rows = np.arange(self._head, self._head + count) % self.capacity
         if self.size + count > self.capacity:
             self._release(rows[rows < self.size])
-        self._head, self.size = (self._head + count) % self.capacity, min(self.size + count, self.capacity)
+        self._head = (self._head + count) % self.capacity
+        self.size = min(self.size + count, self.capacity)
         return rows
 
     def _release(self, rows: np.ndarray) -> None:
         self.starts -= int(np.count_nonzero(self._is_start(rows)))
         if self._priorities:
             self._priorities[rows] = 0
+        rows = rows[self["slot"][rows] < len(self._pending)]
         slots = self["slot"][rows]
-        slots, rows = slots[slots < len(self._pending)], rows[slots < len(self._pending)]
         self._pending[slots[self._pending[slots] == rows]] = -1  # an agent that was silent for a whole lap
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:

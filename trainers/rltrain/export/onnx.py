@@ -38,7 +38,8 @@ class _UnityGraph(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, spec = policy, policy.spec
+        self.policy = policy
+        spec = policy.spec
         self.inputs = {f"obs_{index}": sensor.shape for index, sensor in enumerate(spec.observations)}
         self.outputs: dict[str, int] = {}  # those of the policy, by their width
         self.constants = {"version_number": [MODEL_VERSION], "memory_size": [policy.body.memory_size]}
@@ -57,7 +58,8 @@ class _UnityGraph(nn.Module):
             self.outputs["recurrent_out"] = policy.body.memory_size
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        policy, given = self.policy, dict(zip(self.inputs, tensors, strict=True))
+        policy = self.policy
+        given = dict(zip(self.inputs, tensors, strict=True))
         observations = list(tensors[: len(policy.spec.observations)])
         if has_channel_last_entities(policy.spec):
             for index, sensor in enumerate(policy.spec.observations):
@@ -65,7 +67,8 @@ class _UnityGraph(nn.Module):
                     observations[index] = observations[index].transpose(1, 2).reshape(-1, *sensor.shape)
         mask = given.get("action_masks", torch.ones(1, 0))
         actions, memory = policy.step(observations, mask, given.get("recurrent_in"))
-        sampled, best = actions.sample(), actions.mode()
+        sampled = actions.sample()
+        best = actions.mode()
         results = {
             "continuous_actions": policy.to_env_scale(sampled.continuous),
             "deterministic_continuous_actions": policy.to_env_scale(best.continuous),

@@ -17,7 +17,8 @@ from rltrain.specs import Actions
 class _Answers(ActionDistribution):
     def __init__(self, sampled: Actions[Tensor], likeliest: Actions[Tensor]) -> None:
         super().__init__(None, [])
-        self._sampled, self._likeliest = sampled, likeliest
+        self._sampled = sampled
+        self._likeliest = likeliest
 
     def sample(self) -> Actions[Tensor]:
         return self._sampled
@@ -36,7 +37,8 @@ class OnnxPolicy(Policy):
         except ImportError as error:
             raise UserError("Playing an ONNX file needs rltrain's 'onnxruntime' extra. Install it.") from error
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3
         try:
             self._session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
         except Exception as error:
@@ -54,7 +56,8 @@ class OnnxPolicy(Policy):
             feed[f"obs_{index}"] = values / 255 if values.dtype == torch.uint8 else values
         arrays = self._session.run(None, {name: np.ascontiguousarray(feed[name]) for name in self._inputs})
         outputs = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
-        no_floats, no_choices = torch.zeros(len(mask), 0), torch.zeros(len(mask), 0, dtype=torch.int64)
+        no_floats = torch.zeros(len(mask), 0)
+        no_choices = torch.zeros(len(mask), 0, dtype=torch.int64)
         sampled, likeliest = (
             Actions(
                 outputs.get(f"{kind}continuous_actions", no_floats), outputs.get(f"{kind}discrete_actions", no_choices)

@@ -65,8 +65,10 @@ class SetPooling(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size, self.head_size = size, max(1, size // HEADS)
-        inner, std = HEADS * self.head_size, math.sqrt(0.125 / size)
+        self.size = size
+        self.head_size = max(1, size // HEADS)
+        inner = HEADS * self.head_size
+        std = math.sqrt(0.125 / size)
         self.query, self.key, self.value = (linear(size, inner, std=std) for _ in range(3))
         self.output = linear(inner, size, std=std)
 

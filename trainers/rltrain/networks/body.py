@@ -79,7 +79,9 @@ class Body(nn.Module):
     ) -> None:
         super().__init__()
         self.senses = ObservationEncoder(spec, settings, normalizer)
-        inputs, width, layers = self.senses.size + extra_inputs, settings.hidden_units, settings.num_layers
+        inputs = self.senses.size + extra_inputs
+        width = settings.hidden_units
+        layers = settings.num_layers
         self._conditioned = self.senses.goal_size > 0 and settings.goal_conditioning_type == "hyper"
         self.hidden = (
             GoalConditionedMLP(inputs, self.senses.goal_size, width, layers)

@@ -49,7 +49,9 @@ class QNetwork(nn.Module):
 
     def __init__(self, policy: Policy, signals: int, outputs: int = 1, copies: int = 1) -> None:
         super().__init__()
-        spec, settings, normalizer = policy.spec, policy.settings, policy.body.normalizer
+        spec = policy.spec
+        settings = policy.settings
+        normalizer = policy.body.normalizer
         # Memory never sees the action, so one pass over a sequence serves any action that is asked about.
         self.trunk = (Body if settings.memory else ObservationEncoder)(spec, settings, normalizer)
         self._shape = (copies, -1, signals, outputs)

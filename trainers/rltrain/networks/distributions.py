@@ -17,7 +17,8 @@ class Gaussian:
     """Independent in each of the c dimensions. Samples carry gradients."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean, self.log_std = mean, log_std  # [n, c], and [n, c] or [1, c]
+        self.mean = mean  # [n, c]
+        self.log_std = log_std  # [n, c] or [1, c]
 
     def sample(self) -> Tensor:
         return self.mean + torch.randn_like(self.mean) * self.log_std.exp()
@@ -90,7 +91,8 @@ class ActionDistribution:
     """A policy's answer for n agents: the continuous block, if any, and each discrete branch."""
 
     def __init__(self, continuous: Gaussian | None, branches: list[Categorical]) -> None:
-        self.continuous, self.branches = continuous, branches
+        self.continuous = continuous
+        self.branches = branches
 
     def sample(self) -> Actions[Tensor]:
         continuous = self.continuous.sample() if self.continuous else None

@@ -14,7 +14,8 @@ class GoalConditionedMLP(nn.Module):
     def __init__(self, inputs: int, goal_size: int, width: int, layers: int) -> None:
         super().__init__()
         self.first = MLP(inputs, width, layers - 1) if layers > 1 else nn.Identity()
-        self.last_inputs, self.width = width if layers > 1 else inputs, width
+        self.last_inputs = width if layers > 1 else inputs
+        self.width = width
         self.goal = MLP(goal_size, width, 2)
         self.to_weights = _weight_generator(self.last_inputs, width)
         self.bias = nn.Parameter(torch.zeros(width))

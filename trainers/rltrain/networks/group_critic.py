@@ -27,7 +27,9 @@ class GroupCritic(nn.Module):
 
     def __init__(self, policy: Policy, signals: int) -> None:
         super().__init__()
-        spec, settings, width = policy.spec, policy.settings, policy.settings.hidden_units
+        spec = policy.spec
+        settings = policy.settings
+        width = policy.settings.hidden_units
         self._actions = spec.actions
         self.senses = ObservationEncoder(spec, settings, policy.body.normalizer)
         self.observer = embedding(self.senses.size, width)
@@ -44,7 +46,8 @@ class GroupCritic(nn.Module):
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The estimates, and the memory after them. The two views run as one batch of 2n."""
-        count, mates = len(batch), batch["mates"].shape[1]
+        count = len(batch)
+        mates = batch["mates"].shape[1]
         own = self.observer(self.senses(batch.observations)[0])[:, None]  # [n, 1, width]
         members = torch.cat([own, own])
         if mates:
@@ -55,7 +58,8 @@ class GroupCritic(nn.Module):
                 [members, torch.cat([self.observer(seen), acting]).reshape(2 * count, mates, -1)], dim=1
             )
         present = nn.functional.pad((batch["mates"] >= 0).float(), (1, 0), value=1).repeat(2, 1)  # [2n, 1 + mates]
-        features, memory = self.hidden(self.pooling(members, present, 1 + mates)), None
+        features = self.hidden(self.pooling(members, present, 1 + mates))
+        memory = None
         if self.recurrent:
             both = torch.cat(batch["critic_memory"].chunk(2, dim=1))[:, None]
             features, memory = self.recurrent(features, both, batch.length)

@@ -11,7 +11,8 @@ class LSTM(nn.Module):
 
     def __init__(self, inputs: int, memory_size: int) -> None:
         super().__init__()
-        self.inputs, self.output_size = inputs, memory_size // 2
+        self.inputs = inputs
+        self.output_size = memory_size // 2
         self.cell = nn.LSTM(inputs, self.output_size, batch_first=True)
         for name, parameter in self.cell.named_parameters():
             for gate, block in enumerate(parameter.data.chunk(4)):
@@ -22,7 +23,8 @@ class LSTM(nn.Module):
 
     def forward(self, features: Tensor, memory: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """`memory` is [sequences, 1, size], as in Unity. Barracuda needs it transposed before it is sliced."""
-        state, size = memory.transpose(0, 1), self.output_size
+        state = memory.transpose(0, 1)
+        size = self.output_size
         halves = state[:, :, :size].contiguous(), state[:, :, size:].contiguous()
         outputs, halves = self.cell(features.reshape(-1, length, self.inputs), halves)
         return outputs.reshape(-1, size), torch.cat(halves, dim=2).transpose(0, 1)
@@ -33,7 +35,8 @@ class GRU(nn.Module):
 
     def __init__(self, inputs: int, memory_size: int) -> None:
         super().__init__()
-        self.inputs, self.output_size = inputs, memory_size
+        self.inputs = inputs
+        self.output_size = memory_size
         self.cell = nn.GRU(inputs, memory_size, batch_first=True)
 
     def forward(self, features: Tensor, memory: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -45,7 +48,8 @@ class GRU(nn.Module):
 
     def _one_step(self, features: Tensor, state: Tensor) -> Tensor:
         """Written out, because no Unity engine has a GRU operator."""
-        size, weights = self.output_size, dict(self.cell.named_parameters())
+        size = self.output_size
+        weights = dict(self.cell.named_parameters())
         new = nn.functional.linear(features, weights["weight_ih_l0"], weights["bias_ih_l0"])
         old = nn.functional.linear(state, weights["weight_hh_l0"], weights["bias_hh_l0"])
         gates = torch.sigmoid(new[:, : 2 * size] + old[:, : 2 * size])

@@ -29,7 +29,8 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
         """`values` is [n, size]."""
-        values, count = values.double(), self.count + len(values)
+        values = values.double()
+        count = self.count + len(values)
         mean = self.mean + (values - self.mean).sum(dim=0) / count
         squares = self.variance.double() * self.count + ((values - self.mean) * (values - mean)).sum(dim=0)
         self.count.copy_(count)

@@ -33,7 +33,8 @@ class Policy(nn.Module):
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
         super().__init__()
-        self.spec, self.settings = spec, settings
+        self.spec = spec
+        self.settings = settings
         self.body = Body(spec, settings)
         self.register_buffer("progress", torch.tensor(0.0))  # from 0 to 1 over max_steps, for schedules
 
@@ -79,9 +80,14 @@ class StochasticPolicy(Policy):
         final_std: float = 1.0,
     ) -> None:
         super().__init__(spec, settings)
-        self.squash, self.needs_log_probs = squash, not squash
-        self._std_kind, self._initial_std, self._final_std = std, initial_std, final_std
-        size, continuous, choices = self.body.size, spec.actions.continuous, sum(spec.actions.branches)
+        self.squash = squash
+        self.needs_log_probs = not squash
+        self._std_kind = std
+        self._initial_std = initial_std
+        self._final_std = final_std
+        size = self.body.size
+        continuous = spec.actions.continuous
+        choices = sum(spec.actions.branches)
         if continuous:
             self.mean = linear(size, continuous, gain=0.2)
             if std == "network":
@@ -93,7 +99,9 @@ class StochasticPolicy(Policy):
             self.logits = linear(size, choices, gain=0.1)
 
     def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
-        actions, continuous, branches = self.spec.actions, None, []
+        actions = self.spec.actions
+        continuous = None
+        branches = []
         if actions.continuous:
             kind = SquashedGaussian if self.squash else Gaussian
             continuous = kind(self.mean(features), self._log_std(features))

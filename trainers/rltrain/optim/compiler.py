@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RECORD_AFTER = 32  # calls with the same shapes. Recording costs about as much as that many replays save.
-FIRST_CHECKS, CHECK_EVERY = (1, 2, 3, 17, 257), 1021  # calls since the recording; primes, to meet every phase
-MAX_TAPES, MAX_BYTES = 64, 256 << 20  # past either, further shapes are not recorded
+FIRST_CHECKS = (1, 2, 3, 17, 257)  # calls since the recording
+CHECK_EVERY = 1021  # a prime, to meet every phase
+MAX_TAPES = 64
+MAX_BYTES = 256 << 20  # past either, further shapes are not recorded
 
 Slot = tuple[Hashable, Hashable]  # a caller, and its key
 

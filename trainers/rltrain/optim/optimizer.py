@@ -39,7 +39,8 @@ class Adam:
 
     def __init__(self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float | None = None) -> None:
         self.parameters = [each for each in dict.fromkeys(parameters) if each.requires_grad]
-        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self.learning_rate = learning_rate
+        self.max_grad_norm = max_grad_norm
         self.compiler: Compiler | None = None
         self.peers: Peers | None = None
         self._has_fused_kernel = True
@@ -61,7 +62,8 @@ class Adam:
         if self.peers:
             results, rate = shared_gradients(self.peers, gradients_of, batches, self.learning_rate)
         else:
-            results, rate = gradients_of(*batches), self.learning_rate
+            results = gradients_of(*batches)
+            rate = self.learning_rate
         gradients, norm, is_bad, stats = results
         self._apply(gradients, norm, is_bad, rate)
         return {tag: value.clone() if isinstance(value, Tensor) else value for tag, value in stats.items()}

@@ -52,6 +52,7 @@ def shared_gradients(
 
     pieces = flat.split([each.numel() for each in terms])
     bad_share, *sums, rate = (piece.view(term.shape) for piece, term in zip(pieces, terms, strict=True))
-    gradients, values = sums[: len(gradients)], sums[len(gradients) :]
+    values = sums[len(gradients) :]
+    gradients = sums[: len(gradients)]
     norm = torch.nn.utils.get_total_norm(gradients)
     return (gradients, norm, (bad_share > 0).float(), stats | dict(zip(tags, values, strict=True))), float(rate)

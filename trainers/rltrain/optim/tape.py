@@ -173,12 +173,14 @@ def _run_and_bind(call: _Call) -> Kernel:
 
 
 def _in_numpy(call: _Call) -> Kernel | None:
-    tensors, name = _tensors((call.args, call.result)), call.name
+    tensors = _tensors((call.args, call.result))
+    name = call.name
     if call.kwargs or not all(each.is_cpu and each.dtype == torch.float32 for each in tensors):
         return None
     if max(each.numel() for each in tensors) > NUMPY_LIMIT:
         return None
-    arrays, out = tree_map_only(Tensor, Tensor.numpy, call.args), _tensors(call.result)[0].numpy()
+    arrays = tree_map_only(Tensor, Tensor.numpy, call.args)
+    out = _tensors(call.result)[0].numpy()
     if name in _UFUNCS and _UFUNCS[name].nin == len(arrays):
         return functools.partial(_UFUNCS[name], *(np.asarray(each, np.float32) for each in arrays), out)
     if call.operator == torch.ops.aten.pow.Tensor_Scalar and arrays[1] in (1, 2):

@@ -32,7 +32,8 @@ class Actor:
     def act(self, policy: Policy, steps: Steps, deterministic: bool, learning: bool) -> Decisions | None:
         """One forward pass for the deciding rows. Only while `learning` does the policy explore."""
         endings = steps.endings
-        slots, carries = steps.agent[endings:], self._carried.shape[1] > 0
+        slots = steps.agent[endings:]
+        carries = self._carried.shape[1] > 0
         if carries:
             self._carried = with_room_for(steps.agent, self._carried)
             self._carried[steps.agent[:endings]] = 0

@@ -38,7 +38,8 @@ class EpisodeTracker:
         return self.add(block.steps) if block.steps else None
 
     def add(self, steps: Steps) -> FinishedEpisodes | None:
-        slots, endings = steps.agent, steps.endings
+        slots = steps.agent
+        endings = steps.endings
         self._totals = totals = with_room_for(slots, self._totals)
         ended = None
         if endings:
@@ -59,7 +60,8 @@ class EpisodeTracker:
 
         if ended is None or not (real := ended[:, _LENGTH] > 0).any():
             return None
-        ended, last = ended[real], steps[np.flatnonzero(real)]
+        ended = ended[real]
+        last = steps[np.flatnonzero(real)]
         is_decided = last.status == Status.TERMINATED
         if last.group.any():
             is_decided &= (last.group == 0) | ~np.isin(last.group, groups_still_playing)

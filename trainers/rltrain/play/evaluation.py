@@ -42,7 +42,8 @@ class _Sample:
     """The first `size` episodes to *begin*. Taking the first to end would favor short ones."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._episodes = size, EpisodeTracker()
+        self._size = size
+        self._episodes = EpisodeTracker()
         self._ended: dict[int, float | None] = {}  # by number; None if abandoned
         self._next_number = 0
         self.rewards: list[float] = []

@@ -58,7 +58,8 @@ def _block_of(rollout: Rollout, behavior: str) -> Block | None:
 
 def _row(block: Block, row: int, spec: BehaviorSpec) -> tuple[Steps, Actions[np.ndarray]]:
     assert block.steps
-    step, decision = block.steps[np.array([row])], row - block.steps.endings
+    step = block.steps[np.array([row])]
+    decision = row - block.steps.endings
     if block.decisions is None or decision < 0:
         return step, spec.actions.idle(step.mask)
     return step, Actions(*(column[decision : decision + 1] for column in block.decisions.env_action))
@@ -79,7 +80,8 @@ def frame_in(rendering: np.ndarray | None, block: Block | None, row: int = -1) -
 def record_gif(playback: Playback, behavior: str, episodes: int) -> bytes:
     """Follows one agent, for `episodes` or MAX_FRAMES frames."""
     frames: list[Image.Image] = []
-    followed, limit = None, EpisodeLimit()
+    followed = None
+    limit = EpisodeLimit()
     for rollout in playback.ticks(with_frames=True):
         limit.tick(len(frames))
         block = _block_of(rollout, behavior)
@@ -94,7 +96,8 @@ def record_gif(playback: Playback, behavior: str, episodes: int) -> bytes:
                 "camera sensor. Record a .demo instead, or add a camera."
             )
         if block.steps.status[rows[0]]:
-            episodes, followed = episodes - 1, followed if len(rows) > 1 else None
+            episodes = episodes - 1
+            followed = followed if len(rows) > 1 else None
         if episodes <= 0 or len(frames) >= MAX_FRAMES:
             break
         frames.append(enlarged(frame))
@@ -104,5 +107,6 @@ def record_gif(playback: Playback, behavior: str, episodes: int) -> bytes:
 
 
 def enlarged(frame: np.ndarray) -> Image.Image:
-    image, factor = Image.fromarray(frame), math.ceil(SMALLEST_SIDE / min(frame.shape[:2]))
+    image = Image.fromarray(frame)
+    factor = math.ceil(SMALLEST_SIDE / min(frame.shape[:2]))
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)

@@ -38,7 +38,9 @@ class StatsWriter:
     """One is made for each behavior. `folder` is that behavior's, and `first_step` is 0 unless resumed."""
 
     def __init__(self, behavior: str, folder: Path, first_step: int) -> None:
-        self.behavior, self.folder, self.first_step = behavior, folder, first_step
+        self.behavior = behavior
+        self.folder = folder
+        self.first_step = first_step
 
     def write(self, summary: Summary) -> None:
         raise NotImplementedError

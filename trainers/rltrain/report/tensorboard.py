@@ -43,7 +43,8 @@ class TensorBoardWriter(StatsWriter):
 
 
 def _histogram(values: np.ndarray) -> dict[str, Any]:
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     limits = np.unique(np.linspace(low, high, 31))  # each bucket's upper end
     return {
         "min": low,

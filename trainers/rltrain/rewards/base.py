@@ -33,7 +33,10 @@ class RewardSignal(nn.Module):
 
     def __init__(self, spec: BehaviorSpec, settings: Any, rng: np.random.Generator, demonstrations: Any = None) -> None:
         super().__init__()
-        self.spec, self.settings, self.rng, self.demonstrations = spec, settings, rng, demonstrations
+        self.spec = spec
+        self.settings = settings
+        self.rng = rng
+        self.demonstrations = demonstrations
         self.build()
 
     def build(self) -> None:

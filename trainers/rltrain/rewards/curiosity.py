@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from rltrain import MLP, Adam, Batch, Loss, RewardSignal, RewardSignalSettings, Stats, at_least, flat_actions, linear
 
 WIDTH = 256
-FORWARD_SHARE, LOSS_SCALE = 0.2, 10.0
+FORWARD_SHARE = 0.2
+LOSS_SCALE = 10.0
 
 
 @attrs.frozen
@@ -31,7 +32,8 @@ class Curiosity(RewardSignal):
 
     def build(self) -> None:
         self.encoder = self.make_body()
-        size, action_size = self.encoder.size, self.spec.actions.flat_size
+        size = self.encoder.size
+        action_size = self.spec.actions.flat_size
         self.forward_model = nn.Sequential(MLP(size + action_size, WIDTH, 1), linear(WIDTH, size))
         self.inverse_model = nn.Sequential(MLP(2 * size, WIDTH, 1), linear(WIDTH, action_size))
         self.register_buffer("has_learned", torch.tensor(0.0))
@@ -48,10 +50,12 @@ class Curiosity(RewardSignal):
         return self.optimizer.minimize(self.loss, batch)
 
     def loss(self, batch: Batch) -> Loss:
-        state, next_state = self.encoder(batch), self.encoder(batch.next)
+        state = self.encoder(batch)
+        next_state = self.encoder(batch.next)
         forward_loss = batch.mean(self._surprise(batch, state, next_state))
 
-        actions, taken = self.spec.actions, batch.env_action
+        actions = self.spec.actions
+        taken = batch.env_action
         guess = self.inverse_model(torch.cat([state, next_state], dim=1))
         error = (guess[:, : actions.continuous] - taken.continuous).square().sum(dim=1)
         for branch, columns in enumerate(actions.branch_slices):

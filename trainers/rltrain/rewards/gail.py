@@ -22,7 +22,9 @@ from rltrain import (
 )
 
 PENALTY_WEIGHT = 10.0
-BOTTLENECK, TARGET_KL, BETA_STEP = 128, 0.5, 5e-4
+BOTTLENECK = 128
+TARGET_KL = 0.5
+BETA_STEP = 5e-4
 MAX_REWARD = 16.0  # about -log(1e-7), where ML-Agents' reward tops out
 
 
@@ -68,25 +70,26 @@ class GAIL(RewardSignal):
         return stats
 
     def loss(self, batch: Batch, expert: Batch) -> Loss:
-        ours, theirs = self._inputs(batch), self._inputs(expert)
-        (our_logit, our_code), (their_logit, their_code) = self._discriminate(ours), self._discriminate(theirs)
+        ours = self._inputs(batch)
+        theirs = self._inputs(expert)
+        (our_logit, our_code) = self._discriminate(ours)
+        (their_logit, their_code) = self._discriminate(theirs)
         confusion = batch.mean(functional.softplus(our_logit)) + functional.softplus(-their_logit).mean()
         penalty = PENALTY_WEIGHT * batch.mean(self._gradient_penalty(ours, theirs))
-        total, stats = (
-            confusion + penalty,
-            {
-                "Losses/GAIL Loss": confusion,
-                "Policy/GAIL Policy Estimate": batch.mean(our_logit.sigmoid()),
-                "Policy/GAIL Expert Estimate": their_logit.sigmoid().mean(),
-                "Policy/GAIL Grad Mag Loss": penalty,
-            },
-        )
+        total = confusion + penalty
+        stats = {
+            "Losses/GAIL Loss": confusion,
+            "Policy/GAIL Policy Estimate": batch.mean(our_logit.sigmoid()),
+            "Policy/GAIL Expert Estimate": their_logit.sigmoid().mean(),
+            "Policy/GAIL Grad Mag Loss": penalty,
+        }
         if self.settings.use_vail:
             variance = self.code_std.square()
             kl = batch.mean(
                 (0.5 * (our_code.square() + their_code.square()) + variance - variance.log() - 1).sum(dim=1)
             )
-            total, stats["Losses/GAIL KL Loss"] = total + self.beta * (kl - TARGET_KL), kl
+            total = total + self.beta * (kl - TARGET_KL)
+            stats["Losses/GAIL KL Loss"] = kl
         return total, stats
 
     def _inputs(self, batch: Batch) -> list[Tensor]:

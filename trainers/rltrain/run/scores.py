@@ -24,7 +24,8 @@ class Scores:
         self.started = time.monotonic()
         self.best = -math.inf  # that of best.pt
         self.score: float | None = None  # that of the latest policy
-        self._peak, self._peak_step = -math.inf, 0
+        self._peak = -math.inf
+        self._peak_step = 0
         self._latest: float | None = None
 
     def add(self, rewards: np.ndarray) -> None:
@@ -40,7 +41,9 @@ class Scores:
 
         If they are few, it is capped by the mean of the last ten. The stop rules get the mean of a full window.
         """
-        rewards, fresh, self._unscored = list(self._recent), self._unscored, 0
+        rewards = list(self._recent)
+        fresh = self._unscored
+        self._unscored = 0
         if len(rewards) == self._recent.maxlen:
             self.track(statistics.fmean(rewards), step)
         if not fresh or len(rewards) < self._fewest:
@@ -51,13 +54,18 @@ class Scores:
         """For the stop rules."""
         self._latest = score
         if score > self._peak:
-            self._peak, self._peak_step = score, step
+            self._peak = score
+            self._peak_step = step
 
     def start_over(self, step: int) -> None:
         """Scores from an easier lesson are no measure for a harder one."""
         self._recent.clear()
-        self.best, self.score, self._unscored = -math.inf, None, 0
-        self._peak, self._peak_step, self._latest = -math.inf, step, None
+        self.best = -math.inf
+        self.score = None
+        self._unscored = 0
+        self._peak = -math.inf
+        self._peak_step = step
+        self._latest = None
 
     def reason_to_stop(self, step: int, is_last_lesson: bool) -> str | None:
         rules = self._rules
@@ -76,6 +84,8 @@ class Scores:
         return {"best": self.best, "score": self.score, "recent": list(self._recent), **peak}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.score = state["best"], state.get("score")
-        self._peak, self._peak_step = state.get("peak", state["best"]), state["best_step"]
+        self.best = state["best"]
+        self.score = state.get("score")
+        self._peak = state.get("peak", state["best"])
+        self._peak_step = state["best_step"]
         self._recent.extend(state["recent"])

@@ -93,10 +93,8 @@ def _normalizer_state(normalizer: Normalizer, theirs: dict[str, Tensor]) -> dict
     if indices != normalizer.sensors:
         raise _Misfit(f"it was trained with normalize: {str(bool(indices)).lower()}, or on other sensors")
     for index in indices:
-        source, target = (
-            f"{_SENSES}processors.{index}.normalizer.",
-            f"body.senses.normalizer.moments.{index}.",
-        )
+        source = f"{_SENSES}processors.{index}.normalizer."
+        target = f"body.senses.normalizer.moments.{index}."
         count = theirs[source + "normalization_steps"]
         variance = theirs[source + "running_variance"] / count  # ML-Agents keeps the sum of squares
         values = {

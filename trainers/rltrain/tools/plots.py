@@ -50,7 +50,8 @@ def curves(runs: Sequence[Path], tag: str) -> list[Curve]:
     for run in dict.fromkeys(runs):
         groups[_recipe(run)].append(run)
     labels = [_label(members) for members in groups.values()]
-    found, tags = [], set[str]()
+    found = []
+    tags = set[str]()
     for label, members in zip(labels, groups.values(), strict=True):
         by_behavior = defaultdict(list)
         for folder in (each for run in members for each in sorted(run.iterdir()) if any(each.glob("events.out.*"))):
@@ -104,7 +105,9 @@ def _picture(found: list[Curve], tag: str, kind: str) -> bytes:
         raise UserError("Pictures need rltrain's 'plot' extra. Install it, or pass --out curves.csv.") from error
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(8, 4.5), dpi=150, layout="constrained")
-        axes, lines, labels = figure.subplots(), [], []
+        axes = figure.subplots()
+        lines = []
+        labels = []
         has_several = len({curve.behavior for curve in found}) > 1
         for curve in found:
             steps, mean, low, high, _ = curve.columns

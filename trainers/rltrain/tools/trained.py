@@ -36,7 +36,8 @@ class TrainedRun:
                 raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
             file = _checkpoint_of(path) if path.suffix.lower() == ".onnx" else path
             saved = Checkpoint.read(file)
-            self.folder, self.checkpoints = RunFolder(file.absolute().parents[1]), {saved.behavior: saved}
+            self.folder = RunFolder(file.absolute().parents[1])
+            self.checkpoints = {saved.behavior: saved}
             self._models = {saved.behavior: path.with_suffix(".onnx")}
             if path.name == checkpoint.LATEST:
                 self._models[saved.behavior] = self.folder.model_of(saved.behavior)
@@ -48,7 +49,8 @@ class TrainedRun:
                 f"Did you mean {guess.path}?" if guess.behaviors() else "Give a run's folder, such as results/my-run."
             )
             raise UserError(f"{path} holds no checkpoint. {hint}")
-        self.checkpoints, self._models = {}, {}
+        self.checkpoints = {}
+        self._models = {}
         for name in names:
             data, file = checkpoint.find(self.folder.of(name), which)
             self.checkpoints[name] = Checkpoint.from_data(data, file)
@@ -61,7 +63,8 @@ class TrainedRun:
         if unity_version and not version_numbers(unity_version):
             raise UserError(f"--unity-version must be the ML-Agents package's, such as 2.0.1, not '{unity_version}'.")
         for name, saved in self.checkpoints.items():
-            policy, path = saved.policy(), self._models[name]
+            policy = saved.policy()
+            path = self._models[name]
             policy.spec = attrs.evolve(policy.spec, unity_version=unity_version or policy.spec.unity_version)
             if out:
                 path = out if out.suffix == ".onnx" else out / self.folder.model_of(name).name

@@ -7,6 +7,7 @@ import itertools
 from pathlib import Path
 
 import attrs
+import numpy as np
 import torch
 
 from rltrain.algorithms.base import hardware
@@ -60,9 +61,9 @@ def share_weights(trainer: Trainer, path: Path) -> None:
     tensors = _learned_tensors(trainer)
     starts = list(itertools.accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in tensors), initial=0))
     is_first = not path.exists()
-    memory = torch.from_file(str(path), shared=True, size=starts.pop(), dtype=torch.uint8)
+    memory = np.memmap(path, np.uint8, "w+" if is_first else "r+", shape=starts.pop())
     for tensor, start in zip(tensors, starts, strict=True):
-        flat = memory[start : start + tensor.nbytes].view(tensor.dtype)
+        flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=start)
         shared = flat.as_strided(tensor.shape, torch.empty_like(tensor).stride())
         tensor.data = shared.copy_(tensor.detach()) if is_first else shared
 
@@ -77,4 +78,4 @@ def _learned_tensors(trainer: Trainer) -> list[torch.Tensor]:
             found.append(part)
     for optimizer in trainer.optimizers():
         found += [tensor for tensors in optimizer.state.values() for tensor in tensors]
-    return list(dict.fromkeys(found))
+    return [tensor for tensor in dict.fromkeys(found) if tensor.numel()]

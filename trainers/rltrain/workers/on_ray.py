@@ -75,7 +75,8 @@ class _Actor:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        self._cluster, self._node_id = cluster, node["NodeID"]
+        self._cluster = cluster
+        self._node_id = node["NodeID"]
         self.place = f" on node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {self._node_id[:8]})"
         there: Any = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
         self._actor: Any = ray.remote(num_cpus=0, scheduling_strategy=there)(Worker).remote(setup)

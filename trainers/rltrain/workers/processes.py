@@ -34,7 +34,8 @@ class _Process:
     place = ""
 
     def __init__(self, setup: bytes) -> None:
-        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        command = [sys.executable, "-P", "-m", __name__]
+        pipe = subprocess.PIPE
         watchdog.start()
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, **watchdog.OWN_GROUP)
         watchdog.guard(self._process.pid)
@@ -69,7 +70,8 @@ class _Process:
 
 
 def _serve() -> None:
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # an environment must neither read nor print into the exchange
     os.dup2(2, 1)
     sys.path[:], setup = pickle.load(requests)

@@ -32,7 +32,8 @@ class Ranks:
     """All learners, of which this process is number `index`."""
 
     def __init__(self) -> None:
-        self.index, self.count = distributed.get_rank(), distributed.get_world_size()
+        self.index = distributed.get_rank()
+        self.count = distributed.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's, in their order."""

@@ -9,7 +9,8 @@ class Shard:
     """Sampler `index` of `count`. Its slot s is the run's slot s * count + index."""
 
     def __init__(self, index: int, count: int) -> None:
-        self._index, self._count = index, count
+        self._index = index
+        self._count = count
         self._used: dict[str, int] = {}  # how many slots, by behavior
 
     def adopt(self, rollout: Rollout) -> Rollout:

@@ -18,7 +18,8 @@ from rltrain.optim.optimizer import Adam, Loss, Stats
 
 def cloning_loss(policy: Policy, batch: Batch) -> Loss:
     """The squared error of a sampled continuous action, plus the mean cross-entropy of the branches."""
-    actions, shown = policy(batch), batch.env_action
+    actions = policy(batch)
+    shown = batch.env_action
     terms: list[Tensor] = []
     if actions.continuous:
         target = policy.to_model_scale(shown.continuous)
@@ -37,7 +38,9 @@ class Cloner:
     ) -> None:
         assert config.behavioral_cloning
         self._settings: BehavioralCloningSettings = config.behavioral_cloning
-        self._policy, self._demonstrations, self._rng = policy, demonstrations, rng
+        self._policy = policy
+        self._demonstrations = demonstrations
+        self._rng = rng
         self._batch_size = self._settings.batch_size or config.hyperparameters.batch_size
         self._first_rate = config.hyperparameters.learning_rate * self._settings.strength
         self.optimizer = Adam(policy.parameters(), self._first_rate)
@@ -53,13 +56,15 @@ class Cloner:
         return Cloner(policy, config, demonstrations[block.demo_path], rng) if block else None
 
     def update(self, step: int) -> list[Stats]:
-        settings, shown = self._settings, self._demonstrations
+        settings = self._settings
+        shown = self._demonstrations
         remaining = 1 - step / settings.steps if settings.steps else 1
         self.optimizer.learning_rate = self._first_rate * remaining
         if self.optimizer.learning_rate <= 0:
             return [{"Losses/Pretraining Loss": 0.0}]
         most = max(1, settings.samples_per_update // self._batch_size) if settings.samples_per_update else None
-        length, stats = self._policy.settings.sequence_length, []
+        length = self._policy.settings.sequence_length
+        stats = []
         for _ in range(settings.num_epoch or 3):
             batches = shown.minibatches(shown.transitions, self._batch_size, length, self._rng)
             stats += [self.optimizer.minimize(self._loss, batch) for batch in itertools.islice(batches, most)]

@@ -80,7 +80,8 @@ class OffPolicyTrainer(Trainer):
     def update(self) -> dict[str, float]:
         """Steps count as they arrive, not by the trajectory, so each tick owes only a few gradient steps."""
         assert self._paid_until is not None
-        settings, stats = self.settings, []
+        settings = self.settings
+        stats = []
         self.optimizer.learning_rate = self.scheduled_learning_rate(settings.learning_rate)
         while self.steps - self._paid_until >= settings.steps_per_update:
             self._paid_until += settings.steps_per_update
@@ -90,19 +91,23 @@ class OffPolicyTrainer(Trainer):
 
     def sample(self) -> Batch:
         """Signals are asked anew for each batch, since what they pay changes as they learn."""
-        settings, buffer = self.settings, self.buffer
+        settings = self.settings
+        buffer = self.buffer
         correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
         batch = buffer.sample(settings.batch_size, self.rng, correction)
         (_, *later), batch.related["bootstrap"] = buffer.following(batch, settings.n_step)
-        rewards, discount = self.signals.rewards(batch), self._discounts(batch.rows)
+        rewards = self.signals.rewards(batch)
+        discount = self._discounts(batch.rows)
         if self.signals.learn:
             self._reward_stats = self.signals.per_step_stats(rewards)  # before later steps are added in
         for rows in later:
-            exists, safe_rows = (rows >= 0)[:, None], np.where(rows >= 0, rows, batch.rows)
+            exists = (rows >= 0)[:, None]
+            safe_rows = np.where(rows >= 0, rows, batch.rows)
             weight = torch.as_tensor(discount * exists, device=self.device)
             rewards += weight * self.signals.rewards(Batch(buffer, safe_rows))
             discount = np.where(exists, discount * self._discounts(safe_rows), discount)
-        batch["rewards"], batch["discount"] = rewards, discount
+        batch["rewards"] = rewards
+        batch["discount"] = discount
         return batch
 
     @property
@@ -114,7 +119,8 @@ class OffPolicyTrainer(Trainer):
         return f"{super().describe()} The replay buffer will grow to {size / 2**20:,.0f} MiB."
 
     def _gradient_step(self) -> list[Stats]:
-        settings, batch = self.settings, self.sample()
+        settings = self.settings
+        batch = self.sample()
         stats: list[Any] = [self.learn(batch)]
         errors = stats[0].pop(PRIORITY, None)
         if settings.prioritized_replay and errors is not None:

@@ -66,7 +66,8 @@ class OnPolicyTrainer(Trainer):
         return ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
 
     def make_buffer(self) -> RolloutBuffer:
-        capacity, memory_size = self.settings.buffer_size * 3 // 2, self.policy.body.memory_size
+        capacity = self.settings.buffer_size * 3 // 2
+        memory_size = self.policy.body.memory_size
         buffer = self.Buffer(self.spec, capacity, memory_size, self.config.time_horizon, self.learns_from)
         buffer.add_column("advantage", (1,))
         buffer.add_column("returns", (len(self.signals),))
@@ -146,10 +147,13 @@ class OnPolicyTrainer(Trainer):
 
         A recurrent one walks along each agent's rows, and leaves its memory in them.
         """
-        buffer, critic = self.buffer, self.critic
+        buffer = self.buffer
+        critic = self.critic
         if not critic.memory_size:
             return self.evaluate(critic, np.arange(buffer.size))
-        memories, waves, outputs = buffer["critic_memory"][: buffer.size], list(buffer.waves()), []
+        memories = buffer["critic_memory"][: buffer.size]
+        waves = list(buffer.waves())
+        outputs = []
         memories[buffer["age"][: buffer.size] == 0] = 0
         for wave in waves:
             output, memory = (each.cpu().numpy() for each in critic.step(Batch(buffer, wave)))

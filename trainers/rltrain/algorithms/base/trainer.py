@@ -60,7 +60,9 @@ class Trainer:
                 f"trainer_type {config.trainer_type} needs {' or '.join(self.action_kinds)} actions, and "
                 f"this behavior has {spec.actions}. Choose another trainer, or change the actions."
             )
-        self.spec, self.config, self.device = spec, config, torch.device(device)
+        self.spec = spec
+        self.config = config
+        self.device = torch.device(device)
         self.settings: Any = config.hyperparameters
         self.demonstrations = demonstrations or {}
         self.rng = np.random.default_rng(seed)
@@ -249,7 +251,8 @@ class Trainer:
         columns = {index: np.concatenate([each[index] for each in self._unseen]) for index in normalizer.sensors}
         normalizer.update({index: torch.from_numpy(values).to(self.device) for index, values in columns.items()})
         self._seen_rows += self._unseen_rows
-        self._unseen, self._unseen_rows = [], 0
+        self._unseen = []
+        self._unseen_rows = 0
 
     def _move_to_device(self) -> None:
         for buffer in (self.buffer, *self.demonstrations.values()):

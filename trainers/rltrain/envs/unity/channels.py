@@ -25,7 +25,8 @@ class Channels:
     def __init__(self, context: EnvContext) -> None:
         self._seed = context.seed
         self._sent: Mapping[str, Distribution] = {}
-        self._parameters, self._stats = EnvironmentParametersChannel(), StatsSideChannel()
+        self._parameters = EnvironmentParametersChannel()
+        self._stats = StatsSideChannel()
         engine = EngineConfigurationChannel()
         settings = attrs.asdict(context.engine, filter=lambda field, _: not field.name.startswith("no_"))
         engine.set_configuration_parameters(**settings)

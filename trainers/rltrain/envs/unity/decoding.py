@@ -19,7 +19,8 @@ ENTITY_LIST = (4, 1)
 COLORS = 3  # in a PNG file
 _ONE_HOT_SUFFIXES = ("-OneHot", " (cells)")  # of GridSensorComponent and Match3SensorComponent
 _TYPES = {"id": "i8", "group_id": "i8", "reward": "f4", "group_reward": "f4", "done": "i1", "max_step_reached": "i1"}
-_FIELDS, _read_fields = np.dtype(list(_TYPES.items()), align=True), operator.attrgetter(*_TYPES)
+_FIELDS = np.dtype(list(_TYPES.items()), align=True)
+_read_fields = operator.attrgetter(*_TYPES)
 
 
 def split_name(wire_name: str) -> tuple[str, int]:
@@ -54,7 +55,8 @@ def has_one_hot_frames(sensor: ObservationSpec) -> bool:
 
 
 def action_spec(brain: Any) -> ActionSpec:
-    continuous, branches = brain.action_spec.num_continuous_actions, brain.action_spec.discrete_branch_sizes
+    continuous = brain.action_spec.num_continuous_actions
+    branches = brain.action_spec.discrete_branch_sizes
     if not (continuous or branches):  # before API 1.3
         sizes = brain.vector_action_size_deprecated
         continuous, branches = (sum(sizes[:1]), ()) if brain.vector_action_space_type_deprecated else (0, sizes)

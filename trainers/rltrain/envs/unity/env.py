@@ -131,7 +131,8 @@ class UnityEnv(RemoteEnv):
         message.header.status = 200
         rl_input = message.unity_input.rl_input
         rl_input.SetInParent()  # Unity loses track of its agents if this is absent, even when empty
-        rl_input.command, rl_input.side_channel = command, self._channels.outgoing()
+        rl_input.command = command
+        rl_input.side_channel = self._channels.outgoing()
         return message
 
     def _reply(self, message: Any) -> None:

@@ -26,7 +26,9 @@ class Exchange:
     """Remembers, from `read` to `write`, which records wait for an action."""
 
     def __init__(self, specs: dict[str, BehaviorSpec], package_version: str, image_order: str) -> None:
-        self._specs, self._package_version, self._image_order = specs, package_version, image_order
+        self._specs = specs
+        self._package_version = package_version
+        self._image_order = image_order
         self._brains: dict[str, Any] = {}
         self._decoders: dict[str, tuple[str, int, Decoder]] = {}
         self._waiting: list[_Waiting] = []
@@ -45,7 +47,8 @@ class Exchange:
                 steps = decoder.steps(records, team)
             except EnvError as error:
                 raise EnvError(f"Behavior '{wire_name}' cannot be read: {error}.") from error
-            mask, live = steps.mask, None
+            mask = steps.mask
+            live = None
             if steps.endings:
                 mask = mask[steps.status == 0]
                 steps, live = _endings_first(steps)
@@ -97,6 +100,7 @@ def _endings_first(steps: Steps) -> tuple[Steps, np.ndarray | None]:
             steps.reward[row] += steps.reward[void]
             steps.group_reward[row] += steps.group_reward[void]
         endings.setdefault(agent, row)  # a second ending closes an episode without a single action
-    deciding, asked = sorted(decisions.values()), np.flatnonzero(steps.status == 0)
+    deciding = sorted(decisions.values())
+    asked = np.flatnonzero(steps.status == 0)
     live = None if len(deciding) == len(asked) else np.isin(asked, deciding)
     return steps[np.array([*endings.values(), *deciding])], live

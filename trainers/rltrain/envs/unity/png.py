@@ -15,7 +15,8 @@ from rltrain.errors import EnvError
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # Pillow inflates without the GIL. Below both of these sizes, handing an image to a thread costs more than it saves.
-_LARGE_VALUES, _LARGE_BYTES = 3 * 128 * 128, 6000
+_LARGE_VALUES = 3 * 128 * 128
+_LARGE_BYTES = 6000
 
 
 def decode_all(images: Sequence[tuple[bytes, Sequence[int]]], shape: tuple[int, ...]) -> np.ndarray:
@@ -57,7 +58,8 @@ def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.nd
 def encode(image: np.ndarray) -> tuple[bytes, list[int]]:
     """The files for a [C, H, W] uint8 image, and their channel mapping."""
     spare = -len(image) % 3
-    planes, file = np.pad(image, [(0, spare), (0, 0), (0, 0)]), io.BytesIO()
+    planes = np.pad(image, [(0, spare), (0, 0), (0, 0)])
+    file = io.BytesIO()
     for start in range(0, len(planes), 3):
         Image.fromarray(planes[start : start + 3].transpose(1, 2, 0)).save(file, "PNG")
     return file.getvalue(), [*range(len(image))] + [-1] * spare
@@ -74,7 +76,8 @@ def _split(data: bytes) -> list[bytes]:
     while start < len(data) or not files:
         if not data.startswith(_SIGNATURE, start):
             raise EnvError("a compressed image is not a PNG file")
-        end, kind = start + len(_SIGNATURE), b""
+        end = start + len(_SIGNATURE)
+        kind = b""
         while kind != b"IEND":
             if end + 12 > len(data):
                 raise EnvError("a PNG file is cut off")
