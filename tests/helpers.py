@@ -1,5 +1,6 @@
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -20,6 +21,9 @@ from rltrain_mocks import mock_spec, mock_steps
 
 ROOT = Path(__file__).resolve().parents[1]
 RUN = Path("results/ppo")
+TOY = ("--env", "toy:hybrid", "--seed", 1)
+SCRIPT = ("--env", "gym:toy_envs:Script-v0")
+REACH = ("--env", "gym:rltrain_mocks:Reach-v0", "--seed", 1)
 SMALL = {
     "hyperparameters": {"batch_size": 32, "buffer_size": 64},
     "network_settings": {"hidden_units": 16, "num_layers": 1},
@@ -157,3 +161,12 @@ class Process:
         with contextlib.suppress(OSError):
             self.popen.kill()
         self.popen.wait()
+
+
+def longer(steps):
+    return "--resume", "--set", f"behaviors.*.max_steps={steps}"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -8,10 +8,8 @@ import sys
 import pytest
 
 import rltrain
-from helpers import RUN, small, write_config
+from helpers import RUN, TOY, small, write_config
 from rltrain_mocks import mock_spec
-
-TOY = ("--env", "toy:hybrid", "--seed", 1)
 
 
 def test_a_reader_that_leaves_early_is_no_error():

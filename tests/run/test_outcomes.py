@@ -8,10 +8,8 @@ import gymnasium
 import pytest
 
 import rltrain
-from helpers import RUN, saved, small, wait_until, write_config
+from helpers import RUN, SCRIPT, saved, small, wait_until, write_config
 from toy_envs import Script
-
-SCRIPT = ("--env", "gym:toy_envs:Script-v0")
 
 
 def test_the_best_checkpoint_is_scored_by_its_own_episodes(cli, capsys):

@@ -9,14 +9,12 @@ import pytest
 import torch
 
 import rltrain
-from helpers import RUN, contents, make_trainer, saved, small, write_config
+from helpers import RUN, SCRIPT, TOY, contents, make_trainer, saved, small, write_config
 from rltrain.algorithms.ppo import PPO
 from rltrain.rewards.extrinsic import Extrinsic
 from rltrain_mocks import MockEnv, mock_spec
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
-TOY = ("--env", "toy:hybrid", "--seed", 1)
-SCRIPT = ("--env", "gym:toy_envs:Script-v0")
 LONGER = ("--resume", "--set", "behaviors.*.max_steps=600")
 LATEST = RUN / "Toy/checkpoint.pt"
 

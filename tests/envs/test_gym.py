@@ -1,4 +1,4 @@
-"""The Gymnasium and PettingZoo adapters, and the pool around them."""
+"""The Gymnasium adapter, and the pool around it."""
 
 import functools
 
@@ -9,35 +9,12 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rltrain
-from helpers import RUN, actions, saved, scalars, small
-from rltrain import EnvContext, Status, UserError
-from rltrain.config.loading import load_config
+from helpers import actions, saved, small
+from playing import play, pool, rows
+from rltrain import Status, UserError
 from rltrain.config.parameters import Constant, MultiRangeUniform, Uniform
-from rltrain.envs.opening import open_envs
-from rltrain.envs.slots import Slots
 from rltrain.envs.spaces import ActionCodec, ObservationCodec
-from toy_envs import Anything, Script, Squad
-
-
-def pool(source, seed=0, **settings):
-    config = load_config({"env_settings": settings})
-    return open_envs(config, source, EnvContext(config.env_settings, seed=seed))
-
-
-def play(envs, ticks):
-    tick = envs.reset()
-    for _ in range(ticks):
-        yield tick
-        tick = envs.step(
-            {name: envs.specs[name].actions.idle(steps.mask[steps.endings :]) for name, steps in tick.steps.items()}
-        )
-
-
-def rows(ticks, name="Agent"):
-    columns = (
-        (each.observations[0][:, 0], each.reward, each.status) for tick in ticks if (each := tick.steps.get(name))
-    )
-    return [row for each in columns for row in zip(*(column.tolist() for column in each), strict=True)]
+from toy_envs import Anything, Script
 
 
 @pytest.mark.parametrize("terminates", [True, False])
@@ -165,54 +142,6 @@ def test_parameters_are_drawn_at_each_reset_and_can_limit_the_episode():
     assert env.options[-1] == {"mass": 5}
     assert (sizes > 7).mean() == pytest.approx(0.75, abs=0.07)
     assert not ((sizes > 1) & (sizes < 7)).any()
-
-
-def test_slots_stay_dense_as_ids_keep_changing():
-    slots = Slots()
-    assert slots.assign(0, np.array([50, 60]), 0).tolist() == [0, 1]
-    assert slots.assign(1, np.array([50]), 0).tolist() == [2]  # ids collide between players
-    assert slots.assign(0, np.array([60, 99, 60]), 2).tolist() == [1, -1, 1]  # 99 never decided
-    for agent in range(60, 1000):
-        slots.end_tick()
-        assert slots.assign(0, np.array([agent, agent + 1]), 1).max() <= 3
-
-
-def test_pettingzoo_agents_map_to_behaviors_teams_and_groups():
-    env = Squad()
-    roles = {"guard_1": {"team": 1, "group": 2, "reward": "group"}, "scout*": {"behavior": "Spy"}}
-    with pool(lambda: env, agents=roles) as envs:
-        envs.set_parameters({"fog": Constant(2)})
-        ticks = list(play(envs, 4))
-    assert rows(ticks, "Spy") == [(0, 0, 0), (1, 1, Status.TERMINATED), (0, 0, 0)]
-    guards = ticks[1].steps["guard"]
-    columns = (guards.team, guards.group, guards.reward, guards.group_reward)
-    assert [each.tolist() for each in columns] == [[0, 1], [0, 2], [1, 0], [0, 2]]
-    assert ticks[3].steps["guard"].status.tolist() == [1, 1, 0, 0]
-    assert env.options == [{"fog": 2}] * 2
-
-
-def test_pettingzoo_refuses_a_pattern_that_matches_nobody_and_unlike_agents_in_one_behavior():
-    with pytest.raises(UserError, match="matches none"):
-        pool(Squad, agents={"gaurd*": {}})
-    with pytest.raises(UserError, match="unlike the rest"), pool(Squad, agents={"*": {"behavior": "All"}}) as envs:
-        envs.reset()
-
-
-@pytest.mark.parametrize("game", ["pettingzoo.classic.tictactoe_v3", "classic/tictactoe-v3"])
-@pytest.mark.parametrize(("limit", "length", "last"), [(99, 7, [(-1, 1), (1, 1)]), (3, 3, [(0, 2), (0, 2)])])
-def test_turn_based_games_pay_both_players_at_the_end(game, limit, length, last):
-    with pool(f"pettingzoo:{game}") as envs:
-        envs.set_parameters({"max_episode_steps": Constant(limit)})
-        ticks = list(play(envs, length + 1))  # both always take the first free square, so the first player wins
-    assert [int(tick.steps["player"].mask.sum()) for tick in ticks[:length]] == list(range(9, 9 - length, -1))
-    assert sorted(row[1:] for row in rows(ticks[-1:], "player")[:2]) == last
-
-
-def test_two_pettingzoo_behaviors_train_at_once_with_different_trainers():
-    behaviors = {"scout": small(max_steps=100), "guard": small(trainer_type="poca")}
-    rltrain.train({"behaviors": behaviors, "env_settings": {"num_envs": 2, "agents": {"guard*": {"group": 1}}}}, Squad)
-    assert {value for _, value in scalars(RUN / "guard")["Environment/Episode Length"]} == {3}
-    assert all(saved(name).trainer["updates"] for name in behaviors)
 
 
 def test_cartpole_is_learned():

@@ -12,10 +12,9 @@ import onnxruntime
 import pytest
 import torch
 
-from helpers import RUN, saved, scalars, write_config
+from helpers import RUN, free_port, saved, scalars, write_config
 from rltrain.play.actor import Actor
 from rltrain_mocks import mock_steps
-from test_unity import free_port
 
 OFFICIAL = os.environ.get("RLTRAIN_MLAGENTS_LEARN")
 pytestmark = pytest.mark.skipif(not OFFICIAL, reason="RLTRAIN_MLAGENTS_LEARN does not name an mlagents-learn")

@@ -10,7 +10,7 @@ import torch
 from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
 import rltrain
-from helpers import RUN, saved, scalars, small, wait_until, write_config
+from helpers import RUN, free_port, saved, scalars, small, wait_until, write_config
 from rltrain.envs.unity.server import Server, _loopback_hosts
 from rltrain.networks.policy import Policy
 from rltrain_mocks.player.channels import ECHO
@@ -18,11 +18,6 @@ from rltrain_mocks.player.channels import ECHO
 
 def player_log(index=0):
     return (RUN / f"run_logs/Player-{index}.log").read_text()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.mark.parametrize("players", [1, 2])

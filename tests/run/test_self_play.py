@@ -1,75 +1,21 @@
-"""POCA, self-play and curricula in whole runs."""
+"""Self-play: ELO, snapshots, swaps and team changes."""
 
 import json
-import logging
 
 import numpy as np
 import pytest
 import torch
-import yaml
 
 import rltrain
-from helpers import RUN, make_trainer, saved, scalars, small, wait_until, write_config
-from rltrain import Status, registry
-from rltrain.config.loading import load_config
-from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from games import SPEC, finished, lessons
+from helpers import RUN, make_trainer, saved, scalars, wait_until, write_config
+from rltrain import Status
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.rollout import Block
 from rltrain.play.task import Task
 from rltrain.run.behavior import Behavior
-from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.hooks.self_play import SelfPlay
-from rltrain_mocks import mock_spec, mock_steps
-
-SPEC = mock_spec()
-
-
-def finished(reward=0.0, group_reward=0.0, status=Status.TERMINATED):
-    episodes = EpisodeTracker()
-    last = mock_steps(SPEC, 1, [status])
-    episodes.add(mock_steps(SPEC, 1))
-    last.reward[:] = reward
-    last.group_reward[:] = group_reward
-    return episodes.add(last)
-
-
-def lessons(behavior="A", count=3, **criteria):
-    ending = {"completion_criteria": {"behavior": behavior, **criteria}}
-    return {
-        "size": {
-            "curriculum": [{"name": f"L{n}", "value": n} | (ending if n + 1 < count else {}) for n in range(count)]
-        }
-    }
-
-
-def curriculum(**criteria):
-    return Curriculum(load_config({"behaviors": {"A": None}, "environment_parameters": lessons(**criteria)}))
-
-
-@pytest.mark.parametrize("measure", ["reward", "group_reward"])
-def test_a_lesson_needs_enough_episodes_above_its_threshold(measure):
-    course = curriculum(measure=measure, threshold=1, min_lesson_length=2, signal_smoothing=False)
-    numbers = []
-    for value in (9, -7, 8, -5, 9, 9):
-        course.advance("A", 0, finished(**{measure: value}))
-        numbers.append(course.lessons["size"])
-    assert numbers == [0, 0, 0, 1, 1, 2]  # means of 1 and 0.5 fall short; each lesson starts a new count
-    assert course.values["size"].value == 2
-    assert course.is_complete
-
-
-def test_smoothing_and_progress():
-    smooth = curriculum(threshold=7)
-    timed = curriculum(measure="progress", threshold=0.5)
-    for value in (0, 8):
-        smooth.advance("A", 0, finished(value))
-    assert smooth.describe() == ["size lesson 0: reward 6 of 7"]
-    assert [timed.advance(name, progress, None) for name, progress in (("A", 0.5), ("B", 0.9), ("A", 0.51))] == [
-        False,
-        False,
-        True,
-    ]
+from rltrain_mocks import mock_steps
 
 
 def self_play(teams):
@@ -187,71 +133,6 @@ def test_after_kill_9_the_lesson_the_elo_and_the_opponents_are_those_of_the_chec
     ]
     assert received == ["parameter size: constant 1"]
     assert json.loads((RUN / "run_logs/training_status.json").read_text())["size"] == {"lesson_num": 1}
-
-
-def test_a_lesson_that_names_a_behavior_which_never_shows_up_is_an_error(cli):
-    config = write_config(None, top={"environment_parameters": lessons("Toi")})
-    code, _, err = cli(config, "--env", "toy:discrete")
-    assert code == 2
-    assert "unknown behavior 'Toi'" in err
-
-
-def test_poca_credits_an_agent_that_has_left(cli, standin):
-    settings = {"batch_size": 128, "buffer_size": 512, "learning_rate": 5e-3, "learning_rate_schedule": "constant"}
-    config = write_config(
-        "Crew",
-        trainer_type="poca",
-        hyperparameters=settings,
-        network_settings={"hidden_units": 32},
-        max_steps=16_000,
-        summary_freq=2000,
-    )
-    cli(config, "--env", standin, "--seed", 0, "--env-args", "--scene", "group", "--agents", 24)
-    curves = scalars(RUN / "Crew")
-    assert curves["Scene/Door Opened"][-1][1] > 0.7  # by chance, 0.25
-    assert {"Environment/Group Cumulative Reward", "Losses/Baseline Loss", "Policy/Extrinsic Baseline Estimate"} <= set(
-        curves
-    )
-
-
-def test_each_of_unitys_example_configs_trains_and_exports(samples, mock_env, caplog):
-    caplog.set_level(logging.ERROR)
-    files = [each for each in samples.glob("configs/unity_*.yaml") if "dqn" not in each.name]
-    assert len(files) >= 17
-    for file in files:
-        config = load_config(file)
-        overrides = {"checkpoint_settings.run_id": file.stem}
-        spec = mock_spec(
-            "hybrid", ["vector", "image"] if "Visual" in file.name or "Match3" in file.name else ["vector"]
-        )
-        steps = mock_steps(spec, 40)
-        with open("a.demo", "wb") as demo:  # noqa: PTH123
-            demo.write(demo_file.to_bytes(Recording("A", spec, steps, spec.actions.idle(steps.mask))))
-        for name, behavior in config.behaviors.items():
-            is_off_policy = issubclass(registry.load("trainers", behavior.trainer_type), rltrain.OffPolicyTrainer)
-            sizes = {"hyperparameters.batch_size": 64, "hyperparameters.buffer_size": 500 if is_off_policy else 64}
-            sizes |= {"network_settings.hidden_units": 8, "max_steps": 200}
-            sizes |= {"hyperparameters.buffer_init_steps": 10} if is_off_policy else {}
-            sizes |= {"behavioral_cloning.demo_path": "a.demo"} if behavior.behavioral_cloning else {}
-            sizes |= {"reward_signals.gail.demo_path": "a.demo"} if "gail" in behavior.reward_signals else {}
-            overrides |= {f"behaviors.{name}.{key}": value for key, value in sizes.items()}
-        is_game = "self_play" in next(iter(yaml.safe_load(file.read_text())["behaviors"].values()))
-        run = rltrain.train(
-            file,
-            mock_env(dict.fromkeys(config.behaviors, spec), teams=1 + is_game, grouped=is_game),
-            overrides=overrides,
-        )
-        for name in config.behaviors:
-            assert saved(name, run).trainer["updates"] > 0, file.name
-            assert (run / f"{name}.onnx").exists(), file.name
-
-
-def test_a_finished_behavior_keeps_acting_until_all_are_done(mock_env):
-    rltrain.train(
-        {"behaviors": {"A": small(max_steps=50), "B": small(max_steps=600)}}, mock_env({"A": SPEC, "B": SPEC})
-    )
-    assert saved("A").step < 120
-    assert saved("B").step >= 600
 
 
 def test_a_resumed_learning_team_keeps_its_turn_until_it_appears():

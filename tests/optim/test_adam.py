@@ -54,3 +54,18 @@ def test_a_layout_that_changes_after_the_optimizer_is_made():
 
 def test_two_parameters_that_autograd_gives_one_gradient():
     assert_same_steps(lambda: [nn.Parameter(weights()) for _ in range(2)], lambda a, b: (a + b).square().sum())
+
+
+def test_adam_matches_torchs_and_skips_what_is_not_finite():
+    ours, theirs = (torch.nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
+    optimizer = Adam([ours], 0.1, max_grad_norm=3)
+    reference = torch.optim.Adam([theirs], 0.1)
+    for scale in (1, math.nan, 5, math.inf, 0.1):
+        optimizer.minimize(lambda scale=scale: (scale * ours.square().sum(), {}))
+        if math.isfinite(scale):
+            reference.zero_grad()
+            (scale * theirs.square().sum()).backward()
+            torch.nn.utils.clip_grad_norm_([theirs], 3)
+            reference.step()
+    torch.testing.assert_close(ours, theirs)
+    assert optimizer.skipped == 2

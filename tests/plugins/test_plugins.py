@@ -56,15 +56,14 @@ def test_the_dqn_plugin_passes_the_conformance_suite(examples):
 
 
 def test_the_dqn_plugin_learns_to_stay_alive(examples, use):
-    from algorithms.test_survival import share_of_best_return
-
     use(examples)
     assert share_of_best_return("dqn", rltrain.ActionSpec(0, (3, 3)), 4000, exploration_initial_eps=1) > 0.9
 
 
 def test_the_dqn_loss_by_hand(examples, use):
-    from helpers import answer_with, make_trainer
     from test_losses import COIN, off_policy_batch
+
+    from helpers import answer_with, make_trainer
 
     use(examples)
     trainer = make_trainer("dqn", COIN)

@@ -1,0 +1,47 @@
+"""A save that fails costs no earlier checkpoint."""
+
+import errno
+import os
+import signal
+
+from helpers import RUN, SCRIPT, contents, longer, saved, scalars, write_config
+from rltrain.export.onnx import ExportError
+
+
+def test_kill_9_in_the_middle_of_a_save(spawn, cli):
+    dies_in_the_second_save = """
+import os, signal
+def fsync(number):
+    if all(os.path.exists("results/ppo/" + name) for name in ("Toy.onnx", "Toy/checkpoint.pt.unfinished")):
+        os.ftruncate(number, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = fsync"""
+    config = write_config(checkpoint_interval=100)
+    assert spawn(config, *SCRIPT, prelude=dies_in_the_second_save).finish() == -signal.SIGKILL
+    code, _, err = cli(config, *SCRIPT, "--resume")
+    assert code == 0
+    assert "from step 100" in err
+    assert "cut short" not in err
+    assert list(RUN.rglob("*.unfinished")) == []
+    assert [step for step, _ in scalars(RUN / "Toy")["Environment/Episode Length"]] == [100, 200, 300]
+
+
+def test_a_full_disk_keeps_earlier_checkpoints_whole(cli, spawn):
+    cli(config := write_config(checkpoint_interval=100), *SCRIPT)
+    before = contents(RUN / "Toy")
+    no_room_for_checkpoints = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))"
+    run = spawn(config, *SCRIPT, *longer(500), prelude=no_room_for_checkpoints)
+    assert run.finish() == 1
+    assert "Traceback" not in run.output
+    assert "step 500, reward" in run.output
+    assert f"{os.strerror(errno.EFBIG)}. Earlier checkpoints are whole" in run.output
+    assert before.items() <= contents(RUN / "Toy").items()
+
+
+def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, mocker):
+    mocker.patch("rltrain.store.saver.to_onnx", side_effect=ExportError("No such operator."))
+    code, out, err = cli(write_config(max_steps=100), *SCRIPT)
+    assert code == 0
+    assert err.count("cannot be exported: No such operator.") == 3
+    assert saved().step == 100
+    assert "its model" not in out
