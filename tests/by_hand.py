@@ -10,7 +10,9 @@ from rltrain_mocks import mock_spec
 
 LOG_HALF = math.log(0.5)  # of a fair coin
 LOG_PEAK = -0.5 * math.log(2 * math.pi)  # of a unit Gaussian at its mean
-COIN, LINE, BOTH = (mock_spec(each) for each in (ActionSpec(0, (2,)), ActionSpec(1), ActionSpec(1, (2,))))
+COIN = mock_spec(ActionSpec(0, (2,)))
+LINE = mock_spec(ActionSpec(1))
+BOTH = mock_spec(ActionSpec(1, (2,)))
 
 
 def numbers(stats):

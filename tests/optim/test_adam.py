@@ -57,7 +57,7 @@ def test_two_parameters_that_autograd_gives_one_gradient():
 
 
 def test_adam_matches_torchs_and_skips_what_is_not_finite():
-    ours, theirs = (torch.nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
+    ours, theirs = (nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
     optimizer = Adam([ours], 0.1, max_grad_norm=3)
     reference = torch.optim.Adam([theirs], 0.1)
     for scale in (1, math.nan, 5, math.inf, 0.1):

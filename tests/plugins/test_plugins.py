@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import rltrain
-from helpers import ROOT, RUN, saved, scalars, write_config
+from by_hand import COIN, off_policy_batch
+from helpers import ROOT, RUN, answer_with, make_trainer, saved, scalars, write_config
 from rltrain import registry
+from survival import share_of_best_return
 
 
 def install(source, site):
@@ -61,9 +63,6 @@ def test_the_dqn_plugin_learns_to_stay_alive(examples, use):
 
 
 def test_the_dqn_loss_by_hand(examples, use):
-    from test_losses import COIN, off_policy_batch
-
-    from helpers import answer_with, make_trainer
 
     use(examples)
     trainer = make_trainer("dqn", COIN)
