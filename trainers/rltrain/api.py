@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.loading import ConfigSource, Override, load_config, override
+from rltrain.config.loading import ConfigSource, Override, auto_override, load_config, override
 from rltrain.envs.opening import EnvSource, is_env_object, split_prefix, without_unused_settings
 from rltrain.errors import UserError, show_messages
 from rltrain.launch import launch
@@ -27,19 +27,20 @@ def train(
     run_id: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     side_channels: SideChannels = (),
+    auto: bool = False,
 ) -> Path:
     """Train, and return the run's folder.
 
     `config` is a YAML file's path, or the same data as a dict. `env` is what `--env` takes, a
     Gymnasium, PettingZoo or `mlagents_envs` environment, or a function that makes one. `overrides`
     maps dotted keys to values, like `--set`. `side_channels` is a list for one Unity player, or a
-    function from each player's index to its list.
+    function from each player's index to its list. `auto` is `--auto`: it chooses the trainer and its settings.
     """
     show_messages()
     if not isinstance(config, str | os.PathLike | Mapping | None):
         raise UserError(f"config must be a YAML file's path or a dict, not {config!r}. An environment goes in env=.")
     named = {} if run_id is None else {"checkpoint_settings.run_id": run_id}
-    given = _overrides(env, {**(overrides or {}), **named})
+    given = [auto_override()] * auto + _overrides(env, {**(overrides or {}), **named})
     loaded = load_config(config, given)
     if side_channels and (is_env_object(env) or split_prefix(loaded.env_settings.env_path)[0] in ("gym", "pettingzoo")):
         raise UserError("side_channels reach only a Unity build or the Editor. Leave them out.")

@@ -108,7 +108,7 @@ def _hooks(
         return hooks
     saving = Saving(store, hooks, scores_by_training=not config.evaluation.every_steps)
     players = learners * (config.cluster_settings.worker_count or 1) * config.env_settings.num_envs
-    evaluations = Evaluations(plan, trainers.factory, store, summaries, saving, stop, players)
+    evaluations = Evaluations(plan, trainers, store, summaries, saving, stop, players)
     stack.callback(evaluations.close)
     hooks += [saving, HealthChecks(list(config.behaviors)), evaluations]
     if config.dashboard_port is not None:

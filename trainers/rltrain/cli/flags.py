@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from rltrain.config.loading import Override, load_config, made_deterministic, override, parse_override
+from rltrain.config.loading import Override, auto_override, load_config, made_deterministic, override, parse_override
 from rltrain.config.settings import LOCAL_RAY, Config
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,7 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
     parser.add_argument("--debug", action="store_true", help="show tracebacks, and the players' output")
     parser.add_argument("--env-args", nargs=argparse.REMAINDER, help="everything after this goes to the build")
     if "checkpoint_settings" in sections:
+        parser.add_argument("--auto", action="store_true", help="choose the trainer, its settings and the networks")
         parser.add_argument("--dashboard", action="store_true", help="serve a live page, to watch and steer the run")
         parser.add_argument("--deterministic", action="store_true", help="always take the likeliest action")
         for removed in ("--torch", "--tensorflow"):
@@ -113,6 +114,8 @@ def overrides_from(arguments: argparse.Namespace) -> list[Override]:
         found.append(override("env_settings.env_args", arguments.env_args, "--env-args"))
     if arguments.debug:
         found.append(override("debug", True, "--debug"))
+    if given.get("auto"):
+        found.append(auto_override())
     if given.get("dashboard"):
         found.append(override("dashboard_port", 0, "--dashboard"))
     if given.get("tensorflow"):

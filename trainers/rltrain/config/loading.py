@@ -9,7 +9,7 @@ import attrs
 import yaml
 
 from rltrain import registry
-from rltrain.config import legacy, limits, old_parameters, reader
+from rltrain.config import auto, legacy, limits, old_parameters, reader
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
 from rltrain.config.structure import ConfigError, blaming, blaming_entry, key_in, section, structure, trainer_of
@@ -44,20 +44,25 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     for path, value in overrides:
         for names in _targets(tree, path):
             tree = _with_override(tree, path, names, value)
-    config = structure(_with_complete_behaviors(tree, was_legacy), Config)
+    complete = _with_complete_behaviors(tree, was_legacy)
+    config = structure(_with_auto_tasks(complete, {path.source for path, _ in overrides}), Config)
     saving = config.checkpoint_settings
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
         place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # it has its own weights by now
-        if own.exists():
-            return load_config(own, [*place, *overrides])
+        if own.exists():  # it holds what --auto chose, which the user may have edited
+            return load_config(own, [*place, *(each for each in overrides if each[0].source != auto.FLAG)])
     _check_names(config, tree)
     return config
 
 
 def override(path: str, value: Any, source: str) -> Override:
     return Text(path, source), reader.from_python(value, source)
+
+
+def auto_override() -> Override:
+    return override("behaviors.*.trainer_type", auto.AUTO, auto.FLAG)
 
 
 def parse_override(assignment: str) -> Override:
@@ -161,12 +166,20 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
     return tree | {key_in(tree, "behaviors"): behaviors}
 
 
+def _with_auto_tasks(tree: Tree, override_sources: set[str]) -> Tree:
+    def converted(behavior: Any) -> Any:
+        return auto.as_task(behavior, override_sources) if auto.is_auto(behavior) else behavior
+
+    defaults = {key: converted(value) for key, value in tree.items() if key == "default_settings"}
+    return tree | defaults | {"behaviors": {name: converted(each) for name, each in tree["behaviors"].items()}}
+
+
 def _inherit(defaults: Tree, own: Tree) -> Tree:
     # An empty section inherits. Only for the optional ones does null mean "off".
     optional = ("self_play", "behavioral_cloning", "init_path")
     own = {key: value for key, value in own.items() if value is not None or key in optional or key not in defaults}
     shared = defaults.get("hyperparameters")
-    if isinstance(shared, dict) and "trainer_type" in own:
+    if isinstance(shared, dict) and "trainer_type" in own and not auto.is_auto(own):
         known = attrs.fields_dict(trainer_of(own)[1].Settings)
         defaults = defaults | {"hyperparameters": {key: shared[key] for key in shared if key in known}}
     return merged(defaults, own)

@@ -10,7 +10,7 @@ import attrs
 import cattrs
 
 from rltrain import registry
-from rltrain.config import hints, scalars
+from rltrain.config import auto, hints, scalars
 from rltrain.config.fields import FilePath, Lenient, SettingError
 from rltrain.config.parameters import DISTRIBUTIONS, Constant, Lesson, Parameter, Sampler
 from rltrain.config.reader import Text, Tree
@@ -125,6 +125,9 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
     with blaming(key_in(tree, "hyperparameters")):
         _refuse_keys_of_other_trainers(tree, name, own_keys)
         hyperparameters = structure(tree.get("hyperparameters"), trainer.Settings)
+        for key in tree["hyperparameters"]["pinned"].get("hyperparameters") or () if trainer is auto.Auto else ():
+            if not hints.trainers_with(key, {}):
+                raise ConfigError(key, "no trainer has this setting. Check its spelling.")
     signals = {}
     with blaming(key_in(tree, "reward_signals")):
         listed = tree.get("reward_signals")
@@ -150,7 +153,7 @@ def trainer_of(behavior: Tree) -> tuple[str, Any]:
         name = scalars.text(behavior.get("trainer_type") or "ppo").strip().lower()
         if name in hints.RECIPES and name not in registry.names("trainers"):
             raise ValueError(f"'{name}' is not a trainer of its own. {hints.RECIPES[name]}")
-        return name, registry.load("trainers", name)
+        return name, auto.Auto if name == auto.AUTO else registry.load("trainers", name)
 
 
 def _network(value: Any, _: type) -> NetworkSettings:

@@ -120,6 +120,10 @@ class EnvPool:
             self._collect(instance, instance.env.receive, builder)
         return self._finish(builder)
 
+    def is_stepping(self) -> bool:
+        """Whether `receive` would have to wait."""
+        return not all(each.failure or each.env.is_ready() for each in self._instances)
+
     def render(self) -> np.ndarray | None:
         return self._try(self._instances[0], self._instances[0].env.render)
 

@@ -16,6 +16,8 @@ class NewBehavior:
 
     spec: BehaviorSpec
     teams: tuple[int, ...] = (0,)
+    agents: int = 1
+    has_groups: bool = False
 
 
 @attrs.define(eq=False)

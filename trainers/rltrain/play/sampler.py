@@ -25,6 +25,10 @@ class Sampler:
     def start_step(self) -> None:
         """Sends the actions of the last `collect`. A sampler that plays on by itself needs no such call."""
 
+    def is_stepping(self) -> bool:
+        """Whether a game in another process is still computing the frame that `start_step` asked for."""
+        return False
+
     def close(self) -> None:
         """Ends its environments."""
 
@@ -75,6 +79,9 @@ class LocalSampler(Sampler):
         self._actions = None
         self._sending_seconds = time.perf_counter() - started
 
+    def is_stepping(self) -> bool:
+        return self._held is None and self.envs.is_stepping()
+
     def close(self) -> None:
         self.envs.close()
 
@@ -88,7 +95,8 @@ class LocalSampler(Sampler):
         return self.envs.reset()
 
     def _new_behavior(self, name: str, steps: Steps) -> NewBehavior:
-        return NewBehavior(self.envs.specs[name], tuple(np.unique(steps.team).tolist()))
+        teams = tuple(np.unique(steps.team).tolist())
+        return NewBehavior(self.envs.specs[name], teams, len(np.unique(steps.agent)), bool(steps.group.any()))
 
     def _act(self, block: Block, acting: ActingPolicy, task: Task) -> Actions[np.ndarray] | None:
         """Fills in the block's decisions, and returns the actions of all its agents."""

@@ -3,11 +3,13 @@
 import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base.off_policy import OffPolicyTrainer
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig
 from rltrain.play.episodes import EpisodeTracker, FinishedEpisodes
@@ -31,6 +33,7 @@ class Behavior:
     resumed: Checkpoint | None = None
     threads: int = 1  # for its updates
     acting: dict[str, Any] = attrs.Factory(dict)  # the fields of its `ActingPolicy` that never change
+    is_paced: bool = False  # if true, its updates are fitted to the game's frames
 
     scores: Scores = attrs.Factory(lambda self: Scores(self.config), takes_self=True)
     tally: stats.Tally = attrs.Factory(stats.Tally)
@@ -80,11 +83,20 @@ class Behavior:
 
     def update(self) -> None:
         """If its trainer is ready."""
-        if self.is_finished or not self.trainer.is_ready():
-            return
+        if not (self.is_finished or self.is_paced) and self.trainer.is_ready():
+            self._timed(self.trainer.update)
+
+    def update_once(self, has_spare_time: bool) -> bool:
+        """Returns whether it has taken a gradient step."""
+        assert isinstance(self.trainer, OffPolicyTrainer)
+        if may_update := not self.is_finished and self.trainer.may_update(has_spare_time):
+            self._timed(self.trainer.update_once)
+        return may_update
+
+    def _timed(self, update: Callable[[], dict[str, float]]) -> None:
         started = time.perf_counter()
         with hardware.torch_threads(self.threads):
-            self._note_update(self.trainer.update())
+            self._note_update(update())
         self.update_seconds += time.perf_counter() - started
 
     def _note_episodes(self, episodes: FinishedEpisodes) -> None:

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rltrain.workers.asynchronous import share_weights
 
 log = logging.getLogger(__name__)
 
+MAX_PAUSE_SECONDS = 0.04  # that paced updates may keep a game waiting
 ASYNCHRONOUS_BACKLOG = 1000  # such workers learn by themselves, and wait only if the run is paused
 
 
@@ -46,6 +48,20 @@ class Learner:
         self._waiting_since = None
         return list(new.values())
 
+    def fill_frame(self, is_stepping: Callable[[], bool], env_seconds: float) -> None:
+        """Paced behaviors take the gradient steps that they owe, and more while the game computes its frame.
+
+        An environment in this process waits for the learner, so they get as long as its last step took.
+        """
+        paced = [behavior for behavior in self.behaviors.values() if behavior.is_paced]
+        started = time.perf_counter()
+        while paced:
+            elapsed = time.perf_counter() - started
+            is_free = is_stepping()
+            if elapsed > MAX_PAUSE_SECONDS and not is_free:
+                return
+            paced = [behavior for behavior in paced if behavior.update_once(is_free or elapsed < env_seconds)]
+
     def is_done(self) -> bool:
         """A resumed behavior that has not appeared again yet is waited for, as long as a silent player would be."""
         if not self.behaviors or not all(behavior.is_finished for behavior in self.behaviors.values()):
@@ -62,7 +78,7 @@ class Learner:
             self._shared.cleanup()
 
     def _build(self, name: str, new: NewBehavior) -> Behavior:
-        trainer, resumed = self._trainers.take(name, new.spec)
+        trainer, resumed = self._trainers.take(name, new)
         settings = self._plan.config.torch_settings
         hardware.compile_updates(trainer, settings, threaded=self._plan.sampling == "thread")
         for optimizer in trainer.optimizers():
@@ -80,6 +96,8 @@ class Learner:
             "Training '%s' with %s on %s. %s", name, trainer.config.trainer_type, trainer.device, trainer.describe()
         )
         behavior = Behavior(name, trainer, new.teams, resumed, hardware.update_threads(trainer, settings), acting)
+        # Several learners must take the same steps, which their clocks would not agree on.
+        behavior.is_paced = bool(getattr(trainer.settings, "max_updates_per_step", None)) and not self._peers
         if resumed:
             behavior.scores.load_state_dict(resumed.run["scores"])
         return behavior

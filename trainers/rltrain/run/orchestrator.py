@@ -32,6 +32,7 @@ class Orchestrator:
                 rollout = sampler.collect(self._learner.policies(), self.task)
                 sampler.start_step()
                 self.learn_from(rollout)  # while the game computes its frame
+                self._learner.fill_frame(sampler.is_stepping, rollout.env_seconds)
         except Stopped:
             pass
         except (Exception, SystemExit):  # a game may call sys.exit when its window is closed

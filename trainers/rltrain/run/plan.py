@@ -8,6 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from rltrain import registry
+from rltrain.config.auto import AUTO
 from rltrain.config.fields import FilePath
 from rltrain.config.loading import Override
 from rltrain.config.settings import CheckpointSettings, Config, EnvSettings
@@ -76,7 +77,7 @@ def _sampling(config: Config, stays_here: bool) -> Sampling:
 def _all_trainers(config: Config, trait: str, value: bool) -> bool:
     """Such a trainer needs a sampler of its own, which it cannot share with other kinds."""
     kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
-    special = {kind for kind in kinds if getattr(registry.load("trainers", kind), trait) == value}
+    special = {kind for kind in kinds if kind != AUTO and getattr(registry.load("trainers", kind), trait) == value}
     if special and special != kinds:
         raise UserError(f"{sorted(special)} cannot share a run with {sorted(kinds - special)}. Train them apart.")
     return bool(special)

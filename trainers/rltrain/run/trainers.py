@@ -8,7 +8,10 @@ import attrs
 from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
-from rltrain.config.settings import Config
+from rltrain.config.auto import AUTO
+from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.play.rollout import NewBehavior
+from rltrain.run import auto
 from rltrain.specs import BehaviorSpec
 from rltrain.store import initializing, resuming
 from rltrain.store.checkpoint import Checkpoint
@@ -35,17 +38,25 @@ class Trainers:
             if behavior.init_path and name not in self.checkpoints:
                 initializing.starting_point(name, behavior.init_path, self._settings)
 
-    def take(self, name: str, spec: BehaviorSpec) -> tuple[Trainer, Checkpoint | None]:
+    def take(self, name: str, new: NewBehavior) -> tuple[Trainer, Checkpoint | None]:
         """With its checkpoint, if it is resumed."""
         self._folder.check_room_for(name, self.factory.config_of(name).max_steps)
         if name in self._waiting:
-            return self._take_resumed(name, spec)
-        if path := initializing.starting_point(name, self.factory.config_of(name).init_path, self._settings):
-            build = functools.partial(self.factory.build, name)
-            return initializing.initialized(build, spec, path, self._settings.checkpoint), None
+            return self._take_resumed(name, new.spec)
+        config, reasons = self.config_for(name, new)
+        if reasons:
+            log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
+        build = functools.partial(self.factory.build, name, config=config)
+        if path := initializing.starting_point(name, config.init_path, self._settings):
+            return initializing.initialized(build, new.spec, path, self._settings.checkpoint), None
         if self._settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
-        return self.factory.build(name, spec), None
+        return build(new.spec), None
+
+    def config_for(self, name: str, new: NewBehavior) -> tuple[BehaviorConfig, list[str]]:
+        """With the reasons for what `--auto` chose, if it did."""
+        config = self.factory.config_of(name)
+        return auto.chosen_for(new, config) if config.trainer_type == AUTO else (config, [])
 
     def awaited(self) -> list[str]:
         """The resumed behaviors that the config lists and that have steps left, but have not appeared yet."""
@@ -59,7 +70,8 @@ class Trainers:
 
     def _resume(self, saved: Checkpoint, spec: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
         build = functools.partial(self.factory.build, saved.behavior, spec)
-        trainer = build()
+        config = self.factory.config_of(saved.behavior)
+        trainer = build(auto.chosen_before(saved, config) if config.trainer_type == AUTO else config)
         return trainer, resuming.resume(trainer, saved, build)
 
     def _take_resumed(self, name: str, live: BehaviorSpec) -> tuple[Trainer, Checkpoint]:

@@ -107,8 +107,8 @@ def _refusal(trainer: Trainer, saved: Checkpoint, build: Build, cause: Exception
     if blocking := _blocking_changes(trainer, saved, build):
         return UserError(
             f"The checkpoint of '{saved.behavior}' cannot be resumed, as these settings alter its networks:"
-            f"{changes.listed(blocking)}\nChange them back, or train under a new --run-id. There, --initialize-from "
-            "takes over the networks if the policy's still fits."
+            f"{changes.listed(blocking)}\nChange them back, or pass --auto to keep the run's own. Or train under a new "
+            "--run-id, where --initialize-from takes over the networks if the policy's still fits."
         )
     return UserError(
         f"The checkpoint of '{saved.behavior}' cannot be resumed: {first_line(cause).rstrip('.')}. Choose another "

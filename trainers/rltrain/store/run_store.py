@@ -74,6 +74,13 @@ class RunStore:
         self._folder.of(behavior).mkdir(exist_ok=True)
         return self._folder.of(behavior)
 
+    def record_choice(self, behavior: str, config: BehaviorConfig) -> None:
+        """Under `--auto`, the saved configuration gets what was chosen, so that it repeats the run."""
+        if config != self._config.behaviors.get(behavior, self._config.default_settings):
+            self._config = attrs.evolve(self._config, behaviors=self._config.behaviors | {behavior: config})
+            with self._naming_the_cure():
+                self._write_configuration()
+
     def saver_for(self, behavior: str, config: BehaviorConfig) -> Saver:
         self._savers[behavior] = Saver(behavior, self._folder, config, prepare=self.open_folder)
         return self._savers[behavior]

@@ -9,6 +9,7 @@ from rltrain.networks.policy import Policy
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.evaluation import Score
 from rltrain.play.playback import Playback, separate_sampler
+from rltrain.play.rollout import NewBehavior
 from rltrain.play.task import Task
 from rltrain.report.display import say
 from rltrain.run.hooks.curriculum import Curriculum
@@ -26,7 +27,7 @@ def watch(plan: RunPlan, stop: threading.Event) -> None:
 
     def make_policy(name: str, spec: BehaviorSpec) -> Policy:
         trainers.factory.check_names([name], list(trackers))
-        return trainers.take(name, spec)[0].policy
+        return trainers.take(name, NewBehavior(spec))[0].policy
 
     opened = separate_sampler(plan.config, plan.env, stop, side_channels=plan.side_channels)
     with contextlib.suppress(Stopped), opened as sampler:

@@ -35,6 +35,7 @@ class OffPolicySettings(Hyperparameters):
     prioritized_replay: bool = False
     priority_alpha: float = between(0.01, 1, 0.6)
     priority_beta: float = between(0, 1, 0.4)  # rises to 1 over max_steps
+    max_updates_per_step: float | None = positive(None)  # if set, spare time goes to more updates, up to this
 
 
 class OffPolicyTrainer(Trainer):
@@ -50,6 +51,7 @@ class OffPolicyTrainer(Trainer):
         self._sources: list[Tensor] = []
         self._targets: list[Tensor] = []
         self._paid_until: float | None = None  # the step up to which gradient steps have been taken
+        self._spent_until = 0.0  # the same, at the ratio of max_updates_per_step
         self._signal_debt = 0.0
         self._reward_stats: Stats = {}  # of the last sample
         super().prepare()
@@ -74,7 +76,7 @@ class OffPolicyTrainer(Trainer):
             warm_up = min(max(settings.buffer_init_steps, settings.batch_size), settings.buffer_size)
             if self.buffer.size < warm_up or not self.buffer.starts:
                 return False
-            self._paid_until = self.steps - settings.steps_per_update
+            self._paid_until = self._spent_until = self.steps - settings.steps_per_update
         return self.steps - self._paid_until >= settings.steps_per_update and self.buffer.starts > 0
 
     def update(self) -> dict[str, float]:
@@ -87,6 +89,25 @@ class OffPolicyTrainer(Trainer):
             self._paid_until += settings.steps_per_update
             stats += self._gradient_step()
             self.updates += 1
+        return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
+
+    def may_update(self, has_spare_time: bool) -> bool:
+        """Whether `steps_per_update` calls for a gradient step or, in spare time, `max_updates_per_step` allows one."""
+        if self.is_ready():
+            return True
+        unspent = (self.steps - self._spent_until) * self.settings.max_updates_per_step
+        return has_spare_time and self._paid_until is not None and self.buffer.starts > 0 and unspent >= 1
+
+    def update_once(self) -> dict[str, float]:
+        """In place of `update`, where the clock sets the pace. Neither debt nor credit lasts beyond the backlog."""
+        assert self._paid_until is not None
+        settings = self.settings
+        oldest = self.steps - self.backlog
+        self._paid_until = min(max(self._paid_until, oldest) + settings.steps_per_update, self.steps)
+        self._spent_until = max(self._spent_until, oldest) + 1 / settings.max_updates_per_step
+        self.optimizer.learning_rate = self.scheduled_learning_rate(settings.learning_rate)
+        stats = self._gradient_step()
+        self.updates += 1
         return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
 
     def sample(self) -> Batch:

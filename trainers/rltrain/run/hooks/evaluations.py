@@ -12,14 +12,13 @@ from pathlib import Path
 import attrs
 
 from rltrain import registry
-from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.envs.opening import is_env_object, split_prefix
 from rltrain.errors import RltrainError, UserError
 from rltrain.networks.policy import Policy
 from rltrain.play.evaluation import Score, evaluate
 from rltrain.play.playback import Playback, seeded, separate_sampler
 from rltrain.play.recording import record_gif
-from rltrain.play.rollout import Rollout
+from rltrain.play.rollout import NewBehavior, Rollout
 from rltrain.play.sampler import LocalSampler
 from rltrain.play.task import Task
 from rltrain.report.display import say
@@ -29,6 +28,7 @@ from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.summaries import Summaries
 from rltrain.run.plan import RunPlan
+from rltrain.run.trainers import Trainers
 from rltrain.specs import BehaviorSpec
 from rltrain.store.run_store import RunStore
 
@@ -40,7 +40,7 @@ class Evaluations(Hook):
     """Its environments start on first use, and stay until the run ends."""
 
     _plan: RunPlan
-    _factory: TrainerFactory
+    _trainers: Trainers
     _store: RunStore
     _summaries: Summaries
     _saving: Saving
@@ -127,8 +127,8 @@ class Evaluations(Hook):
 
     def _untrained(self, name: str, spec: BehaviorSpec) -> Policy:
         """For a behavior that shows up here before it has in training."""
-        self._factory.check_names([name], [behavior.name for behavior in self._schedules])
-        config = self._factory.config_of(name)
+        self._trainers.factory.check_names([name], [behavior.name for behavior in self._schedules])
+        config, _ = self._trainers.config_for(name, NewBehavior(spec))
         return registry.load("trainers", config.trainer_type).make_policy(spec, config)
 
     def _require_own_envs(self) -> None:

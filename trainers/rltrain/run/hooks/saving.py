@@ -45,6 +45,7 @@ class Saving(Hook):
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in behaviors:
+            self._store.record_choice(behavior.name, behavior.config)
             saver = self._store.saver_for(behavior.name, behavior.config)
             if behavior.resumed:
                 best = saver.resume(behavior.resumed, self._store.is_rollback)

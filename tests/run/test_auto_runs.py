@@ -1,0 +1,148 @@
+"""`--auto`: what it keeps of a config, what wins over it, and how it paces its updates."""
+
+import itertools
+import time
+
+import pytest
+import torch
+import yaml
+
+import rltrain
+from helpers import RUN, saved, small, write_config
+from rltrain.config.loading import load_config
+from rltrain_mocks import MockEnv, mock_spec
+from rltrain_mocks.suite import write_toy_demo
+
+TOY = ("--env", "toy:hybrid", "--seed", 1)
+RARE_UPDATES = ("--set", "behaviors.*.hyperparameters.steps_per_update=16")
+
+
+def steps(count):
+    return "--set", f"behaviors.*.max_steps={count}"
+
+
+def test_it_needs_no_config_and_says_what_it_chose(cli):
+    result = cli("--auto", *TOY, *steps(100))
+    assert result.code == 0
+    assert "--auto chose for 'Toy':\n  nsac" in result.err
+    assert load_config(RUN / "configuration.yaml").behaviors["Toy"] == saved().config
+
+
+@pytest.mark.parametrize("how", [{"flags": ["--auto"]}, {"trainer_type": "auto"}])
+def test_it_keeps_the_task_and_replaces_the_rest(cli, how):
+    task = {
+        "hyperparameters": {"beta": 0.1, "learning_rate": 0.5},
+        "network_settings": {"hidden_units": 7, "memory": {"sequence_length": 4}},
+        "reward_signals": {"extrinsic": {"strength": 2.0}, "rnd": {"strength": 0.25}},
+        "max_steps": 50,
+    }
+    config = write_config(trainer_type=how.get("trainer_type", "ppo"), **task)
+    assert cli(config, *TOY, *how.get("flags", [])).code == 0
+    chosen = saved().config
+    assert chosen.trainer_type == "nsac"
+    assert chosen.hyperparameters.learning_rate != 0.5
+    assert chosen.network_settings.hidden_units != 7
+    assert chosen.network_settings.memory
+    assert chosen.max_steps == 50
+    assert {name: each.strength for name, each in chosen.reward_signals.items()} == {"extrinsic": 2, "rnd": 0.25}
+
+
+def test_only_the_behavior_that_asks_for_it_is_chosen_for(mock_env):
+    config = {"behaviors": {"A": small(trainer_type="auto", max_steps=20), "B": small(max_steps=20)}}
+    rltrain.train(config, mock_env({"A": mock_spec(), "B": mock_spec()}))
+    assert saved("A").config.trainer_type == "nsac"
+    assert saved("B").config == load_config(config).behaviors["B"]
+
+
+def test_a_demo_of_a_cloning_config_goes_into_replay(cli, tmp_path):
+    demo = write_toy_demo(tmp_path / "toy.demo", "hybrid", episodes=8).as_posix()
+    config = write_config(trainer_type="bc", hyperparameters={"demo_path": demo}, max_steps=20)
+    assert "from the demonstrations" in cli(config, "--auto", *TOY).err
+
+
+def test_set_wins_over_the_choice(cli):
+    pins = {"hyperparameters.learning_rate": 0.25, "network_settings.hidden_units": 24}
+    flags = [word for key, value in pins.items() for word in ("--set", f"behaviors.*.{key}={value}")]
+    cli(write_config(max_steps=20), "--auto", *TOY, *flags)
+    assert saved().config.hyperparameters.learning_rate == 0.25
+    assert saved().config.network_settings.hidden_units == 24
+
+
+def test_a_misspelled_pin_is_refused_before_the_editor_is_asked_for(cli):
+    result = cli("--auto", "--set", "behaviors.*.hyperparameters.lerning_rate=1")
+    assert result.code == 2
+    assert "lerning_rate" in result.err
+
+
+def test_from_python():
+    rltrain.train(env="gym:CartPole-v1", auto=True, overrides={"behaviors.*.max_steps": 20})
+    assert saved("Agent").config.trainer_type == "nsac"
+
+
+def test_at_a_fixed_ratio_the_saved_configuration_repeats_the_run(cli):
+    cli("--auto", *TOY, *steps(600), *RARE_UPDATES)
+    cli(RUN / "configuration.yaml", "--run-id", "again")
+    assert saved().trainer["updates"] > 0
+    torch.testing.assert_close(saved(run="results/again").trainer, saved().trainer, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("flags", [["config.yaml", "--auto"], ["--auto"], []])
+def test_a_resume_keeps_the_choice(cli, mocker, flags):
+    cli(write_config(max_steps=20), "--auto", *TOY, *RARE_UPDATES)
+    first = saved().config
+    mocker.patch("rltrain.run.auto.choose", side_effect=AssertionError)
+    assert cli(*flags, "--resume", *TOY, *steps(80)).code == 0
+    assert saved().step >= 80
+    assert saved().config.hyperparameters == first.hyperparameters
+
+
+def test_a_resume_heeds_edits_to_the_saved_choice(cli):
+    cli("--auto", *TOY, *steps(20))
+    stored = yaml.safe_load((RUN / "configuration.yaml").read_text())
+    stored["behaviors"]["Toy"]["hyperparameters"]["tau"] = 0.5
+    (RUN / "configuration.yaml").write_text(yaml.safe_dump(stored))
+    cli("--auto", "--resume", *steps(80))
+    assert saved().config.hyperparameters.tau == 0.5
+
+
+class RemoteGame(MockEnv):
+    """Its frames take `frame` seconds, as if in another process."""
+
+    def __init__(self, frame, agents):
+        super().__init__({"Toy": mock_spec("continuous")}, agents)
+        self.frame = frame
+        self.sent = []
+
+    def send(self, actions):
+        super().send(actions)
+        self.sent.append(time.perf_counter())
+
+    def is_ready(self):
+        return time.perf_counter() - self.sent[-1] >= self.frame
+
+    def receive(self):
+        time.sleep(max(0, self.sent[-1] + self.frame - time.perf_counter()))
+        return super().receive()
+
+
+def updates_per_step(game, **pace):
+    behavior = small(
+        trainer_type="sac", hyperparameters={"buffer_size": 5000, **pace}, max_steps=40 * len(game._ids["Toy"])
+    )
+    rltrain.train({"behaviors": {"Toy": behavior}, "checkpoint_settings": {"force": True}}, game)
+    return saved().trainer["updates"] / saved().step
+
+
+def test_a_slow_game_gets_more_updates_within_the_bounds():
+    bounds = {"steps_per_update": 20, "max_updates_per_step": 0.5}
+    fast = updates_per_step(RemoteGame(0, agents=6), **bounds)
+    slow = updates_per_step(RemoteGame(0.05, agents=6), **bounds)
+    assert 0.8 / 20 <= fast < slow <= 0.5
+
+
+def test_owed_updates_do_not_keep_the_game_waiting(mocker):
+    mocker.patch("rltrain.algorithms.sac.SAC.learn", lambda self, batch: time.sleep(0.01) or {})
+    game = RemoteGame(0, agents=100)  # each tick owes most of a second
+    updates_per_step(game, steps_per_update=1, max_updates_per_step=2)
+    gaps = sorted(after - before for before, after in itertools.pairwise(game.sent))
+    assert 0.04 < gaps[len(gaps) // 2] < 0.1

@@ -1,0 +1,57 @@
+"""`trainer_type: auto`, as it stands in a config until the behavior's first tick decides it."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+import attrs
+
+from rltrain.config.fields import FilePath
+from rltrain.config.reader import Text, Tree, merged
+
+AUTO = "auto"
+FLAG = "--auto"
+CHOSEN = ("hyperparameters", "network_settings", "time_horizon", "reward_signals")  # where a choice has a say
+# ML-Agents' defaults are meant for runs of a hundred times the steps.
+_DEFAULTS = {"summary_freq": "2000", "checkpoint_interval": "50000"}
+
+
+@attrs.frozen
+class AutoSettings:
+    """All that is left of `hyperparameters:`."""
+
+    batch_size: ClassVar[float] = float("inf")  # no sequence is too long yet
+
+    demo_path: FilePath | None = None
+    pinned: dict[str, Any] = attrs.Factory(dict)  # a behavior's settings that win over the choice
+
+
+class Auto:
+    """Stands in for a trainer's class while a config is read."""
+
+    Settings = AutoSettings
+
+
+def is_auto(behavior: Any) -> bool:
+    return isinstance(behavior, dict) and str(behavior.get("trainer_type")).strip().lower() == AUTO
+
+
+def as_task(behavior: Tree, override_sources: Collection[str]) -> Tree:
+    """Without the file's hyperparameters. What came from `override_sources`, such as `--set`, is pinned."""
+    given = behavior.get("hyperparameters")
+    own_keys = attrs.fields_dict(AutoSettings)
+    kept = {key: value for key, value in given.items() if key in own_keys} if isinstance(given, dict) else {}
+    pinned = _from(override_sources, {key: value for key, value in behavior.items() if key in CHOSEN})
+    pinned.get("hyperparameters", {}).pop("pinned", None)
+    task = {key: value for key, value in behavior.items() if key != "threaded" or key.source in override_sources}
+    defaults = {Text(key): Text(value) for key, value in _DEFAULTS.items() if key not in task}
+    return defaults | task | {Text("hyperparameters"): merged(kept, {Text("pinned"): pinned})}
+
+
+def _from(sources: Collection[str], tree: Tree) -> Tree:
+    found: Tree = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            found |= {key: inner} if (inner := _from(sources, value)) else {}
+        elif key.source in sources:
+            found[key] = value
+    return found

@@ -1,0 +1,41 @@
+"""Turns `trainer_type: auto` into a whole config: the task, then the choice, then what the user has pinned."""
+
+from typing import Any
+
+import attrs
+
+from rltrain.algorithms.auto import choose
+from rltrain.config.loading import behavior_from_dict
+from rltrain.config.reader import merged
+from rltrain.config.settings import BehaviorConfig
+from rltrain.play.rollout import NewBehavior
+from rltrain.store.checkpoint import Checkpoint
+
+
+def chosen_for(new: NewBehavior, task: BehaviorConfig) -> tuple[BehaviorConfig, list[str]]:
+    """With the reasons, for the user."""
+    choice = choose(new.spec, task, new.agents, new.has_groups)
+    return _combined(task, choice.settings), choice.reasons
+
+
+def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
+    """A resume keeps the choice. The rest of the task may have changed."""
+    choice = {
+        key: saved.settings[key] for key in ("trainer_type", "hyperparameters", "network_settings", "time_horizon")
+    }
+    if bool(task.network_settings.memory) != bool(choice["network_settings"]["memory"]):  # to be refused by name
+        choice["network_settings"] = choice["network_settings"] | {
+            "memory": attrs.asdict(task.network_settings)["memory"]
+        }
+    return _combined(task, choice)
+
+
+def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
+    settings = merged(attrs.asdict(task) | {"hyperparameters": {}, "network_settings": {}}, choice)
+    settings["network_settings"]["deterministic"] = task.network_settings.deterministic
+    if demo_path := task.hyperparameters.demo_path:
+        settings["hyperparameters"]["demo_path"] = demo_path
+    pinned = task.hyperparameters.pinned
+    if "steps_per_update" in pinned.get("hyperparameters", {}):  # on its own, that asks for a fixed ratio
+        settings["hyperparameters"].pop("max_updates_per_step", None)
+    return behavior_from_dict(merged(settings, pinned), f"--set, over the choice of {choice['trainer_type']}")
