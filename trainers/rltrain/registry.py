@@ -5,6 +5,7 @@ harms no run that does not name it.
 """
 
 import functools
+import inspect
 import sys
 from importlib import metadata
 from typing import Any, Literal, get_args
@@ -22,6 +23,15 @@ _CHOSEN_BY: dict[Kind, str] = {
     "envs": "--env",
     "stats_writers": "'stats_writers'",
 }
+# What an entry must be, and the attributes that show it. The base classes are in layers above this one.
+_SHAPES: dict[Kind, tuple[str, tuple[str, ...]]] = {
+    "trainers": ("a subclass of rltrain.Trainer", ("Settings", "make_policy", "asynchronous", "needs_env")),
+    "reward_signals": ("a subclass of rltrain.RewardSignal", ("Settings",)),
+    "encoders": ("a function from an image's shape and a size to a module", ()),
+    "envs": ("a subclass of rltrain.Env", ("instance_count",)),
+    "stats_writers": ("a subclass of rltrain.StatsWriter", ()),
+}
+_SETTINGS_BASES = {"trainers": "OnPolicySettings or OffPolicySettings", "reward_signals": "RewardSignalSettings"}
 
 
 @attrs.frozen
@@ -65,13 +75,32 @@ def load(kind: Kind, name: str) -> Any:
     if len(claims) > 1:
         packages = " and ".join(sorted(map(_package, claims)))
         raise UserError(f"The {_noun(kind)} name '{name}' is claimed by {packages}. Uninstall all but one.")
+    entry = claims[0]
     try:
-        return claims[0].load()
+        loaded = entry.load()
     except Exception as error:
         raise UserError(
-            f"The {_noun(kind)} '{name}' from {_package(claims[0])} failed to load: {type(error).__name__}: {error}. "
+            f"The {_noun(kind)} '{name}' from {_package(entry)} failed to load: {type(error).__name__}: {error}. "
             "Repair or reinstall that package."
         ) from error
+    if flaw := _flaw(kind, loaded):
+        raise UserError(f"The {_noun(kind)} '{name}' from {_package(entry)} cannot be used: {entry.value} {flaw}")
+    return loaded
+
+
+def _flaw(kind: Kind, loaded: Any) -> str | None:
+    """What would crash a run later on, perhaps only at its first save, and the cure."""
+    expected, attributes = _SHAPES[kind]
+    if not callable(loaded) or not all(hasattr(loaded, each) for each in attributes):
+        return f"is not {expected}. Make the entry point name one, as module:name."
+    if kind in _SETTINGS_BASES and not (inspect.isclass(loaded.Settings) and attrs.has(loaded.Settings)):
+        return f"has Settings that are no attrs class. Subclass {_SETTINGS_BASES[kind]}, under @attrs.frozen."
+    if kind == "trainers" and inspect.isfunction(inspect.getattr_static(loaded, "make_policy", None)):
+        return (
+            "has make_policy as an instance method, but saving and export call it with no trainer. "
+            "Put @classmethod above it, and write it as make_policy(cls, spec, config)."
+        )
+    return None
 
 
 def _noun(kind: Kind) -> str:
