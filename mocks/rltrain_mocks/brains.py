@@ -19,7 +19,10 @@ ACTIONS = {"continuous": ActionSpec(2), "discrete": ActionSpec(0, (4, 2)), "hybr
 def mock_spec(
     actions: str | ActionSpec = "hybrid", sensors: Iterable[str | tuple[int, ...] | ObservationSpec] = ("vector",)
 ) -> BehaviorSpec:
-    """Actions are a kind or a spec. A sensor is one of SENSORS, a shape or a spec."""
+    """Actions are a kind or a spec. A sensor is a shape, a spec or a name.
+
+    The names are "vector", "goal", "entities", "image" and "float_image".
+    """
     specs = (SENSORS[each] if isinstance(each, str) else each for each in sensors)
     observations = tuple(ObservationSpec(each) if isinstance(each, tuple) else each for each in specs)
     return BehaviorSpec(observations, ACTIONS[actions] if isinstance(actions, str) else actions)

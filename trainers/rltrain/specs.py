@@ -26,6 +26,7 @@ class ObservationSpec:
 
     @property
     def kind(self) -> Literal["vector", "entities", "image"]:
+        """By the number of axes."""
         return ("vector", "entities", "image")[len(self.shape) - 1]
 
     def __str__(self) -> str:
@@ -47,7 +48,7 @@ class ActionSpec:
 
     @property
     def flat_size(self) -> int:
-        """With each branch one-hot."""
+        """The width of an action with each branch one-hot."""
         return self.continuous + sum(self.branches)
 
     @property
@@ -70,7 +71,7 @@ class ActionSpec:
 class BehaviorSpec:
     """The sensors and actions that all agents of one behavior share."""
 
-    observations: tuple[ObservationSpec, ...]
+    observations: tuple[ObservationSpec, ...]  # one for each sensor
     actions: ActionSpec
     unity_version: str | None = None  # of com.unity.ml-agents; the exported graph depends on it
 
@@ -121,6 +122,8 @@ class Decisions(NamedTuple):
 
 
 class Status(IntEnum):
+    """Why an agent has a row in `Steps`: it wants an action, or its episode has ended."""
+
     DECIDING = 0
     TERMINATED = 1  # a true end: nothing follows
     TRUNCATED = 2  # a time limit: the value of what would have followed still counts

@@ -4,8 +4,8 @@ from typing import Any, Literal, NewType
 
 import attrs
 
-Schedule = Literal["constant", "linear"]
-FilePath = NewType("FilePath", str)  # either kind of slash separates folders
+Schedule = Literal["constant", "linear"]  # how a value changes over max_steps
+FilePath = NewType("FilePath", str)  # a setting in which either kind of slash separates folders
 
 
 class Lenient:

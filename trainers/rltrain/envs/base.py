@@ -21,7 +21,7 @@ ActionsByBehavior = Mapping[str, Actions[np.ndarray]]
 
 
 class Stopped(Exception):
-    """The user asked to stop, while the run was waiting for an environment."""
+    """Ends the run, which saves first. The user asked to stop, while the run was waiting for an environment."""
 
 
 class Rejoined(EnvError):
@@ -36,8 +36,8 @@ class Rejoined(EnvError):
 class Tick:
     """What came back from one step. A behavior with nothing to report is absent."""
 
-    steps: dict[str, Steps] = attrs.Factory(dict)
-    stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)
+    steps: dict[str, Steps] = attrs.Factory(dict)  # by behavior
+    stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)  # each a tag, a value, and how to add up
     # `EnvPool` fills these in. Both hold slots, and apply before `steps`.
     dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # gone without an ending: a reset or a crash
     skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # this step was unusable
@@ -71,7 +71,7 @@ class Env(ABC):
     not be written to later. Raise `EnvError` to have the instance closed and started anew.
     """
 
-    restartable = True
+    restartable = True  # if false, an `EnvError` ends the run
     closes_slowly = False  # if true, `close` is called on a thread, beside those of other instances
     takes_config_name = False  # if true, its one behavior is named after the config's only behavior
 
@@ -86,12 +86,15 @@ class Env(ABC):
         return settings.num_envs
 
     @abstractmethod
-    def reset(self) -> Tick: ...
+    def reset(self) -> Tick:
+        """Start every episode anew. Each behavior that a tick reports must be in `self.specs` by then."""
 
     @abstractmethod
-    def step(self, actions: ActionsByBehavior) -> Tick: ...
+    def step(self, actions: ActionsByBehavior) -> Tick:
+        """Apply the `Actions` under each behavior's name, and play on until some agent reports."""
 
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
+        """Given the config's `environment_parameters` at the start, and whenever a lesson changes them."""
         self.parameters = parameters
 
     def render(self) -> np.ndarray | None:

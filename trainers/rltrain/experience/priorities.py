@@ -8,6 +8,8 @@ FAN_OUT = 32  # a wide tree is shallow, and each level costs a handful of array 
 
 
 class SumTree:
+    """A priority for each row, with partial sums, so that a draw in proportion to them takes logarithmic time."""
+
     def __init__(self, capacity: int) -> None:
         self._levels: list[np.ndarray] = []  # from the leaves up, each [nodes above, FAN_OUT]
         while not self._levels or capacity > 1:

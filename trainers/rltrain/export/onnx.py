@@ -25,7 +25,7 @@ UNITY_OPERATORS = frozenset(
 
 
 class ExportError(RltrainError):
-    pass
+    """The policy cannot be written as a model that Unity imports."""
 
 
 def has_channel_last_entities(spec: BehaviorSpec) -> bool:

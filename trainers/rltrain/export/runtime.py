@@ -15,6 +15,8 @@ from rltrain.specs import Actions
 
 
 class _Answers(ActionDistribution):
+    """The two actions that an exported model gives, in place of the distribution that they came from."""
+
     def __init__(self, sampled: Actions[Tensor], likeliest: Actions[Tensor]) -> None:
         super().__init__(None, [])
         self._sampled = sampled

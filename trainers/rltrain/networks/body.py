@@ -68,6 +68,7 @@ class Body(nn.Module):
     """An observation encoder, hidden layers and memory, as `network_settings` describe them.
 
     `extra_inputs` more numbers, such as an action, can be passed in beside the observations.
+    Its features are `size` wide.
     """
 
     def __init__(

@@ -67,6 +67,7 @@ class QNetwork(nn.Module):
             self.hypernetworks.extend(Hypernetwork(self.trunk.goal_size, *sizes[-3:-1]) for _ in range(copies))
 
     def forward(self, batch: Batch, action: Tensor) -> Tensor:
+        """`action` is [n, continuous], and has a width of 0 if all actions are discrete."""
         return self.evaluate(self.features(batch), action)
 
     def features(self, batch: Batch) -> Tensor:

@@ -95,10 +95,12 @@ class ActionDistribution:
         self.branches = branches
 
     def sample(self) -> Actions[Tensor]:
+        """A random action for each agent. The continuous part carries gradients."""
         continuous = self.continuous.sample() if self.continuous else None
         return _joined(continuous, [each.sample() for each in self.branches])
 
     def mode(self) -> Actions[Tensor]:
+        """The likeliest action for each agent. The continuous part carries gradients."""
         continuous = self.continuous.mode() if self.continuous else None
         return _joined(continuous, [each.mode() for each in self.branches])
 

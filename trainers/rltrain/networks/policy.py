@@ -25,7 +25,10 @@ GAUSSIAN_RANGE = 3.0  # ML-Agents clamps an unsquashed sample to this, and divid
 
 
 class Policy(nn.Module):
-    """A body, and whatever head a subclass gives it by writing `distribution`."""
+    """A body, and whatever head a subclass gives it by writing `distribution`.
+
+    It has `spec`, `settings`, the `Body` as `body`, and `progress`, a tensor that goes from 0 to 1 over `max_steps`.
+    """
 
     progress: Tensor
     exploration_size = 0  # how many numbers `explore` keeps for each agent
@@ -43,6 +46,7 @@ class Policy(nn.Module):
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> ActionDistribution:
+        """The distribution for each row of a batch, as `policy(batch)` gives it."""
         return self.distribution(self.body(batch), batch.mask)
 
     def step(
@@ -57,9 +61,11 @@ class Policy(nn.Module):
         return action
 
     def to_env_scale(self, continuous: Tensor) -> Tensor:
+        """[n, continuous] from -1 to 1, as the environment gets them. By default they are unchanged."""
         return continuous
 
     def to_model_scale(self, continuous: Tensor) -> Tensor:
+        """The inverse of `to_env_scale`, for actions from a demo."""
         return continuous
 
 
@@ -67,7 +73,8 @@ class StochasticPolicy(Policy):
     """A Gaussian for the continuous actions, and a categorical for each branch.
 
     The standard deviation is learned as one number for each action, fixed at `initial_std`, moved
-    linearly from there to `final_std`, or computed by the network.
+    linearly from there to `final_std`, or computed by the network. With `squash`, a continuous
+    action is the tanh of its sample.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from rltrain.optim.compiler import Compiler
 from rltrain.optim.sharing import Gradients, Peers, shared_gradients
 
 Stats = dict[str, Any]  # TensorBoard tag to a number, or a tensor of one
-Loss = tuple[Tensor, Stats]
+Loss = tuple[Tensor, Stats]  # the total to minimize, and the stats to report
 LossFunction = Callable[..., Loss]
 
 MAX_LAYOUTS = 1000

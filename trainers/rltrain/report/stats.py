@@ -43,6 +43,7 @@ class StatsWriter:
         self.first_step = first_step
 
     def write(self, summary: Summary) -> None:
+        """Called every `summary_freq` steps, and after an evaluation. An `OSError` only gets a warning."""
         raise NotImplementedError
 
     def close(self) -> None:

@@ -39,9 +39,9 @@ class OffPolicySettings(Hyperparameters):
 
 
 class OffPolicyTrainer(Trainer):
-    """Its batches have `rewards`, `discount` and `bootstrap`, so that a target is
+    """Learns from replay, with a gradient step for every `steps_per_update` steps.
 
-    batch.rewards + batch.discount * value(batch.bootstrap)
+    A target is `batch.rewards + batch.discount * value(batch.bootstrap)`.
     """
 
     Settings: ClassVar[Any] = OffPolicySettings

@@ -45,7 +45,7 @@ class OnPolicyTrainer(Trainer):
 
     Settings: ClassVar[Any] = OnPolicySettings
     Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
-    learns_from: ClassVar[Unit] = "segments"
+    learns_from: ClassVar[Unit] = "segments"  # finished "segments", all "steps" so far, or whole "episodes"
 
     buffer: RolloutBuffer
     critic: Any
@@ -63,6 +63,7 @@ class OnPolicyTrainer(Trainer):
         )
 
     def make_critic(self) -> Any:
+        """What becomes `self.critic`. By default, a `ValueNetwork`."""
         return ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
 
     def make_buffer(self) -> RolloutBuffer:
@@ -143,7 +144,7 @@ class OnPolicyTrainer(Trainer):
 
     @torch.no_grad()
     def run_critic(self) -> np.ndarray:
-        """Its output for every row. It runs only here and in the loss, never while acting.
+        """The critic's output for every row. It runs only here and in the loss, never while acting.
 
         A recurrent one walks along each agent's rows, and leaves its memory in them.
         """

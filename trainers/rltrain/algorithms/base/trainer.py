@@ -34,12 +34,15 @@ ROWS_PER_NORMALIZER_UPDATE = 256
 class Trainer:
     """Owns a policy, a buffer and reward signals. It does no I/O.
 
+    They are `policy`, `buffer` and `signals`. It also has the behavior's `spec` and `config`, its
+    hyperparameters as `settings`, and the counts `steps` and `updates`.
+
     Most algorithms subclass `OnPolicyTrainer` or `OffPolicyTrainer`, and write `build` and `loss`.
     Attributes that are modules, tensors, optimizers, numbers, or lists, dicts and arrays of them are
     checkpointed, unless their name starts with an underscore.
     """
 
-    Settings: ClassVar[Any] = Hyperparameters  # or a subclass
+    Settings: ClassVar[Any] = Hyperparameters  # the attrs class that `hyperparameters:` is read into
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("continuous", "discrete", "hybrid")
     asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
@@ -85,7 +88,7 @@ class Trainer:
 
     @classmethod
     def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
-        """Also called on its own, to evaluate or export a checkpoint."""
+        """Must be a class method: saving, evaluation and export call it with no trainer."""
         return StochasticPolicy(spec, config.network_settings)
 
     def make_buffer(self) -> Any:
@@ -106,10 +109,11 @@ class Trainer:
         raise NotImplementedError
 
     def learn(self, batch: Batch) -> Stats:
-        """One gradient step."""
+        """One gradient step. By default, `self.optimizer` minimizes `loss`."""
         return self.optimizer.minimize(self.loss, batch)
 
     def is_ready(self) -> bool:
+        """Whether `update` is due. It is asked after each tick."""
         raise NotImplementedError
 
     def update(self) -> dict[str, float]:
@@ -137,12 +141,14 @@ class Trainer:
         return start if schedule == "constant" else start + min(end - start, 0) * self.policy.progress
 
     def scheduled_learning_rate(self, start: float) -> float:
+        """`start`, or less if `learning_rate_schedule` is linear. For optimizers besides `self.optimizer`."""
         if self.settings.learning_rate_schedule != "linear":
             return start
         return start + min(FINAL_LEARNING_RATE - start, 0) * self.progress
 
     @property
     def progress(self) -> float:
+        """From 0 to 1 over `max_steps`. A compilable loss reads the tensor `self.policy.progress` instead."""
         return min(self.steps / self.config.max_steps, 1.0) if self.config.max_steps else 1.0
 
     @property
