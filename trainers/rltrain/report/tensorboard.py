@@ -1,5 +1,6 @@
 """Writes event files. Each summary is on disk when `write` returns, so `kill -9` loses none."""
 
+import errno
 import os
 import time
 from pathlib import Path
@@ -10,6 +11,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rltrain import StatsWriter, Summary
+
+FRAMING_BYTES = 16  # of each record: its length and two checksums
 
 
 class TensorBoardWriter(StatsWriter):
@@ -39,7 +42,12 @@ class TensorBoardWriter(StatsWriter):
         self._file.close()
 
     def _event(self, **fields: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        data = Event(wall_time=time.time(), **fields).SerializeToString()
+        start = self._file.tell()
+        self._records.write(data)
+        if self._file.tell() < start + len(data) + FRAMING_BYTES:  # TensorBoard reads nothing after a torn record
+            self._file.truncate(self._file.seek(start))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _histogram(values: np.ndarray) -> dict[str, Any]:
