@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 
 import attrs
 import pytest
@@ -14,7 +15,7 @@ from rltrain import registry
 from rltrain.config import parameters, settings
 from rltrain.config.loading import load_config
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]}
 
 
 def test_every_key_is_in_the_manual():
@@ -74,6 +75,41 @@ def test_the_public_names_are_those_that_the_manual_lists(package):
     table = PAGES[ROOT / "docs/plugins.md"].partition(f"From `{package.__name__}` |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(package.__all__)
     assert all(getattr(package, name) for name in package.__all__)
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: [\w.]+\.(\w+)$", PAGES[ROOT / "docs/reference.md"], re.M)
+    assert sorted(listed) == sorted([*rltrain.__all__, *rltrain_mocks.__all__])
+
+
+def test_the_reference_names_only_members_that_exist():
+    """mkdocstrings would leave one out in silence."""
+    classes = re.findall(r"^::: rltrain\.(\w+)\n.*\n +members: \[(.+)\]", PAGES[ROOT / "docs/reference.md"], re.M)
+    assert len(classes) > 10
+    for name, members in classes:
+        assert set(members.split(", ")) <= set(dir(getattr(rltrain, name))), name
+
+
+def test_the_layers_are_those_that_the_linter_holds():
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    table = PAGES[ROOT / "docs/architecture.md"].partition("---|\n")[2].partition("\n\n")[0]
+    layers = [" | ".join(re.findall(r"`(\w+)", row.split("|")[1])) for row in table.splitlines()]
+    assert layers == contract["layers"]
+
+
+def test_the_loop_is_quoted_as_it_is():
+    quoted = re.search(r"```python\n(.*?)\n```", PAGES[ROOT / "docs/architecture.md"], re.S)[1]
+    source = (ROOT / "trainers/rltrain/run/orchestrator.py").read_text()
+    assert quoted in re.sub(r"\n +", "\n", source)
+
+
+def test_the_off_policy_example_learns(mocker, tmp_path):
+    section = PAGES[ROOT / "docs/plugins.md"].partition("## An off-policy trainer")[2]
+    example = {"__name__": __name__}
+    exec(re.search(r"```python\n(.*?)```", section, re.S)[1], example)
+    load = registry.load
+    mocker.patch.object(registry, "load", lambda kind, name: example["Echo"] if name == "echo" else load(kind, name))
+    rltrain_mocks.conformance("echo", steps=3000)().test_learns_a_toy_task(tmp_path)
 
 
 def test_every_example_config_loads():
