@@ -32,8 +32,8 @@ class Script(gymnasium.Env):
         return np.float32([0]), {}
 
     def step(self, action):
-        self.count = self.count + 1
-        self.total = self.total + 1
+        self.count += 1
+        self.total += 1
         self.action = action
         observation = np.float32([self.count])
         reward = self.reward(self)

@@ -31,7 +31,8 @@ def test_td3_delays_the_actor_and_targets_move_by_tau():
     trainer.update()
     torch.testing.assert_close(trainer.target_critic.biases[0], 0.75 * before + 0.25 * trainer.critic.biases[0])
     fill(trainer, 5).update()
-    assert [int(each.state["counts"][0]) for each in (trainer.optimizer, trainer.critic_optimizer)] == [2, 6]
+    assert trainer.optimizer.state["counts"][0] == 2
+    assert trainer.critic_optimizer.state["counts"][0] == 6
 
 
 def test_td3_moves_its_targets_only_with_the_actor():

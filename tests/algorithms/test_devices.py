@@ -20,16 +20,6 @@ def test_a_checkpoint_moves_between_devices(cli, kind):
         trainer_type=kind, network_settings={"normalize": True}, reward_signals={"extrinsic": {}, "rnd": {}}
     )
     for index, device in enumerate(["cuda", "cpu", "cuda"]):
-        assert (
-            cli(
-                config,
-                *TOY,
-                "--torch-device",
-                device,
-                "--compile",
-                index == 2,
-                *(longer(300 + 300 * index) if index else ()),
-            ).code
-            == 0
-        )
+        resume = longer(300 + 300 * index) if index else ()
+        assert cli(config, *TOY, "--torch-device", device, "--compile", index == 2, *resume).code == 0
     assert_onnx_matches_policy(RUN / "Toy.onnx", saved().policy())

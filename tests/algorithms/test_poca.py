@@ -14,7 +14,8 @@ def test_poca_clips_only_the_baseline():
     trainer = make_trainer("poca", COIN, hyperparameters={"beta": 0, "learning_rate_schedule": "constant"})
     answer_with(trainer.critic.head, 1.0)
     total, stats = trainer.loss(batch_of(trainer, 1, advantage=[[0]], returns=[[3]], baseline=[[0]]))
-    assert (numbers(stats)["Value Loss"], numbers(stats)["Baseline Loss"]) == approx((2**2, 2.8**2))
+    assert numbers(stats)["Value Loss"] == approx(2**2)
+    assert numbers(stats)["Baseline Loss"] == approx(2.8**2)
     assert total.item() == approx(0.5 * 4 + 0.25 * 2.8**2)
 
 
@@ -45,6 +46,5 @@ def test_poca_credits_an_agent_that_has_left(cli, standin):
     cli(config, "--env", standin, "--seed", 0, "--env-args", "--scene", "group", "--agents", 24)
     curves = scalars(RUN / "Crew")
     assert curves["Scene/Door Opened"][-1][1] > 0.7  # by chance, 0.25
-    assert {"Environment/Group Cumulative Reward", "Losses/Baseline Loss", "Policy/Extrinsic Baseline Estimate"} <= set(
-        curves
-    )
+    for tag in ("Environment/Group Cumulative Reward", "Losses/Baseline Loss", "Policy/Extrinsic Baseline Estimate"):
+        assert tag in curves

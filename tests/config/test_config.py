@@ -93,7 +93,8 @@ def test_every_mlagents_learn_flag_sets_its_key(cli):
     assert list(printed["engine_settings"].values()) == [8, 9, 1, 2.5, 30, 0, True, True]
     assert list(printed["env_settings"].values())[:10] == ["B", ["--seed", "1e3", "-x"], 6000, 2, 4, 7, 3, -1, 5, 6]
     assert list(printed["checkpoint_settings"].values()) == ["007", "latest", "I", *[True] * 5, "R"]
-    assert printed["behaviors"]["A"]["network_settings"]["deterministic"] is printed["debug"] is True
+    assert printed["behaviors"]["A"]["network_settings"]["deterministic"] is True
+    assert printed["debug"] is True
     assert printed["torch_settings"]["device"] == "cpu"
 
 

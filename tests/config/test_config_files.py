@@ -63,9 +63,8 @@ def test_every_form_gives_the_clean_result(form):
 
 def test_names_stay_text_and_steps_can_be_huge():
     config = load("behaviors:\n  007: &shared {max_steps: 5e9}\n  1e3: *shared\n  no: {<<: *shared, time_horizon: 2}")
-    assert {name: each.max_steps for name, each in config.behaviors.items()} == dict.fromkeys(
-        ["007", "1e3", "no"], 5 * 10**9
-    )
+    assert set(config.behaviors) == {"007", "1e3", "no"}
+    assert {each.max_steps for each in config.behaviors.values()} == {5 * 10**9}
     assert load(to_yaml(config)) == config
 
 
@@ -79,7 +78,8 @@ Clone: {trainer: offline_bc, reward_signals: {rnd: }, batches_per_epoch: 10, dem
 """)
     assert len(caplog.records) == 1
     assert load(to_yaml(config)) == config
-    plain, curious, clone = config.default_settings, *config.behaviors.values()
+    plain = config.default_settings
+    curious, clone = config.behaviors.values()
     assert plain.network_settings.memory is None
     assert list(plain.reward_signals) == ["extrinsic"]
     assert plain.max_steps == 50_000

@@ -101,13 +101,11 @@ def test_nothing_about_the_run_is_served_without_the_token(spawn):
             return error.code
 
     assert base.startswith("http://127.0.0.1:")
-    assert [status("api/stop", "POST"), status("api/stop", "POST", X_Token="x"), status("api/state", "GET")] == [
-        403
-    ] * 3
-    assert [
-        status("api/stop", "GET", X_Token=token),
-        status("api/state", "GET", X_Token=token, Host="rebound.test"),
-    ] == [405, 400]
+    assert status("api/stop", "POST") == 403
+    assert status("api/stop", "POST", X_Token="x") == 403
+    assert status("api/state", "GET") == 403
+    assert status("api/stop", "GET", X_Token=token) == 405
+    assert status("api/state", "GET", X_Token=token, Host="rebound.test") == 400
     assert run.popen.poll() is None
     assert status("api/stop", "POST", X_Token=token) == 202
     assert run.finish() == 0

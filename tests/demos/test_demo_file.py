@@ -27,7 +27,8 @@ def test_a_record_holds_the_previous_action_and_is_paired_with_the_next():
     pairs = framing.Messages(data).records()
     assert [each.action_info.continuous_actions[0] for each in pairs] == approx([0, 0.1, 0.2, 0, 0.4])
 
-    write("demos/a.demo", recorded), write("demos/b.demo", recorded)
+    write("demos/a.demo", recorded)
+    write("demos/b.demo", recorded)
     shown = Demonstrations(read_recordings("demos"), LINE)
     assert shown.transitions.tolist() == [0, 1, 3, 5, 6, 8]  # none across an ending, or from file to file
     batch = Batch(shown, shown.transitions[:3])

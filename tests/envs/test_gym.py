@@ -68,13 +68,9 @@ def test_actions_are_scaled_to_their_bounds():
     chosen = actions([[1, -0.5, 0.5]], [[2, 1, 3, 0, 1]])
     (action,) = codec.to_each(chosen)
     assert str(codec.spec) == "3 continuous, branches [3, 2, 4, 2, 2]"
-    assert [np.ravel(each).tolist() for each in (action["a"], *action["b"], action["c"])] == [
-        [10, -3],
-        [7],
-        [1, 3],
-        [0, 1],
-        [3],
-    ]
+    assert np.ravel(action["a"]).tolist() == [10, -3]
+    assert [np.ravel(each).tolist() for each in action["b"]] == [[7], [1, 3], [0, 1]]
+    assert np.ravel(action["c"]).tolist() == [3]
     np.testing.assert_equal(tuple(codec.from_batch(codec.to_batch(chosen))), tuple(chosen))
 
 

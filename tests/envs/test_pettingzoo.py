@@ -18,8 +18,10 @@ def test_pettingzoo_agents_map_to_behaviors_teams_and_groups():
         ticks = list(play(envs, 4))
     assert rows(ticks, "Spy") == [(0, 0, 0), (1, 1, Status.TERMINATED), (0, 0, 0)]
     guards = ticks[1].steps["guard"]
-    columns = (guards.team, guards.group, guards.reward, guards.group_reward)
-    assert [each.tolist() for each in columns] == [[0, 1], [0, 2], [1, 0], [0, 2]]
+    assert guards.team.tolist() == [0, 1]
+    assert guards.group.tolist() == [0, 2]
+    assert guards.reward.tolist() == [1, 0]
+    assert guards.group_reward.tolist() == [0, 2]
     assert ticks[3].steps["guard"].status.tolist() == [1, 1, 0, 0]
     assert env.options == [{"fog": 2}] * 2
 

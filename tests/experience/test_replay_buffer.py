@@ -27,12 +27,13 @@ def test_replay_only_ever_gives_real_transitions(seed, length, exponent):
         if not buffer.starts or index % 5:
             continue
         batch = buffer.sample(8, rng)
-        draws = draws + 1
+        draws += 1
         transitions, bootstrap = buffer.following(batch, 3)
         for place in np.flatnonzero(batch.weights) if batch.weights is not None else range(len(batch)):
             serial = serials(buffer, batch.rows[place])
             for row in (each[place] for each in transitions if each[place] >= 0):
-                assert serials(buffer, row) == buffer["continuous"][row, 0] == serial
+                assert serials(buffer, row) == serial
+                assert buffer["continuous"][row, 0] == serial
                 _, reward, serial, status = reference.transitions[serial]
                 assert buffer["reward"][row] == reward
                 assert buffer["status"][row] == status

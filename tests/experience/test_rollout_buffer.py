@@ -60,9 +60,8 @@ def test_rollouts_and_advantages_match_the_reference(seed, horizon, cuts):
             for segment in reference.segments
             for i in range(0, len(segment), 3)
         ]
-        assert sorted(serials(buffer, each[keep]).tolist() for each, keep in zip(grid, real, strict=True)) == sorted(
-            chunks
-        )
+        found = [serials(buffer, each[keep]).tolist() for each, keep in zip(grid, real, strict=True)]
+        assert sorted(found) == sorted(chunks)
         buffer.clear()
         reference.segments.clear()
         assert buffer.size == len(reference.last) + sum(map(len, reference.open.values()))

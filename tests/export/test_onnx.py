@@ -108,13 +108,13 @@ def test_the_file_keeps_unitys_contract():
 
     blank = {each.name: np.zeros([1, *signature(model)[each.name][1]]) for each in model.graph.input}
     outputs = run(policy, **blank)  # as Unity does, to read the constants and for finished agents
-    constants = ["version_number", "memory_size", "continuous_action_output_shape", "discrete_action_output_shape"]
-    assert [outputs[name].tolist() for name in constants] == [[3], [8], [2], [[2, 3]]]
+    assert outputs["version_number"].tolist() == [3]
+    assert outputs["memory_size"].tolist() == [8]
+    assert outputs["continuous_action_output_shape"].tolist() == [2]
+    assert outputs["discrete_action_output_shape"].tolist() == [[2, 3]]
     assert all(np.isfinite(each).all() for each in outputs.values())
-    assert {name for name, each in outputs.items() if each.dtype != np.float32} == {
-        "discrete_actions",
-        "deterministic_discrete_actions",
-    }
+    not_floats = {name for name, each in outputs.items() if each.dtype != np.float32}
+    assert not_floats == {"discrete_actions", "deterministic_discrete_actions"}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,9 @@ def test_export_needs_no_environment(cli):
     shipped = (RUN / "Toy.onnx").read_bytes()
     for file in (RUN / "Toy.onnx", RUN / "configuration.yaml"):
         file.unlink()
-    assert cli("export", RUN).code == cli("export", RUN, "--checkpoint", 112, "--out", "out/old.onnx").code == 0
-    assert (RUN / "Toy.onnx").read_bytes() == shipped != Path("out/old.onnx").read_bytes()
+    assert cli("export", RUN).code == 0
+    assert cli("export", RUN, "--checkpoint", 112, "--out", "out/old.onnx").code == 0
+    assert (RUN / "Toy.onnx").read_bytes() == shipped
+    assert Path("out/old.onnx").read_bytes() != shipped
     assert_onnx_matches_policy(Path("out/old.onnx"), saved(which="112").policy())
     assert "It has: latest, best, 112" in cli("export", RUN, "--checkpoint", 5).err

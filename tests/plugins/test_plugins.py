@@ -63,7 +63,6 @@ def test_the_dqn_plugin_learns_to_stay_alive(examples, use):
 
 
 def test_the_dqn_loss_by_hand(examples, use):
-
     use(examples)
     trainer = make_trainer("dqn", COIN)
     answer_with(trainer.policy.head, 0.0, 2.5)  # so the second action is picked, and the target net values it
@@ -74,11 +73,8 @@ def test_the_dqn_loss_by_hand(examples, use):
 def test_the_dqn_plugin_runs_unitys_config(examples, use, cli, samples):
     use(examples)
     config = samples / "configs/unity_plugin_dqn_basic.yaml"
-    assert (
-        cli("check", config).code
-        == cli(config, "--env", "toy:discrete", "--set", "behaviors.*.max_steps=500").code
-        == 0
-    )
+    assert cli("check", config).code == 0
+    assert cli(config, "--env", "toy:discrete", "--set", "behaviors.*.max_steps=500").code == 0
     assert saved("Basic").trainer["updates"] > 30
 
 
@@ -154,9 +150,10 @@ def test_built_ins_import_only_public_names_and_each_other():
     for module in modules:
         for node in ast.walk(ast.parse((ROOT / "trainers" / f"{module.replace('.', '/')}.py").read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("rltrain"):
-                assert node.module in modules or (
-                    node.module == "rltrain" and {each.name for each in node.names} <= set(rltrain.__all__)
-                )
+                if node.module == "rltrain":
+                    assert {each.name for each in node.names} <= set(rltrain.__all__)
+                else:
+                    assert node.module in modules
 
 
 def test_the_public_names_resolve_and_importing_is_light():

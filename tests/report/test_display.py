@@ -15,4 +15,5 @@ def test_a_terminal_gets_a_progress_bar():
         command, stdout=theirs, check=True, timeout=120, env=os.environ | {"TERM": "xterm", "COLUMNS": "150"}
     )
     shown = os.read(ours, 1 << 16).decode()
-    assert all(each in shown for each in ("[bold]Toy", "━", "reward", "steps/s", "left"))
+    for each in ("[bold]Toy", "━", "reward", "steps/s", "left"):
+        assert each in shown

@@ -40,11 +40,9 @@ def test_smoothing_and_progress():
     for value in (0, 8):
         smooth.advance("A", 0, finished(value))
     assert smooth.describe() == ["size lesson 0: reward 6 of 7"]
-    assert [timed.advance(name, progress, None) for name, progress in (("A", 0.5), ("B", 0.9), ("A", 0.51))] == [
-        False,
-        False,
-        True,
-    ]
+    assert timed.advance("A", 0.5, None) is False
+    assert timed.advance("B", 0.9, None) is False
+    assert timed.advance("A", 0.51, None) is True
 
 
 def test_a_lesson_that_names_a_behavior_which_never_shows_up_is_an_error(cli):

@@ -18,9 +18,8 @@ def test_a_failing_env_worker_is_restarted(cli, fault):
     code, _, err = cli(write_config(), "--set", settings)
     assert code == 0
     assert err.count("Restarting it") == 1
-    assert {value for _, value in scalars(RUN / "Toy")["Environment/Episode Length"]} == {
-        5
-    }  # the unfinished one is dropped
+    lengths = {value for _, value in scalars(RUN / "Toy")["Environment/Episode Length"]}
+    assert lengths == {5}  # the unfinished one is dropped
 
 
 def test_a_dead_asynchronous_worker_is_restarted(cli):

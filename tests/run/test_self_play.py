@@ -41,11 +41,13 @@ def test_elo_by_hand():
     theirs.pool_elos[0] = 1600
     theirs.swap()
     show(made, finished(reward=-1, group_reward=3))
-    assert (ours.elo, theirs.pool_elos[0]) == pytest.approx((1200 + 10 / 11, 1600 - 10 / 11))
+    assert ours.elo == pytest.approx(1200 + 10 / 11)
+    assert theirs.pool_elos[0] == pytest.approx(1600 - 10 / 11)
     for each in (finished(0), finished(-1), finished(5, status=Status.TRUNCATED)):
         show(made, each)
     rates = ours.behavior.tally.summarize(0).scalars
-    assert [rates[f"Self-play/{name} Rate"] for name in ("Win", "Draw", "Loss")] == pytest.approx([1 / 3] * 3)
+    for name in ("Win", "Draw", "Loss"):
+        assert rates[f"Self-play/{name} Rate"] == pytest.approx(1 / 3)
 
 
 def test_an_agent_that_leaves_before_its_group_has_no_outcome():
@@ -94,16 +96,15 @@ PLAY = {"save_steps": 100, "team_change": 300, "swap_steps": 50, "window": 4}
 def test_self_play_works_around_any_trainer(cli, standin, kind, names):
     pace = {"steps_per_update": 50} if kind == "sac" else {}
     config = write_config(None, trainer_type=kind, hyperparameters=pace, self_play=PLAY, max_steps=1000)
-    assert (
-        cli(config, "--env", standin, "--env-args", "--scene", "duel", *["--asymmetric"] * (len(names) - 1)).code == 0
-    )
+    scene = ["--scene", "duel", *["--asymmetric"] * (len(names) - 1)]
+    assert cli(config, "--env", standin, "--env-args", *scene).code == 0
     *lines, last = (RUN / "run_logs/Player-0.log").read_text().splitlines()
     for name in names:
         assert saved(name).step >= 1000
         assert len(saved(name).run["self_play"]["pool"]) >= 3
-        assert {"Self-play/ELO", "Self-play/Win Rate", "Self-play/Draw Rate", "Self-play/Loss Rate"} <= set(
-            scalars(RUN / name)
-        )
+        curves = scalars(RUN / name)
+        for tag in ("ELO", "Win Rate", "Draw Rate", "Loss Rate"):
+            assert f"Self-play/{tag}" in curves
     assert lines.count("reset") >= 1
     assert int(last.split()[2]) >= 2 * sum(saved(name).step for name in names)  # only one team learns at a time
 

@@ -24,16 +24,17 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
         "Toy/events.out",
         "Toy/best.pt",
         "Toy/best.onnx",
+        "Toy/checkpoint.pt",
+        *(f"Toy/Toy-{step}.{kind}" for step in (200, 300) for kind in ("pt", "onnx")),
     }
-    assert files == expected | {"Toy/checkpoint.pt"} | {
-        f"Toy/Toy-{step}.{kind}" for step in (200, 300) for kind in ("pt", "onnx")
-    }
+    assert files == expected
     tags = scalars(RUN / "Toy")
     assert {tag.partition("/")[2] for tag in tags} == {
         *("Cumulative Reward", "Episode Length", "Extrinsic Reward", "Extrinsic Value Estimate", "Entropy"),
         *("Learning Rate", "Epsilon", "Beta", "Policy Loss", "Value Loss"),
     }
-    assert tags["Environment/Episode Length"] == tags["Environment/Cumulative Reward"] == [(100, 5), (200, 5), (300, 5)]
+    assert tags["Environment/Episode Length"] == [(100, 5), (200, 5), (300, 5)]
+    assert tags["Environment/Cumulative Reward"] == [(100, 5), (200, 5), (300, 5)]
     assert json.loads((RUN / "run_logs/training_status.json").read_text())["Toy"]["final_checkpoint"]["steps"] == 300
     assert torch.load(RUN / "Toy/checkpoint.pt", weights_only=True)["format"] == 2
     assert load_config(RUN / "configuration.yaml").behaviors == load_config("config.yaml").behaviors

@@ -25,7 +25,5 @@ def test_initialize_from_takes_the_networks_and_starts_at_step_zero(cli):
 
 def test_a_step_stands_for_the_newest_checkpoint_up_to_it(cli):
     cli(config := write_config(checkpoint_interval=100), *SCRIPT, "--run-id", "old")
-    assert (
-        "networks in results/old/Toy/Toy-200.pt"
-        in cli(config, *SCRIPT, "--initialize-from", "old", "--checkpoint", 250).err
-    )
+    err = cli(config, *SCRIPT, "--initialize-from", "old", "--checkpoint", 250).err
+    assert "networks in results/old/Toy/Toy-200.pt" in err

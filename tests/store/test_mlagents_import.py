@@ -40,16 +40,8 @@ def theirs():
 
 
 def test_the_policy_computes_what_its_weights_say(cli, theirs):
-    assert (
-        cli(
-            write_config(network_settings={"normalize": True}, max_steps=0),
-            "--env",
-            "toy:hybrid",
-            "--initialize-from",
-            "theirs",
-        ).code
-        == 0
-    )
+    config = write_config(network_settings={"normalize": True}, max_steps=0)
+    assert cli(config, "--env", "toy:hybrid", "--initialize-from", "theirs").code == 0
 
     def layer(name, inputs):
         (prefix,) = {key.rpartition(".")[0] for key in theirs if f"{name}." in key}

@@ -110,13 +110,13 @@ def test_a_resume_keeps_the_rest_when_a_signal_is_added_or_removed(caplog, befor
     old = train_with(before, "ppo", max_steps=150).trainer
     new = train_with(after, "ppo", OneTick, max_steps=600).trainer
     assert "All else is kept" in caplog.text
-    assert new["updates"] == old["updates"] > 0
+    assert old["updates"] > 0
+    assert new["updates"] == old["updates"]
     assert torch.equal(new["policy"]["mean.weight"], old["policy"]["mean.weight"])
     heads = [state["critic"]["head.weight"][names.index("extrinsic")] for state, names in ((old, before), (new, after))]
     assert torch.equal(*heads)
-    assert {name.partition(".")[0] for name in new if "." in name} == {f"signal_{name}" for name in after[:]} - {
-        "signal_extrinsic"
-    }
+    with_networks = {name.partition(".")[0] for name in new if "." in name}
+    assert with_networks == {f"signal_{name}" for name in after if name != "extrinsic"}
 
 
 @pytest.mark.parametrize("kind", ["sac", "poca", "d4pg", "a2s"])

@@ -36,11 +36,8 @@ def test_a_gif_comes_from_the_rendering_or_a_camera(cli, standin):
         1,
     )
     cli(write_config(), "--run-id", "blind", "--env", "toy:discrete")
-    codes = [
-        cli("record", f"results/{name}", "--out", f"{name}.gif", "--episodes", 2, "--sample").code
-        for name in ("drawn", "camera", "blind")
-    ]
-    assert codes == [0, 0, 2]
+    for name, code in {"drawn": 0, "camera": 0, "blind": 2}.items():
+        assert cli("record", f"results/{name}", "--out", f"{name}.gif", "--episodes", 2, "--sample").code == code
     assert Image.open("drawn.gif").n_frames > 30
     assert Image.open("camera.gif").n_frames == 4
     assert (255, 40, 40) in [color for _, color in Image.open("camera.gif").convert("RGB").getcolors()]

@@ -72,7 +72,7 @@ def test_split_gradient_steps_equal_whole_ones(kind, memory, count):
         )
         trainers.append(fill(trainer, 20))
         assert trainer.is_ready()
-    (alone, *learners) = trainers
+    alone, *learners = trainers
     barrier = threading.Barrier(count)
     board = {}
     for index, learner in enumerate(learners):
@@ -107,7 +107,8 @@ def test_uneven_ranks_keep_identical_weights_and_update_as_one_would(launch, cli
     config = write_config(None, max_steps=1200, time_horizon=8, network_settings={"normalize": True})
     words = [config, "--compile", "false", "--env", "rltrain-standin", "--env-args", "--scene"]
     ranks = launch(words, ["irregular"], ["irregular", "--agents", 5], prelude=KEEP_STATE + ALSO_ALONE)
-    assert [rank.finish() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
+    for rank in ranks:
+        assert rank.finish() == 0, [each.output for each in ranks]
     first, second = (torch.load(f"rank-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert set(first) == {"Picker", "Steerer"}
@@ -128,10 +129,12 @@ def test_ranks_resume_one_learners_run_and_stop_by_rank_zeros_rules(launch, cli)
     longer = ["--set", "behaviors.*.max_steps=1e9", "--set", "behaviors.*.stop.reward=-100"]
     longer += ["--set", "evaluation.every_steps=600"]  # only rank 0 evaluates, and so learns of the score
     ranks = launch([config, "--env", "toy:hybrid", "--resume", *longer], [], [], prelude=KEEP_STATE)
-    assert [rank.finish() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
+    for rank in ranks:
+        assert rank.finish() == 0, [each.output for each in ranks]
     first, second = (torch.load(f"rank-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert first["Toy"]["steps"] == saved().step >= 600
+    assert first["Toy"]["steps"] == saved().step
+    assert saved().step >= 600
 
 
 @pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGTERM)])
@@ -154,12 +157,16 @@ def test_when_one_rank_goes_the_job_ends_with_its_checkpoint_whole(launch, victi
 def test_ranks_that_start_from_different_weights_are_refused(launch, cli):
     assert cli(write_config(), "--env", "toy:hybrid", "--run-id", "old").code == 0
     ranks = launch([write_config(), "--env", "toy:hybrid"], [], ["--initialize-from", "old"])
-    assert [(rank.finish(), "Rank 1 has other weights" in rank.output) for rank in ranks] == [(2, True)] * 2
+    for rank in ranks:
+        assert rank.finish() == 2
+        assert "Rank 1 has other weights" in rank.output
 
 
 def test_ranks_with_different_configs_are_refused(launch):
     ranks = launch([write_config(), "--env", "toy:hybrid"], [], ["--set", "behaviors.*.time_horizon=3"])
-    assert [(rank.finish(), "Rank 1 has another config" in rank.output) for rank in ranks] == [(2, True)] * 2
+    for rank in ranks:
+        assert rank.finish() == 2
+        assert "Rank 1 has another config" in rank.output
     assert not RUN.exists()
 
 
@@ -190,5 +197,5 @@ def test_torchrun_itself():
     words = ["-m", "rltrain", write_config(), "--run-id", "ppo", "--env", "toy:hybrid"]
     job = subprocess.run([*isolated, *torchrun, *words], capture_output=True, text=True, timeout=200)
     assert job.returncode == 0, job.stderr
-    assert job.stdout.count("Saved 'Toy'") == 1, job.stderr
-    assert saved().step >= 300, job.stderr
+    assert job.stdout.count("Saved 'Toy'") == 1, job.stdout
+    assert saved().step >= 300

@@ -31,7 +31,7 @@ def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spaw
     assert not any("dashboard.py" in word for each in family if not is_gone(each) for word in each.cmdline())
     run.popen.send_signal(signal.SIGTERM)
     assert run.finish() == 0, run.output
-    assert saved("3DBall").step >= 1000, run.output
+    assert saved("3DBall").step >= 1000
     wait_until(lambda: all(map(is_gone, family)))
 
 

@@ -90,7 +90,8 @@ def test_settings_parameters_and_arguments_reach_each_player(cli, standin):
         "parameter d: multirange 1 2 5 6",
     ]
     assert set(lines) <= set(player_log(1).splitlines())
-    assert ["-nographics -batchmode" in player_log(index) for index in range(2)] == [False, True]
+    assert "-nographics -batchmode" not in player_log(0)
+    assert "-nographics -batchmode" in player_log(1)
     assert player_log(1).splitlines()[0].endswith("Player-1.log --agents 4")
 
 
@@ -159,7 +160,8 @@ def test_attach_waits_for_the_players_that_the_user_starts(spawn, standin):
     run.wait_for(f"--mlagents-port {port + 1}")
     players = [subprocess.Popen([standin, "--mlagents-port", str(each)]) for each in (port + 1, port)]
     assert run.finish() == 0
-    assert [player.wait(60) for player in players] == [0, 0]
+    for player in players:
+        assert player.wait(60) == 0
 
 
 def is_free(port):
@@ -233,7 +235,8 @@ def test_a_failed_start_is_explained_and_leaves_nothing_behind(cli, standin, arg
     config = write_config("3DBall")
     code, _, err = cli(config, "--env", standin, "--timeout-wait", 5, "--env-args", *arguments)
     assert code == (2 if "--api-version" in arguments else 1)
-    assert [each in err for each in words] == [True] * len(words)
+    for each in words:
+        assert each in err
     assert not psutil.pid_exists(int(player_log().split()[2].strip(":")))
     assert cli(config, "--env", standin).code == 0
 
@@ -283,16 +286,8 @@ def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standi
     build.write_text(f'#!/bin/sh\ncase "$*" in *Player-0*) slow="--frame-ms 200";; esac\nexec "{standin}" "$@" $slow\n')
     build.chmod(0o755)
     settings = {"batch_size": 32, "buffer_size": 512}
-    assert (
-        cli(
-            write_config("3DBall", threaded=True, hyperparameters=settings, max_steps=6000),
-            "--env",
-            build,
-            "--num-envs",
-            2,
-        ).code
-        == 0
-    )
+    config = write_config("3DBall", threaded=True, hyperparameters=settings, max_steps=6000)
+    assert cli(config, "--env", build, "--num-envs", 2).code == 0
     slow, quick = (
         int(wait_until(lambda index=index: player_log(index).partition("quit after")[2]).split()[0])
         for index in range(2)

@@ -50,14 +50,11 @@ def test_endings_go_first_and_actions_return_in_the_order_of_the_records():
         message({"A?team=0": first, "A?team=1": [record(5, done=True), record(4)], "Later?team=0": []})
     )
     assert list(steps) == ["A"]
-    columns = (steps["A"].agent, steps["A"].status, steps["A"].team, steps["A"].reward, steps["A"].mask[:, 0])
-    assert [each.tolist() for each in columns] == [
-        [0, 5, 9, 0, 4],
-        [2, 1, 0, 0, 0],
-        [0, 1, 0, 0, 1],
-        [2, 0, 0, 0, 0],
-        [1, 1, 1, 0, 1],
-    ]
+    assert steps["A"].agent.tolist() == [0, 5, 9, 0, 4]
+    assert steps["A"].status.tolist() == [2, 1, 0, 0, 0]
+    assert steps["A"].team.tolist() == [0, 1, 0, 0, 1]
+    assert steps["A"].reward.tolist() == [2, 0, 0, 0, 0]
+    assert steps["A"].mask[:, 0].tolist() == [1, 1, 1, 0, 1]
     assert replied(exchange, {"A": actions(discrete=[0, 1, 2])}) == {"A?team=0": [0, 1], "A?team=1": [2]}
 
 
