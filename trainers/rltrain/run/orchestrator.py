@@ -47,6 +47,7 @@ class Orchestrator:
         if new := self._learner.admit(rollout):
             for hook in self._hooks:
                 hook.on_new_behaviors(new)
+        self._learner.note_stats(rollout)
         for block in rollout.blocks:
             behavior = self._learner.behaviors[block.behavior]
             episodes = behavior.observe(block, self.task)

@@ -50,9 +50,6 @@ class Summaries(Hook):
             self._display.summary(behavior.name, behavior.steps, summary, self._curriculum.describe())
 
     def after_rollout(self, rollout: Rollout) -> None:
-        for behavior in self._schedules if rollout.stats else ():
-            for tag, value, how in () if behavior.is_finished else rollout.stats:
-                behavior.tally.add(tag, [value], how)
         if self._display.is_stale():
             self._refresh()
 
