@@ -2,7 +2,11 @@
 
 import signal
 
-from helpers import RUN, TOY, contents, wait_until, write_config
+import pytest
+
+import rltrain
+from helpers import RUN, TOY, contents, small, wait_until, write_config
+from rltrain_mocks import mock_spec
 
 
 def test_inference_without_a_config_plays_the_runs_own_model_however_it_was_trained(cli, mocker):
@@ -24,3 +28,11 @@ def test_inference_plays_until_stopped_and_writes_nothing(cli, spawn):
     assert run.finish() == 0
     assert "from step 304" in run.output
     assert contents(RUN) == before
+
+
+def test_a_behavior_without_an_entry_is_shown_among_all_of_the_envs(mock_env):
+    env = mock_env({"Left": mock_spec(), "Right": mock_spec()})
+    rltrain.train({"default_settings": small(max_steps=10)}, env)
+    with pytest.raises(rltrain.UserError, match=r"The environment has \['Left', 'Right'\]") as refusal:
+        rltrain.train({"behaviors": {"Left": small()}, "checkpoint_settings": {"inference": True}}, env)
+    assert "Did you mean" not in str(refusal.value)

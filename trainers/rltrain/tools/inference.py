@@ -26,7 +26,7 @@ def watch(plan: RunPlan, stop: threading.Event) -> None:
     steps: Counter[str] = Counter()
 
     def make_policy(name: str, spec: BehaviorSpec) -> Policy:
-        trainers.factory.check_names([name], list(trackers))
+        trainers.factory.check_names([name], [each for each in sampler.envs.specs if each != name])
         return trainers.take(name, NewBehavior(spec))[0].policy
 
     opened = separate_sampler(plan.config, plan.env, stop, side_channels=plan.side_channels)
