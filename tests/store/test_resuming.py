@@ -10,8 +10,10 @@ import torch
 
 import rltrain
 from helpers import RUN, SCRIPT, TOY, contents, make_trainer, saved, small, write_config
+from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.algorithms.ppo import PPO
 from rltrain.rewards.extrinsic import Extrinsic
+from rltrain.store.folder import RunFolder
 from rltrain_mocks import MockEnv, mock_spec
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
@@ -228,3 +230,21 @@ def test_a_behavior_cannot_take_the_folder_of_an_inner_run(cli):
     before = contents(RUN / "Toy")
     assert "holds another run" in cli(config, *TOY).err
     assert contents(RUN / "Toy") == before
+
+
+@pytest.mark.parametrize("is_unity", [False, True])
+def test_a_resume_builds_each_trainer_once(cli, mocker, standin, is_unity):
+    env = ("--env", standin, "--env-args", "--scene", "irregular") if is_unity else TOY
+    cli(config := write_config(None), *env)
+    build = mocker.spy(TrainerFactory, "build")
+    assert cli(config, "--resume", "--set", "default_settings.max_steps=400", *env).code == 0
+    assert sorted(call.args[1] for call in build.call_args_list) == sorted(RunFolder(RUN).behaviors())
+
+
+def test_a_rollback_with_nothing_to_train_keeps_the_runs_configuration(cli):
+    cli(config := write_config(checkpoint_interval=100), *SCRIPT)
+    before = (RUN / "configuration.yaml").read_text()
+    result = cli(config, *SCRIPT, "--resume", "--checkpoint", 200, "--set", "behaviors.*.max_steps=100")
+    assert "nothing to train" in result.err
+    assert saved().step == 200
+    assert (RUN / "configuration.yaml").read_text() == before

@@ -62,17 +62,11 @@ class RunStore:
             file.replace(file.with_name(file.name + _EARLIER))
 
     def open_folder(self, behavior: str) -> Path:
-        """Makes the behavior's folder, and whatever else has been deleted during the run."""
+        """Makes the behavior's folder. The first call begins the run."""
         if not self._has_begun:
             with self._naming_the_cure():
                 self._begin()
-        elif not self._folder.configuration.exists():
-            log.warning("%s has been deleted, with its earlier checkpoints. It is made again.", self._folder.path)
-            if not (self._folder.path / LOCK).exists():
-                self._take_lock()
-            self._write_configuration()
-        self._folder.of(behavior).mkdir(exist_ok=True)
-        return self._folder.of(behavior)
+        return self._make_folder(behavior)
 
     def record_choice(self, behavior: str, config: BehaviorConfig) -> None:
         """Under `--auto`, the saved configuration gets what was chosen, so that it repeats the run."""
@@ -82,7 +76,7 @@ class RunStore:
                 self._write_configuration()
 
     def saver_for(self, behavior: str, config: BehaviorConfig) -> Saver:
-        self._savers[behavior] = Saver(behavior, self._folder, config, prepare=self.open_folder)
+        self._savers[behavior] = Saver(behavior, self._folder, config, prepare=self._make_folder)
         return self._savers[behavior]
 
     def write_gif(self, behavior: str, step: int, data: bytes) -> Path:
@@ -152,6 +146,16 @@ class RunStore:
                 each.rmdir()
         self._write_configuration()
         self._has_begun = True
+
+    def _make_folder(self, behavior: str) -> Path:
+        """With whatever else has been deleted during the run."""
+        if not self._folder.configuration.exists():
+            log.warning("%s has been deleted, with its earlier checkpoints. It is made again.", self._folder.path)
+            if not (self._folder.path / LOCK).exists():
+                self._take_lock()
+            self._write_configuration()
+        self._folder.of(behavior).mkdir(exist_ok=True)
+        return self._folder.of(behavior)
 
     def _write_configuration(self) -> None:
         """A saved `force: true` would erase a run whenever the file is used as a config."""
