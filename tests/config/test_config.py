@@ -90,9 +90,17 @@ def test_every_mlagents_learn_flag_sets_its_key(cli):
         --width 8 --height 9 --quality-level 1 --time-scale 2.5 --target-frame-rate 30 --capture-frame-rate 0
         --no-graphics --no-graphics-monitor --torch-device cpu --env-args --seed 1e3 -x"""
     printed = yaml.safe_load(cli("check", "c.yaml", *flags.split()).out)
-    assert list(printed["engine_settings"].values()) == [8, 9, 1, 2.5, 30, 0, True, True]
-    assert list(printed["env_settings"].values())[:10] == ["B", ["--seed", "1e3", "-x"], 6000, 2, 4, 7, 3, -1, 5, 6]
-    assert list(printed["checkpoint_settings"].values()) == ["007", "latest", "I", *[True] * 5, "R"]
+    expected = yaml.safe_load("""
+engine_settings: {width: 8, height: 9, quality_level: 1, time_scale: 2.5, target_frame_rate: 30, capture_frame_rate: 0,
+    no_graphics: true, no_graphics_monitor: true}
+checkpoint_settings: {run_id: "007", checkpoint: latest, initialize_from: I, load_model: true, resume: true,
+    force: true, train_model: true, inference: true, results_dir: R}
+env_settings: {env_path: B, env_args: [--seed, "1e3", -x], base_port: 6000, num_envs: 2, num_areas: 4, timeout_wait: 7,
+    seed: 3, max_lifetime_restarts: -1, restarts_rate_limit_n: 5, restarts_rate_limit_period_s: 6}
+""")
+    assert printed["engine_settings"] == expected["engine_settings"]
+    assert printed["checkpoint_settings"] == expected["checkpoint_settings"]
+    assert {key: printed["env_settings"][key] for key in expected["env_settings"]} == expected["env_settings"]
     assert printed["behaviors"]["A"]["network_settings"]["deterministic"] is True
     assert printed["debug"] is True
     assert printed["torch_settings"]["device"] == "cpu"

@@ -49,11 +49,12 @@ def test_observation_spaces_become_sensors():
         "pair.1 vector [2]",
         "pair.2 vector [1]",
     ]
-    _, camera, _, frames, *rest = (each[0] for each in codec.from_each([value]))
+    _, camera, _, frames, goal, *pair = (each[0] for each in codec.from_each([value]))
     assert camera.dtype == np.uint8
     assert camera[2, 5, 7] == value["camera"][5, 7, 2]
     assert frames[3, 5, 7] == value["frames"][3, 5, 7]
-    assert [each.tolist() for each in rest] == [[0, 0, 1], [0, 1, 1, 0, 0], [0, 1], [0.5]]
+    assert goal.tolist() == [0, 0, 1]
+    assert [each.tolist() for each in pair] == [[0, 1, 1, 0, 0], [0, 1], [0.5]]
 
 
 ACTIONS = spaces.Dict(
