@@ -31,7 +31,7 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
     tags = scalars(RUN / "Toy")
     assert {tag.partition("/")[2] for tag in tags} == {
         *("Cumulative Reward", "Episode Length", "Extrinsic Reward", "Extrinsic Value Estimate", "Entropy"),
-        *("Learning Rate", "Epsilon", "Beta", "Policy Loss", "Value Loss"),
+        *("Learning Rate", "Epsilon", "Beta", "Policy Loss", "Value Loss", "KL", "Clip Fraction", "Explained Variance"),
     }
     assert tags["Environment/Episode Length"] == [(100, 5), (200, 5), (300, 5)]
     assert tags["Environment/Cumulative Reward"] == [(100, 5), (200, 5), (300, 5)]

@@ -15,6 +15,7 @@ from rltrain.play.playback import seeded
 from rltrain.report.display import say
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.run.hooks.diagnostics import Diagnostics
 from rltrain.run.hooks.evaluations import Evaluations
 from rltrain.run.hooks.health import HealthChecks
 from rltrain.run.hooks.saving import Saving
@@ -110,7 +111,9 @@ def _hooks(
     players = learners * (config.cluster_settings.worker_count or 1) * config.env_settings.num_envs
     evaluations = Evaluations(plan, trainers, store, summaries, saving, stop, players)
     stack.callback(evaluations.close)
-    hooks += [saving, HealthChecks(list(config.behaviors)), evaluations]
+    diagnostics = Diagnostics(config, curriculum, self_play)
+    summaries.listeners.append(diagnostics.on_summary)
+    hooks += [saving, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
     if config.dashboard_port is not None:
         from rltrain.dashboard.server import serving  # it needs an extra
 

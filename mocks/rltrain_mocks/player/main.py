@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from rltrain_mocks.player import ball, cues, games, irregular, teams
+from rltrain_mocks.player import ball, cues, flawed, games, irregular, teams
 from rltrain_mocks.player.academy import Academy, Quit, Violation
 from rltrain_mocks.player.game import Scene
 
@@ -16,6 +16,7 @@ SCENES: dict[str, type[Scene]] = {
     "cue": cues.CueScene,
     "group": teams.GroupScene,
     "duel": teams.DuelScene,
+    "ledge": flawed.LedgeScene,
     "empty": Scene,
     **dict.fromkeys(games.GAMES, games.GameScene),
 }
@@ -35,6 +36,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("--actions", choices=["discrete", "continuous", "hybrid"], default="discrete", help="of the cue scene")
     add("--delay", type=int, default=0, help="steps between the cue and the answer")
     add("--pixels", type=int, default=20, help="a camera's width and height")
+    add("--flaw", choices=flawed.FLAWS, help="of the ledge scene")
     add("--asymmetric", action="store_true", help="the duel's teams have behaviors of their own")
     add("--package-version", default="3.0.0")
     add("--api-version", default="1.5.0")

@@ -80,9 +80,19 @@ class PPO(OnPolicyTrainer):
 
     def after_epochs(self, rows: np.ndarray) -> Stats:
         if self.settings.objective == "clip":
-            return {"Policy/Epsilon": self.epsilon}
+            return {"Policy/Epsilon": self.epsilon, **self._drift(rows)}
         kl = self.kl_from_actor(rows)
         target = self.settings.desired_kl
         factor = 2.0 if kl > target * 1.5 else 0.5 if kl < target / 1.5 else 1.0
         self.kl_coefficient.mul_(factor).clamp_(1e-4, 1e4)
         return {"Policy/KL": kl, "Policy/KL Coefficient": self.kl_coefficient}
+
+    @torch.no_grad()
+    def _drift(self, rows: np.ndarray) -> Stats:
+        """How far the update has moved the policy, on one batch of evenly spread rows."""
+        grid, real = self.buffer.sequences(rows, self.sequence_length)
+        spread = slice(None, None, max(1, grid.size // self.settings.batch_size))
+        batch = self.buffer.batch(grid[spread], None if real is None else real[spread])
+        log_ratio = self.policy(batch).log_prob(batch.action) - batch.log_prob
+        is_clipped = (log_ratio.exp() - 1).abs() > self.epsilon
+        return {"Policy/KL": batch.mean(kl_estimate(log_ratio)), "Policy/Clip Fraction": batch.mean(is_clipped.float())}

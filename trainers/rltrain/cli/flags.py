@@ -87,7 +87,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None) -> None:
     add_run_flags(parser)
     default = episodes or "20 for a demo, 1 for a GIF"
-    parser.add_argument("--episodes", type=_count, default=episodes, metavar="N", help=f"how many ({default})")
+    parser.add_argument("--episodes", type=count, default=episodes, metavar="N", help=f"how many ({default})")
     parser.add_argument("--sample", action="store_true", help="sample actions, instead of taking the likeliest")
     add_config_flags(parser, FOR_PLAYING)
 
@@ -123,7 +123,7 @@ def overrides_from(arguments: argparse.Namespace) -> list[Override]:
     return found + [parse_override(assignment) for assignment in arguments.set]
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not '{text}'")
     return int(text)

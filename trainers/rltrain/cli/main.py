@@ -3,19 +3,23 @@
 import argparse
 import contextlib
 import errno
+import importlib
 import io
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from rltrain.cli.commands import check, eval, export, inspect, plot, plugins, record, train
+from rltrain.cli import commands
 from rltrain.envs.base import Stopped
 from rltrain.errors import RltrainError, UserError, did_you_mean, show_messages
 
-COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (check, eval, export, record, plot, inspect, plugins)}
+_NAMES = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+COMMANDS = {name: importlib.import_module(f"{commands.__name__}.{name}") for name in _NAMES}
+TRAIN = COMMANDS.pop("train")  # it needs no word of its own
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run
             stream.reconfigure(errors="backslashreplace")
     name = words.pop(0) if words[:1] and words[0] in COMMANDS else None
-    command = COMMANDS[name] if name else train
+    command = COMMANDS[name] if name else TRAIN
     parser = argparse.ArgumentParser(
         prog=f"rltrain {name or ''}".strip(),
         description=command.__doc__,
@@ -64,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _other_commands() -> str:
-    lines = (f"  rltrain {name:<8} {command.__doc__}" for name, command in COMMANDS.items())
+    lines = (f"  rltrain {name:<10} {command.__doc__}" for name, command in COMMANDS.items())
     return "\n".join(["other commands, each with its own --help:", *lines])
 
 

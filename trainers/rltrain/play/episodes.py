@@ -18,6 +18,8 @@ class FinishedEpisodes:
     length: np.ndarray  # in decisions
     number: np.ndarray  # in the order in which episodes began, from 0
     in_group: np.ndarray
+    last_reward: np.ndarray  # with the group's
+    is_terminated: np.ndarray
     outcome: np.ndarray  # 1, 0.5 or 0 by the last reward's sign; NaN after a time-out, or if mates play on
 
     @property
@@ -71,6 +73,8 @@ class EpisodeTracker:
             ended[:, _LENGTH],
             ended[:, _NUMBER].astype(np.int64),
             last.group > 0,
+            last.reward + last.group_reward,
+            last.status == Status.TERMINATED,
             np.where(is_decided, (np.sign(last.reward + last.group_reward) + 1) / 2, np.nan),
         )
 

@@ -124,6 +124,8 @@ class OnPolicyTrainer(Trainer):
         stats = dict(
             zip(self.signals.tags("Policy/{} Value Estimate"), values[rows].mean(axis=0).tolist(), strict=True)
         )
+        if self.critic and (spread := buffer["returns"][rows].var()) > 0:
+            stats["Policy/Explained Variance"] = float(1 - gae[rows].var() / spread)
         return stats | self.signals.per_step_stats(rewards[rows])
 
     def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:

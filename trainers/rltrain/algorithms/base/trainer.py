@@ -45,6 +45,7 @@ class Trainer:
     Settings: ClassVar[Any] = Hyperparameters  # the attrs class that `hyperparameters:` is read into
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("continuous", "discrete", "hybrid")
     asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
+    scales_rewards: ClassVar[bool] = False  # if true, no size of reward is a fault of the scene
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
 
     optimizer: Adam

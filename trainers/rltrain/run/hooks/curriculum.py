@@ -81,11 +81,7 @@ class Curriculum(Hook):
         if episodes:
             self._rewards[behavior]["reward"].extend(episodes.reward.tolist())
             self._rewards[behavior]["group_reward"].extend(episodes.group_reward.tolist())
-        met = {}
-        for name in self.lessons:
-            criteria = self._criteria(name)
-            if criteria and criteria.behavior == behavior and self._is_met(name, criteria, progress):
-                met[name] = criteria
+        met = {name: each for name, each in self.waiting_for(behavior).items() if self._is_met(name, each, progress)}
         if not met:
             return False
         for name in met:
@@ -98,6 +94,10 @@ class Curriculum(Hook):
         self.values = self._current_values()
         self._needs_reset = any(criteria.require_reset for criteria in met.values())
         return True
+
+    def waiting_for(self, behavior: str) -> dict[str, CompletionCriteria]:
+        """By parameter, what that behavior must do to end the current lesson."""
+        return {name: each for name in self.lessons if (each := self._criteria(name)) and each.behavior == behavior}
 
     def describe(self, all_parameters: bool = False) -> list[str]:
         """Each unfinished parameter's measure against its threshold."""

@@ -1,0 +1,33 @@
+"""Play a scene with random actions, and say what would keep it from being learned."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+import attrs
+
+from rltrain.cli import flags
+from rltrain.config.loading import load_config
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", help="the YAML file that it would train with; without one, the defaults")
+    parser.add_argument("--steps", type=flags.count, metavar="N", help="how many agent steps (half a minute's worth)")
+    parser.add_argument("--auto", action="store_true", help="judge it as for a run with --auto")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    flags.add_config_flags(parser, flags.FOR_PLAYING)
+
+
+def run(arguments: Namespace) -> None:
+    config = load_config(arguments.config, flags.overrides_from(arguments))
+    from rltrain.tools import doctor
+
+    install = doctor.install_report(config)
+    if not arguments.json:
+        print(*(f"{name}: {value}" for name, value in install.items()), sep="\n", flush=True)
+    findings, surveys = doctor.examine(config, arguments.steps)
+    if arguments.json:
+        print(json.dumps({"findings": list(map(attrs.asdict, findings)), "install": install}))
+        return
+    for name, survey in surveys.items():
+        print(f"'{name}': {survey.steps:,} steps and {survey.episode_count:,} episodes of {survey.most_agents} agents.")
+    print(*findings or ["Nothing is wrong that random play can show."], sep="\n")

@@ -1,0 +1,201 @@
+"""Faults of a scene, from a survey of its first steps. A false alarm costs trust, so each needs clear evidence."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rltrain import registry
+from rltrain.config.auto import AUTO
+from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.diagnosis.finding import Finding
+from rltrain.diagnosis.survey import SensorRange, Survey
+
+FEWEST_STEPS = 200
+FEWEST_EPISODES = 5
+ENDLESS_TICKS = 1100  # above the commonest limit, of 1,000 decisions
+LARGEST_INPUT = 40
+LARGEST_REWARD = 500
+LARGEST_USUAL_REWARD = 50
+SMALLEST_RETURN = 0.005
+FAINTEST_DISCOUNT = 0.05
+SLOWEST_TIME_SCALE = 10
+USUAL_TIME_SCALE = 20
+USUAL_AGENTS = 8
+SECONDS_PER_AGENT = 5e-5  # what one more agent adds to a tick, on the wire and in the policy
+
+Fault = tuple[str, str]  # a code and a message
+
+
+def scene_findings(name: str, survey: Survey, config: BehaviorConfig) -> list[Finding]:
+    survey.flush()
+    if survey.steps < FEWEST_STEPS:
+        return []
+    findings = [
+        Finding(code, name, sensor.spec.name or f"obs_{index}", indices, message)
+        for index, sensor in enumerate(survey.sensors)
+        for code, indices, message in _sensor_faults(sensor, survey, config)
+    ]
+    faults = list(_episode_faults(survey))
+    if "extrinsic" in config.reward_signals and "instant_episode" not in dict(faults):
+        for check in (_no_reward, _dying_pays, _reward_scale, _short_horizon):
+            faults += check(survey, config)
+    return findings + [Finding(code, name, None, None, message) for code, message in faults]
+
+
+def speed_findings(surveys: dict[str, Survey], config: Config, seconds_per_tick: float) -> list[Finding]:
+    """For Unity alone."""
+    if not any(survey.spec.unity_version and survey.steps >= FEWEST_STEPS for survey in surveys.values()):
+        return []
+    messages = []
+    if sum(survey.most_agents for survey in surveys.values()) == 1 and not config.cluster_settings.worker_count:
+        gain = USUAL_AGENTS * seconds_per_tick / (seconds_per_tick + (USUAL_AGENTS - 1) * SECONDS_PER_AGENT)
+        messages.append(
+            f"Each frame serves one agent. Copy the training area until the scene has {USUAL_AGENTS}, all with the "
+            f"same Behavior Name, for up to {gain:.1f} times the steps a second."
+        )
+    if (scale := config.engine_settings.time_scale) < SLOWEST_TIME_SCALE:
+        messages.append(
+            f"The time scale is {scale:g}. If the game's logic is in FixedUpdate, pass --time-scale "
+            f"{USUAL_TIME_SCALE} for up to {USUAL_TIME_SCALE / max(scale, 1):.1f} times the steps a second."
+        )
+    only = next(iter(surveys)) if len(surveys) == 1 else None
+    return [Finding("slow_scene", only, None, None, message) for message in messages]
+
+
+def _sensor_faults(
+    sensor: SensorRange, survey: Survey, config: BehaviorConfig
+) -> Iterator[tuple[str, list[int] | None, str]]:
+    spec = sensor.spec
+    if not np.isfinite(sensor.low).any():  # it has shown nothing
+        return
+    if spec.kind == "image":
+        if sensor.is_constant.all():
+            cure = "Cameras cannot render under --no-graphics. Otherwise, check the Camera Sensor's Camera."
+            yield "blank_camera", None, f"Every frame of {spec} is the same. {cure}"
+        return
+    if spec.kind == "vector" and not sensor.is_rays:
+        yield from _constant_inputs(sensor, survey)
+    size = np.maximum(-sensor.low, sensor.high)
+    is_normalized = spec.kind == "vector" and (config.network_settings.normalize or config.trainer_type == AUTO)
+    if not is_normalized and (large := np.flatnonzero(size > LARGEST_INPUT).tolist()):
+        cure = "Set normalize: true under network_settings, or divide" if spec.kind == "vector" else "Divide"
+        yield (
+            "unscaled_observation",
+            large,
+            f"The inputs {_listed(large)} of {spec} reach {size.max():.3g}, and nothing normalizes them. {cure} "
+            "them by their range in CollectObservations. Positions are best given relative to the agent.",
+        )
+
+
+def _constant_inputs(sensor: SensorRange, survey: Survey) -> Iterator[tuple[str, list[int], str]]:
+    size = len(sensor.low)
+    written = int(np.flatnonzero((sensor.low != 0) | (sensor.high != 0)).max(initial=-1)) + 1
+    is_unity = survey.spec.unity_version is not None
+    # A one-hot may have states that were not reached, and an input may be drawn once an episode.
+    has_varied = not sensor.is_one_hot and survey.episode_count + survey.most_agents >= FEWEST_EPISODES
+    constant = np.flatnonzero(sensor.is_constant[:written]).tolist() if has_varied else []
+    trailing = list(range(written, size)) if has_varied or is_unity else []
+    messages = []
+    if trailing:
+        messages.append(
+            f"The last {len(trailing)} of the {size} inputs of {sensor.spec} are always 0. If CollectObservations "
+            f"writes only {written}, set Space Size in Behavior Parameters to that, or add what is missing."
+        )
+    if constant:
+        messages.append(
+            f"The inputs {_listed(constant)} of {sensor.spec} never changed in {survey.steps:,} steps. Unless they "
+            "change later in an episode, look in CollectObservations for a value that is cached or never set."
+        )
+    if messages:
+        yield "constant_observation", constant + trailing, " ".join(messages)
+
+
+def _episode_faults(survey: Survey) -> Iterator[Fault]:
+    lengths = survey.of_episodes("length")
+    if not len(lengths) and survey.ticks >= ENDLESS_TICKS:
+        yield (
+            "endless_episode",
+            f"No episode ended in {survey.ticks:,} decisions. Set Max Step on the Agent, and call EndEpisode when it "
+            "wins or loses. Until then, no reward is reported.",
+        )
+    # One choice that earns more or less is a task of its own kind.
+    is_a_choice = np.ptp(survey.of_episodes("total")) > 0 if len(lengths) else False
+    was_cut = survey.of_episodes("is_terminated") == 0
+    if len(lengths) >= FEWEST_EPISODES and ((lengths <= 2) & (was_cut | (not is_a_choice))).mean() > 0.9:
+        yield (
+            "instant_episode",
+            f"Episodes end after {np.median(lengths):.0f} decisions. Check that OnEpisodeBegin resets whatever calls "
+            "EndEpisode, and that Max Step is many times the Decision Requester's Decision Period.",
+        )
+
+
+def _no_reward(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
+    rewards = survey.rewards
+    lengths = survey.of_episodes("length")
+    if not len(rewards) or np.ptp(rewards) > 0 or (len(lengths) < FEWEST_EPISODES and survey.ticks < ENDLESS_TICKS):
+        return
+    cure = (
+        "Check that AddReward is reached. If the goal is too hard to meet by chance, reward getting closer, "
+        "start nearer with a curriculum, or add a demo."
+    )
+    if not rewards[0]:
+        yield "no_reward", f"No reward came in {survey.steps:,} steps. {cure}"
+    elif len(set(lengths.tolist())) <= 1:
+        yield "no_reward", f"Every step paid {rewards[0]:g} and no episode was shorter, so no action is better. {cure}"
+
+
+def _dying_pays(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
+    died = survey.of_episodes("is_terminated") > 0
+    lengths = survey.of_episodes("length")
+    if died.sum() < FEWEST_EPISODES or not len(survey.living_rewards) or survey.rewards.max() > 0:
+        return
+    if died.mean() < 0.2 or np.median(lengths[died]) > 300:  # an end that is so hard to come by is the goal
+        return
+    gamma = config.reward_signals["extrinsic"].gamma
+    steps = lengths[~died].max() if not died.all() else ENDLESS_TICKS
+    living = survey.living_rewards.mean() * (gamma ** np.arange(steps)).sum()
+    if living < (dying := survey.of_episodes("last_reward")[died].mean()):
+        yield (
+            "dying_pays",
+            f"Ending an episode earns {dying:.3g}, staying alive about {living:.3g}, and no step paid above 0. If such "
+            f"an end is a failure, call AddReward({1.5 * living:.2g}) before that EndEpisode, or lower the penalty.",
+        )
+
+
+def _reward_scale(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
+    signal = config.reward_signals["extrinsic"]
+    kind = None if config.trainer_type == AUTO else registry.load("trainers", config.trainer_type)
+    sizes = np.abs(survey.rewards * signal.strength)
+    if kind is None or kind.scales_rewards or signal.normalize or not sizes.any():
+        return
+    largest = np.append(sizes, np.abs(survey.of_episodes("total") * signal.strength)).max()
+    is_large = sizes.max() >= LARGEST_REWARD or sizes.mean() >= LARGEST_USUAL_REWARD
+    if is_large or (largest < SMALLEST_RETURN and survey.episode_count):
+        yield (
+            "reward_scale",
+            f"One step pays up to {sizes.max():.3g}, and {config.trainer_type} is tuned to about 1. Scale what is "
+            f"passed to AddReward, set strength: {signal.strength / (sizes.max() if is_large else largest):.1g} under "
+            "reward_signals.extrinsic, or pass --auto.",
+        )
+
+
+def _short_horizon(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
+    living = survey.living_rewards
+    if not len(living) or np.ptp(living) > 0:  # rewards along the way lead there
+        return
+    is_paid = survey.of_episodes("last_reward") != living[0]
+    if is_paid.sum() < FEWEST_EPISODES or is_paid.mean() < 0.2:  # rare luck says nothing of the shortest way
+        return
+    gamma = config.reward_signals["extrinsic"].gamma
+    soonest = survey.of_episodes("length")[is_paid].min()
+    if gamma**soonest < FAINTEST_DISCOUNT:
+        yield (
+            "short_horizon",
+            f"The reward comes after {soonest:.0f} decisions at the soonest, and gamma {gamma:g} leaves "
+            f"{gamma**soonest:.1g} of it. Set gamma: {1 - 1 / soonest:.4g} under reward_signals.extrinsic, or raise "
+            "the Decision Requester's Decision Period.",
+        )
+
+
+def _listed(indices: list[int]) -> str:
+    return ", ".join(map(str, indices[:12])) + f" and {len(indices) - 12} more" * (len(indices) > 12)
