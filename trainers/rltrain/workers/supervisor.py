@@ -120,8 +120,9 @@ class Supervisor(Sampler):
                 return f"could not start: {answer}".rstrip(".")
             if isinstance(answer, Exception):
                 raise type(answer)(f"{origin}{answer}")
+            self._has_started |= bool(answer.new_behaviors or answer.blocks)
             if answer.blocks:
-                self._has_started = worker.has_played = True
+                worker.has_played = True
                 worker.silent_since = None
             rollout.extend(self._shards[index].adopt(answer))
         # An answer that lay waiting through a long update or a pause speaks only for the time when it was asked for.
