@@ -62,6 +62,7 @@ def test_after_kill_9_nothing_stays_alive_and_the_lock_is_free(spawn, cli, stand
             child.suspend()
     run.end()
     wait_until(lambda: all(map(is_gone, children)), 10)
-    code, _, err = cli(*command, "--resume", "--set", "default_settings.max_steps=1")
+    (name,) = RunFolder(RUN).behaviors()
+    code, _, err = cli(*command, "--resume", "--set", f"default_settings.max_steps={saved(name).step + 1}")
     assert code == 0
     assert "Resuming" in err
