@@ -30,7 +30,7 @@ class Walker(Agent):
     def observe(self) -> list[Sensor]:
         place = float("nan") if self.flaw == "nan" and self.steps == 3 else self.place
         values = [place + 500 * (self.flaw == "world-coordinates"), 0.5 if self.flaw == "cached-input" else self.flag]
-        rays = []
+        rays: list[float] = []
         for distance in (self.flag - self.place, self.place - self.flag, -1):
             rays += [1.0, 0.0, distance] if 0 < distance < 1 else [0.0, 1.0, 1.0]
         return [Vector(values + [0.0, 0.0] * (self.flaw == "space-size")), Vector(rays)]

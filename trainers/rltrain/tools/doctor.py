@@ -91,7 +91,8 @@ class _RandomPlay:
         tick = envs.reset()
         started = time.perf_counter()
         ticks = 0
-        with Progress(console=Console(stderr=True), transient=True) as bar:
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Playing at random", total=1)
             while not envs.stop.is_set():
                 actions = self._look(tick, envs)

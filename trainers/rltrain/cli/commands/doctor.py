@@ -30,4 +30,4 @@ def run(arguments: Namespace) -> None:
         return
     for name, survey in surveys.items():
         print(f"'{name}': {survey.steps:,} steps and {survey.episode_count:,} episodes of {survey.most_agents} agents.")
-    print(*findings or ["Nothing is wrong that random play can show."], sep="\n")
+    print("\n".join(map(str, findings)) or "Nothing is wrong that random play can show.")
