@@ -16,6 +16,7 @@ nav:
       - trainers.md
       - auto.md
       - runs.md
+      - dashboard.md
       - troubleshooting.md
   - Measurements:
       - performance.md
