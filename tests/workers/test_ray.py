@@ -2,14 +2,28 @@
 
 import ipaddress
 import signal
+import socket
 from pathlib import Path
 
 import psutil
+import pytest
 
 from helpers import RUN, is_gone, listening_addresses, saved, scalars, wait_until, write_config
 from rltrain_mocks.clusters import ray_cluster
 
 STANDIN = ("--env", "rltrain-standin")
+
+
+@pytest.fixture
+def own_network():
+    """Ray has many servers, and some call out. So it starts only where there is nothing but loopback."""
+    addresses = [each for interface in psutil.net_if_addrs().values() for each in interface]
+    if not all(is_loopback(each.address) for each in addresses if each.family in (socket.AF_INET, socket.AF_INET6)):
+        pytest.skip("starts Ray, so it needs a network namespace of its own, as in .ci/run")
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
 def test_one_machine_imports_no_ray(spawn):
@@ -20,14 +34,14 @@ def test_one_machine_imports_no_ray(spawn):
     assert 'pip install ".[ray]"' in run.output
 
 
-def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spawn):
+def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spawn, own_network):
     config = write_config("3DBall", max_steps=10**9, summary_freq=1000)
     run = spawn(config, "--ray", "--workers", 1, *STANDIN)
     run.wait_for("step 1,000")
     family = run.children()
     addresses = listening_addresses([psutil.Process(run.popen.pid), *family])
     assert len(addresses) > 3
-    assert all(ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses), addresses
+    assert all(map(is_loopback, addresses)), addresses
     assert not any("dashboard.py" in word for each in family if not is_gone(each) for word in each.cmdline())
     run.popen.send_signal(signal.SIGTERM)
     assert run.finish() == 0, run.output
@@ -35,7 +49,7 @@ def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spaw
     wait_until(lambda: all(map(is_gone, family)))
 
 
-def test_self_play_and_lessons_run_on_two_nodes_and_outlive_one(spawn):
+def test_self_play_and_lessons_run_on_two_nodes_and_outlive_one(spawn, own_network):
     done = {"measure": "progress", "behavior": "Duelist", "threshold": 1e-7}
     lessons = [{"name": "first", "value": 1, "completion_criteria": done}, {"name": "second", "value": 2}]
     config = write_config(
@@ -69,7 +83,7 @@ def test_self_play_and_lessons_run_on_two_nodes_and_outlive_one(spawn):
     assert 0 < max(lag for _, lag in scalars(RUN / "Duelist")["Policy/Lag"]) <= 2
 
 
-def test_a_build_or_plugin_that_a_node_lacks_is_reported_with_the_node(spawn):
+def test_a_build_or_plugin_that_a_node_lacks_is_reported_with_the_node(spawn, own_network):
     (plugin := Path("here-only/mine-1.0.dist-info")).mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
     (plugin / "entry_points.txt").write_text("[rltrain.trainers]\nmine = mine:Mine\n")
