@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import rltrain
 from helpers import RUN, free_port, saved, scalars, small, wait_until, write_config
 from rltrain.envs.unity.server import Server, _loopback_hosts
 from rltrain.networks.policy import Policy
+from rltrain.run.scores import Scores
 from rltrain_mocks.player.channels import ECHO
 
 
@@ -253,10 +255,17 @@ def test_a_port_in_use_is_named(cli, standin):
 
 @pytest.mark.parametrize("threaded", [False, True])
 @pytest.mark.parametrize("fault", ["crash", "hang", "quit"])
-def test_only_the_player_that_fails_is_restarted(cli, standin, fault, threaded):
-    config = write_config(
-        "3DBall", max_steps=10**9, threaded=threaded, stop={"minutes": 0.11 if fault == "hang" else 0.03}
-    )
+def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, fault, threaded):
+    steps_since = []
+
+    def stop_a_while_after_the_restart(self, step, is_last_lesson):
+        if caplog.text.count("connected, with") >= 3:
+            steps_since.append(step)
+            return "the test has seen enough" if step > steps_since[0] + 500 else None
+        return None if time.monotonic() - self.started < 60 else "no restart has come"
+
+    mocker.patch.object(Scores, "reason_to_stop", stop_a_while_after_the_restart)
+    config = write_config("3DBall", max_steps=10**9, threaded=threaded)
     faulty = ["--env-args", "--fault", fault, "--fault-step", 5, "--fault-once", Path("once").absolute()]
     code, _, err = cli(config, "--env", standin, "--num-envs", 2, "--timeout-wait", 5, *faulty)
     assert code == 0
