@@ -17,6 +17,7 @@ nav:
       - auto.md
       - runs.md
       - dashboard.md
+      - doctor.md
       - troubleshooting.md
   - Measurements:
       - performance.md
