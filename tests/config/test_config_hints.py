@@ -42,8 +42,8 @@ def test_a_behavior_outside_behaviors(text):
 @pytest.mark.parametrize(
     ("behavior", "words"),
     [
-        ("hyperparameters: {tau: 0.1, init_entcoef: 1}", "no trainer_type is set. It is a setting of sac. Set"),
-        ("hyperparameters: {tau: 0.1}", "It is a setting of d4pg, ddpg, sac."),
+        ("hyperparameters: {tau: 0.1, init_entcoef: 1}", "no trainer_type is set. It is a setting of nsac, sac. Set"),
+        ("hyperparameters: {tau: 0.1}", "It is a setting of d4pg, ddpg, nsac, sac."),
         (
             "trainer_type: sac, hyperparameters: {epsilon: 0.1}",
             "unknown key for sac. It is a setting of a2s, poca, ppo",

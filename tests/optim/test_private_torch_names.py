@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import fill, make_trainer
-from rltrain import networks
+from rltrain import optim
 from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
 
@@ -39,7 +39,7 @@ def expected():
     ],
 )
 def test_learning_is_the_same_without(monkeypatch, expected, name):
-    monkeypatch.setattr(networks, "tape", networks.tape)  # it is imported anew, and put back afterward
+    monkeypatch.setattr(optim, "tape", optim.tape)  # it is imported anew, and put back afterward
     monkeypatch.delitem(sys.modules, "rltrain.optim.tape")
     monkeypatch.delattr(name)
     torch.testing.assert_close(learned(), expected, rtol=1e-3, atol=1e-5)
