@@ -18,6 +18,7 @@ nav:
       - runs.md
       - dashboard.md
       - doctor.md
+      - tuning.md
       - troubleshooting.md
   - Measurements:
       - performance.md

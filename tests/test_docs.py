@@ -31,7 +31,9 @@ def test_every_key_is_in_the_manual():
         if each.package.startswith("rltrain ") and each.kind in ("trainers", "reward_signals")
     ]
     classes += [registry.load(each.kind, each.name).Settings for each in built_in]
-    manual = "".join(text for path, text in PAGES.items() if path.stem in ("configuration", "trainers", "python-envs"))
+    manual = "".join(
+        text for path, text in PAGES.items() if path.stem in ("configuration", "trainers", "python-envs", "tuning")
+    )
     keys = {key for each in classes for key in attrs.fields_dict(each)}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`:]|\b{key}:", manual)} == set()
 

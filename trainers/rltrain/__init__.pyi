@@ -10,7 +10,9 @@ from .algorithms.base.trainer import Trainer as Trainer
 from .api import evaluate as evaluate, train as train
 from .config.fields import (
     FilePath as FilePath,
+    Range as Range,
     Schedule as Schedule,
+    SearchRanges as SearchRanges,
     SettingError as SettingError,
     at_least as at_least,
     between as between,

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -37,8 +38,8 @@ from rltrain.workers import ranks
 log = logging.getLogger(__name__)
 
 
-def launch(plan: RunPlan) -> Path:
-    """Returns the run's folder."""
+def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
+    """Returns the run's folder. `extra_hooks` are called after the run's own."""
     show_messages(plan.config.debug)
     stop = threading.Event()
     with stop_on_signals(stop), hardware.tuned_for_small_networks(), contextlib.ExitStack() as stack:
@@ -51,12 +52,17 @@ def launch(plan: RunPlan) -> Path:
             inference.watch(plan, stop)
         else:
             stack.enter_context(store.claimed() if store else contextlib.nullcontext())
-            _train(plan, store, peers, stop, stack)
+            _train(plan, store, peers, extra_hooks, stop, stack)
     return plan.config.checkpoint_settings.run_dir
 
 
 def _train(
-    plan: RunPlan, store: RunStore | None, peers: ranks.Ranks | None, stop: threading.Event, stack: contextlib.ExitStack
+    plan: RunPlan,
+    store: RunStore | None,
+    peers: ranks.Ranks | None,
+    extra_hooks: Sequence[Hook],
+    stop: threading.Event,
+    stack: contextlib.ExitStack,
 ) -> None:
     config = plan.config
     trainers = Trainers(config)
@@ -87,7 +93,7 @@ def _train(
     sampler = stack.enter_context(contextlib.closing(open_sampler(plan, context, trainers.factory, learners)))
     if peers:
         sampler = stack.enter_context(ranks.JoinedSampler(sampler, peers, context.seed))
-    Orchestrator(learner, hooks, stop).run(sampler)
+    Orchestrator(learner, [*hooks, *extra_hooks], stop).run(sampler)
 
 
 def _hooks(

@@ -1,8 +1,10 @@
 """Advantage Actor-Critic: the synchronous form of Mnih et al. (2016)."""
 
+from typing import ClassVar
+
 import attrs
 
-from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, at_least, positive
+from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, Range, SearchRanges, at_least, positive
 
 
 @attrs.frozen
@@ -11,6 +13,8 @@ class A2CSettings(OnPolicySettings):
 
     beta: float = at_least(0, 5e-3)
     num_epoch: int = positive(1)
+
+    search_ranges: ClassVar[SearchRanges] = {"beta": Range(1e-4, 3e-2, log=True)}
 
 
 class A2C(OnPolicyTrainer):

@@ -1,7 +1,7 @@
 """Advantage Actor Suggestor: the policy suggests several actions, and a Q network picks the one to take."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -20,6 +20,8 @@ from rltrain import (
     OnPolicySettings,
     OnPolicyTrainer,
     Policy,
+    Range,
+    SearchRanges,
     Stats,
     Steps,
     StochasticPolicy,
@@ -44,6 +46,13 @@ class A2SSettings(OnPolicySettings):
     restore_episodes: int = positive(20)  # in each score that is compared with the best
     restore_threshold: float = at_least(0, 4.0)  # in standard errors
     restore_rate_factor: float = between(0, 1, 0.7)
+
+    search_ranges: ClassVar[SearchRanges] = {
+        "num_epoch": Range(3, 10),
+        "beta": Range(1e-4, 3e-2, log=True),
+        "number_of_suggestions": Range(2, 10),
+        "suggestion_weight": Range(0.01, 1.0, log=True),
+    }
 
 
 class Pick(ActionDistribution):

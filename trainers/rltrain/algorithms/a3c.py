@@ -1,8 +1,10 @@
 """A3C (Mnih et al., 2016): A2C's loss, applied by worker processes to shared weights without waiting."""
 
+from typing import ClassVar
+
 import attrs
 
-from rltrain import positive
+from rltrain import SearchRanges, positive
 from rltrain.algorithms.a2c import A2C, A2CSettings
 
 
@@ -13,6 +15,8 @@ class A3CSettings(A2CSettings):
     batch_size: int = positive(32)
     buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))
     max_grad_norm: float | None = positive(5.0)
+
+    search_ranges: ClassVar[SearchRanges] = {"batch_size": [16, 32, 64, 128]}
 
 
 class A3C(A2C):

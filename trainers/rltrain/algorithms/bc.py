@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from typing import ClassVar
 
 import attrs
 import numpy as np
@@ -13,6 +14,7 @@ from rltrain import (
     Hyperparameters,
     Loss,
     Schedule,
+    SearchRanges,
     Trainer,
     between,
     cloning_loss,
@@ -30,6 +32,8 @@ class BCSettings(Hyperparameters):
     batch_size: int = positive(128)
     learning_rate_schedule: Schedule = "linear"
     held_out: float = between(0, 0.9, 0.1)
+
+    search_ranges: ClassVar[SearchRanges] = {"batch_size": [32, 64, 128, 256]}
 
 
 class BC(Trainer):

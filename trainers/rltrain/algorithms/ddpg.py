@@ -1,6 +1,6 @@
 """Deep Deterministic Policy Gradient (Lillicrap et al., 2015). Three options make it TD3 (Fujimoto et al., 2018)."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import attrs
 import torch
@@ -18,6 +18,8 @@ from rltrain import (
     OffPolicyTrainer,
     Policy,
     QNetwork,
+    Range,
+    SearchRanges,
     Stats,
     at_least,
     between,
@@ -40,6 +42,8 @@ class DDPGSettings(OffPolicySettings):
     policy_delay: int = positive(1)
     target_noise: float = at_least(0, 0.0)
     target_noise_clip: float = at_least(0, 0.5)
+
+    search_ranges: ClassVar[SearchRanges] = {"noise_std": Range(0.05, 0.5)}
 
 
 class DeterministicPolicy(Policy):

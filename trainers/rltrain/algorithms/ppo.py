@@ -1,6 +1,6 @@
 """Proximal Policy Optimization (Schulman et al., 2017), with ML-Agents' meanings for its settings."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import attrs
 import numpy as np
@@ -12,7 +12,9 @@ from rltrain import (
     Loss,
     OnPolicySettings,
     OnPolicyTrainer,
+    Range,
     Schedule,
+    SearchRanges,
     Stats,
     at_least,
     kl_estimate,
@@ -36,6 +38,14 @@ class PPOSettings(OnPolicySettings):
     beta_schedule: Schedule = _like_learning_rate()
     epsilon_schedule: Schedule = _like_learning_rate()
     objective: Literal["clip", "kl_penalty"] = "clip"
+
+    search_ranges: ClassVar[SearchRanges] = {
+        "batch_size": [128, 256, 512, 1024],
+        "buffer_size": [2048, 4096, 8192, 16384],
+        "num_epoch": Range(3, 10),
+        "beta": Range(1e-4, 3e-2, log=True),
+        "epsilon": Range(0.1, 0.3),
+    }
 
 
 class PPO(OnPolicyTrainer):

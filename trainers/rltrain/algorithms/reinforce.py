@@ -1,9 +1,11 @@
 """REINFORCE (Williams, 1992): the policy gradient of whole episodes, with no critic."""
 
+from typing import ClassVar
+
 import attrs
 import numpy as np
 
-from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, at_least, between, positive
+from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, Range, SearchRanges, at_least, between, positive
 
 
 @attrs.frozen
@@ -15,6 +17,12 @@ class ReinforceSettings(OnPolicySettings):
     beta: float = at_least(0, 0.0)
     num_epoch: int = positive(1)
     lambd: float = between(1, 1, 1.0)  # without a critic, only the full return is an estimate
+
+    search_ranges: ClassVar[SearchRanges] = {
+        "learning_rate": Range(1e-4, 1e-2, log=True),
+        "beta": Range(1e-4, 3e-2, log=True),
+        "lambd": None,
+    }
 
 
 class Reinforce(OnPolicyTrainer):

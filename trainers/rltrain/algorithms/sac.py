@@ -1,7 +1,7 @@
 """Soft Actor-Critic (Haarnoja et al., 2018), with discrete branches after Christodoulou (2019)."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -17,6 +17,8 @@ from rltrain import (
     OffPolicyTrainer,
     Policy,
     QNetwork,
+    Range,
+    SearchRanges,
     StochasticPolicy,
     flat_actions,
     positive,
@@ -30,6 +32,8 @@ class SACSettings(OffPolicySettings):
     """The hyperparameters of `trainer_type: sac`."""
 
     init_entcoef: float = positive(1.0)
+
+    search_ranges: ClassVar[SearchRanges] = {"init_entcoef": Range(0.01, 1.0, log=True)}
 
 
 class SAC(OffPolicyTrainer):

@@ -1,5 +1,7 @@
 """Building blocks for settings classes."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NewType
 
 import attrs
@@ -20,6 +22,28 @@ class SettingError(ValueError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = key
+
+
+@attrs.frozen
+class Range:
+    """The numbers from `low` to `high`, for `rltrain tune` to try. With `log`, each factor of ten is as likely."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if not all(type(end) in (int, float) and math.isfinite(end) for end in (self.low, self.high)):
+            raise ValueError("low and high must be numbers.")
+        if self.low >= self.high:
+            raise ValueError(f"low ({self.low}) must be below high ({self.high}).")
+        if not isinstance(self.log, bool):
+            raise ValueError("log must be true or false.")
+        if self.log and self.low <= 0:
+            raise ValueError("with log, low must be above 0.")
+
+
+SearchRanges = Mapping[str, Range | Sequence[Any] | None]  # by key: a range, the choices, or None to leave it alone
 
 
 def _limited(default: Any, is_allowed: Any, wording: str) -> Any:

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import attrs
 
 from rltrain.config import limits
-from rltrain.config.fields import FilePath, Lenient, Schedule, SettingError, at_least, between, positive
+from rltrain.config.fields import (
+    FilePath,
+    Lenient,
+    Range,
+    Schedule,
+    SearchRanges,
+    SettingError,
+    at_least,
+    between,
+    positive,
+)
 from rltrain.config.parameters import Parameter
+from rltrain.config.tuning import TuningSettings
 
 # What Windows forbids in a file name. Refusing it everywhere keeps run folders portable.
 FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
@@ -51,6 +62,8 @@ class NetworkSettings(Lenient):
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
 
+    search_ranges: ClassVar[SearchRanges] = {"normalize": [False, True], "hidden_units": [64, 128, 256]}
+
     @property
     def sequence_length(self) -> int:
         return self.memory.sequence_length if self.memory else 1
@@ -65,6 +78,8 @@ class Hyperparameters:
     learning_rate: float = at_least(0, 3e-4)
     learning_rate_schedule: Schedule = "constant"
     max_grad_norm: float | None = positive(None)
+
+    search_ranges: ClassVar[SearchRanges] = {"learning_rate": Range(1e-4, 3e-3, log=True)}
 
     def __attrs_post_init__(self) -> None:
         if self.batch_size > self.buffer_size:
@@ -83,6 +98,8 @@ class RewardSignalSettings:
     use_terminal_states: bool = True  # if false, values bootstrap through an episode's true end
     normalize: bool = False
     network_settings: NetworkSettings = NetworkSettings()
+
+    search_ranges: ClassVar[SearchRanges] = {"gamma": [0.95, 0.98, 0.99, 0.995, 0.999], "normalize": [False, True]}
 
 
 @attrs.frozen
@@ -290,6 +307,7 @@ class Config:
     torch_settings: TorchSettings = TorchSettings()
     cluster_settings: ClusterSettings = ClusterSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    tuning: TuningSettings | None = None
     stats_writers: list[str] = attrs.Factory(lambda: ["tensorboard"])
     dashboard_port: int | None = between(0, 65535, None)  # None for no dashboard, 0 for a free port
     debug: bool = False

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms.base.trainer import Trainer, averaged
-from rltrain.config.fields import at_least, between, positive
+from rltrain.config.fields import Range, SearchRanges, at_least, between, positive
 from rltrain.config.settings import Hyperparameters
 from rltrain.experience.batch import Batch
 from rltrain.experience.priorities import PRIORITY
@@ -36,6 +36,12 @@ class OffPolicySettings(Hyperparameters):
     priority_alpha: float = between(0.01, 1, 0.6)
     priority_beta: float = between(0, 1, 0.4)  # rises to 1 over max_steps
     max_updates_per_step: float | None = positive(None)  # if set, spare time goes to more updates, up to this
+
+    search_ranges: ClassVar[SearchRanges] = {
+        "batch_size": [64, 128, 256, 512],
+        "tau": Range(0.002, 0.05, log=True),
+        "n_step": [1, 3, 5],
+    }
 
 
 class OffPolicyTrainer(Trainer):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.algorithms.base.trainer import Trainer, averaged
-from rltrain.config.fields import between, positive
+from rltrain.config.fields import Range, SearchRanges, between, positive
 from rltrain.config.settings import BehaviorConfig, Hyperparameters
 from rltrain.experience import links
 from rltrain.experience.batch import Batch
@@ -38,6 +38,8 @@ class OnPolicySettings(Hyperparameters):
     action_std: StdKind = "learned"
     initial_std: float = positive(1.0)
     final_std: float = positive(0.1)
+
+    search_ranges: ClassVar[SearchRanges] = {"lambd": Range(0.9, 0.99)}
 
 
 class OnPolicyTrainer(Trainer):

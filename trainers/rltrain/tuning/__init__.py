@@ -1,0 +1,1 @@
+"""`rltrain tune`: hyperparameter search on Optuna."""

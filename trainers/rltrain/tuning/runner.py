@@ -1,0 +1,138 @@
+"""Carries out a phase: keeps its processes busy, prunes, and shows how it is going."""
+
+import contextlib
+import logging
+import threading
+import time
+from multiprocessing.connection import wait
+
+import attrs
+from optuna.exceptions import UpdateFinishedTrialError
+from rich.console import Console
+from rich.progress import Progress, TaskID
+
+from rltrain.errors import EnvError
+from rltrain.tuning.ledger import HEARTBEAT_SECONDS
+from rltrain.tuning.phases import Job, Phase
+from rltrain.tuning.process import Ending, Report, TrainingProcess
+from rltrain.tuning.scoring import STAGES
+from rltrain.tuning.subject import Subject
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+MOST_FAILED_STARTS = 10  # in a row
+
+
+@attrs.define(eq=False)
+class _Run:
+    """A job that is under way here."""
+
+    job: Job
+    process: TrainingProcess
+    bar: TaskID
+
+
+class Runner:
+    """Runs up to `jobs` at once. It sets `stop` if one is ended by hand, as by the Editor's Stop button."""
+
+    def __init__(self, phase: Phase, subject: Subject, jobs: int, stop: threading.Event) -> None:
+        self._phase = phase
+        self._subject = subject
+        self._jobs = jobs
+        self._stop = stop
+        self._runs: list[_Run] = []
+        self._last_beat = time.monotonic()
+        self._failed_starts = 0
+        console = Console(stderr=True)
+        is_drawn = console.is_terminal and not subject.is_started_by_hand
+        self._bars = Progress(console=console, transient=True, redirect_stdout=False, disable=not is_drawn)
+
+    def run(self) -> None:
+        with self._bars, contextlib.closing(self):
+            overall = self._bars.add_task(self._phase.title)
+            has_said_why = False
+            while not self._stop.is_set():
+                self._phase.ledger.give_up_lost_runs()
+                settled, total = self._phase.progress()
+                self._bars.update(overall, completed=settled, total=total)
+                if settled >= total and not self._runs:
+                    return
+                while len(self._runs) < self._jobs and (job := self._phase.next_job()):
+                    self._start(job)
+                if not (self._runs or has_said_why):
+                    has_said_why = True
+                    log.info("Waiting for the runs of other processes that share this search.")
+                self._listen()
+
+    def close(self) -> None:
+        for run in self._runs:
+            run.process.interrupt()
+        for run in self._runs:
+            run.process.close()
+        for run in self._runs:
+            self._phase.ledger.end(run.job.trial, Ending("interrupted"))
+
+    def _start(self, job: Job) -> None:
+        subject = self._subject
+        config = subject.for_run(job.values, job.name, job.seed, job.steps, is_parallel=self._jobs > 1)
+        shown = ", ".join(f"{_short(path)} {value}" for path, value in job.values.items())
+        log.info("%s starts: %s", job.name, shown or "the config as given")
+        log_file = None if subject.is_started_by_hand else subject.folder / f"{job.name}.log"  # it says "Press Play"
+        process = TrainingProcess(config, subject.behavior_name, log_file)
+        self._runs.append(_Run(job, process, self._bars.add_task(job.name, total=STAGES)))
+
+    def _listen(self) -> None:
+        """Until a run ends or a heartbeat is due. With no run here, for a moment."""
+        if not self._runs:
+            self._stop.wait(POLL_SECONDS)
+        while self._runs and not self._stop.is_set():
+            if time.monotonic() - self._last_beat > HEARTBEAT_SECONDS:
+                self._last_beat = time.monotonic()
+                for run in self._runs:
+                    self._phase.ledger.beat(run.job.trial)
+                return
+            ready = wait([run.process.connection for run in self._runs], POLL_SECONDS)
+            for run in [run for run in self._runs if run.process.connection in ready]:
+                match run.process.receive():
+                    case Report() as report:
+                        run.process.answer(self._goes_on(run, report))
+                    case Ending() as ending:
+                        self._end(run, ending)
+                        return
+
+    def _goes_on(self, run: _Run, report: Report) -> bool:
+        self._bars.update(run.bar, completed=report.stage)
+        if report.score is None:
+            return True
+        self._bars.update(run.bar, description=f"{run.job.name}, score {report.score:.4g}")
+        try:
+            run.job.trial.report(report.score, report.stage)
+        except UpdateFinishedTrialError:  # another process has given it up for lost
+            return False
+        return not (run.job.is_draw and self._subject.tuning.prune and run.job.trial.should_prune())
+
+    def _end(self, run: _Run, ending: Ending) -> None:
+        """A run that is left in the list is noted as interrupted, and so is run again when the search goes on."""
+        if ending.outcome == "interrupted" or (self._stop.is_set() and ending.outcome == "failed"):
+            self._stop.set()
+            return
+        self._failed_starts = self._failed_starts + 1 if ending.start_error else 0
+        if error := ending.start_error:
+            if not run.job.is_draw or isinstance(error, EnvError) or self._failed_starts >= MOST_FAILED_STARTS:
+                raise error  # no draw is to blame, so every run would fail alike
+            ending = attrs.evolve(ending, outcome="invalid")
+        self._phase.ledger.end(run.job.trial, ending)
+        self._runs.remove(run)
+        run.process.close()
+        self._bars.remove_task(run.bar)
+        if ending.problem:
+            where = f" See {run.process.log_file}" if run.process.log_file else ""
+            result = f"{'failed' if ending.outcome == 'failed' else 'is invalid'}. {ending.problem}{where}"
+        else:
+            result = f"{'is pruned at' if ending.outcome == 'pruned' else 'scores'} {ending.score:.4g}"
+        log.info("[%d/%d] %s %s", *self._phase.progress(), run.job.name, result)
+
+
+def _short(path: str) -> str:
+    return path.removeprefix("hyperparameters.").removeprefix("network_settings.").removeprefix("reward_signals.")

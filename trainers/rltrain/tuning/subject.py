@@ -1,0 +1,145 @@
+"""The config that is being tuned, and the configs of its trials."""
+
+import contextlib
+import json
+import logging
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rltrain import registry
+from rltrain.config.auto import AUTO
+from rltrain.config.loading import Override, load_config, missing_files, override
+from rltrain.config.settings import Config, EnvSettings
+from rltrain.config.tuning import TuningSettings
+from rltrain.envs.opening import split_prefix
+from rltrain.errors import UserError, did_you_mean
+from rltrain.run.plan import resolve
+from rltrain.store.files import write_for_user
+from rltrain.tuning.space import Space, Values
+
+PLAY_BUTTON_SECONDS = 3600  # nobody sits ready for the end of each trial
+
+
+class Subject:
+    """Refuses at once a config whose trials could not be compared."""
+
+    def __init__(self, file: Path, overrides: Sequence[Override]) -> None:
+        self._file = file
+        self._overrides = list(overrides)
+        self.config = config = load_config(file, overrides)
+        self.tuning = config.tuning or TuningSettings()
+        self.name = f"{config.checkpoint_settings.run_id}-tuning"
+        self.folder = Path(config.checkpoint_settings.results_dir, self.name)
+        plan = resolve(config, overrides)
+        if plan.has_ranks:
+            raise UserError("tune does not run under torchrun. Use --jobs, or --storage on several machines.")
+
+        self.behavior_name = self._chosen_behavior()  # None for all that go by default_settings
+        behavior = config.behaviors[self.behavior_name] if self.behavior_name else config.default_settings
+        assert behavior
+        self.behavior = behavior
+        self._prefix = f"behaviors.{self.behavior_name}." if self.behavior_name else "default_settings."
+        self._refuse_what_cannot_be_scored()
+
+        env = config.env_settings
+        is_editor = split_prefix(env.env_path) == ("unity", None)
+        self.is_started_by_hand = (is_editor or env.attach) and plan.sampling != "offline"
+        self.space = Space(behavior, self.tuning, self._fixed_paths())
+
+    def keep_copy(self) -> None:
+        """Trials read the copy, so that the user may edit the file meanwhile."""
+        data = self._file.read_bytes()
+        self._file = self.folder / f"given-{zlib.crc32(data):08x}.yaml"
+        write_for_user(self._file, data)
+
+    def identity(self) -> dict[str, Any]:
+        """What all trials of one search must share. A build's path may differ between machines."""
+        whole = attrs.asdict(self.config)
+        env_keys = ["env_args", "env_kwargs", "num_envs", "num_areas", "agents"]
+        if split_prefix(self.config.env_settings.env_path)[0] != "unity":
+            env_keys.append("env_path")
+        shared = {key: whole[key] for key in ("behaviors", "default_settings", "environment_parameters")}
+        shared["env_settings"] = {key: whole["env_settings"][key] for key in env_keys}
+        shared["initialize_from"] = self.config.checkpoint_settings.initialize_from
+        ranges = {path: {"range": span} for path, span in self.space.described().items()}
+        shared["tuning"] = {"behavior": self.behavior_name, "steps": self.tuning.steps, "ranges": ranges}
+        return json.loads(json.dumps(shared, default=repr))
+
+    def with_values(self, values: Values, more: Sequence[Override] = ()) -> Config:
+        """As if they were given by `--set`, so the defaults that follow other settings follow these too."""
+        drawn = [override(self._prefix + path, value, "tuning") for path, value in values.items()]
+        with _without_warnings():
+            config = load_config(self._file, [*self._overrides, *drawn, *more])
+        once = {"force": False, "resume": False, "load_model": False, "inference": False}
+        return attrs.evolve(config, checkpoint_settings=attrs.evolve(config.checkpoint_settings, **once), tuning=None)
+
+    def for_run(self, values: Values, run: str, seed: int, steps: int | None, is_parallel: bool) -> Config:
+        settings: dict[str, Any] = {
+            "checkpoint_settings.run_id": f"{self.name}/{run}",
+            "env_settings.seed": seed % 2**31,
+            "dashboard_port": None,
+            "evaluation": None,
+        }
+        if steps:
+            settings["behaviors.*.max_steps"] = steps
+        if is_parallel:
+            settings["env_settings.base_port"] = None
+            settings["torch_settings.threads"] = self.config.torch_settings.threads or 1
+        if self.is_started_by_hand and self.config.env_settings.timeout_wait == EnvSettings().timeout_wait:
+            settings["env_settings.timeout_wait"] = PLAY_BUTTON_SECONDS
+        config = self.with_values(values, [override(path, value, "tuning") for path, value in settings.items()])
+        with _without_warnings():
+            return resolve(config, self._overrides).config
+
+    def _chosen_behavior(self) -> str | None:
+        names = list(self.config.behaviors)
+        wanted = self.tuning.behavior
+        if wanted in names:
+            return wanted
+        if wanted is None and len(names) <= 1:
+            return next(iter(names), None)
+        raise UserError(f"Name one of the config's behaviors with --behavior. {did_you_mean(wanted or '', names)}")
+
+    def _refuse_what_cannot_be_scored(self) -> None:
+        if self.behavior.trainer_type == AUTO:
+            raise UserError(
+                "trainer_type: auto has no settings yet. Train with it for a moment, and tune that run's "
+                "configuration.yaml, which holds what it chose."
+            )
+        if self.behavior.self_play:
+            raise UserError(
+                "Reward under self-play does not say how strong a policy is, so trials cannot be compared. "
+                "Tune against a fixed opponent, without the self_play section."
+            )
+        for name, parameter in self.config.environment_parameters.items():
+            if len(parameter.curriculum) > 1:
+                raise UserError(
+                    f"'{name}' has a curriculum, and rewards from different lessons cannot be compared. "
+                    f"Tune in one lesson, with --set environment_parameters.{name}=VALUE."
+                )
+        if missing := missing_files(self.config):
+            raise UserError(f"{missing[0]} does not exist. Check the path.")
+
+    def _fixed_paths(self) -> list[str]:
+        """What `--set` has set, and what the task leaves no room to vary."""
+        prefixes = ("behaviors.*.", self._prefix)
+        fixed = [path.removeprefix(each) for path, _ in self._overrides for each in prefixes if path.startswith(each)]
+        if self.behavior.init_path or self.config.checkpoint_settings.initialize_from:
+            fixed.append("network_settings")
+        if not registry.load("trainers", self.behavior.trainer_type).needs_env:
+            fixed.append("reward_signals")
+        return fixed
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The file's own have been shown once."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
