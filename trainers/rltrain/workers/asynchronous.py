@@ -38,7 +38,8 @@ class LearningSampler(LocalSampler):
                 self._trainers[name] = trainer = self._factory.build(name, acting.policy.spec)
                 share_weights(trainer, acting.shared_weights)
                 hardware.compile_updates(trainer, self._torch_settings)
-            self._trainers[name].steps = acting.steps
+            # The run's count lacks what is still on its way there, and schedules must not run backward.
+            self._trainers[name].steps = max(self._trainers[name].steps, acting.steps)
         own = {name: attrs.evolve(acting, policy=self._trainers[name].policy) for name, acting in policies.items()}
         rollout = super().collect(own, task)
         self.start_step()
