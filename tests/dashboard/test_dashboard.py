@@ -1,33 +1,71 @@
 """The live page, in a real browser, during a real run."""
 
+import contextlib
+import json
 import re
 import shutil
+import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from PIL import Image
 
-from helpers import RUN, saved, scalars, wait_until, write_config
+import rltrain
+from helpers import RUN, saved, scalars, small, wait_until, write_config
+from rltrain.errors import RltrainError
+from rltrain_mocks import MockEnv, mock_spec
+
+pytestmark = pytest.mark.slow
 
 NAME = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture
-def page():
-    browser_path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not browser_path:
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path:
         pytest.skip("needs Chromium on the PATH")
     from playwright.sync_api import sync_playwright
 
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=browser_path, args=quiet)
-        made = browser.new_page()
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
+
+
+@pytest.fixture
+def page(browser):
+    """No script on it may fail, and no name may run as one."""
+    problems = []
+    with browser.new_page() as made:
         made.set_default_timeout(90_000)
+        made.on("pageerror", lambda error: problems.append(error))
+        made.on("dialog", lambda dialog: problems.append(dialog.message))
         yield made
-        browser.close()
+    assert problems == []
+
+
+def see(page, selector, text):
+    page.locator(selector, has_text=text).first.wait_for()
+
+
+def button(page, label):
+    return page.get_by_role("button", name=label)
+
+
+def reward_steps(page):
+    return page.evaluate("document.querySelector('[data-chart=reward]')?.data?.[0].x ?? []")
+
+
+def lesson_marks(page):
+    return page.evaluate("document.querySelector('[data-chart=reward]').layout.shapes.map((s) => [s.x0, s.label.text])")
+
+
+def tint(page, selector):
+    return page.locator(selector).evaluate("(box) => getComputedStyle(box).borderLeftColor")
 
 
 def url_of(run):
@@ -47,10 +85,7 @@ def test_every_button_has_its_effect(spawn, page, standin):
     )
     scene = ["--scene", "cue", "--sensor", "png", "--actions", "continuous", "--delay", 1]
     run = spawn(config, "--dashboard", "--timeout-wait", 8, "--env", standin, "--env-args", *scene)
-    problems = []
     requested = []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("dialog", lambda dialog: problems.append(dialog.message))
     page.on("request", lambda request: requested.append(request.url))
     page.goto(url := url_of(run))
 
@@ -58,8 +93,8 @@ def test_every_button_has_its_effect(spawn, page, standin):
         return page.evaluate(f"document.querySelector('[data-chart={chart}]')?.data?.[0].x.length ?? 0")
 
     def press(label, notice):
-        page.get_by_role("button", name=label).click()
-        page.locator(notice[0], has_text=notice[1]).wait_for()
+        button(page, label).click()
+        see(page, *notice)
 
     first = wait_until(lambda: points("reward"))
     wait_until(lambda: points("reward") > first + 1 and points("distribution") == 51)
@@ -75,16 +110,172 @@ def test_every_button_has_its_effect(spawn, page, standin):
     assert scalars(RUN / "Cue")["Evaluation/Cumulative Reward"][0][0] == paused_at
     press("Record a GIF", ("#notice", "Recorded"))
     assert Image.open(RUN / f"Cue/Cue-{paused_at}.gif").is_animated
-    wait_until(lambda: page.evaluate("document.querySelector('#gif img').naturalWidth"))
+    wait_until(lambda: page.evaluate("document.querySelector('#gifs img')?.naturalWidth"))
     press("Continue", ("#status", "training"))
     wait_until(lambda: not page.inner_text("dd.steps").startswith(f"{paused_at:,} "))
-    page.get_by_role("button", name="Stop and save").click()
-    page.locator("#status", has_text=re.compile("ended|offline")).wait_for()
+    press("Stop and save", ("#status", "ended"))
     assert run.finish() == 0
     assert saved("Cue").step > paused_at
+    assert page.inner_text("#notice") == f"Saved Cue at step {saved('Cue').step:,}, and its model as {RUN}/Cue.onnx."
+    assert page.is_hidden("#error")
     assert "Restarting" not in run.output
-    assert problems == []
     assert all(each.removeprefix("blob:").startswith(url.partition("#")[0]) for each in requested)
+
+
+def test_with_workers_it_shows_findings_the_time_left_and_crashes(spawn, page, standin):
+    config = write_config("Ledge", hyperparameters={"buffer_size": 4096}, max_steps=10**9, stop={"minutes": 20})
+    scene = ["--scene", "ledge", "--flaw", "space-size", "--agents", 30, "--frame-ms", 10]
+    limits = ["--workers", 2, "--max-lifetime-restarts", 1, "--restarts-rate-limit-n", -1]
+    run = spawn(config, "--dashboard", *limits, "--env", standin, "--env-args", *scene)
+    page.goto(url_of(run))
+
+    def crash_players():
+        for each in run.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "--mlagents-port" in each.cmdline():
+                    each.kill()
+
+    see(page, "#findings li", "Space Size")
+    assert page.locator("#warnings li").count() == 0
+    assert page.inner_text("dd.left") in ("18 min", "19 min", "20 min")
+    assert page.inner_text(".end") == "Ends at step 1,000,000,000, or after 20 minutes of training."
+
+    button(page, "Pause").click()
+    see(page, "#status", "paused")
+    button(page, "Record a GIF").click()
+    see(page, "#error", "nothing to make a GIF of")
+    assert page.is_hidden("#notice")
+    button(page, "Save now").click()
+    see(page, "#notice", "Saved Ledge")
+    assert page.is_hidden("#error")
+    assert tint(page, "#error") != tint(page, "#notice")
+    button(page, "Continue").click()
+    see(page, "#status", "training")
+
+    crash_players()
+    see(page, "#warnings li", "Restarting it")
+    while run.popen.poll() is None:  # until one of them has no restart left
+        crash_players()
+        time.sleep(0.5)
+    see(page, "#status", "failed")
+    assert run.finish() == 1
+    assert "not restarted again" in page.inner_text("#error")
+    assert f"Saved Ledge at step {saved('Ledge').step:,}" in page.inner_text("#notice")
+
+
+class Pair(MockEnv):
+    """Two behaviors with cameras. No episode ends while `hold` is set."""
+
+    def __init__(self, hold):
+        super().__init__({name: mock_spec("discrete", ["image"]) for name in ("Left", NAME)}, agents=3)
+        self.hold = hold
+
+    def step(self, actions):
+        time.sleep(0.03)
+        return self._tick(end_chance=0 if self.hold.is_set() else 0.3)
+
+
+class Session:
+    """Runs of `Pair` on a thread. Their evaluations and recordings last for as long as `hold` is set."""
+
+    def __init__(self, capsys):
+        self.hold = threading.Event()
+        self._capsys = capsys
+        self._thread = ThreadPoolExecutor(1)
+
+    def start(self, config):
+        holds = iter([threading.Event()])  # the first env is the one that trains
+        self.run = self._thread.submit(rltrain.train, config, lambda: Pair(next(holds, self.hold)))
+        self.url = wait_until(lambda: re.search(r"Dashboard: (\S+)", self._capsys.readouterr().out))[1]
+
+    def ask(self, route, method="GET"):
+        base, _, token = self.url.partition("#")
+        request = urllib.request.Request(f"{base}api/{route}", method=method, headers={"X-Token": token})
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
+
+    def close(self):
+        if not self.run.done():
+            self.ask("stop", "POST")
+        self._thread.shutdown()
+
+
+@pytest.fixture
+def session(capsys):
+    made = Session(capsys)
+    yield made
+    made.close()
+
+
+def test_evaluations_recordings_lessons_and_a_resume_whose_last_save_fails(session, page):
+    soon = {"measure": "progress", "behavior": "Left", "threshold": 30 / 10**6}
+    never = {"measure": "reward", "behavior": "Left", "threshold": 99}
+    lessons = [{"value": 0, "completion_criteria": soon}, {"name": NAME, "value": 1, "completion_criteria": never}]
+    config = {
+        "default_settings": small(max_steps=10**6, summary_freq=20, hyperparameters={"buffer_size": 4096}),
+        "environment_parameters": {"gap": {"curriculum": [*lessons, {"value": 2}]}},
+        "dashboard_port": 0,
+    }
+    session.hold.set()
+    session.start(config | {"evaluation": {"every_steps": 100, "episodes": 3}})
+    wait_until(
+        lambda: (
+            any(RUN.glob("Left/events*")) and len(scalars(RUN / "Left").get("Environment/Lesson Number/gap", [])) == 5
+        )
+    )
+
+    page.goto(session.url)
+    see(page, "#activity", "Evaluating: 0 of 3 episodes")
+    assert page.inner_text("#status") == "evaluating"
+    assert reward_steps(page)
+    assert f"lesson 2 of 3: {NAME}" in page.inner_text("#lessons")
+    [(step, label)] = marks = lesson_marks(page)
+    assert 30 < step <= 33
+    assert label == "lesson 2"
+
+    button(page, "Pause").click()
+    session.hold.clear()
+    see(page, "#status", "paused")
+    button(page, "Record a GIF").dblclick()
+    see(page, "#notice", "Recorded")
+    wait_until(
+        lambda: page.evaluate("[...document.querySelectorAll('#gifs img')].filter((i) => i.naturalWidth).length") == 2
+    )
+    for image in page.locator("#gifs img").all():
+        box = image.bounding_box()
+        assert box["y"] + box["height"] < page.viewport_size["height"]
+    state = json.loads(session.ask("state"))
+    assert state["gifs"] == 2
+    assert state["jobs"] == []
+
+    session.hold.set()
+    button(page, "Record a GIF").click()
+    see(page, "#activity", re.compile(r"Recording .*: \d+ steps"))
+    session.ask("gif", "POST")  # as from a second tab
+    button(page, "Cancel").click()
+    see(page, "#notice", "cancelled")
+    assert json.loads(session.ask("state"))["jobs"] == []
+    button(page, "Evaluate").click()
+    see(page, "#activity", "episodes")
+    button(page, "Stop and save").click()
+    see(page, "#status", "ended")
+    session.run.result()
+    assert page.inner_text("#notice").count(".onnx") == 2
+
+    stopped_at = saved("Left").step
+    session.start(config | {"checkpoint_settings": {"resume": True}})
+    page.goto(session.url)
+    wait_until(lambda: max(reward_steps(page), default=0) > stopped_at)
+    assert reward_steps(page)[:3] == [20, 40, 60]
+    assert lesson_marks(page) == marks
+    (RUN / "Left/checkpoint.pt").unlink()
+    (RUN / "Left/checkpoint.pt").mkdir()
+    page.evaluate("window.setTimeout = () => {}")  # as in a tab that has long been hidden
+    session.ask("stop", "POST")
+    see(page, "#status", "failed")
+    assert isinstance(session.run.exception(), RltrainError)
+    assert "Cannot save 'Left'" in page.inner_text("#error")
+    assert f"was not saved. There is a checkpoint from step {stopped_at}." in page.inner_text("#error")
+    assert "Left" not in page.inner_text("#notice")
 
 
 def test_nothing_about_the_run_is_served_without_the_token(spawn):
@@ -104,6 +295,7 @@ def test_nothing_about_the_run_is_served_without_the_token(spawn):
     assert status("api/stop", "POST") == 403
     assert status("api/stop", "POST", X_Token="x") == 403
     assert status("api/state", "GET") == 403
+    assert status("api/ending", "GET") == 403
     assert status("api/stop", "GET", X_Token=token) == 405
     assert status("api/state", "GET", X_Token=token, Host="rebound.test") == 400
     assert run.popen.poll() is None

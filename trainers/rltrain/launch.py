@@ -123,10 +123,9 @@ def _hooks(
     if config.dashboard_port is not None:
         from rltrain.dashboard.server import serving  # it needs an extra
 
-        dashboard = Dashboard(config.checkpoint_settings.run_id, curriculum, self_play, saving, evaluations, stop)
-        summaries.listeners.append(dashboard.on_summary)
-        say(f"Dashboard: {stack.enter_context(serving(dashboard, config.dashboard_port))}")
-        hooks.append(dashboard)
+        dashboard = Dashboard(config, curriculum, self_play, summaries, saving, diagnostics, evaluations, stop)
+        say(f"Dashboard: {stack.enter_context(serving(dashboard.board, config.dashboard_port))}")
+        hooks.append(stack.enter_context(dashboard))
     hooks += [StopRules(learner.behaviors, curriculum), Timers(store, config.env_settings.env_path)]
     return hooks
 

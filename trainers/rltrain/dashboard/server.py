@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import secrets
 import threading
 import time
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
-from rltrain.dashboard.hook import COMMANDS, Dashboard
+from rltrain.dashboard.board import COMMANDS, Board
 from rltrain.errors import RltrainError, UserError
 
 try:
@@ -22,29 +23,29 @@ except ImportError as error:
 
 POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
 FAREWELL_SECONDS = 1.0
+HOLD_SECONDS = 20  # for which a request waits for the run's end
 
 
 @contextlib.contextmanager
-def serving(dashboard: Dashboard, port: int) -> Iterator[str]:
+def serving(board: Board, port: int) -> Iterator[str]:
     """Yields the page's URL. A `port` of 0 takes a free one."""
     token = secrets.token_urlsafe(16)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     try:
-        server = make_server("127.0.0.1", port, _app(dashboard, token), threaded=True)
+        server = make_server("127.0.0.1", port, _app(board, token), threaded=True)
     except (OSError, SystemExit) as error:  # Werkzeug exits when the port is taken
         raise RltrainError(f"The dashboard cannot listen on port {port}. Choose another, or leave it out.") from error
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}/#{token}"
     finally:
-        dashboard.publish("ended")
-        if time.monotonic() - dashboard.last_visit < FAREWELL_SECONDS:  # lets an open page see that
+        if math.isfinite(board.last_visit):  # lets an open page see how the run has ended
             time.sleep(FAREWELL_SECONDS)
         server.shutdown()
         server.server_close()
 
 
-def _app(dashboard: Dashboard, token: str) -> flask.Flask:
+def _app(board: Board, token: str) -> flask.Flask:
     app = flask.Flask(__name__)
     app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]  # no other site may rebind its name to us
 
@@ -69,20 +70,27 @@ def _app(dashboard: Dashboard, token: str) -> flask.Flask:
 
     @app.get("/api/state")
     def state() -> Any:
-        dashboard.last_visit = time.monotonic()
-        return dashboard.state
+        board.last_visit = time.monotonic()
+        return board.state()
+
+    @app.get("/api/ending")
+    def ending() -> Any:
+        board.has_ended.wait(HOLD_SECONDS)
+        return board.state()
 
     @app.get("/api/frame/<int:place>")
     def frame(place: int) -> Any:
-        return flask.Response(dashboard.frames.get(place) or flask.abort(404), mimetype="image/png")
+        return flask.Response(board.frames.get(place) or flask.abort(404), mimetype="image/png")
 
     @app.get("/api/gif/<int:number>")
     def gif(number: int) -> Any:
-        return flask.send_file(dashboard.gifs[number].absolute()) if number < len(dashboard.gifs) else flask.abort(404)
+        if number >= len(board.gifs) or not board.gifs[number].path.is_file():
+            flask.abort(404)
+        return flask.send_file(board.gifs[number].path.absolute())
 
     @app.post(f"/api/<any({','.join(map(repr, COMMANDS))}):name>")
     def command(name: str) -> Any:
-        dashboard.submit(name)
+        board.submit(name)
         return "", 202
 
     return app

@@ -5,6 +5,7 @@ import datetime
 import time
 from collections.abc import Mapping
 
+import attrs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TextColumn
 
@@ -18,6 +19,17 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
+@attrs.frozen
+class Standing:
+    """Where a behavior stands. What is not known yet is None."""
+
+    steps: int
+    reward: float | None  # of late
+    pace: float  # steps a second
+    seconds_left: float | None
+    may_end_sooner: bool  # by a stop rule that waits for a score
+
+
 class Display:
     """Each behavior is a task of the progress bar, which is drawn only on a terminal."""
 
@@ -28,25 +40,25 @@ class Display:
         self._tasks: dict[str, Task] = {}
         self._refreshed = 0.0
 
-    def add(self, behavior: str, first_step: int, max_steps: int, plays: bool) -> None:
+    def add(self, behavior: str, max_steps: int, plays: bool) -> None:
         if self._is_drawn:
             self._bars.start()
-        self._bars.add_task(behavior, total=max_steps, details="", first_step=first_step, plays=plays)
+        self._bars.add_task(behavior, total=max_steps, details="", plays=plays)
         self._tasks[behavior] = self._bars.tasks[-1]
 
     def is_stale(self) -> bool:
         return self._is_drawn and time.monotonic() - self._refreshed >= REFRESH_SECONDS
 
-    def refresh(self, standings: Mapping[str, tuple[int, float | None]]) -> None:
-        """With each behavior's steps and recent reward."""
+    def refresh(self, standings: Mapping[str, Standing]) -> None:
         self._refreshed = time.monotonic()
         for name, task in self._tasks.items() if self._is_drawn else ():
-            steps, reward = standings[name]
-            details = [f"{steps:,}", *([] if reward is None else [f"reward {reward:.3f}"]), *_pace(task, steps)]
+            standing = standings[name]
+            reward = [] if standing.reward is None else [f"reward {standing.reward:.3f}"]
+            details = [f"{standing.steps:,}", *reward, *_outlook(standing)]
             with contextlib.suppress(OSError):
-                self._bars.update(task.id, completed=steps, details="  ".join(details), refresh=True)
+                self._bars.update(task.id, completed=standing.steps, details="  ".join(details), refresh=True)
 
-    def summary(self, behavior: str, steps: int, summary: stats.Summary, notes: list[str]) -> None:
+    def summary(self, behavior: str, standing: Standing, summary: stats.Summary, notes: list[str]) -> None:
         parts = [f"{behavior}: step {summary.step:,}"]
         if (rewards := summary.histograms.get(stats.REWARD)) is not None:
             parts.append(f"reward {rewards.mean():.3f} (std {rewards.std():.3f})")
@@ -56,7 +68,7 @@ class Display:
         parts += [f"{label} {summary.scalars[tag]:.3f}" for label, tag in shown.items() if tag in summary.scalars]
         if skipped := summary.scalars.get(stats.SKIPPED):
             parts.append(f"{skipped:,.0f} skipped for NaN or inf")
-        say(", ".join([*parts, *_pace(self._tasks[behavior], steps), *notes]))
+        say(", ".join([*parts, *_outlook(standing), *notes]))
 
     def close(self) -> None:
         if self._is_drawn:
@@ -64,9 +76,9 @@ class Display:
                 self._bars.stop()
 
 
-def _pace(task: Task, steps: int) -> list[str]:
-    rate = (steps - task.fields["first_step"]) / max(task.elapsed or 0, 1e-3)
-    if not rate:
-        return []
-    left = min(max((task.total or 0) - steps, 0) / rate, 1e10)
-    return [f"{rate:,.0f} steps/s", f"{datetime.timedelta(seconds=round(left))} left"]
+def _outlook(standing: Standing) -> list[str]:
+    parts = [f"{standing.pace:,.0f} steps/s"] if standing.pace else []
+    if standing.seconds_left is not None:
+        left = datetime.timedelta(seconds=round(min(standing.seconds_left, 1e10)))
+        parts.append(f"{'at most ' * standing.may_end_sooner}{left} left")
+    return parts

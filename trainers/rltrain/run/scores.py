@@ -2,13 +2,13 @@
 
 import math
 import statistics
-import time
 from collections import deque
 from typing import Any
 
 import numpy as np
 
 from rltrain.config.settings import BehaviorConfig
+from rltrain.run.clock import Clock
 
 FEWEST_EPISODES = 10  # behind a checkpoint's score, so that a lucky few cannot be the best
 
@@ -21,7 +21,8 @@ class Scores:
         self._recent: deque[float] = deque(maxlen=config.score_episodes)
         self._fewest = min(FEWEST_EPISODES, config.score_episodes)
         self._unscored = 0  # episodes since the last score
-        self.started = time.monotonic()
+        self.clock = Clock()
+        self.stopped_for: str | None = None  # the reason, once a stop rule has applied
         self.best = -math.inf  # that of best.pt
         self.score: float | None = None  # that of the latest policy
         self._peak = -math.inf
@@ -35,6 +36,10 @@ class Scores:
     @property
     def recent_mean(self) -> float | None:
         return sum(self._recent) / len(self._recent) if self._recent else None
+
+    def mean_of_last(self, episodes: int) -> float | None:
+        rewards = list(self._recent)[-episodes:] if episodes else []
+        return statistics.fmean(rewards) if rewards else None
 
     def score_by_training(self, step: int) -> float | None:
         """The mean of the episodes since the last score, as older ones were played by other policies.
@@ -69,7 +74,7 @@ class Scores:
 
     def reason_to_stop(self, step: int, is_last_lesson: bool) -> str | None:
         rules = self._rules
-        if rules.minutes is not None and time.monotonic() - self.started >= 60 * rules.minutes:
+        if rules.minutes is not None and self.clock.seconds >= 60 * rules.minutes:
             return f"it has trained for {rules.minutes:g} minutes"
         if self._latest is None:
             return None
@@ -78,6 +83,19 @@ class Scores:
         if rules.steps_without_improvement and step - self._peak_step >= rules.steps_without_improvement:
             return f"its score has not improved since step {self._peak_step:,}"
         return None
+
+    def describe_rules(self, is_last_lesson: bool) -> list[str]:
+        """When each stop rule would apply."""
+        rules = self._rules
+        moments = []
+        if rules.minutes is not None:
+            moments.append(f"after {rules.minutes:g} minutes of training")
+        if rules.reward is not None:
+            moments.append(f"at a score of {rules.reward:g}{'' if is_last_lesson else ' in the last lesson'}")
+        if patience := rules.steps_without_improvement:
+            step = f"after {patience:,} steps" if self._latest is None else f"at step {self._peak_step + patience:,}"
+            moments.append(f"{step} without a better score")
+        return moments
 
     def state_dict(self) -> dict[str, Any]:
         peak = {"peak": self._peak, "best_step": self._peak_step}

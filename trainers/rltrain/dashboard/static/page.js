@@ -5,7 +5,8 @@ const style = getComputedStyle(document.documentElement);
 const color = (name) => style.getPropertyValue(`--${name}`);
 const find = (selector, root = document) => root.querySelector(selector);
 const POLL_MILLISECONDS = 400;
-let gifsShown = 0;
+const STEPS_AXIS = { tickformat: "~s", rangemode: "tozero" };
+let hasEnded = false;
 
 async function api(path, method = "GET") {
   const response = await fetch(`/api/${path}`, { method, headers: { "X-Token": token }, cache: "no-store" });
@@ -17,21 +18,34 @@ function element(tag, className = "", textContent = "") {
   return Object.assign(document.createElement(tag), { className, textContent });
 }
 
-async function showImage(image, path) {
-  const [blob, previous] = [await (await api(path)).blob(), image.src];
-  image.src = URL.createObjectURL(blob);
-  URL.revokeObjectURL(previous);
+// Text is left alone while it stays the same, so that it can be selected and copied.
+function showText(box, text = "") {
+  if (box.textContent !== text) box.textContent = text;
+  box.hidden = !text;
 }
 
-function draw(chart, traces, xFormat = "~s") {
+function showList(list, lines) {
+  while (list.children.length > lines.length) list.lastChild.remove();
+  lines.forEach((text, place) => showText(list.children[place] ?? list.appendChild(element("li")), text));
+}
+
+async function showImage(image, path) {
+  const blob = await api(path).then((response) => response.blob()).catch(() => null);
+  if (!blob) return; // the run has ended, or the file is gone
+  URL.revokeObjectURL(image.src);
+  image.src = URL.createObjectURL(blob);
+}
+
+function draw(chart, traces, xAxis = STEPS_AXIS, shapes = []) {
   const axis = { gridcolor: color("line"), zerolinecolor: color("line"), automargin: true, fixedrange: true };
   const layout = {
     margin: { l: 8, r: 8, t: 4, b: 8 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { color: color("dim"), family: "system-ui, sans-serif", size: 12 },
-    xaxis: { ...axis, tickformat: xFormat, showgrid: false },
+    xaxis: { ...axis, ...xAxis, showgrid: false },
     yaxis: { ...axis },
+    shapes,
     showlegend: traces.length > 1,
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
   };
@@ -39,18 +53,24 @@ function draw(chart, traces, xFormat = "~s") {
   Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true });
 }
 
-function line(points = [], name, tint, mode = "lines") {
+function line(points = [], name, tint, mode = points.length > 1 ? "lines" : "markers") {
   return { x: points.map((p) => p[0]), y: points.map((p) => p[1]), name, mode, line: { color: color(tint), width: 2 } };
 }
 
-function drawCurves(section, { curves, distribution }) {
+function lessonMark([step, number]) {
+  const label = { text: `lesson ${number + 1}`, textposition: "start", xanchor: "left", yanchor: "top" };
+  const line = { color: color("dim"), width: 1, dash: "dot" };
+  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, label };
+}
+
+function drawCurves(section, { curves, distribution, lesson_starts }) {
   const chart = (name) => find(`[data-chart=${name}]`, section);
   const evaluations = curves.Evaluation ? [line(curves.Evaluation, "Evaluation", "warn", "markers")] : [];
-  draw(chart("reward"), [line(curves.Reward, "Training", "good"), ...evaluations]);
+  draw(chart("reward"), [line(curves.Reward, "Training", "good"), ...evaluations], STEPS_AXIS, lesson_starts.map(lessonMark));
   if (curves.ELO) draw(chart("elo"), [line(curves.ELO, "ELO", "warn")]);
   if (distribution) {
     const [x, y] = distribution;
-    draw(chart("distribution"), [{ x, y, type: "bar", marker: { color: color("warn") } }], "");
+    draw(chart("distribution"), [{ x, y, type: "bar", marker: { color: color("warn") } }], {});
   }
   section.losses ??= new Map();
   for (const tag of Object.keys(curves).filter((tag) => tag.startsWith("Losses/"))) {
@@ -78,62 +98,128 @@ function drawActions(box, { continuous = [], branches = [] }) {
   box.replaceChildren(...bars, ...rows);
 }
 
-async function drawBehavior(behavior, place) {
+function duration(seconds) {
+  const minutes = Math.round(seconds / 60);
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  if (minutes < 90) return `${minutes} min`;
+  if (minutes < 48 * 60) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return `${Math.round(minutes / (24 * 60))} days`;
+}
+
+function outlook({ seconds_left, may_end_sooner }, status) {
+  if (!seconds_left || status === "ended") return {};
+  const left = `${may_end_sooner ? "at most " : ""}${duration(seconds_left)}`;
+  if (status === "paused") return { left };
+  const format = seconds_left < 20 * 3600 ? { timeStyle: "short" } : { dateStyle: "medium" };
+  const when = new Date(Date.now() + 1000 * seconds_left).toLocaleString([], format);
+  return { left, when: `${may_end_sooner ? "by " : ""}${when}` };
+}
+
+async function drawBehavior(behavior, place, status) {
   const main = find("main");
   const section = main.children[place] ?? main.appendChild(find("#behavior").content.firstElementChild.cloneNode(true));
   const number = (value, digits) => value?.toLocaleString("en", { maximumFractionDigits: digits });
   find("h2", section).textContent = behavior.name;
   find(".trainer", section).textContent = behavior.trainer;
+  const { left, when } = outlook(behavior, status);
   const figures = {
     reward: number(behavior.curves.Reward?.at(-1)[1], 2) ?? "–",
     best: number(behavior.best, 2),
     elo: number(behavior.curves.ELO?.at(-1)[1], 0),
     steps: `${number(behavior.steps)} of ${number(behavior.max_steps)}`,
-    pace: number(behavior.pace, 0),
+    pace: ["paused", "ended"].includes(status) ? undefined : number(behavior.pace, 0),
+    left,
+    when,
   };
   for (const [name, text] of Object.entries(figures)) {
     find(`dd.${name}`, section).textContent = text;
     find(`dd.${name}`, section).parentElement.hidden = text === undefined;
   }
   Object.assign(find("progress", section), { max: Math.max(behavior.max_steps, 1), value: behavior.steps });
+  showText(find(".end", section), status === "ended" && behavior.seconds_left !== 0 ? "" : behavior.end);
   drawCurves(section, behavior);
   drawActions(find(".actions", section), behavior);
   find(".agent img", section).hidden = !behavior.has_frame;
-  find(".no-frame", section).hidden = behavior.has_frame;
+  const excuse = behavior.branches ? "No frame: this environment has no camera or rendering." : "No decision seen yet.";
+  showText(find(".no-frame", section), behavior.has_frame ? "" : excuse);
   if (behavior.has_frame) await showImage(find(".agent img", section), `frame/${place}`);
 }
 
-function showStatus(status, notice) {
-  Object.assign(find("#status"), { textContent: status, className: status });
-  Object.assign(find("#notice"), { textContent: notice, hidden: !notice });
-  find("[data-command=pause]").hidden = status === "paused";
-  find("[data-command=continue]").hidden = status !== "paused";
-  for (const button of document.querySelectorAll("button")) button.disabled = !["training", "paused"].includes(status);
+async function showGif([number, caption], place) {
+  const card = find("#gifs").children[place] ?? find("#gifs").appendChild(element("figure", "card"));
+  if (card.number === number) return;
+  card.number = number;
+  card.replaceChildren(element("figcaption", "", caption), Object.assign(element("img"), { alt: `A GIF of ${caption}` }));
+  await showImage(card.lastChild, `gif/${number}`);
 }
 
-async function poll() {
-  try {
-    const state = await (await api("state")).json();
-    find("#run").textContent = state.run;
-    document.title = `${state.run} · rltrain`;
-    const notices = { waiting: "Waiting for the environment.", ended: "The run has ended. The terminal says what was saved." };
-    showStatus(state.status, notices[state.status] ?? state.notice);
-    find("#lessons").replaceChildren(...state.lessons.map((lesson) => element("li", "", lesson)));
-    await Promise.all(state.behaviors.map(drawBehavior));
-    if (state.gifs > gifsShown) {
-      await showImage(find("#gif img"), `gif/${(gifsShown = state.gifs) - 1}`);
-      find("#gif").hidden = false;
-    }
-    if (state.status === "ended") return;
-  } catch (error) {
-    const cure = error.message === "403" ? "Open the whole URL that the run printed, with the part after #." : "The run does not answer.";
-    showStatus("offline", cure);
+function showButtons({ status, jobs = [], wants_pause = false }) {
+  const isOver = ["stopping", "ended", "offline"].includes(status);
+  const underWay = { evaluating: "evaluate", recording: "gif" }[status];
+  for (const button of document.querySelectorAll("button")) {
+    const command = button.dataset.command;
+    const isPending = !isOver && (jobs.includes(command) || command === underWay);
+    button.classList.toggle("pending", isPending);
+    button.disabled = isOver || isPending || (status === "waiting" && command !== "stop");
   }
-  setTimeout(poll, POLL_MILLISECONDS);
+  find("[data-command=pause]").hidden = wants_pause;
+  find("[data-command=continue]").hidden = !wants_pause;
+}
+
+function showStatus(state) {
+  const { status, activity, successes = [], errors = [] } = state;
+  const word = status === "ended" && errors.length ? "failed" : status;
+  Object.assign(find("#status"), { textContent: word, className: word });
+  showText(find("#notice"), successes.join("\n"));
+  showText(find("#error"), errors.join("\n"));
+  const waits = { waiting: "Waiting for the environment.", stopping: "Saving, and closing the environments." };
+  const doing = waits[status] ?? activity?.text;
+  showText(find("#activity span"), doing);
+  find("#activity").hidden = !doing;
+  find("#activity button").hidden = !activity;
+  if (activity?.of) find("#activity progress").value = activity.done / activity.of;
+  else find("#activity progress").removeAttribute("value");
+  showButtons(state);
+}
+
+async function show(state) {
+  if (hasEnded) return;
+  hasEnded = state.status === "ended";
+  find("#run").textContent = state.run;
+  showStatus(state);
+  document.title = `${state.run} · ${find("#status").textContent} · rltrain`;
+  showList(find("#warnings"), state.warnings.toReversed());
+  showList(find("#findings"), state.findings.map(({ behavior, message }) => (behavior ? `${behavior}: ${message}` : message)));
+  showList(find("#lessons"), state.lessons);
+  const behaviors = state.behaviors.map((behavior, place) => drawBehavior(behavior, place, state.status));
+  await Promise.all([...behaviors, ...state.latest_gifs.map(showGif)]);
+}
+
+async function fetchState(path) {
+  try {
+    return await (await api(path)).json();
+  } catch (error) {
+    const cures = { 403: "Open the whole URL that the run printed, with the part after #." };
+    const cure = cures[error.message] ?? "The run does not answer. It may have been killed: see its terminal.";
+    if (!hasEnded) showStatus({ status: "offline", errors: [cure] });
+  }
+}
+
+async function keepShowing(path, { rests }) {
+  while (!hasEnded) {
+    const state = await fetchState(path);
+    if (state) await show(state);
+    if (rests || !state) await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+  }
 }
 
 for (const button of document.querySelectorAll("button")) {
-  button.addEventListener("click", () => api(button.dataset.command, "POST"));
+  button.addEventListener("click", (event) => {
+    if (event.detail > 1) return; // the second click of a double click
+    button.disabled = true;
+    api(button.dataset.command, "POST").catch(() => {}); // the next poll says that the run is gone
+  });
 }
 addEventListener("hashchange", () => location.reload());
-poll();
+keepShowing("state", { rests: true });
+keepShowing("ending", { rests: false }); // a hidden tab's timers may fire only once a minute, so one request waits for the end

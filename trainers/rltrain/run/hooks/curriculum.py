@@ -32,6 +32,7 @@ class Curriculum(Hook):
             # Lessons only advance, so the highest of all behaviors' is the newest.
             reached = max((saved.run["lessons"].get(name, 0) for saved in checkpoints), default=0)
             self.lessons[name] = min(reached, len(parameter.curriculum) - 1)
+        self.starts: dict[str, list[list[int]]] = {}  # by behavior: its step at each new lesson, and that one's number
         self.values = self._current_values()
         self._needs_reset = False
         self._measures: dict[str, float] = {}
@@ -54,6 +55,8 @@ class Curriculum(Hook):
         for name in () if self._behaviors else self.lessons:
             self._announce(name)
         self._behaviors += behaviors
+        for each in behaviors:
+            self.starts[each.name] = list(each.resumed.run.get("lesson_starts", [])) if each.resumed else []
         known = [*self._listed, *(behavior.name for behavior in self._behaviors)]
         for name in self._rewards.keys() - known:
             raise UserError(
@@ -62,8 +65,13 @@ class Curriculum(Hook):
             )
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
-        if behavior.name in self._rewards and self.advance(behavior.name, behavior.trainer.progress, episodes):
+        if behavior.name not in self._rewards:
+            return
+        before = dict(self.lessons)
+        if self.advance(behavior.name, behavior.trainer.progress, episodes):
+            begun = sorted({number for name, number in self.lessons.items() if number != before[name]})
             for each in self._behaviors:
+                self.starts[each.name] += [[each.steps, number] for number in begun]
                 each.scores.start_over(each.steps)
                 each.trainer.on_new_lesson()
 
@@ -74,7 +82,7 @@ class Curriculum(Hook):
         return attrs.evolve(task, parameters=self.values, version=task.version + 1, resets=resets)
 
     def state_dict(self, behavior: Behavior) -> dict[str, Any]:
-        return {"lessons": dict(self.lessons)}
+        return {"lessons": dict(self.lessons), "lesson_starts": list(self.starts[behavior.name])}
 
     def advance(self, behavior: str, progress: float, episodes: FinishedEpisodes | None) -> bool:
         """Takes in a behavior's news. Returns whether a new lesson has begun."""
@@ -99,16 +107,29 @@ class Curriculum(Hook):
         """By parameter, what that behavior must do to end the current lesson."""
         return {name: each for name in self.lessons if (each := self._criteria(name)) and each.behavior == behavior}
 
-    def describe(self, all_parameters: bool = False) -> list[str]:
+    def describe(self) -> list[str]:
         """Each unfinished parameter's measure against its threshold."""
+        waiting = {name: criteria for name in self.lessons if (criteria := self._criteria(name))}
+        return [f"{name} lesson {self.lessons[name]}: {self._measured(name, each)}" for name, each in waiting.items()]
+
+    def overview(self) -> list[str]:
+        """Every parameter's value, its lesson counted from 1, and what the next one is waiting for."""
         lines = []
         for name, number in self.lessons.items():
+            lessons = self._parameters[name].curriculum
+            parts = [f"{name} is {self.values[name]}"]
+            if len(lessons) > 1:
+                parts.append(f"lesson {number + 1} of {len(lessons)}: {lessons[number].name}".removesuffix(": "))
             if criteria := self._criteria(name):
-                measure = f"{self._measures[name]:.3g}" if name in self._measures else "?"
-                lines.append(f"{name} lesson {number}: {criteria.measure} {measure} of {criteria.threshold:g}")
-            elif all_parameters:
-                lines.append(f"{name} lesson {number}: {self.values[name]}")
+                parts.append(self._measured(name, criteria))
+                if (episodes := len(self._rewards[criteria.behavior]["reward"])) < criteria.min_lesson_length:
+                    parts.append(f"{episodes} of {criteria.min_lesson_length} episodes")
+            lines.append(" · ".join(parts))
         return lines
+
+    def _measured(self, name: str, criteria: CompletionCriteria) -> str:
+        measure = f"{self._measures[name]:.3g}" if name in self._measures else "?"
+        return f"{criteria.measure} {measure} of {criteria.threshold:g}"
 
     def _current_values(self) -> dict[str, Distribution]:
         lessons = {name: self._parameters[name].curriculum[number] for name, number in self.lessons.items()}

@@ -6,7 +6,7 @@ They leave the buffer, the normalizer, the step count and the random state as th
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -23,6 +23,7 @@ from rltrain.play.sampler import LocalSampler
 from rltrain.play.task import Task
 from rltrain.report.display import say
 from rltrain.report.stats import EVALUATION_REWARD, Summary
+from rltrain.run.activity import Activity, WatchedPlayback
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
@@ -33,6 +34,18 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class Gif:
+    """A recording that this start has made."""
+
+    behavior: str
+    step: int
+    path: Path
+
+    def __str__(self) -> str:
+        return f"{self.behavior} at step {self.step:,}"
 
 
 @attrs.define(eq=False)
@@ -47,6 +60,9 @@ class Evaluations(Hook):
     _stop: threading.Event
     _players: int  # that training uses, and whose side channels are taken
 
+    activity: Activity | None = None  # the one under way
+    listeners: list[Callable[[], None]] = attrs.Factory(list)  # called before each
+    gifs: list[Gif] = attrs.Factory(list)
     _schedules: dict[Behavior, tuple[Every, Every]] = attrs.Factory(dict)  # of scores, and of GIFs
     _samplers: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)  # by whether it renders
     _training_task: Task = Task()
@@ -78,7 +94,7 @@ class Evaluations(Hook):
 
     def evaluate(self, behaviors: Sequence[Behavior]) -> dict[str, Score]:
         settings = self._plan.config.evaluation
-        with self._playback(render=False) as playback:
+        with self._announced(Activity(settings.episodes)) as activity, self._playback(activity) as playback:
             scores = evaluate(playback, settings.episodes)
         scored = {behavior: scores[behavior.name] for behavior in behaviors if behavior.name in scores}
         for behavior, score in scored.items():
@@ -91,16 +107,29 @@ class Evaluations(Hook):
         return {behavior.name: score for behavior, score in scored.items()}
 
     def record(self, behavior: Behavior) -> Path:
-        with self._playback(render=True) as playback:
-            return self._store.write_gif(behavior.name, behavior.steps, record_gif(playback, behavior.name, 1))
+        with self._announced(Activity(behavior=behavior.name)) as activity, self._playback(activity) as playback:
+            path = self._store.write_gif(behavior.name, behavior.steps, record_gif(playback, behavior.name, 1))
+        self.gifs.append(Gif(behavior.name, behavior.steps, path))
+        return path
 
     def close(self) -> None:
         while self._samplers:
             self._samplers.popitem()[1][1].close()
 
     @contextlib.contextmanager
-    def _playback(self, render: bool) -> Iterator[Playback]:
+    def _announced(self, activity: Activity) -> Iterator[Activity]:
+        for listener in self.listeners:
+            listener()
+        self.activity = activity
+        try:
+            yield activity
+        finally:
+            self.activity = None
+
+    @contextlib.contextmanager
+    def _playback(self, activity: Activity) -> Iterator[Playback]:
         config = self._plan.config
+        render = activity.behavior is not None
         if render not in self._samplers:
             self._open(render)
         self._count += 1
@@ -108,9 +137,9 @@ class Evaluations(Hook):
         task = Task(self._training_task.parameters, resets=self._count)
         try:
             with seeded(config.env_settings.seed + self._count):
-                yield Playback(
-                    self._samplers[render][0], policies, task, config.evaluation.deterministic, self._untrained
-                )
+                sampler, _ = self._samplers[render]
+                deterministic = config.evaluation.deterministic
+                yield WatchedPlayback(activity, sampler, policies, task, deterministic, self._untrained)
         except RltrainError:
             self._samplers.pop(render)[1].close()
             raise

@@ -23,4 +23,5 @@ class StopRules(Hook):
             reason = behavior.scores.reason_to_stop(behavior.steps, self._curriculum.is_complete)
             if reason and not behavior.is_finished:
                 behavior.is_stopped = True
+                behavior.scores.stopped_for = reason
                 log.info("'%s' stops at step %s, as %s.", behavior.name, f"{behavior.steps:,}", reason)

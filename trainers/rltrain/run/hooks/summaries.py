@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 
 from rltrain import registry
-from rltrain.play.rollout import Rollout
+from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.rollout import Block, Rollout
 from rltrain.report.display import Display
 from rltrain.report.stats import StatsWriter, Summary
 from rltrain.run.behavior import Behavior
+from rltrain.run.gauge import Gauge
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.store.run_store import RunStore
@@ -20,6 +22,7 @@ class Summaries(Hook):
 
     def __init__(self, store: RunStore | None, writers: Sequence[str], curriculum: Curriculum) -> None:
         self.listeners: list[Callable[[str, Summary], None]] = []
+        self.gauges: dict[Behavior, Gauge] = {}
         self._store = store
         self._kinds = writers
         self._curriculum = curriculum
@@ -30,12 +33,17 @@ class Summaries(Hook):
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in behaviors:
             self._schedules[behavior] = Every(behavior.config.summary_freq, behavior)
+            self.gauges[behavior] = Gauge(behavior)
             if self._store:
                 arguments = behavior.name, self._store.open_folder(behavior.name), behavior.steps
                 self._writers[behavior.name] = [
                     registry.load("stats_writers", kind)(*arguments) for kind in self._kinds
                 ]
-                self._display.add(behavior.name, behavior.steps, behavior.config.max_steps, behavior.trainer.needs_env)
+                self._display.add(behavior.name, behavior.config.max_steps, behavior.trainer.needs_env)
+
+    def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        if episodes:
+            self.gauges[behavior].note_episodes(len(episodes.reward))
 
     def after_learning(self, behavior: Behavior) -> None:
         schedule = self._schedules[behavior]
@@ -47,9 +55,11 @@ class Summaries(Hook):
         summary = behavior.tally.summarize(schedule.step)
         if self._store:
             self.write(behavior.name, summary)
-            self._display.summary(behavior.name, behavior.steps, summary, self._curriculum.describe())
+            self._display.summary(behavior.name, self.gauges[behavior].read(), summary, self._curriculum.describe())
 
     def after_rollout(self, rollout: Rollout) -> None:
+        for gauge in self.gauges.values():
+            gauge.tick()
         if self._display.is_stale():
             self._refresh()
 
@@ -75,4 +85,4 @@ class Summaries(Hook):
             listener(behavior, summary)
 
     def _refresh(self) -> None:
-        self._display.refresh({each.name: (each.steps, each.scores.recent_mean) for each in self._schedules})
+        self._display.refresh({behavior.name: gauge.read() for behavior, gauge in self.gauges.items()})

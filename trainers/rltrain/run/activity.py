@@ -1,0 +1,64 @@
+"""How far an evaluation or a recording has come, for another thread to show or to cancel."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from rltrain.errors import RltrainError
+from rltrain.play.episodes import EpisodeTracker
+from rltrain.play.playback import Playback
+from rltrain.play.rollout import Rollout
+
+
+class Cancelled(RltrainError):
+    """The user has given up on an evaluation or a recording. Training goes on."""
+
+
+@attrs.define(eq=False)
+class Activity:
+    """An evaluation of so many `episodes` or, without them, a recording of one `behavior`."""
+
+    episodes: int | None = None
+    behavior: str | None = None
+    ticks: int = 0
+    episodes_done: int = 0  # by the behavior that has fewest
+    is_cancelled: bool = False
+    _trackers: dict[str, EpisodeTracker] = attrs.Factory(lambda: defaultdict(EpisodeTracker))
+    _done: Counter[str] = attrs.Factory(Counter)
+
+    @property
+    def status(self) -> str:
+        return "evaluating" if self.episodes else "recording"
+
+    def __str__(self) -> str:
+        subject = "Evaluating" if self.episodes else f"Recording {self.behavior}"
+        if not self.ticks:
+            return f"{subject}: starting its environment."
+        episodes = f"{self.episodes_done} of {self.episodes} episodes, " if self.episodes else ""
+        return f"{subject}: {episodes}{self.ticks:,} steps played."
+
+    def note(self, rollout: Rollout) -> None:
+        if self.is_cancelled:
+            raise Cancelled(f"The {'evaluation' if self.episodes else 'recording'} was cancelled.")
+        self.ticks += 1
+        if not self.episodes:
+            return
+        for block in rollout.blocks:
+            if ended := self._trackers[block.behavior].add_block(block):
+                self._done[block.behavior] += int((ended.number < self.episodes).sum())  # the first to begin count
+        self.episodes_done = min((self._done[name] for name in self._trackers), default=0)
+
+
+class WatchedPlayback(Playback):
+    """Tells `activity` of each tick."""
+
+    def __init__(self, activity: Activity, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._activity = activity
+
+    def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
+        for rollout in super().ticks(with_frames):
+            self._activity.note(rollout)
+            yield rollout
