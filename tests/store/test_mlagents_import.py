@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from torch.nn import functional
 
 from helpers import saved, write_config
+
+HYBRID = ("--env", "toy:hybrid", "--initialize-from", "theirs")
 
 
 @pytest.fixture
@@ -84,3 +87,33 @@ def test_a_checkpoint_from_before_0_26_is_called_too_old(cli, theirs, processors
     result = cli(config, "--env", "toy:hybrid", "--initialize-from", "theirs")
     assert result.code == 2
     assert "is too old: mlagents 0.25 or earlier wrote it" in result.err
+
+
+def test_without_a_model_the_normalizers_tell_the_old_sensors(cli, theirs):
+    assert cli(write_config(network_settings={"normalize": True}, max_steps=0), *HYBRID, "--run-id", "same").code == 0
+    config = write_config(network_settings={"normalize": True, "hidden_units": 24}, max_steps=0)
+    result = cli(config, *HYBRID, "--set", "env_settings.env_kwargs.sensor=entities")
+    assert "dropped  vector [4]" in result.err
+    assert "widened  hidden_units from 16 to 24" in result.err
+
+    clock = torch.randn(3, 1)
+    before, _ = saved(run="results/same").policy().step([torch.ones(3, 4), clock], torch.ones(3, 6), None)
+    after, _ = saved().policy().step([torch.randn(3, 6, 5), clock], torch.ones(3, 6), None)
+    torch.testing.assert_close(after.continuous.mean, before.continuous.mean)
+
+
+def test_the_model_beside_it_tells_the_old_sensors(cli, theirs):
+    """Its first layer alone would fit sensors of 4 and 1 as well."""
+    plain = {key: value for key, value in theirs.items() if "normalizer" not in key}
+    torch.save({"Policy": plain}, "results/theirs/Toy/checkpoint.pt")
+    inputs = [onnx.helper.make_tensor_value_info(f"obs_{i}", 1, ["batch", size]) for i, size in enumerate((1, 4))]
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "theirs", inputs, [])), "results/theirs/Toy.onnx")
+    assert cli(write_config(max_steps=0), *HYBRID).code == 0
+    weights = theirs["network_body._body_endoder.seq_layers.0.weight"]
+    assert torch.equal(saved().trainer["policy"]["body.hidden.layers.0.weight"], weights[:, [1, 2, 3, 4, 0]])
+
+
+def test_auto_takes_it_as_a_teacher(cli, theirs):
+    assert "the old policy plays first" in cli(write_config(max_steps=32), *HYBRID, "--auto").err
+    teacher = saved().run["handover"]["policy"]
+    assert torch.equal(teacher["mean.weight"], theirs["action_model._continuous_distribution.mu.weight"])

@@ -19,6 +19,7 @@ from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.hooks.diagnostics import Diagnostics
 from rltrain.run.hooks.evaluations import Evaluations
 from rltrain.run.hooks.health import HealthChecks
+from rltrain.run.hooks.inheritance import Inheritance
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.hooks.stop_rules import StopRules
@@ -110,7 +111,7 @@ def _hooks(
     self_play = SelfPlay(config.env_settings.seed)
     curriculum = Curriculum(config, trainers.checkpoints.values())
     summaries = stack.enter_context(contextlib.closing(Summaries(store, config.stats_writers, curriculum)))
-    hooks: list[Hook] = [self_play, curriculum, summaries]
+    hooks: list[Hook] = [Inheritance(trainers.heirs), self_play, curriculum, summaries]
     if not store:
         return hooks
     saving = Saving(store, hooks, scores_by_training=not config.evaluation.every_steps)

@@ -146,6 +146,18 @@ class EvaluationSettings:
 
 
 @attrs.frozen
+class InitChange:
+    """One entry of `init_map:`: how a sensor, or a list of actions, differs from that of the run to start from."""
+
+    was: str | None = None  # the sensor's old name
+    is_new: bool = False
+    added: list[int] = attrs.Factory(list)  # positions as they are now
+    removed: list[int] = attrs.Factory(list)  # positions as they were
+    rays: int | None = positive(None)  # if set, the positions are those of tags
+    old_stacks: int | None = positive(None)
+
+
+@attrs.frozen
 class BehaviorConfig:
     """One entry of `behaviors:`."""
 
@@ -165,6 +177,7 @@ class BehaviorConfig:
     behavioral_cloning: BehavioralCloningSettings | None = None
     score_episodes: int = positive(100)  # how many recent episodes the score is the mean of
     stop: StopSettings = StopSettings()
+    init_map: dict[str, InitChange] = attrs.Factory(dict)
 
     def __attrs_post_init__(self) -> None:
         if not self.reward_signals:

@@ -19,6 +19,8 @@ from rltrain.report import stats
 from rltrain.rewards.base import REWARD_TAG
 from rltrain.run.scores import Scores
 from rltrain.store.checkpoint import Checkpoint
+from rltrain.transfer.handover import Handover
+from rltrain.transfer.relay import Stage
 
 EXTRINSIC_REWARD = REWARD_TAG.format("Extrinsic")
 
@@ -34,6 +36,7 @@ class Behavior:
     threads: int = 1  # for its updates
     acting: dict[str, Any] = attrs.Factory(dict)  # the fields of its `ActingPolicy` that never change
     is_paced: bool = False  # if true, its updates are fitted to the game's frames
+    handover: Handover | None = None  # from the policy of another trainer
 
     scores: Scores = attrs.Factory(lambda self: Scores(self.config), takes_self=True)
     tally: stats.Tally = attrs.Factory(stats.Tally)
@@ -59,10 +62,16 @@ class Behavior:
     def acting_policy(self) -> ActingPolicy:
         trainer = self.trainer
         progress: dict[str, Any] = {"steps": trainer.steps, "updates": trainer.updates, "is_finished": self.is_finished}
+        if self.handover:  # a recording would not follow it from stage to stage
+            revision = trainer.revision, self.handover.stage
+            acting: dict[str, Any] = self.acting | {"compiled": False}
+            return ActingPolicy(self.handover.relay, revision, learning=True, **progress, **acting)
         return ActingPolicy(trainer.policy, trainer.revision, learning=True, **progress, **self.acting)
 
     def observe(self, block: Block, task: Task) -> FinishedEpisodes | None:
         """Returns the episodes that ended, unless they were played in an earlier lesson or for another team."""
+        if self.handover:
+            self.handover.observe(block)
         if self.is_finished:
             return None
         block.show_to(self.trainer)
@@ -78,7 +87,8 @@ class Behavior:
         self._note_episodes(episodes)
         if block.task_version != task.version:
             return None
-        self.scores.add(episodes.total)
+        if not (self.handover and self.handover.stage == Stage.TEACHER_PLAYS):  # a score is that of the saved policy
+            self.scores.add(episodes.total)
         return episodes
 
     def update(self) -> None:

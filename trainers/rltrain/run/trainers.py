@@ -10,12 +10,14 @@ from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.auto import AUTO
 from rltrain.config.settings import BehaviorConfig, Config
+from rltrain.errors import UserError
 from rltrain.play.rollout import NewBehavior
 from rltrain.run import auto
 from rltrain.specs import BehaviorSpec
 from rltrain.store import initializing, resuming
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
+from rltrain.transfer.inheriting import Heir
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ class Trainers:
 
     def __init__(self, config: Config) -> None:
         self.factory = TrainerFactory(config, config.env_settings.seed)
+        self.heirs: dict[str, Heir] = {}  # the behaviors that have started from another run
         self._config = config
         self._settings = config.checkpoint_settings
         self._folder = RunFolder(self._settings.run_dir)
@@ -48,7 +51,10 @@ class Trainers:
             log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
         build = functools.partial(self.factory.build, name, config=config)
         if path := initializing.starting_point(name, config.init_path, self._settings):
-            return initializing.initialized(build, new.spec, path, self._settings.checkpoint), None
+            heir = self.heirs[name] = initializing.initialized(build, new.spec, config, path, self._settings.checkpoint)
+            if heir.teacher and self._settings.inference:
+                raise UserError(f"{config.trainer_type} must first learn from {path}. Play that with its own config.")
+            return heir.trainer, None
         if self._settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
         return build(new.spec), None

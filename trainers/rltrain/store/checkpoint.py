@@ -84,7 +84,7 @@ class Checkpoint:
             table = self.spec.beside(live, ("checkpoint", "environment"))
             raise UserError(
                 f"The sensors or actions of '{self.behavior}' have changed since its checkpoint. "
-                f"Change them back, or train from scratch under a new --run-id.\n{table}"
+                f"Change them back, or keep the agent under a new --run-id with --initialize-from.\n{table}"
             )
         pairs = zip(live.observations, self.spec.observations, strict=True)
         return attrs.evolve(live, observations=tuple(attrs.evolve(new, scale=old.scale) for new, old in pairs))

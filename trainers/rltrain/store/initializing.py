@@ -1,21 +1,20 @@
 """Starts a trainer from the networks of another run: `--initialize-from` and `init_path`."""
 
 import logging
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
-from torch import nn
 
-from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.settings import BehaviorConfig, CheckpointSettings, Config
 from rltrain.errors import UserError, did_you_mean
 from rltrain.specs import BehaviorSpec
-from rltrain.store import checkpoint, mlagents_import
+from rltrain.store import checkpoint, mlagents_import, mlagents_layout
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
+from rltrain.transfer.growing import Misfit
+from rltrain.transfer.inheriting import Ancestor, Build, Heir, inherit
 
 log = logging.getLogger(__name__)
 
@@ -64,45 +63,47 @@ def starting_point(behavior: str, init_path: str | None, settings: CheckpointSet
     return run.of(behavior) if run else None
 
 
-def initialized(build: Callable[[BehaviorSpec], Trainer], spec: BehaviorSpec, path: Path, which: str) -> Trainer:
-    """The policy must fit. Critics and signal networks come along if they do. Steps start from zero."""
+def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: Path, which: str) -> Heir:
+    """The policy is copied, grown or taught. Critics and signal networks come along if they can. Steps start at 0."""
     data, path = checkpoint.find(path, which) if path.is_dir() else (checkpoint.read_data(path), path)
-    if checkpoint.is_from_mlagents(data):
-        trainer = build(checkpoint.as_formerly_decoded(spec))
-        mlagents_import.load(trainer, data, path)
-    else:
-        saved = Checkpoint.from_data(data, path)
-        trainer = build(saved.spec_for(spec))
-        _take_networks(trainer, saved)
-    trainer.advance(0)
     log.info("Starting from the networks in %s.", path)
-    return trainer
+    if checkpoint.is_from_mlagents(data):
+        heir = _from_mlagents(data, path, build, checkpoint.as_formerly_decoded(spec), config)
+    else:
+        heir = _from_own(Checkpoint.from_data(data, path), build, spec, config)
+    heir.trainer.advance(0)
+    return heir
 
 
-def _take_networks(trainer: Trainer, saved: Checkpoint) -> None:
-    changed = list(changes.between(saved.settings, attrs.asdict(trainer.config)))
-    if not _fits(trainer.policy, saved.trainer.get("policy")):
-        telling = [each for each in changed if each[0][0] in ("trainer_type", "network_settings")]
+def _from_own(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> Heir:
+    ancestor = Ancestor(lambda: saved.config, saved.spec, saved.trainer, sorted(saved.settings["reward_signals"]))
+    try:
+        return inherit(ancestor, build, spec, config)
+    except Misfit as error:
+        changed = changes.between(saved.settings, attrs.asdict(config))
+        settings = [each for each in changed if each[0][0] != "init_map"]
+        telling = [each for each in settings if each[0][0] in ("trainer_type", "network_settings")]
         raise UserError(
-            f"The policy in the checkpoint of '{saved.behavior}' does not fit this config. Change back what alters "
-            f"it, or train from scratch. What differs:{changes.listed(telling or changed) or ' its weights'}"
-        )
-    has_same_signals = sorted(saved.settings["reward_signals"]) == trainer.signals.names
-    anew = []
-    for name, part in trainer.parts().items():
-        # A shared critic must not overwrite the policy's body with that of a separate one.
-        if not isinstance(part, nn.Module) or (part is not trainer.policy and trainer.policy.body in part.modules()):
-            continue
-        if part is trainer.policy or (has_same_signals and _fits(part, saved.trainer.get(name))):
-            part.load_state_dict(saved.trainer[name])
-        else:
-            anew.append(name)
-    if anew:
-        log.info("These do not fit, and start anew: %s.", ", ".join(anew))
+            f"The policy in the checkpoint of '{saved.behavior}' does not fit this config: {error}. Change back what "
+            f"alters it, or train from scratch. What differs:{changes.listed(telling or settings) or ' its weights'}"
+        ) from error
 
 
-def _fits(module: nn.Module, state: Any) -> bool:
-    own = module.state_dict()
-    return (
-        isinstance(state, Mapping) and own.keys() == state.keys() and all(own[k].shape == state[k].shape for k in own)
-    )
+def _from_mlagents(data: dict[str, Any], path: Path, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> Heir:
+    mlagents_import.require_readable(data, path)
+    theirs = data["Policy"]
+    shapes = mlagents_layout.exported_shapes(path) or mlagents_layout.guessed_shapes(theirs, spec)
+    has_same_sensors = shapes == [sensor.shape for sensor in spec.observations]
+    misfits = []
+    if has_same_sensors and mlagents_layout.actions_of(theirs) == spec.actions and not config.init_map:
+        trainer = build(spec)
+        try:
+            mlagents_import.load_unchanged(trainer, data)
+            return Heir(trainer)
+        except Misfit as error:
+            misfits.append(error)
+    try:
+        old_spec = mlagents_layout.spec_of(theirs, shapes, spec, config)
+        return inherit(mlagents_import.ancestor(data, old_spec, sorted(config.reward_signals)), build, spec, config)
+    except Misfit as error:
+        raise mlagents_import.refusal(path, [*misfits, error][0]) from error

@@ -8,10 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rltrain import registry
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.errors import UserError
 from rltrain.networks.critics import ValueNetwork
 from rltrain.networks.normalizer import Normalizer
+from rltrain.specs import BehaviorSpec
+from rltrain.store import mlagents_layout
+from rltrain.transfer.growing import Misfit
+from rltrain.transfer.inheriting import Ancestor
 
 _BEFORE_0_26 = "network_body.linear_encoder."  # where the hidden layers were until then
 _SENSES = "network_body.observation_encoder."
@@ -29,32 +34,57 @@ _PLACES = {
 
 def load(trainer: Trainer, data: dict[str, Any], path: Path) -> None:
     """The policy, and a separate critic if the checkpoint has one that fits."""
+    require_readable(data, path)
+    try:
+        load_unchanged(trainer, data)
+    except Misfit as error:
+        raise refusal(path, error) from error
+
+
+def require_readable(data: dict[str, Any], path: Path) -> None:
     if any(key.startswith(_BEFORE_0_26) for key in data["Policy"]):
         raise UserError(
             f"The ML-Agents checkpoint {path} is too old: mlagents 0.25 or earlier wrote it, and those from 0.26 "
             "on can be read. No setting changes that. Train from scratch, or record a demo of the old "
             "model in Unity and clone it with trainer_type: bc."
         )
-    try:
-        state = _translated(trainer.policy, data["Policy"], trainer)
-    except _Misfit as error:
-        raise UserError(
-            f"The ML-Agents checkpoint {path} does not fit this behavior: {error}. Use the trainer_type and "
-            "network_settings of its configuration.yaml, with the same sensors and actions."
-        ) from error
+
+
+def refusal(path: Path, error: Misfit) -> UserError:
+    return UserError(
+        f"The ML-Agents checkpoint {path} does not fit this behavior: {error}. Use the trainer_type and "
+        "network_settings of its configuration.yaml. If the sensors have changed, its .onnx file must lie beside it."
+    )
+
+
+def load_unchanged(trainer: Trainer, data: dict[str, Any]) -> None:
+    """Raises `Misfit`, and has then changed nothing."""
+    signals = trainer.signals.names
+    state = _translated(trainer.policy, data["Policy"], trainer.spec, signals)
     critic = getattr(trainer, "critic", None)
     if isinstance(critic, ValueNetwork) and critic.body is not trainer.policy.body:
-        with contextlib.suppress(_Misfit):  # then it is learned anew
-            critic.load_state_dict(_translated(critic, data.get("Optimizer:critic", {}), trainer), strict=False)
+        with contextlib.suppress(Misfit):  # then it is learned anew
+            theirs = data.get("Optimizer:critic", {})
+            critic.load_state_dict(_translated(critic, theirs, trainer.spec, signals), strict=False)
     trainer.policy.load_state_dict(state, strict=False)
 
 
-class _Misfit(Exception):
-    """Says how their tensors differ from those that a module needs."""
+def ancestor(data: dict[str, Any], spec: BehaviorSpec, signals: list[str]) -> Ancestor:
+    """Its networks as rltrain would have stored them, for the sensors and actions that it had. Raises `Misfit`."""
+    config = mlagents_layout.config_of(data["Policy"])
+    with torch.random.fork_rng(devices=[]):
+        policy = registry.load("trainers", config.trainer_type).make_policy(spec, config)
+        critic = ValueNetwork(policy, len(signals))
+    parts = {"policy": policy.state_dict() | _translated(policy, data["Policy"], spec, signals)}
+    with contextlib.suppress(Misfit):
+        critic_state = _translated(critic, data.get("Optimizer:critic", {}), spec, signals)
+        normalizer = {name: each for name, each in parts["policy"].items() if ".normalizer." in name}
+        parts["critic"] = critic_state | normalizer  # ours share the policy's
+    return Ancestor(lambda: config, spec, parts, signals)
 
 
-def _translated(module: Any, theirs: dict[str, Tensor], trainer: Trainer) -> dict[str, Tensor]:
-    lists = [index for index, sensor in enumerate(trainer.spec.observations) if sensor.kind == "entities"]
+def _translated(module: Any, theirs: dict[str, Tensor], spec: BehaviorSpec, signals: list[str]) -> dict[str, Tensor]:
+    lists = [index for index, sensor in enumerate(spec.observations) if sensor.kind == "entities"]
     places = _PLACES | {
         rf"body\.senses\.entities\.entities\.{n}\.": f"{_SENSES}processors.{i}." for n, i in enumerate(lists)
     }
@@ -68,12 +98,12 @@ def _translated(module: Any, theirs: dict[str, Tensor], trainer: Trainer) -> dic
     for place, names in ours_by_place.items():
         found = [key for key in theirs if key.startswith(place)]
         if len(found) != len(names):
-            raise _Misfit(f"it has {len(found)} tensors in {place.strip('.')}, where {len(names)} are needed")
+            raise Misfit(f"it has {len(found)} tensors in {place.strip('.')}, where {len(names)} are needed")
         state |= {name: theirs[key] for name, key in zip(names, _in_our_order(found), strict=True)}
     for kind in ("weight", "bias"):
         if branches := [theirs[key] for key in theirs if re.fullmatch(rf"action_model\..*branches\.\d+\.{kind}", key)]:
             state[f"logits.{kind}"] = torch.cat(branches)
-        heads = [theirs.get(f"value_heads.value_heads.{name}.{kind}") for name in trainer.signals.names]
+        heads = [theirs.get(f"value_heads.value_heads.{name}.{kind}") for name in signals]
         if isinstance(module, ValueNetwork) and None not in heads:
             state[f"head.{kind}"] = torch.cat(heads)  # type: ignore[arg-type]
     _require_complete(module, state, theirs)
@@ -91,7 +121,7 @@ def _normalizer_state(normalizer: Normalizer, theirs: dict[str, Tensor]) -> dict
     pattern = re.escape(_SENSES) + r"processors\.(\d+)\.normalizer\.running_mean"
     indices = [int(match[1]) for key in theirs if (match := re.fullmatch(pattern, key))]
     if indices != normalizer.sensors:
-        raise _Misfit(f"it was trained with normalize: {str(bool(indices)).lower()}, or on other sensors")
+        raise Misfit(f"it was trained with normalize: {str(bool(indices)).lower()}, or on other sensors")
     for index in indices:
         source = f"{_SENSES}processors.{index}.normalizer."
         target = f"body.senses.normalizer.moments.{index}."
@@ -111,9 +141,9 @@ def _require_complete(module: nn.Module, state: dict[str, Tensor], theirs: dict[
     for name, parameter in module.named_parameters():
         if name not in state or state[name].shape != parameter.shape:
             found = list(state[name].shape) if name in state else "none"
-            raise _Misfit(f"{name} must be {list(parameter.shape)}, and it has {found}")
+            raise Misfit(f"{name} must be {list(parameter.shape)}, and it has {found}")
     own = module.state_dict()
     if misfit := next((name for name in state if name not in own or own[name].shape != state[name].shape), None):
-        raise _Misfit(f"its {misfit} has no place here")
+        raise Misfit(f"its {misfit} has no place here")
     if any(key.startswith("network_body.lstm.") for key in theirs) and not module.get_submodule("body").memory_size:
-        raise _Misfit("it was trained with memory")
+        raise Misfit("it was trained with memory")

@@ -1,0 +1,75 @@
+"""What is left to do for an agent of an earlier run as it plays: the handover, and the scale of its new inputs."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rltrain.networks.normalizer import RunningMoments
+from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.rollout import Block
+from rltrain.run.behavior import Behavior
+from rltrain.run.hook import Hook
+from rltrain.transfer.handover import Handover
+from rltrain.transfer.inheriting import Heir
+from rltrain.transfer.relay import Stage
+
+log = logging.getLogger(__name__)
+
+MEASURED_STEPS = 10_000
+
+
+class Inheritance(Hook):
+    """`heirs` are the behaviors that `--initialize-from` or `init_path` has started."""
+
+    def __init__(self, heirs: Mapping[str, Heir]) -> None:
+        self._heirs = heirs
+        self._behaviors: list[Behavior] = []
+        self._moments: dict[Behavior, dict[int, RunningMoments]] = {}  # of the new values, by sensor
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        self._behaviors += behaviors
+        for behavior in behaviors:
+            trainer = behavior.trainer
+            heir = self._heirs.get(behavior.name, Heir(trainer))
+            if heir.teacher:
+                behavior.handover = Handover(behavior.name, trainer, heir.teacher)
+                log.info("%s: the old policy plays first, and the new one learns to act like it.", behavior.name)
+            elif behavior.resumed and (state := behavior.resumed.run.get("handover")):
+                behavior.handover = Handover.resumed(behavior.name, trainer, state)
+            normalized = heir.new_values.keys() & trainer.policy.body.normalizer.sensors
+            self._moments[behavior] = {index: RunningMoments(len(heir.new_values[index])) for index in normalized}
+
+    def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        if behavior.handover and episodes:
+            behavior.handover.on_episodes(episodes.total)
+        if self._moments[behavior] and block.steps and behavior.steps < MEASURED_STEPS and not behavior.is_finished:
+            self._measure_new_values(behavior, block.steps.observations)
+
+    def after_learning(self, behavior: Behavior) -> None:
+        if behavior.handover:
+            for tag, value in behavior.handover.teach().items():
+                behavior.tally.add(tag, [float(value)])
+
+    def finish(self) -> None:
+        for behavior in self._behaviors:
+            if behavior.handover and behavior.handover.stage == Stage.TEACHER_PLAYS:
+                log.warning(
+                    "The old policy of '%s' was still playing. The saved model is the new one, which may be far "
+                    "behind it. --resume goes on with the handover.",
+                    behavior.name,
+                )
+
+    def state_dict(self, behavior: Behavior) -> dict[str, Any]:
+        is_under_way = behavior.handover and behavior.handover.stage != Stage.DONE
+        return {"handover": behavior.handover.state_dict()} if behavior.handover and is_under_way else {}
+
+    def _measure_new_values(self, behavior: Behavior, observations: Sequence[Any]) -> None:
+        """A sensor has one count of samples. Under the old run's, a new value would take as long to find its scale."""
+        for index, measured in self._moments[behavior].items():
+            columns = self._heirs[behavior.name].new_values[index]
+            measured.update(torch.from_numpy(observations[index][:, columns]))
+            moments = behavior.trainer.policy.body.normalizer.moments[str(index)]
+            for name in ("mean", "variance", "std"):
+                moments.get_buffer(name)[columns] = measured.get_buffer(name).to(behavior.trainer.device)

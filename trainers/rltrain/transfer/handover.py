@@ -1,0 +1,182 @@
+"""Moves an agent to an off-policy trainer whose networks are of another make, by distillation.
+
+The old policy plays first, and fills the replay. Then the new one plays, and the old one goes on correcting it, as in
+kickstarting (Schmitt et al., 2018). That guidance fades for as long as the new one scores no worse.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+from collections import deque
+from typing import Any
+
+import attrs
+import cattrs
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rltrain import registry
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.config.loading import behavior_from_dict
+from rltrain.config.settings import BehaviorConfig
+from rltrain.experience.batch import Batch
+from rltrain.experience.replay import ReplayBuffer
+from rltrain.networks.distributions import ActionDistribution, Deterministic
+from rltrain.networks.policy import Policy
+from rltrain.optim.optimizer import Adam, Loss, Stats
+from rltrain.play.rollout import Block
+from rltrain.specs import BehaviorSpec
+from rltrain.transfer.relay import Relay, Stage
+
+log = logging.getLogger(__name__)
+
+# In updates of the trainer, each of which is followed by one of distillation.
+TEACHER_UPDATES = 1000
+FADING_UPDATES = 2000
+MOST_UPDATES = 20_000
+
+LEARNING_RATE = 2e-3
+RECENT_STEPS = 10_000  # on which the student is taught
+COMPARED_EPISODES = 20
+STD_WEIGHT = 0.05
+STD_RANGE = (0.05, 0.5)  # on the environment's scale
+
+
+@attrs.frozen(eq=False)
+class Teacher:
+    """An old policy, with the config that builds it."""
+
+    config: BehaviorConfig
+    policy: Policy
+
+
+class Handover:
+    """One behavior's passage from a teacher to its trainer's own policy. Samplers are given `relay`."""
+
+    def __init__(self, name: str, trainer: Trainer, teacher: Teacher) -> None:
+        self._name = name
+        self._trainer = trainer
+        self._config = teacher.config
+        self.relay = Relay(teacher.policy.to(trainer.device).requires_grad_(False).eval(), trainer.policy)
+        steps = min(trainer.settings.buffer_size, max(RECENT_STEPS, trainer.settings.buffer_size // 20))
+        self._recent = ReplayBuffer(trainer.spec, steps, self.relay.body.memory_size, trainer.sequence_length)
+        self._recent.device = trainer.device
+        self._optimizer = Adam(trainer.policy.parameters(), LEARNING_RATE)
+        self._optimizer.peers = trainer.optimizer.peers
+        self._updates = trainer.updates  # that distillation has caught up with
+        self._guidance = 1.0
+        self._teachers_returns: deque[float] = deque(maxlen=5 * COMPARED_EPISODES)
+        self._students_returns: deque[float] = deque(maxlen=COMPARED_EPISODES)
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(int(self.relay.stage))
+
+    def observe(self, block: Block) -> None:
+        """Takes the teacher's memory out of the block, which then suits the trainer."""
+        if self.stage != Stage.DONE:
+            for slots in (block.dropped, block.skipped):
+                if slots is not None:
+                    self._recent.forget(slots)
+            if block.steps:
+                self._recent.add(block.steps, block.decisions)
+        if block.decisions and block.decisions.memory is not None:
+            size = self._trainer.policy.body.memory_size
+            block.decisions = block.decisions._replace(memory=block.decisions.memory[:, :size] if size else None)
+
+    def on_episodes(self, returns: np.ndarray) -> None:
+        is_teachers = self.stage == Stage.TEACHER_PLAYS
+        (self._teachers_returns if is_teachers else self._students_returns).extend(returns.tolist())
+
+    def teach(self) -> Stats:
+        """A step of distillation for each of the trainer's own since the last call."""
+        trainer = self._trainer
+        stats: Stats = {}
+        while self._updates < trainer.updates and self.stage != Stage.DONE and self._recent.starts:
+            self._updates += 1
+            self._optimizer.learning_rate = LEARNING_RATE * self._guidance
+            stats = self._optimizer.minimize(self._loss, self._recent.sample(trainer.settings.batch_size, trainer.rng))
+            self._move_on()
+        return stats
+
+    def state_dict(self) -> dict[str, Any]:
+        teacher = self.relay.teacher
+        return {
+            "settings": attrs.asdict(self._config),
+            "spec": attrs.asdict(teacher.spec),
+            "policy": teacher.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "stage": self.stage.value,
+            "guidance": self._guidance,
+            "teachers_returns": list(self._teachers_returns),
+            "students_returns": list(self._students_returns),
+        }
+
+    @staticmethod
+    def resumed(name: str, trainer: Trainer, state: dict[str, Any]) -> Handover:
+        config = behavior_from_dict(state["settings"], f"the teacher of '{name}'")
+        with torch.random.fork_rng(devices=[]):
+            spec = cattrs.structure(state["spec"], BehaviorSpec)
+            policy = registry.load("trainers", config.trainer_type).make_policy(spec, config)
+        policy.load_state_dict(state["policy"])
+        handover = Handover(name, trainer, Teacher(config, policy))
+        handover._optimizer.load_state_dict(state["optimizer"])
+        handover.relay.stage.fill_(state["stage"])
+        handover._guidance = state["guidance"]
+        handover._teachers_returns.extend(state["teachers_returns"])
+        handover._students_returns.extend(state["students_returns"])
+        return handover
+
+    def _move_on(self) -> None:
+        step = f"{self._trainer.steps:,}"
+        if self.stage == Stage.TEACHER_PLAYS:
+            if self._updates >= TEACHER_UPDATES:
+                self.relay.stage.fill_(Stage.STUDENT_IS_GUIDED)
+                log.info("%s: the new policy plays from step %s on, and the old one guides it.", self._name, step)
+            return
+        self._guidance = min(1, self._guidance + (1 if self._is_behind() else -1) / FADING_UPDATES)
+        if self._guidance <= 0 or self._updates >= MOST_UPDATES:
+            self.relay.stage.fill_(Stage.DONE)
+            log.info("%s: the new policy is on its own from step %s on.", self._name, step)
+
+    def _is_behind(self) -> bool:
+        """Whether the student's recent episodes are worse than the teacher's by more than a standard error."""
+        both = (self._teachers_returns, self._students_returns)
+        if min(map(len, both)) < 2:
+            return False
+        error = math.sqrt(sum(np.var(each, ddof=1) / len(each) for each in both))
+        return statistics.fmean(self._students_returns) < statistics.fmean(self._teachers_returns) - error
+
+    def _loss(self, batch: Batch) -> Loss:
+        """The distance between their actions as the environment gets them, plus each branch's cross-entropy."""
+        student = self.relay.student
+        teacher = self.relay.teacher
+        own_memory, teachers_memory = self.relay.split(batch["memory"][:, None])
+        answer = _answer(student, batch, own_memory)
+        with torch.no_grad():
+            taught = _answer(teacher, batch, teachers_memory)
+            likeliest = taught.mode()
+        terms = []
+        if answer.continuous and taught.continuous:
+            error = student.to_env_scale(answer.mode().continuous) - teacher.to_env_scale(likeliest.continuous)
+            terms.append(batch.mean(error.square()))
+            if not isinstance(answer, Deterministic):
+                std = teacher.to_env_scale(taught.continuous.log_std.exp()) * (not isinstance(taught, Deterministic))
+                excess = answer.continuous.log_std - student.to_model_scale(std.clamp(*STD_RANGE)).log()
+                terms.append(STD_WEIGHT * batch.mean(excess.square().expand_as(error)))
+        for index, (own, shown) in enumerate(zip(answer.branches, taught.branches, strict=True)):
+            probabilities = shown.log_probs.exp()
+            if isinstance(taught, Deterministic):  # its scores are no probabilities
+                probabilities = functional.one_hot(likeliest.discrete[:, index], probabilities.shape[1])
+            terms.append(-batch.mean((probabilities * own.log_probs).sum(dim=1)))
+        total = sum(terms[1:], terms[0])
+        return total, {"Losses/Distillation Loss": total}
+
+
+def _answer(policy: Policy, batch: Batch, memory: Tensor | None) -> ActionDistribution:
+    features, _ = policy.body.step(batch.observations, memory, batch.length)
+    return policy.distribution(features, batch.mask)

@@ -1,0 +1,143 @@
+"""Gives a new trainer what an earlier run has learned: by copying, by growing, or through a teacher."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from rltrain import registry
+from rltrain.algorithms.base.off_policy import OffPolicyTrainer
+from rltrain.algorithms.base.trainer import Trainer
+from rltrain.config.settings import BehaviorConfig
+from rltrain.networks.policy import Policy
+from rltrain.specs import BehaviorSpec
+from rltrain.transfer import comparing, report
+from rltrain.transfer.growing import Grower, Misfit
+from rltrain.transfer.handover import Teacher
+from rltrain.transfer.matching import NEW, Match, match
+
+log = logging.getLogger(__name__)
+
+Build = Callable[[BehaviorSpec], Trainer]
+
+
+@attrs.frozen(eq=False)
+class Ancestor:
+    """The agent of an earlier run."""
+
+    config: Callable[[], BehaviorConfig]  # a plain copy does without, and so without the plugins that it names
+    spec: BehaviorSpec
+    parts: Mapping[str, Any]  # as in `Trainer.state_dict()`
+    signals: list[str]  # those that its critics have outputs for
+
+
+@attrs.frozen(eq=False)
+class Heir:
+    """A trainer at step 0, and what is left to do as it plays."""
+
+    trainer: Trainer
+    teacher: Teacher | None = None
+    new_values: dict[int, list[int]] = attrs.Factory(dict)  # in each kept sensor
+
+
+def inherit(ancestor: Ancestor, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> Heir:
+    """Raises `Misfit` if the policy can be neither grown nor taught."""
+    matched = match(ancestor.spec, spec, config.init_map)
+    trainer = build(matched.new)
+    if matched.is_identity and _fits(trainer.policy, ancestor.parts.get("policy")):
+        trainer.policy.load_state_dict(ancestor.parts["policy"])
+        if any(old.name != new.name for old, new in zip(ancestor.spec.observations, spec.observations, strict=True)):
+            _say(report.changes(matched, trainer.policy, trainer.policy))
+        _take_other_networks(trainer, ancestor, None, matched)
+        return Heir(trainer)
+
+    old_config = ancestor.config()
+    old = _policy(old_config, ancestor.spec)
+    if not _fits(old, ancestor.parts.get("policy")):
+        raise Misfit("its policy is not whole")
+    old.load_state_dict(ancestor.parts["policy"])
+    try:
+        grower = _grow(matched, old, trainer.policy, len(ancestor.signals))
+    except Misfit:
+        if not isinstance(trainer, OffPolicyTrainer) or config.trainer_type == old_config.trainer_type:
+            raise
+        return Heir(trainer, _teacher(old_config, matched, old))
+    _take_other_networks(trainer, ancestor, grower, matched)
+    values = {index: kept.values for index, kept in matched.sensors.items() if NEW in kept.values}
+    return Heir(
+        trainer, None, {index: [i for i, old in enumerate(each) if old == NEW] for index, each in values.items()}
+    )
+
+
+def _teacher(config: BehaviorConfig, matched: Match, old: Policy) -> Teacher:
+    kinds = registry.load("trainers", config.trainer_type).action_kinds
+    if matched.new.actions.kind not in kinds:
+        raise Misfit(f"its trainer, {config.trainer_type}, has no {matched.new.actions.kind} actions")
+    if matched.is_identity:
+        return Teacher(config, old)
+    grown = _policy(config, matched.new)
+    _grow(matched, old, grown, len(config.reward_signals))
+    return Teacher(config, grown)
+
+
+def _policy(config: BehaviorConfig, spec: BehaviorSpec) -> Policy:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return registry.load("trainers", config.trainer_type).make_policy(spec, config)
+
+
+def _grow(matched: Match, old: Policy, new: Policy, signals: int) -> Grower:
+    """If that fails, `new` is left as it was."""
+    grower = Grower(matched, old, new, signals)
+    fresh = {name: each.clone() for name, each in new.state_dict().items()}
+    grower.load(new, old.state_dict())
+    reasons = report.approximations(matched, old, new)
+    difference = comparing.largest_difference(matched, old, new)
+    if difference > comparing.TOLERANCE and not reasons:
+        new.load_state_dict(fresh)
+        raise Misfit("with its weights in their new places, it would not act as it did")
+    _say(report.changes(matched, old, new))
+    if difference > comparing.TOLERANCE:
+        reasons.append(f"On random observations, its outputs differ by up to {difference:.2g}.")
+    if reasons := report.caveats(matched) + reasons:
+        log.warning("The agent does not act exactly as before. %s", " ".join(reasons))
+    return grower
+
+
+def _take_other_networks(trainer: Trainer, ancestor: Ancestor, grower: Grower | None, matched: Match) -> None:
+    """Critics come along if they fit or can be grown. Reward signals do if the game is the same."""
+    signals = set(trainer.signals.modules())
+    anew = []
+    for name, part in trainer.parts().items():
+        if not isinstance(part, nn.Module) or part is trainer.policy:
+            continue
+        state = ancestor.parts.get(name)
+        try:
+            if ancestor.signals != trainer.signals.names or not isinstance(state, Mapping):
+                raise Misfit
+            if trainer.policy.body in part.modules():  # a shared critic must not overwrite the policy's body
+                raise Misfit
+            if grower and part not in signals:
+                grower.load(part, state)
+            elif matched.is_identity and _fits(part, state):
+                part.load_state_dict(state)
+            else:
+                raise Misfit
+        except Misfit:
+            anew += [name] * bool(part.state_dict())
+    if anew:
+        log.info("These do not fit, and start anew: %s.", ", ".join(anew))
+
+
+def _fits(module: nn.Module, state: Any) -> bool:
+    own = module.state_dict()
+    return (
+        isinstance(state, Mapping) and own.keys() == state.keys() and all(own[k].shape == state[k].shape for k in own)
+    )
+
+
+def _say(lines: list[str]) -> None:
+    log.info("Since that checkpoint:%s", "".join(f"\n  {line}" for line in lines))

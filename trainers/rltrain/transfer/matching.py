@@ -1,0 +1,238 @@
+"""Works out which of a changed game's sensors, values and actions the old agent knew."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from rltrain.config.settings import InitChange
+from rltrain.errors import UserError, did_you_mean
+from rltrain.specs import BehaviorSpec, ObservationSpec
+
+NEW = -1
+Sources = list[int]  # for each new position, the old one or NEW
+
+_STACK = re.compile(r"StackingSensor_size([1-9]\d{0,8})_")
+_RAY = re.compile(r"Ray|(?<![A-Za-z])ray")
+_UNCHANGED = InitChange()
+
+
+@attrs.frozen
+class SensorMatch:
+    """Where a sensor comes from. Its `values` are a vector's numbers, an image's channels or an entity's features."""
+
+    old: int
+    values: Sources
+    assumption: str = ""
+
+
+@attrs.frozen
+class Match:
+    """The new sensors and actions, in terms of the old ones."""
+
+    old: BehaviorSpec
+    new: BehaviorSpec  # with each kept sensor on the scale that the old networks know
+    sensors: dict[int, SensorMatch]  # those that are kept, by new index
+    continuous: Sources
+    branches: Sources
+    choices: list[Sources]  # for each new branch
+
+    @property
+    def is_identity(self) -> bool:
+        order = [each.old for each in self.sensors.values()]
+        lists = [order, self.continuous, self.branches, *self.choices, *(each.values for each in self.sensors.values())]
+        has_all = len(self.sensors) == len(self.new.observations)
+        return self.old.fits(self.new) and has_all and all(each == list(range(len(each))) for each in lists)
+
+    @property
+    def dropped_sensors(self) -> list[int]:
+        kept = {each.old for each in self.sensors.values()}
+        return [index for index in range(len(self.old.observations)) if index not in kept]
+
+
+def width_of(sensor: ObservationSpec) -> int:
+    return sensor.shape[sensor.kind == "entities"]
+
+
+def match(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[str, InitChange]) -> Match:
+    """`changes` is the config's `init_map`. Raises `UserError` where only the user can know."""
+    branch_keys = [f"branch_{index}" for index in range(len(new.actions.branches))]
+    action_keys = ["continuous", "branches", *branch_keys]
+    by_sensor = {_find(key, new, action_keys): change for key, change in changes.items() if key not in action_keys}
+    sensors = {}
+    observations = list(new.observations)
+    for index, source in sorted(_pairs(old, new, by_sensor).items()):
+        before = old.observations[source]
+        change = by_sensor.get(index, _UNCHANGED)
+        if _can_become(before, observations[index], change):
+            sensors[index] = SensorMatch(source, *_values(before, observations[index], change, _key(new, index)))
+            observations[index] = attrs.evolve(observations[index], scale=before.scale)
+    if not sensors:
+        raise UserError(
+            "None of the checkpoint's sensors is left. If one was renamed, give its old name as `was` in init_map.\n"
+            + old.beside(new, ("checkpoint", "environment"))
+        )
+
+    continuous = _edited(old.actions.continuous, new.actions.continuous, changes.get("continuous"), "continuous")
+    branches = _branches(old.actions.branches, new.actions.branches, changes.get("branches"))
+    choices = [
+        _edited(0 if source == NEW else old.actions.branches[source], size, changes.get(key), key)
+        for source, size, key in zip(branches, new.actions.branches, branch_keys, strict=True)
+    ]
+    if all(source == NEW for source in continuous + branches):
+        raise UserError(f"None of the checkpoint's actions ({old.actions}) is left. Train from scratch.")
+    return Match(old, attrs.evolve(new, observations=tuple(observations)), sensors, continuous, branches, choices)
+
+
+def _stem(name: str) -> str:
+    """Unity's default names hold the sensor's size and its number of stacks."""
+    return re.sub(r"_size\d+$", "", _STACK.sub("", name))
+
+
+def _stacks(sensor: ObservationSpec) -> int:
+    count = math.prod(map(int, _STACK.findall(sensor.name)))
+    return count if sensor.kind != "entities" and width_of(sensor) % count == 0 else 1
+
+
+def _key(spec: BehaviorSpec, index: int) -> str:
+    """What `init_map` can call this sensor."""
+    stems = [_stem(sensor.name) for sensor in spec.observations]
+    return stems[index] if stems[index] and stems.count(stems[index]) == 1 else f"obs_{index}"
+
+
+def _find(key: str, spec: BehaviorSpec, other_keys: Sequence[str] = ()) -> int:
+    sensors = enumerate(spec.observations)
+    found = [index for index, each in sensors if key in (each.name, _stem(each.name), f"obs_{index}")]
+    if len(found) != 1:
+        keys = [*(_key(spec, index) for index in range(len(spec.observations))), *other_keys]
+        raise UserError(f"init_map: '{key}' names {len(found)} sensors. {did_you_mean(key, keys)}")
+    return found[0]
+
+
+def _pairs(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[int, InitChange]) -> dict[int, int]:
+    """Each new sensor's old index. Every rule pairs what the surer ones before it have left."""
+    pairs = {index: _find(change.was, old) for index, change in changes.items() if change.was}
+    if len(set(pairs.values())) < len(pairs):
+        raise UserError("init_map: two sensors have the same `was`. Remove one.")
+    candidates = [index for index in range(len(new.observations)) if not changes.get(index, _UNCHANGED).is_new]
+    rules: list[Callable[[ObservationSpec], Any]] = [lambda each: each.shape, lambda each: each.kind]
+    if all(each.name for each in old.observations):
+        rules = [
+            lambda each: (each.name, each.shape),
+            lambda each: (_stem(each.name), each.kind),
+            lambda each: each.shape,  # it was renamed
+        ]
+    for rule in rules:
+        for mark in dict.fromkeys(map(rule, old.observations)):
+            olds = [i for i, each in enumerate(old.observations) if rule(each) == mark and i not in pairs.values()]
+            news = [i for i in candidates if rule(new.observations[i]) == mark and i not in pairs]
+            if olds and news and len(olds) != len(news):
+                if old.fits(new):  # then their order decides
+                    continue
+                raise UserError(
+                    f"It is unclear which of the checkpoint's {[_key(old, i) for i in olds]} became which of "
+                    f"{[_key(new, i) for i in news]}. Say so in init_map, such as with "
+                    f"`{_key(new, news[0])}: {{was: {_key(old, olds[0])}}}`, or with `is_new: true`."
+                )
+            pairs |= zip(news, olds, strict=False)
+    return pairs
+
+
+def _can_become(old: ObservationSpec, new: ObservationSpec, change: InitChange) -> bool:
+    """An image's weights mean nothing at another resolution, or in gray. A grid's channels are tags."""
+    if old.kind != "image" or new.kind != "image":
+        return old.kind == new.kind
+    has_same_channels = old.shape[0] // _old_stacks(old, new, change) == new.shape[0] // _stacks(new)
+    is_edited = bool(change.added or change.removed) or "Grid" in new.name
+    return old.shape[1:] == new.shape[1:] and (has_same_channels or is_edited or old.shape == new.shape)
+
+
+def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) -> int:
+    """Without a name, either the stacks have changed or the frame has, but not both."""
+    if change.old_stacks:
+        if width_of(old) % change.old_stacks:
+            raise UserError(f"init_map: {width_of(old)} values cannot have been {change.old_stacks} stacks.")
+        return change.old_stacks
+    if _STACK.search(old.name) or (old.name and _stem(old.name) == _stem(new.name)):
+        return _stacks(old)
+    stacks = _stacks(new)
+    frame = width_of(new) // stacks
+    if stacks > 1 and width_of(old) and frame and width_of(old) % frame == 0:
+        return width_of(old) // frame
+    return stacks if width_of(old) % stacks == 0 else 1
+
+
+def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key: str) -> tuple[Sources, str]:
+    """With what had to be assumed. Stacks run oldest first, so they are lined up at their ends."""
+    stacks = _stacks(new)
+    old_stacks = _old_stacks(old, new, change)
+    size = width_of(new) // stacks
+    old_size = width_of(old) // old_stacks
+    is_edited = bool(change.added or change.removed)
+    rays = change.rays
+    if not rays and not is_edited and size != old_size and new.kind == "vector" and _RAY.search(new.name):
+        rays = _ray_count(old_size, size, key)
+    frame = _ray_frame(old_size, size, rays, change, key) if rays else _edited(old_size, size, change, key)
+    values = [
+        NEW if source == NEW or stack < 0 else stack * old_size + source
+        for stack in range(old_stacks - stacks, old_stacks)
+        for source in frame
+    ]
+    assumed = []
+    if max(stacks, old_stacks) > 1 and old.shape != new.shape:
+        assumed.append(f"{old_stacks} stacks of {old_size} became {stacks} of {size}")
+    if rays:
+        assumed.append(f"{rays} rays went from {old_size // rays - 2} to {size // rays - 2} tags")
+    if size != old_size and not is_edited:
+        assumed.append(f"the change is at the end{' of the tags' * bool(rays)}")
+    return values, ", ".join(assumed)
+
+
+def _ray_count(old_size: int, size: int, key: str) -> int:
+    """A ray sensor has an odd number of rays. Only one tag more or less leaves no doubt about it."""
+    rays = abs(size - old_size)
+    if rays % 2 == 0 or size % rays or min(size, old_size) < 2 * rays:
+        raise UserError(
+            f"The ray sensor '{key}' went from {old_size} to {size} values, which is not one tag more or less. If only "
+            f"its tags changed, set `{key}: {{rays: N}}` in init_map, where N is 2 x Rays Per Direction + 1. "
+            "Otherwise list the values as `added` and `removed`, or set `is_new: true`."
+        )
+    return rays
+
+
+def _ray_frame(old_size: int, size: int, rays: int, change: InitChange, key: str) -> Sources:
+    """Each ray has a value for each tag, then whether it missed, then its distance."""
+    if size % rays or old_size % rays or min(size, old_size) < 2 * rays:
+        raise UserError(f"init_map: '{key}' went from {old_size} to {size} values, which cannot both be {rays} rays.")
+    old_width = old_size // rays
+    one_ray = [*_edited(old_width - 2, size // rays - 2, change, key), old_width - 2, old_width - 1]
+    return [NEW if source == NEW else ray * old_width + source for ray in range(rays) for source in one_ray]
+
+
+def _branches(old: tuple[int, ...], new: tuple[int, ...], change: InitChange | None) -> Sources:
+    shorter, longer = sorted([old, new], key=len)
+    remaining = iter(longer)
+    if change is None and shorter != longer[: len(shorter)] and all(size in remaining for size in shorter):
+        raise UserError(
+            f"It is unclear how the branches {list(old)} became {list(new)}. List them in init_map, such as with "
+            f"`branches: {{{'added' if len(new) > len(old) else 'removed'}: [0]}}`."
+        )
+    return _edited(len(old), len(new), change, "branches")
+
+
+def _edited(old_size: int, size: int, change: InitChange | None, key: str) -> Sources:
+    """With nothing listed, the difference is at the end."""
+    if change is None or not (change.added or change.removed):
+        return [index if index < old_size else NEW for index in range(size)]
+    added = set(change.added)
+    removed = set(change.removed)
+    is_in_range = added <= set(range(size)) and removed <= set(range(old_size))
+    if not is_in_range or old_size - len(removed) + len(added) != size:
+        raise UserError(
+            f"init_map: '{key}' went from {old_size} to {size}, which added {change.added} and removed "
+            f"{change.removed} do not explain. Positions count from 0. Remove any entry left from an earlier run."
+        )
+    kept = (index for index in range(old_size) if index not in removed)
+    return [NEW if index in added else next(kept) for index in range(size)]
