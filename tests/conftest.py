@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,16 @@ from helpers import Process, Result
 from rltrain.cli.main import main
 
 torch.set_num_threads(1)
+
+STARTS_PROCESSES = {"spawn", "standin"}  # fixtures
+SLOW_FILES = {"test_auto_runs.py", "test_games.py", "test_nsac.py", "test_stored_runs.py"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in SLOW_FILES or STARTS_PROCESSES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or each full collection of garbage would walk all of torch
 
 
 @pytest.fixture(autouse=True)

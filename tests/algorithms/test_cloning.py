@@ -14,6 +14,7 @@ from rltrain_mocks import mock_steps
 from rltrain_mocks.suite import write_toy_demo
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "sac", "ddpg"])
 def test_a_demonstrated_action_reaches_the_env_at_its_own_scale(kind):
     shown = {"a": Demonstrations([recording(status=[0] * 65, value=0.9)], LINE)}
@@ -33,6 +34,7 @@ def test_the_cloning_block_anneals_and_caps_its_epochs():
     assert cloner.update(100) == [{"Losses/Pretraining Loss": 0}]
 
 
+@pytest.mark.slow
 def test_bc_starts_no_environment_and_reports_a_held_out_score(cli):
     settings = {"demo_path": str(write_toy_demo(Path("toy.demo"), "hybrid")), "learning_rate": 0.01}
     config = write_config(trainer_type="bc", hyperparameters=settings, max_steps=8000, summary_freq=4000)

@@ -1,7 +1,11 @@
 """Every built-in trainer passes the suite that plugin authors get."""
 
+import pytest
+
 import rltrain_mocks
 from rltrain import registry
+
+pytestmark = pytest.mark.slow
 
 TestPPO = rltrain_mocks.conformance("ppo")
 TestPOCA = rltrain_mocks.conformance("poca")

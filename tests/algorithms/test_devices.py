@@ -6,6 +6,8 @@ import torch
 from helpers import RUN, TOY, longer, saved, write_config
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_missing_gpu_is_explained(cli):
     code, _, err = cli(write_config(), *TOY, "--torch-device", "cuda:99")

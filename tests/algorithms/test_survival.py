@@ -10,6 +10,8 @@ from rltrain.demos import demo_file
 from rltrain.demos.recording import Recording
 from survival import Survival, share_of_best_return
 
+pytestmark = pytest.mark.slow
+
 HYBRID = ActionSpec(1, (3, 3))
 
 

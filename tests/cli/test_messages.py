@@ -11,6 +11,8 @@ import rltrain
 from helpers import RUN, TOY, small, write_config
 from rltrain_mocks import mock_spec
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_reader_that_leaves_early_is_no_error():
     reader, writer = os.pipe()

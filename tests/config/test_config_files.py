@@ -94,6 +94,7 @@ Clone: {trainer: offline_bc, reward_signals: {rnd: }, batches_per_epoch: 10, dem
     assert clone.hyperparameters.demo_path == "b.demo"
 
 
+@pytest.mark.slow
 def test_real_files_load_and_what_check_prints_loads_the_same(samples, cli):
     files = [each for each in samples.glob("*configs/*.yaml") if "dqn" not in each.name]
     assert len(files) > 20

@@ -62,6 +62,7 @@ def test_an_unfinished_demo_gives_its_whole_records(caplog, damage, words):
     assert words in caplog.text
 
 
+@pytest.mark.slow
 def test_a_damaged_demo_gives_a_clear_error_or_sane_data():
     whole = demo_file.to_bytes(recording(mock_spec("hybrid", ["vector", ObservationSpec((3, 2, 2), dtype="uint8")])))
     rng = random.Random(0)

@@ -11,6 +11,8 @@ from rltrain.demos import demo_file
 from rltrain.demos.recording import Recording
 from rltrain_mocks import mock_spec, mock_steps
 
+pytestmark = pytest.mark.slow
+
 RECORDS = 10_000
 
 

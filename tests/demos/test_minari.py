@@ -10,6 +10,8 @@ from rltrain import UserError
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 
+pytestmark = pytest.mark.slow
+
 
 def test_minari_datasets_are_demos(monkeypatch, tmp_path):
     minari = pytest.importorskip("minari")

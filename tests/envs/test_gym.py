@@ -17,6 +17,7 @@ from rltrain.envs.spaces import ActionCodec, ObservationCodec
 from toy_envs import Anything, Script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terminates", [True, False])
 @pytest.mark.parametrize("mode", ["here", "subprocess", *AutoresetMode])
 def test_an_ending_has_the_true_final_observation(mode, terminates):
@@ -75,6 +76,7 @@ def test_actions_are_scaled_to_their_bounds():
     np.testing.assert_equal(tuple(codec.from_batch(codec.to_batch(chosen))), tuple(chosen))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "mask", "is_legal"),
     [
@@ -141,6 +143,7 @@ def test_parameters_are_drawn_at_each_reset_and_can_limit_the_episode():
     assert not ((sizes > 1) & (sizes < 7)).any()
 
 
+@pytest.mark.slow
 def test_cartpole_is_learned():
     settings = {"batch_size": 128, "buffer_size": 512, "learning_rate": 3e-3, "num_epoch": 4}
     behavior = small(

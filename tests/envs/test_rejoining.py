@@ -14,6 +14,8 @@ from rltrain.config.parameters import Constant
 from rltrain.envs.opening import open_envs
 from rltrain.envs.unity.server import SERVICE
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"rl_initialization_output": {"communication_version": "1.5.0", "package_version": "3.0.0"}}
 
 

@@ -52,6 +52,7 @@ MATRIX += [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trainer", "actions", "sensor", "cell"), MATRIX)
 def test_every_combination_updates_resumes_and_exports(mock_env, trainer, actions, sensor, cell):
     is_off_policy = issubclass(registry.load("trainers", trainer), rltrain.OffPolicyTrainer)
@@ -117,6 +118,7 @@ def test_the_file_keeps_unitys_contract():
     assert not_floats == {"discrete_actions", "deterministic_discrete_actions"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sensors", "actions", "cell"),
     [

@@ -19,6 +19,8 @@ from rltrain.optim.tape import Tape
 from rltrain.rewards.rnd import RND
 from rltrain_mocks import mock_spec
 
+pytestmark = pytest.mark.slow
+
 AUTO = TorchSettings()
 FORCED = TorchSettings(compile="true")
 SIGNALS = {"extrinsic": {}, "rnd": {"network_settings": {"hidden_units": 4}}}

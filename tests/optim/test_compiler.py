@@ -86,6 +86,7 @@ def test_what_a_tape_would_get_wrong_is_found(function):
         second.require_same_as(first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "task", "memory"),
     [
@@ -114,6 +115,7 @@ def test_a_compiled_run_ends_with_the_eager_weights(cli, mocker, kind, task, mem
     torch.testing.assert_close(*states, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sensor"), [("a2c", "image"), ("reinforce", "goal"), ("poca", (16, 5)), ("sac", "goal")]
 )

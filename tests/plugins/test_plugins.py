@@ -16,6 +16,8 @@ from helpers import ROOT, RUN, answer_with, make_trainer, saved, scalars, write_
 from rltrain import registry
 from survival import share_of_best_return
 
+pytestmark = pytest.mark.slow
+
 
 def install(source, site):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target"]

@@ -5,9 +5,12 @@ import pty
 import subprocess
 import sys
 
+import pytest
+
 from helpers import TOY, write_config
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "rltrain", write_config("[bold]Toy", summary_freq=10**6), *map(str, TOY)]

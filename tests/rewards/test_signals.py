@@ -88,6 +88,7 @@ def test_reward_normalization_divides_by_the_root_mean_square():
     assert trainer.signals.rewards(batch_of(trainer, 2, reward=[10, 70]))[:, 0].tolist() == approx([0.4, 2.8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "sac", "poca"])
 def test_any_mix_of_signals_trains_without_the_extrinsic_one_and_resumes(kind):
     demo = str(write_toy_demo(Path("toy.demo"), "hybrid"))

@@ -8,6 +8,8 @@ from helpers import RUN, saved, scalars, small
 from rltrain_mocks.tasks import Reach
 from toy_envs import Script
 
+pytestmark = pytest.mark.slow
+
 
 class Flaky(Script):
     def __init__(self, period, length=-1):

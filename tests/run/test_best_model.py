@@ -1,7 +1,11 @@
 """Which model is kept as the best."""
 
+import pytest
+
 from helpers import RUN, saved
 from hill import train
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_best_model_is_the_peaks_and_outlives_rotation_and_resume():

@@ -10,6 +10,8 @@ from helpers import RUN, SCRIPT, contents, longer, saved, scalars, small, write_
 from rltrain.algorithms.ppo import PPO
 from toy_envs import Script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("fault", ["crash", "hang", "raise"])
 def test_a_failing_env_worker_is_restarted(cli, fault):

@@ -12,6 +12,7 @@ from helpers import RUN, SCRIPT, saved, small, wait_until, write_config
 from toy_envs import Script
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_scored_by_its_own_episodes(cli, capsys):
     def rise_and_fall(env):
         return 2.0 if 500 < env.total <= 1500 else 0.3
@@ -29,6 +30,7 @@ def test_a_run_without_an_update_says_so_at_its_start_and_its_end(cli):
     assert "ended before its first update" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "a3c"])
 def test_a_run_that_learns_gets_no_such_warning(cli, kind):
     assert "first update" not in cli(write_config(trainer_type=kind), *SCRIPT).err

@@ -1,12 +1,15 @@
 """Evaluations and GIFs during training."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 import rltrain
 from helpers import REACH, RUN, saved, scalars, small, write_config
 from toy_envs import Script
+
+pytestmark = pytest.mark.slow
 
 
 def test_periodic_evaluation_leaves_training_as_it_was(cli):

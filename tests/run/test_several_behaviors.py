@@ -2,6 +2,7 @@
 
 import logging
 
+import pytest
 import yaml
 
 import rltrain
@@ -12,6 +13,8 @@ from rltrain.config.loading import load_config
 from rltrain.demos import demo_file
 from rltrain.demos.recording import Recording
 from rltrain_mocks import mock_spec, mock_steps
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_of_unitys_example_configs_trains_and_exports(samples, mock_env, caplog):

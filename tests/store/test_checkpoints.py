@@ -14,6 +14,8 @@ from rltrain.store import checkpoint
 from rltrain_mocks import mock_spec
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("kind", ["ppo", "sac", "a2s"])
 def test_resume_restores_everything(cli, mocker, kind):

@@ -1,8 +1,11 @@
 """A new run that starts from another run's networks."""
 
+import pytest
 import torch
 
 from helpers import SCRIPT, TOY, saved, write_config
+
+pytestmark = pytest.mark.slow
 
 
 def test_initialize_from_takes_the_networks_and_starts_at_step_zero(cli):

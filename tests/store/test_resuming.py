@@ -17,6 +17,8 @@ from rltrain.store.folder import RunFolder
 from rltrain_mocks import MockEnv, mock_spec
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
+pytestmark = pytest.mark.slow
+
 LONGER = ("--resume", "--set", "behaviors.*.max_steps=600")
 LATEST = RUN / "Toy/checkpoint.pt"
 

@@ -10,6 +10,8 @@ from hill import train
 from rltrain.play.evaluation import Score
 from toy_envs import Script
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_interval_by_hand():
     assert Score.of([1.0, 2.0, 6.0]) == Score(3, pytest.approx(7**0.5), pytest.approx(4.303 * (7 / 3) ** 0.5), 3)

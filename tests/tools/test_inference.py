@@ -9,6 +9,7 @@ from helpers import RUN, TOY, contents, small, wait_until, write_config
 from rltrain_mocks import mock_spec
 
 
+@pytest.mark.slow
 def test_inference_without_a_config_plays_the_runs_own_model_however_it_was_trained(cli, mocker):
     assert cli(write_config(), *TOY, "--run-id", "old").code == 0
     assert cli(write_config(), *TOY, "--initialize-from", "old", "--workers", 1).code == 0

@@ -3,11 +3,13 @@
 import csv
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 from hill import train
 
 
+@pytest.mark.slow
 def test_plot_groups_seeds_and_keeps_names_as_text(cli):
     for run_id, seed, pay, steps in (("=a$^$-1", 1, 1.0, 300), ("=a$^$-2", 2, 3.0, 300), ("_other", 1, 0.0, 200)):
         train(

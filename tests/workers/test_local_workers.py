@@ -10,6 +10,8 @@ import rltrain
 from helpers import RUN, saved, small, wait_until, write_config
 from rltrain.workers import supervisor as workers
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_asynchronous_trainer_learns_in_an_env_that_only_the_callers_script_has_registered(mocker):
     mocker.patch.dict(gymnasium.registry)

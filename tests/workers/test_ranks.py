@@ -16,6 +16,8 @@ from helpers import RUN, fill, is_gone, listening_addresses, make_trainer, saved
 from rltrain_mocks import mock_spec
 from rltrain_mocks.clusters import rank_variables
 
+pytestmark = pytest.mark.slow
+
 # Each rank leaves its own final state beside the run.
 KEEP_STATE = """
 import os, torch
