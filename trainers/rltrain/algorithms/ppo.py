@@ -103,6 +103,6 @@ class PPO(OnPolicyTrainer):
         grid, real = self.buffer.sequences(rows, self.sequence_length)
         spread = slice(None, None, max(1, grid.size // self.settings.batch_size))
         batch = self.buffer.batch(grid[spread], None if real is None else real[spread])
-        log_ratio = self.policy(batch).log_prob(batch.action) - batch.log_prob
+        log_ratio = self._measured_log_ratio(batch)
         is_clipped = (log_ratio.exp() - 1).abs() > self.epsilon
         return {"Policy/KL": batch.mean(kl_estimate(log_ratio)), "Policy/Clip Fraction": batch.mean(is_clipped.float())}

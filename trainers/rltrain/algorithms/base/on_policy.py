@@ -172,9 +172,13 @@ class OnPolicyTrainer(Trainer):
         """How far the policy has moved from the one that collected `rows`."""
         size = max(self.settings.batch_size, 256)
         batches = self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
-        with evaluation_mode(self._modules_with_modes):
-            divergences = [b.mean(kl_estimate(self.policy(b).log_prob(b.action) - b.log_prob)) for b in batches]
+        divergences = [batch.mean(kl_estimate(self._measured_log_ratio(batch))) for batch in batches]
         return float(torch.stack(divergences).mean())
+
+    def _measured_log_ratio(self, batch: Batch) -> Tensor:
+        """Of the policy to the one that acted. Measuring must not move a plugin's batch statistics."""
+        with evaluation_mode(self._modules_with_modes):
+            return self.policy(batch).log_prob(batch.action) - batch.log_prob
 
     @functools.cached_property
     def _modules_with_modes(self) -> list[nn.Module]:
