@@ -67,7 +67,7 @@ def evaluate(
     overrides = overrides or {}
     if idle := [key for key in overrides if not key.startswith(_FOR_PLAYING)]:
         log.warning("These overrides have no effect on an evaluation: %s.", ", ".join(idle))
-    run = TrainedRun(Path(run_dir), str(checkpoint))
+    run = TrainedRun.open(Path(run_dir), str(checkpoint))
     config = run.config(_overrides(env, overrides), has_env=env is not None)
     if not any(key.startswith("env_settings") for key in overrides):
         config = without_unused_settings(config, env)

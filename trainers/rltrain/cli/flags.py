@@ -79,13 +79,14 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
             parser.add_argument(removed, action="store_true", help="has no effect")
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, help="a run's folder, or one checkpoint or model in it")
-    parser.add_argument("--checkpoint", default="latest", metavar="WHICH", help="latest (the default), best or a step")
+def add_run_flags(parser: argparse.ArgumentParser, takes_all: bool = False) -> None:
+    parser.add_argument("run_dir", type=Path, help="a folder of rltrain or mlagents-learn, a .pt or an .onnx")
+    choices = "latest (the default), best or a step" + "; all ranks them" * takes_all
+    parser.add_argument("--checkpoint", default="latest", metavar="WHICH", help=choices)
 
 
-def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None) -> None:
-    add_run_flags(parser)
+def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None, takes_all: bool = False) -> None:
+    add_run_flags(parser, takes_all)
     default = episodes or "20 for a demo, 1 for a GIF"
     parser.add_argument("--episodes", type=count, default=episodes, metavar="N", help=f"how many ({default})")
     parser.add_argument("--sample", action="store_true", help="sample actions, instead of taking the likeliest")

@@ -1,5 +1,6 @@
 """Plays an exported file in onnxruntime, fed the way that Unity feeds it."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from rltrain.export.onnx import has_channel_last_entities
 from rltrain.networks.distributions import ActionDistribution
 from rltrain.networks.policy import Policy
 from rltrain.specs import Actions
+
+log = logging.getLogger(__name__)
 
 
 class _Answers(ActionDistribution):
@@ -38,6 +41,8 @@ class OnnxPolicy(Policy):
             import onnxruntime
         except ImportError as error:
             raise UserError("Playing an ONNX file needs rltrain's 'onnxruntime' extra. Install it.") from error
+        # Sessions would share one seed, and two players would then draw the same numbers.
+        onnxruntime.set_seed(int(torch.randint(2**31, ())))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
@@ -47,6 +52,12 @@ class OnnxPolicy(Policy):
             raise UserError(f"Cannot load {path}: {error}. 'rltrain export' writes it anew.") from error
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._outputs = [each.name for each in self._session.get_outputs()]
+        self._likeliest = "deterministic_" * any(name.startswith("deterministic_") for name in self._outputs)
+        if not self._likeliest:
+            log.warning("%s has no deterministic outputs, so its actions are always sampled.", path)
+        known = {"action_masks", "recurrent_in", *(f"obs_{index}" for index in range(len(self.spec.observations)))}
+        if unknown := sorted(set(self._inputs) - known):
+            raise UserError(f"{path} has the inputs {unknown}, which the agent does not give. Use the agent's model.")
 
     def step(
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
@@ -64,6 +75,6 @@ class OnnxPolicy(Policy):
             Actions(
                 outputs.get(f"{kind}continuous_actions", no_floats), outputs.get(f"{kind}discrete_actions", no_choices)
             )
-            for kind in ("", "deterministic_")
+            for kind in ("", self._likeliest)
         )
         return _Answers(sampled, likeliest), outputs.get("recurrent_out")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 
 import attrs
 
@@ -65,7 +66,7 @@ class _Sample:
             self._next_number += 1
 
 
-def evaluate(playback: Playback, episodes: int) -> dict[str, Score]:
+def evaluate(playback: Playback, episodes: int, on_progress: Callable[[float], None] | None = None) -> dict[str, Score]:
     """A behavior that has not appeared by the time that the others are done is given ten times as long."""
     samples: dict[str, _Sample] = defaultdict(lambda: _Sample(episodes))
     last_tick = math.inf
@@ -73,6 +74,8 @@ def evaluate(playback: Playback, episodes: int) -> dict[str, Score]:
     for tick, rollout in enumerate(playback.ticks()):
         for block in rollout.blocks:
             samples[block.behavior].add(block)
+        if samples and on_progress:
+            on_progress(min(len(sample.rewards) for sample in samples.values()) / episodes)
         if samples and all(sample.is_complete for sample in samples.values()):
             last_tick = min(last_tick, 10 * tick)
             if len(samples) == len(playback.policies) or tick >= last_tick:

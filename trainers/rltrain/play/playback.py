@@ -3,14 +3,14 @@
 import contextlib
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
-from rltrain.config.settings import Config
+from rltrain.config.settings import Config, EnvSettings
 from rltrain.envs.base import EnvContext, Stopped
 from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.errors import RltrainError, UserError, did_you_mean
@@ -38,6 +38,7 @@ class Playback:
         self.policies = {name: ActingPolicy(policy, deterministic=deterministic) for name, policy in policies.items()}
         self._sampler = sampler
         self._task = task
+        self._deterministic = deterministic
         self._make_policy = make_policy
 
     def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
@@ -48,14 +49,17 @@ class Playback:
             self._sampler.start_step()
             for name, new in rollout.new_behaviors.items():
                 if self._make_policy is None:
-                    raise UserError(
-                        f"The environment has the behavior '{name}', but the run has no model of it. "
-                        f"{did_you_mean(name, self.policies)}"
-                    )
+                    raise no_model_of(name, self.policies)
                 policy = self._make_policy(name, new.spec)
-                self.policies[name] = ActingPolicy(policy, deterministic=policy.settings.deterministic)
+                deterministic = self._deterministic or policy.settings.deterministic
+                self.policies[name] = ActingPolicy(policy, deterministic=deterministic)
             yield rollout
         raise Stopped
+
+
+def no_model_of(behavior: str, known: Iterable[str]) -> UserError:
+    hint = did_you_mean(behavior, known)
+    return UserError(f"The environment has the behavior '{behavior}', but the run has no model of it. {hint}")
 
 
 class EpisodeLimit:
@@ -72,6 +76,11 @@ class EpisodeLimit:
                 f"An episode has not ended in {MAX_EPISODE_TICKS:,} steps. Give the agent a Max Step in Unity, "
                 "or set the environment parameter max_episode_steps."
             )
+
+
+def can_start_envs(settings: EnvSettings) -> bool:
+    """The Editor and attached players are started by the user."""
+    return bool(settings.env_path) and not settings.attach
 
 
 @contextlib.contextmanager

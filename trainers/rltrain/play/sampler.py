@@ -103,7 +103,7 @@ class LocalSampler(Sampler):
         name = block.behavior
         steps = block.steps
         if name not in self._actors:
-            _require_fit(name, acting.policy.spec, self.envs.specs[name])
+            require_fit(name, acting.policy.spec, self.envs.specs[name])
             self._actors[name] = Actor(acting.policy, acting.compiled)
         if block.dropped is not None:
             self._actors[name].forget(block.dropped)
@@ -151,7 +151,7 @@ class OfflineSampler(Sampler):
         return Rollout([Block(name) for name in self._specs], new_behaviors=new)
 
 
-def _require_fit(name: str, model: BehaviorSpec, env: BehaviorSpec) -> None:
+def require_fit(name: str, model: BehaviorSpec, env: BehaviorSpec) -> None:
     if not model.fits(env):
         table = model.beside(env, ("model", "environment"))
         raise UserError(f"The model of '{name}' does not fit this environment. Use the one it was trained in.\n{table}")

@@ -3,42 +3,72 @@
 import contextlib
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
+from rltrain.config.settings import Config
 from rltrain.envs.base import Stopped
 from rltrain.networks.policy import Policy
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.evaluation import Score
 from rltrain.play.playback import Playback, separate_sampler
 from rltrain.play.rollout import NewBehavior
+from rltrain.play.sampler import LocalSampler
 from rltrain.play.task import Task
 from rltrain.report.display import say
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.plan import RunPlan
 from rltrain.run.trainers import Trainers
 from rltrain.specs import BehaviorSpec
+from rltrain.store.folder import RunFolder
+from rltrain.tools.models import MlAgentsCheckpoint
+from rltrain.tools.trained import TrainedRun
 
 
 def watch(plan: RunPlan, stop: threading.Event) -> None:
-    trainers = Trainers(plan.config)
-    task = Task(Curriculum(plan.config, trainers.checkpoints.values()).values)
+    config = plan.config
+    start = _as_stored(config) or _as_trainers(config)
     trackers: dict[str, EpisodeTracker] = defaultdict(EpisodeTracker)
     rewards: dict[str, list[float]] = defaultdict(list)
     steps: Counter[str] = Counter()
 
-    def make_policy(name: str, spec: BehaviorSpec) -> Policy:
-        trainers.factory.check_names([name], [each for each in sampler.envs.specs if each != name])
-        return trainers.take(name, NewBehavior(spec))[0].policy
-
-    opened = separate_sampler(plan.config, plan.env, stop, side_channels=plan.side_channels)
+    opened = separate_sampler(config, plan.env, stop, side_channels=plan.side_channels)
     with contextlib.suppress(Stopped), opened as sampler:
-        for rollout in Playback(sampler, {}, task, False, make_policy).ticks():
+        for rollout in start(sampler).ticks():
             for block in rollout.blocks:
                 name = block.behavior
                 if episodes := trackers[name].add_block(block):
                     rewards[name] += episodes.total.tolist()
                     steps[name] += int(episodes.length.sum())
-                if steps[name] >= trainers.factory.config_of(name).summary_freq:
+                behavior = config.behaviors.get(name) or config.behavior_configs[-1]
+                if steps[name] >= behavior.summary_freq:
                     say(f"{name}: reward {Score.of(rewards.pop(name))}. Not training.")
                     steps[name] = 0
     for name, rest in rewards.items():
         say(f"{name}: reward {Score.of(rest)}. Not training.")
+
+
+def _as_trainers(config: Config) -> Callable[[LocalSampler], Playback]:
+    """The policies that a resume, or --initialize-from, would start with."""
+    trainers = Trainers(config)
+    task = Task(Curriculum(config, trainers.checkpoints.values()).values)
+
+    def start(sampler: LocalSampler) -> Playback:
+        def make_policy(name: str, spec: BehaviorSpec) -> Policy:
+            trainers.factory.check_names([name], [each for each in sampler.envs.specs if each != name])
+            return trainers.take(name, NewBehavior(spec))[0].policy
+
+        return Playback(sampler, {}, task, False, make_policy)
+
+    return start
+
+
+def _as_stored(config: Config) -> Callable[[LocalSampler], Playback] | None:
+    """For a run of mlagents-learn, which cannot be resumed."""
+    settings = config.checkpoint_settings
+    if not (settings.resume and RunFolder(settings.run_dir).behaviors()):
+        return None
+    run = TrainedRun.open(settings.run_dir, settings.checkpoint)
+    if not any(isinstance(model, MlAgentsCheckpoint) for model in run.models.values()):
+        return None
+    deterministic = all(behavior.network_settings.deterministic for behavior in config.behavior_configs)
+    return lambda sampler: run.playback_on(sampler, config, run.task(config), deterministic)

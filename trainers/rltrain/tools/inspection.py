@@ -76,16 +76,10 @@ def _checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _model(path: Path) -> dict[str, Any]:
-    import onnx
-    from google.protobuf.message import DecodeError
-
+    from rltrain.export.model_file import read_model
     from rltrain.export.onnx import UNITY_OPERATORS
 
-    try:
-        model = onnx.load_from_string(path.read_bytes())
-        opset = model.opset_import[0].version
-    except (DecodeError, IndexError, OSError) as error:
-        raise UserError(f"{path} is not an ONNX model, or is cut short.") from error
+    model = read_model(path)
 
     def shapes(values: Any) -> dict[str, list[int | str]]:
         return {each.name: [d.dim_param or d.dim_value for d in each.type.tensor_type.shape.dim] for each in values}
@@ -93,7 +87,7 @@ def _model(path: Path) -> dict[str, Any]:
     operators = {node.op_type for node in model.graph.node}
     return {
         "kind": "model",
-        "opset": opset,
+        "opset": model.opset_import[0].version,
         "inputs": shapes(model.graph.input),
         "outputs": shapes(model.graph.output),
         "operators": sorted(operators),

@@ -1,108 +1,192 @@
-"""A run folder, opened to use its models: for eval, export and record."""
+"""A run folder, opened to use its models: for eval, export, record and tournaments."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import attrs
 
 from rltrain.algorithms.base import hardware
-from rltrain.config.loading import Override, load_config
+from rltrain.config.loading import CONFIGURATION, Override, load_config
 from rltrain.config.settings import Config
 from rltrain.envs.opening import EnvSource
 from rltrain.envs.unity.decoding import version_numbers
 from rltrain.errors import UserError, did_you_mean
 from rltrain.export.onnx import to_onnx
 from rltrain.export.runtime import OnnxPolicy
-from rltrain.play.playback import Playback, seeded, separate_sampler
+from rltrain.networks.policy import Policy
+from rltrain.play.playback import Playback, no_model_of, seeded, separate_sampler
+from rltrain.play.sampler import LocalSampler
 from rltrain.play.task import Task
-from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
-from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.files import write_for_user
 from rltrain.store.folder import RunFolder
+from rltrain.tools.models import BareModel, MlAgentsCheckpoint, Model, from_checkpoint, from_file
+
+log = logging.getLogger(__name__)
+
+ALL = "all"  # for --checkpoint
 
 
+@attrs.frozen(eq=False)
 class TrainedRun:
-    """One checkpoint of each behavior, and the model that belongs to it."""
+    """One model of each behavior. With `plays_onnx`, it is the exported files that play."""
 
-    def __init__(self, path: Path, which: str = "latest") -> None:
-        """`path` is a run's folder, or one checkpoint or model inside it."""
+    name: str
+    folder: RunFolder | None  # None for a model outside any run
+    models: Mapping[str, Model]
+    plays_onnx: bool = False
+
+    @staticmethod
+    def open(path: Path, which: str = "latest", onnx: bool = False) -> TrainedRun:
+        """`path` is a run's folder, a checkpoint or an ONNX file."""
         if path.is_file():
             if which != "latest":
                 raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
-            file = _checkpoint_of(path) if path.suffix.lower() == ".onnx" else path
-            saved = Checkpoint.read(file)
-            self.folder = RunFolder(file.absolute().parents[1])
-            self.checkpoints = {saved.behavior: saved}
-            self._models = {saved.behavior: path.with_suffix(".onnx")}
-            if path.name == checkpoint.LATEST:
-                self._models[saved.behavior] = self.folder.model_of(saved.behavior)
-            return
-        self.folder = RunFolder(path)
-        if not (names := self.folder.behaviors()):
-            guess = RunFolder(Path("results") / path)
-            hint = (
-                f"Did you mean {guess.path}?" if guess.behaviors() else "Give a run's folder, such as results/my-run."
-            )
-            raise UserError(f"{path} holds no checkpoint. {hint}")
-        self.checkpoints = {}
-        self._models = {}
-        for name in names:
-            data, file = checkpoint.find(self.folder.of(name), which)
-            self.checkpoints[name] = Checkpoint.from_data(data, file)
-            self._models[name] = self.folder.model_of(name) if which == "latest" else file.with_suffix(".onnx")
+            model = from_file(path)
+            around = (each for each in path.absolute().parents[:3] if (each / CONFIGURATION).is_file())
+            folder = next(map(RunFolder, around), None)
+            return TrainedRun(str(path), folder, {model.behavior: model}, onnx or path.suffix.lower() == ".onnx")
+        folder = _run_at(path)
+        models = {}
+        for name in folder.behaviors():
+            data, file = checkpoint.find(folder.of(name), which)
+            exported = folder.model_of(name) if which == "latest" else file.with_suffix(".onnx")
+            models[name] = from_checkpoint(file, exported, data)
+        return TrainedRun(str(path), folder, models, onnx)
+
+    @staticmethod
+    def history(path: Path, onnx: bool = False) -> list[TrainedRun]:
+        """Every checkpoint of a run, newest first. Several behaviors go back in step, until each is at its oldest."""
+        if path.is_file():
+            raise UserError(f"{path} is one file, so the checkpoint '{ALL}' cannot apply. Give the run's folder.")
+        folder = _run_at(path)
+        kept = {name: _checkpoints_in(folder.of(name)) for name in folder.behaviors()}
+        longest = max(kept.values(), key=len)
+        return [
+            TrainedRun(str(lead.file), folder, {name: own[: age + 1][-1] for name, own in kept.items()}, onnx)
+            for age, lead in enumerate(longest)
+        ]
 
     def export(self, out: Path | None, unity_version: str | None) -> Iterator[Path]:
         """Writes each behavior's model, by default where training puts it, and yields its path."""
-        if out and out.suffix == ".onnx" and len(self.checkpoints) > 1:
-            raise UserError(f"The run has {len(self.checkpoints)} behaviors, so --out must be a folder.")
+        if out and out.suffix == ".onnx" and len(self.models) > 1:
+            raise UserError(f"The run has {len(self.models)} behaviors, so --out must be a folder.")
         if unity_version and not version_numbers(unity_version):
             raise UserError(f"--unity-version must be the ML-Agents package's, such as 2.0.1, not '{unity_version}'.")
-        for name, saved in self.checkpoints.items():
-            policy = saved.policy()
-            path = self._models[name]
+        for name, model in self.models.items():
+            if isinstance(model, BareModel):
+                raise UserError(f"{model.file} has no checkpoint beside it to export. Give a run's folder or a .pt.")
+            policy = model.policy()
             policy.spec = attrs.evolve(policy.spec, unity_version=unity_version or policy.spec.unity_version)
+            path = model.onnx
+            if isinstance(model, MlAgentsCheckpoint):
+                path = path.with_suffix(".rltrain.onnx") if path.exists() else path  # theirs cannot be written again
+                if not unity_version and any(each.kind == "entities" for each in policy.spec.observations):
+                    log.warning("If Unity package 2.x is to run '%s', its buffer sensor needs --unity-version.", name)
             if out:
-                path = out if out.suffix == ".onnx" else out / self.folder.model_of(name).name
+                path = out if out.suffix == ".onnx" else RunFolder(out).model_of(name)
             write_for_user(path, to_onnx(policy))
             yield path
 
     def config(self, overrides: Iterable[Override] = (), has_env: bool = False) -> Config:
+        """Outside a run, the defaults, which play in the Editor."""
+        if not self.folder:
+            config = load_config({}, overrides)
+            if not (config.env_settings.env_path or has_env):
+                log.warning("%s has no %s to name its environment, and there is no --env.", self.name, CONFIGURATION)
+            return config
         file = self.folder.configuration
         config = load_config(file, overrides)
         if not config.behavior_configs and not config.env_settings.env_path and not has_env:
             raise UserError(f"{file} is empty, so the run's environment is not known. Restore it, or pass --env.")
         return config
 
-    @contextlib.contextmanager
-    def playback(
-        self, config: Config, env: EnvSource, deterministic: bool, render: bool = False, onnx: bool = False
-    ) -> Iterator[Playback]:
+    def task(self, config: Config) -> Task:
         """With the parameters of the lesson that the run had reached."""
-        policies = {name: saved.policy() for name, saved in self.checkpoints.items()}
-        if onnx:
-            policies = {name: OnnxPolicy(self._models[name], policy) for name, policy in policies.items()}
+        values = {}
+        for name, parameter in config.environment_parameters.items():
+            reached = max(model.lessons.get(name, 0) for model in self.models.values())
+            values[name] = parameter.curriculum[: reached + 1][-1].value.sampler_parameters
+        return Task(values)
+
+    def model_for(self, behavior: str, specs: Mapping[str, BehaviorSpec]) -> Model | None:
+        """A lone model whose name the environment does not know plays the behaviors that it fits."""
+        if behavior in self.models:
+            return self.models[behavior]
+        model, *others = self.models.values()
+        if others or model.behavior in specs:
+            return None
+        # With one behavior, the model is tried on it, so that the error shows how they differ.
+        return model if len(specs) == 1 or model.spec.fits(specs[behavior]) else None
+
+    def policy_of(self, model: Model, live: BehaviorSpec | None, config: Config) -> Policy:
+        policy = model.exported_policy(live) if self.plays_onnx else model.policy(live)
         with contextlib.suppress(UserError):  # a run from a GPU still plays on a machine without one
-            device = None if onnx else hardware.requested_device(config.torch_settings)
-            policies = {name: policy.to(device or "cpu") for name, policy in policies.items()}
-        task = Task(Curriculum(config, self.checkpoints.values()).values)
-        opened = separate_sampler(config, env, threading.Event(), render=render)
-        with hardware.tuned_for_small_networks(), seeded(config.env_settings.seed), opened as sampler:
-            yield Playback(sampler, policies, task, deterministic)
+            device = None if isinstance(policy, OnnxPolicy) else hardware.requested_device(config.torch_settings)
+            policy.to(device or "cpu")
+        return policy
 
-    def only_behavior(self, wanted: str | None) -> str:
-        names = list(self.checkpoints)
-        if wanted in names or (wanted is None and len(names) == 1):
-            return wanted or names[0]
-        raise UserError(f"Name one of the run's behaviors with --behavior. {did_you_mean(wanted or '', names)}")
+    @contextlib.contextmanager
+    def playback(self, config: Config, env: EnvSource, deterministic: bool, render: bool = False) -> Iterator[Playback]:
+        with playing(config, env, threading.Event(), render=render) as sampler:
+            yield self.playback_on(sampler, config, self.task(config), deterministic)
+
+    def playback_on(self, sampler: LocalSampler, config: Config, task: Task, deterministic: bool) -> Playback:
+        """It looks at the environment first, as only that can complete the spec of another trainer's model."""
+        specs = sampler.envs.specs
+
+        def make_policy(name: str, spec: BehaviorSpec) -> Policy:
+            if not (model := self.model_for(name, specs)):
+                raise no_model_of(name, self.models)
+            return self.policy_of(model, spec, config)
+
+        sampler.collect({}, task)  # it holds the tick until each behavior has a policy
+        sampler.start_step()
+        with seeded(config.env_settings.seed):
+            policies = {name: make_policy(name, spec) for name, spec in specs.items()}
+            awaited = {name: model for name, model in self.models.items() if name not in specs}
+            if specs.keys() <= self.models.keys():
+                policies |= {name: self.policy_of(model, None, config) for name, model in awaited.items()}
+        return Playback(sampler, policies, task, deterministic, make_policy)
 
 
-def _checkpoint_of(model: Path) -> Path:
-    for file in (model.with_suffix(".pt"), model.with_suffix("") / checkpoint.LATEST):
-        if file.exists():
-            return file
-    raise UserError(f"{model} has no checkpoint beside it to say what it plays. Give a model inside its run's folder.")
+def only_behavior(wanted: str | None, names: Collection[str]) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return wanted or next(iter(names))
+    raise UserError(f"Name one of the run's behaviors with --behavior. {did_you_mean(wanted or '', names)}")
+
+
+@contextlib.contextmanager
+def playing(config: Config, env: EnvSource, stop: threading.Event, render: bool = False) -> Iterator[LocalSampler]:
+    opened = separate_sampler(config, env, stop, render=render)
+    with hardware.tuned_for_small_networks(), seeded(config.env_settings.seed), opened as sampler:
+        yield sampler
+
+
+def _run_at(path: Path) -> RunFolder:
+    if (folder := RunFolder(path)).behaviors():
+        return folder
+    guess = RunFolder(Path("results") / path)
+    hint = f"Did you mean {guess.path}?" if guess.behaviors() else "Give a run's folder, such as results/my-run."
+    raise UserError(f"{path} holds no checkpoint. {hint}")
+
+
+def _checkpoints_in(folder: Path) -> list[Model]:
+    """One for each step, newest first. Where several files hold a step, the numbered one stands for it."""
+    by_step: dict[int, Model] = {}
+    for file in [*checkpoint.numbered(folder).values(), folder / checkpoint.BEST, folder / checkpoint.LATEST]:
+        try:
+            if file.exists():
+                model = from_file(file)
+                by_step.setdefault(model.step or 0, model)
+        except checkpoint.DamagedCheckpoint as error:
+            log.warning("%s It is left out.", error)
+    if not by_step:
+        raise UserError(f"{folder} holds no whole checkpoint. Restore one.")
+    return [by_step[step] for step in sorted(by_step, reverse=True)]

@@ -1,4 +1,4 @@
-"""Score a run's models."""
+"""Score a run's models, rank its checkpoints, or score an ONNX file."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -9,21 +9,49 @@ from rltrain.cli import flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    flags.add_playing_flags(parser, episodes=100)
+    flags.add_playing_flags(parser, episodes=100, takes_all=True)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--onnx", action="store_true", help="play the exported file, which is what will ship")
 
 
 def run(arguments: Namespace) -> None:
+    (_rank if arguments.checkpoint == "all" else _score)(arguments)
+
+
+def _score(arguments: Namespace) -> None:
     from rltrain.play.evaluation import evaluate
+    from rltrain.tools.progress import progress_bar
     from rltrain.tools.trained import TrainedRun
 
-    trained = TrainedRun(arguments.run_dir, arguments.checkpoint)
+    trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint, arguments.onnx)
     config = trained.config(flags.overrides_from(arguments))
-    onnx = arguments.onnx or arguments.run_dir.suffix.lower() == ".onnx"
-    with trained.playback(config, None, not arguments.sample, onnx=onnx) as playback:
-        scores = evaluate(playback, arguments.episodes)
+    with trained.playback(config, None, not arguments.sample) as playback, progress_bar("Playing") as show:
+        scores = evaluate(playback, arguments.episodes, show)
     if arguments.json:
         print(json.dumps({name: attrs.asdict(score) for name, score in scores.items()}))
     else:
         print(*(f"{name}: {score}" for name, score in scores.items()), sep="\n")
+
+
+def _rank(arguments: Namespace) -> None:
+    from rltrain.tools.ranking import rank
+    from rltrain.tools.tables import aligned
+    from rltrain.tools.trained import TrainedRun
+
+    history = TrainedRun.history(arguments.run_dir, arguments.onnx)
+    config = history[0].config(flags.overrides_from(arguments))
+    ranking = rank(history, config, arguments.episodes, not arguments.sample)
+    entries = {
+        name: [{"checkpoint": str(each.checkpoint), "step": each.step, **attrs.asdict(each.score)} for each in own]
+        for name, own in ranking.items()
+    }
+    if arguments.json:
+        print(json.dumps(entries))
+        return
+    for name, own in ranking.items():
+        rows = [
+            [str(each.checkpoint), f"{each.step or 0:,}", f"{each.score.mean:.3f}", f"{each.score.ci95:.3f}"]
+            for each in own
+        ]
+        print(f"{name}, over {arguments.episodes} episodes each:")
+        print(aligned([["Checkpoint", "Step", "Reward", "+/- (95%)"], *rows]))

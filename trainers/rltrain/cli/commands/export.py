@@ -1,5 +1,6 @@
 """Write a checkpoint as ONNX for Unity. No environment is needed."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -10,10 +11,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_run_flags(parser)
     parser.add_argument("--out", type=Path, help="a folder, or for one behavior an .onnx file")
     parser.add_argument("--unity-version", help="of the ML-Agents package that will run it (the one trained with)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: Namespace) -> None:
     from rltrain.tools.trained import TrainedRun
 
-    for path in TrainedRun(arguments.run_dir, arguments.checkpoint).export(arguments.out, arguments.unity_version):
+    trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint)
+    paths = map(str, trained.export(arguments.out, arguments.unity_version))
+    if arguments.json:
+        print(json.dumps({"files": list(paths)}))
+        return
+    for path in paths:
         print(path)

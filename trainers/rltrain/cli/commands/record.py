@@ -17,14 +17,16 @@ def run(arguments: Namespace) -> None:
     from rltrain.demos import demo_file
     from rltrain.play.recording import record_episodes, record_gif
     from rltrain.store.files import write_for_user
-    from rltrain.tools.trained import TrainedRun
+    from rltrain.tools.trained import TrainedRun, only_behavior
 
     if (kind := arguments.out.suffix.lower()) not in (".demo", ".gif"):
         raise UserError(f"--out must end in .demo or .gif, and {arguments.out} does not.")
-    trained = TrainedRun(arguments.run_dir, arguments.checkpoint)
+    trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint)
     config = trained.config(flags.overrides_from(arguments))
-    behavior = trained.only_behavior(arguments.behavior)
+    if len(trained.models) > 1:  # before any environment starts
+        only_behavior(arguments.behavior, trained.models)
     with trained.playback(config, None, not arguments.sample, render=kind == ".gif") as playback:
+        behavior = only_behavior(arguments.behavior, playback.policies)
         if kind == ".gif":
             data = record_gif(playback, behavior, arguments.episodes or 1)
         else:

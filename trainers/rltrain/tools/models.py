@@ -1,0 +1,198 @@
+"""One behavior's stored policy: a checkpoint of rltrain or of `mlagents-learn`, or an ONNX file."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import attrs
+import torch
+from torch import Tensor
+
+from rltrain import registry
+from rltrain.config.loading import load_config
+from rltrain.config.settings import BehaviorConfig, MemorySettings, NetworkSettings, RewardSignalSettings
+from rltrain.errors import UserError
+from rltrain.export.model_file import ModelFile
+from rltrain.export.runtime import OnnxPolicy
+from rltrain.networks.policy import Policy
+from rltrain.play.sampler import require_fit
+from rltrain.specs import BehaviorSpec
+from rltrain.store import checkpoint, mlagents_import
+from rltrain.store.checkpoint import Checkpoint
+from rltrain.store.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class Model(ABC):
+    """`file` is what was read, and `onnx` is where its exported form belongs."""
+
+    def __init__(self, file: Path, onnx: Path, behavior: str, step: int | None, lessons: Mapping[str, int]) -> None:
+        self.file = file
+        self.onnx = onnx
+        self.behavior = behavior
+        self.step = step
+        self.lessons = lessons
+
+    @property
+    @abstractmethod
+    def spec(self) -> BehaviorSpec:
+        """As far as the files tell it."""
+
+    @abstractmethod
+    def policy(self, live: BehaviorSpec | None = None) -> Policy:
+        """`live` is the environment's spec, if there is one."""
+
+    def exported_policy(self, live: BehaviorSpec | None = None) -> Policy:
+        """Plays the ONNX file."""
+        file = ModelFile(self.onnx)
+        if file.differs_from(self._weights()):
+            log.warning(
+                "%s is stale: it does not hold the weights of %s. It is played as it is. "
+                "'rltrain export' brings it up to date.",
+                *(self.onnx, self.file),
+            )
+        if live:
+            require_fit(self.behavior, file.spec, live)
+        memory = MemorySettings(memory_size=file.memory_size, cell="gru") if file.memory_size else None
+        blank = NetworkSettings(hidden_units=1, vis_encode_type="fully_connected", memory=memory)
+        return OnnxPolicy(self.onnx, Policy(live or self.spec, blank))
+
+    def _weights(self) -> Mapping[str, Tensor]:
+        return {}
+
+
+class OwnCheckpoint(Model):
+    """It holds its spec and its settings."""
+
+    def __init__(self, file: Path, onnx: Path, data: dict[str, Any]) -> None:
+        saved = Checkpoint.from_data(data, file)
+        super().__init__(file, onnx, saved.behavior, saved.step, saved.run["lessons"])
+        policy_alone = {name: part for name, part in saved.trainer.items() if name == "policy"}
+        self._saved = attrs.evolve(saved, trainer=policy_alone, run={})  # a tournament holds many
+
+    @property
+    def spec(self) -> BehaviorSpec:
+        return self._saved.spec
+
+    def policy(self, live: BehaviorSpec | None = None) -> Policy:
+        return self._saved.policy()
+
+    def _weights(self) -> Mapping[str, Tensor]:
+        return self._saved.trainer.get("policy", {})
+
+
+class MlAgentsCheckpoint(Model):
+    """It holds only weights. Its run's folder has the settings and the lessons, and its models show the spec."""
+
+    def __init__(self, file: Path, onnx: Path, data: dict[str, Any]) -> None:
+        self._run = RunFolder(file.absolute().parents[1])
+        self._policy_state = data["Policy"]
+        step = next(map(int, data.get("global_step", {}).values()), None)
+        super().__init__(file, onnx, unquote(file.absolute().parent.name), step, _lessons_of(self._run))
+
+    @property
+    def spec(self) -> BehaviorSpec:
+        if not (models := self._models()):
+            raise UserError(
+                f"{self.file} does not say what its agent senses, and its run has no .onnx file that would. "
+                "Take it over with --initialize-from and max_steps: 0, which exports it."
+            )
+        return ModelFile(models[0]).spec
+
+    def policy(self, live: BehaviorSpec | None = None) -> Policy:
+        if live and self._models():
+            require_fit(self.behavior, self.spec, live)
+        spec = checkpoint.as_formerly_decoded(live) if live else self._with_goals(self.spec)
+        config = self._config()
+        with torch.random.fork_rng(devices=[]):
+            trainer = registry.load("trainers", config.trainer_type)(spec, config)
+        mlagents_import.load(trainer, {"Policy": self._policy_state}, self.file)
+        return trainer.policy
+
+    def _weights(self) -> Mapping[str, Tensor]:
+        return self._policy_state
+
+    def _models(self) -> list[Path]:
+        places = [self.onnx, *sorted(self.file.parent.glob("*.onnx")), self._run.model_of(self.behavior)]
+        return [each for each in places if each.is_file()]
+
+    def _config(self) -> BehaviorConfig:
+        """Less what only learning needs, such as demos and a large buffer."""
+        file = self._run.configuration
+        settings = load_config(file) if file.is_file() else None
+        if not (config := settings and (settings.behaviors.get(self.behavior) or settings.default_settings)):
+            raise UserError(
+                f"{self.file} does not describe its network, and {file} has no entry '{self.behavior}' that would. "
+                "Copy the config that it was trained with there, or play its .onnx file."
+            )
+        sizes = attrs.evolve(config.hyperparameters, buffer_size=config.hyperparameters.batch_size)
+        signals = {"extrinsic": RewardSignalSettings()}
+        return attrs.evolve(config, hyperparameters=sizes, reward_signals=signals, behavioral_cloning=None)
+
+    def _with_goals(self, spec: BehaviorSpec) -> BehaviorSpec:
+        """A model does not mark its goal sensors, but their sizes must add up to the hypernetwork's input."""
+        weights = (each for name, each in self._policy_state.items() if "hypernet" in name and each.ndim == 2)
+        if (first := next(weights, None)) is None:
+            return spec
+        width = self._config().network_settings.hidden_units
+        sizes = [{"vector": each.shape[0], "image": width}.get(each.kind, 0) for each in spec.observations]
+        choices = itertools.product(*([False, True] if size else [False] for size in sizes))
+        fitting = [each for each in choices if sum(itertools.compress(sizes, each)) == first.shape[1]]
+        if len(fitting) != 1:
+            raise UserError(
+                f"{self.file} does not say which sensors are goals. "
+                "Take it over with --initialize-from and max_steps: 0, which exports it."
+            )
+        pairs = zip(spec.observations, fitting[0], strict=True)
+        return attrs.evolve(spec, observations=tuple(attrs.evolve(each, is_goal=is_goal) for each, is_goal in pairs))
+
+
+class BareModel(Model):
+    """An ONNX file without a checkpoint. Its name is only a guess at its behavior."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file, file, re.sub(r"(-\d+)?(\.rltrain)?$", "", file.stem), None, {})
+        self._spec = ModelFile(file).spec
+
+    @property
+    def spec(self) -> BehaviorSpec:
+        return self._spec
+
+    def policy(self, live: BehaviorSpec | None = None) -> Policy:
+        return self.exported_policy(live)
+
+
+def from_checkpoint(file: Path, onnx: Path, data: dict[str, Any]) -> Model:
+    return (MlAgentsCheckpoint if checkpoint.is_from_mlagents(data) else OwnCheckpoint)(file, onnx, data)
+
+
+def from_file(path: Path) -> Model:
+    """An ONNX file stands for the checkpoint that it was exported from, if that is beside it."""
+    if path.suffix.lower() == ".onnx":
+        places = (path.with_suffix(".pt"), path.with_suffix("") / checkpoint.LATEST)
+        file = next((each for each in places if each.is_file()), None)
+        return from_checkpoint(file, path, checkpoint.read_data(file)) if file else BareModel(path)
+    folder = path.absolute().parent
+    onnx = folder.parent / f"{folder.name}.onnx" if path.name == checkpoint.LATEST else path.with_suffix(".onnx")
+    return from_checkpoint(path, onnx, checkpoint.read_data(path))
+
+
+def _lessons_of(run: RunFolder) -> dict[str, int]:
+    file = run.logs / "training_status.json"
+    try:
+        status = json.loads(file.read_bytes())
+        return {name: int(entry["lesson_num"]) for name, entry in status.items() if "lesson_num" in entry}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, AttributeError):
+        log.warning("%s is damaged, so a curriculum stays in its first lesson.", file)
+        return {}
