@@ -1,0 +1,42 @@
+"""Play runs, checkpoints and ONNX files against each other, and rate them."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import attrs
+
+from rltrain.cli import flags
+from rltrain.tools.tables import aligned
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("players", type=Path, nargs="+", metavar="run_or_checkpoint", help="a run's folder, a .pt or an .onnx")
+    add("--checkpoint", metavar="WHICH", help="of each run: latest, best, a step or all (all of one run, else latest)")
+    add("--games", "--episodes", type=flags.count, default=100, metavar="N", help="for each pair, half a side (100)")
+    add("--by", choices=["last", "total"], default="last", help="which reward decides a game (the last one's sign)")
+    add("--deterministic", action="store_true", help="always take the likeliest action; games may then repeat")
+    add("--json", action="store_true", help="print JSON")
+    flags.add_config_flags(parser, flags.FOR_PLAYING)
+
+
+def run(arguments: Namespace) -> None:
+    from rltrain.tools import tournament
+
+    entrants = tournament.entrants_at(arguments.players, arguments.checkpoint)
+    overrides = flags.overrides_from(arguments)
+    table = tournament.play(entrants, overrides, arguments.games, arguments.deterministic, arguments.by == "total")
+    if arguments.json:
+        print(json.dumps({"ratings": list(map(attrs.asdict, table.standings))}))
+        return
+    places = [str(index + 1) for index in range(len(table.standings))]
+    ratings = [["", "Player", "Rating", "+/- (95%)", "Games"]]
+    results = [["", *places]]
+    for index, (place, each) in enumerate(zip(places, table.standings, strict=True)):
+        ratings.append([place, each.name, f"{each.rating:.0f}", f"{each.ci95:.0f}", f"{each.games:,}"])
+        records = zip(table.wins[index], table.draws[index], table.wins[:, index], strict=True)
+        results.append([place, *("-".join(map(str, record)) if any(record) else "." for record in records)])
+    print(aligned(ratings, left=[1]))
+    print("\nWins, draws and losses of each row against each column:")
+    print(aligned(results, left=[]))

@@ -1,0 +1,159 @@
+"""Plays each entrant against each other one, from both sides, and rates them."""
+
+import contextlib
+import itertools
+import logging
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from rltrain.config.loading import Override
+from rltrain.config.settings import AgentRole, Config
+from rltrain.envs.base import Stopped
+from rltrain.envs.opening import split_prefix
+from rltrain.envs.pool import EnvPool
+from rltrain.errors import RltrainError, UserError
+from rltrain.play import ratings
+from rltrain.play.matches import AWAY, HOME, Arena, NoSides, Player, Sides
+from rltrain.play.sampler import require_fit
+from rltrain.run.interrupts import stop_on_signals
+from rltrain.tools.progress import progress_bar
+from rltrain.tools.trained import ALL, TrainedRun, playing
+
+log = logging.getLogger(__name__)
+
+MAX_ENTRANTS = 50  # the matches grow with the square
+ODD_AGAINST_EVEN = {"*[13579]": AgentRole(team=1)}  # for PettingZoo agents such as player_1 and player_2
+
+
+@attrs.frozen
+class Standing:
+    """The rating is within ± `ci95` of its true distance from the field's mean, at 95% confidence."""
+
+    name: str
+    rating: float
+    ci95: float
+    games: int
+
+
+@attrs.frozen(eq=False)
+class Table:
+    """Best first. `wins` and `draws` are [n, n], of the row against the column."""
+
+    standings: list[Standing]
+    wins: np.ndarray
+    draws: np.ndarray
+
+
+def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
+    """`which` applies to the folders. By default a lone run enters all its checkpoints, and others their latest."""
+    distinct = list({path.resolve(): path for path in paths}.values())
+    which = which or (ALL if len(distinct) == 1 else "latest")
+    entrants = []
+    for path in distinct:
+        if path.is_file():
+            entrants.append(TrainedRun.open(path))
+        else:
+            entrants += TrainedRun.history(path) if which == ALL else [TrainedRun.open(path, which)]
+    if len(entrants) < 2:
+        raise UserError(f"A tournament needs two players, and {entrants[0].name} is the only one. Name another.")
+    if len(entrants) > MAX_ENTRANTS:
+        raise UserError(f"{len(entrants)} players are more than {MAX_ENTRANTS}, the limit. Name fewer checkpoints.")
+    return entrants
+
+
+def play(
+    entrants: Sequence[TrainedRun], overrides: Iterable[Override], games: int, deterministic: bool, by_total: bool
+) -> Table:
+    """`games` for each pair, in the environment and the lesson of the first entrant that is from a run."""
+    host = next((each for each in entrants if each.folder), entrants[0])
+    config = host.config(overrides)
+    wins = np.zeros((len(entrants), len(entrants)), np.int64)
+    draws = np.zeros_like(wins)
+    stop = threading.Event()
+    try:
+        with stop_on_signals(stop), _field(host, config, stop) as (envs, sides):
+            arena = Arena(envs, sides, deterministic, by_total)
+            players = [_player(each, envs, config) for each in entrants]
+            schedule = _schedule(entrants, players, sides, games)
+            with progress_bar(f"Playing {len(schedule)} matches") as show:
+                for number, (home, away, count) in enumerate(schedule):
+
+                    def on_games(ended: int, number: int = number, count: int = count) -> None:
+                        show((number + ended / count) / len(schedule))
+
+                    result = arena.play(players[home], players[away], count, on_games)
+                    wins[home, away] += result.wins
+                    wins[away, home] += result.losses
+                    draws[[home, away], [away, home]] += result.draws
+    except Stopped:
+        if not ratings.are_linked(wins + wins.T + draws):
+            raise RltrainError("The tournament was stopped before every player had played.") from None
+        log.warning("The tournament was stopped early. These ratings are of the matches that had ended.")
+    if not wins.any():
+        cure = "" if by_total else " If points gathered along the way decide this game, pass --by total."
+        log.warning("Every game was a draw.%s", cure)
+    return _table([each.name for each in entrants], wins, draws)
+
+
+@contextlib.contextmanager
+def _field(host: TrainedRun, config: Config, stop: threading.Event) -> Iterator[tuple[EnvPool, Sides]]:
+    settings = config.env_settings
+    rivals = [name for name, behavior in config.behaviors.items() if behavior.self_play]
+    with playing(config, None, stop) as sampler:
+        sampler.envs.set_parameters(host.task(config).parameters)
+        try:
+            sides = Sides.scout(sampler.envs, rivals if len(config.behaviors) > 1 else ())
+        except NoSides:
+            if settings.agents or split_prefix(settings.env_path)[0] != "pettingzoo":
+                raise
+        else:
+            yield sampler.envs, sides
+            return
+    log.info("env_settings.agents names no teams, so agents with odd numbers play those with even ones.")
+    with_teams = attrs.evolve(config, env_settings=attrs.evolve(settings, agents=ODD_AGAINST_EVEN))
+    with _field(host, with_teams, stop) as field:
+        yield field
+
+
+def _player(entrant: TrainedRun, envs: EnvPool, config: Config) -> Player:
+    policies = {}
+    try:
+        for name, spec in envs.specs.items():
+            if model := entrant.model_for(name, envs.specs):
+                policies[name] = entrant.policy_of(model, spec, config)
+                require_fit(name, policies[name].spec, spec)
+    except UserError as error:
+        raise UserError(f"{entrant.name} cannot play. {error}") from error
+    return policies
+
+
+def _schedule(
+    entrants: Sequence[TrainedRun], players: Sequence[Player], sides: Sides, games: int
+) -> list[tuple[int, int, int]]:
+    """Each match's home player, away player and games. One who has the models of only one side stays on it."""
+    can_play = [[sides.behaviors(side) <= player.keys() for side in (HOME, AWAY)] for player in players]
+    needs = f"One side needs {sorted(sides.behaviors(HOME))}, and the other {sorted(sides.behaviors(AWAY))}."
+    for entrant, own in zip(entrants, can_play, strict=True):
+        if not any(own):
+            raise UserError(f"{entrant.name} has {sorted(entrant.models)}, which can play neither side. {needs}")
+    schedule = []
+    met = np.zeros((len(players), len(players)))
+    for pair in itertools.combinations(range(len(players)), 2):
+        legs = [(home, away) for home, away in (pair, pair[::-1]) if can_play[home][HOME] and can_play[away][AWAY]]
+        schedule += [(home, away, -(-games // len(legs))) for home, away in legs]
+        met[pair] = len(legs)
+    if not ratings.are_linked(met + met.T):
+        raise UserError(f"These players all have the same side. {needs} Add an opponent, or give runs' folders.")
+    return schedule
+
+
+def _table(names: list[str], wins: np.ndarray, draws: np.ndarray) -> Table:
+    rating, interval = ratings.rate(wins, draws)
+    games = (wins + wins.T + draws).sum(axis=1)
+    order = np.argsort(-rating, kind="stable")
+    standings = [Standing(names[each], float(rating[each]), float(interval[each]), int(games[each])) for each in order]
+    return Table(standings, wins[np.ix_(order, order)], draws[np.ix_(order, order)])
