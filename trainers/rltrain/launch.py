@@ -15,6 +15,7 @@ from rltrain.errors import show_messages
 from rltrain.play.playback import seeded
 from rltrain.report.display import say
 from rltrain.run.hook import Hook
+from rltrain.run.hooks.champions import Champions
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.hooks.diagnostics import Diagnostics
 from rltrain.run.hooks.evaluations import Evaluations
@@ -120,7 +121,8 @@ def _hooks(
     stack.callback(evaluations.close)
     diagnostics = Diagnostics(config, curriculum, self_play)
     summaries.listeners.append(diagnostics.on_summary)
-    hooks += [saving, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
+    champions = stack.enter_context(contextlib.closing(Champions(plan, self_play, saving, stop, players)))
+    hooks += [saving, champions, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
     if config.dashboard_port is not None:
         from rltrain.dashboard.server import serving  # it needs an extra
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from rltrain.errors import RltrainError
+from rltrain.errors import RltrainError, UserError
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.rollout import Block
 from rltrain.report.display import say
@@ -38,6 +38,7 @@ class Saving(Hook):
     """Checkpoints hold the state of `hooks` too. Training episodes give the score, unless evaluations do."""
 
     def __init__(self, store: RunStore, hooks: Sequence[Hook], scores_by_training: bool) -> None:
+        self.judged_by_games: set[Behavior] = set()  # their best model is the strongest, whatever their score
         self._store = store
         self._hooks = hooks
         self._scores_by_training = scores_by_training
@@ -88,7 +89,7 @@ class Saving(Hook):
 
     def save(self, behavior: Behavior) -> None:
         entry = self._entries[behavior]
-        saved = require_sound(self._checkpoint(behavior), entry.observations)
+        saved = self.sound_checkpoint(behavior)
         entry.saver.save(saved, behavior.trainer, behavior.scores.recent_mean)
         entry.saved_step = behavior.steps
         self._store.write_status(saved)
@@ -98,15 +99,33 @@ class Saving(Hook):
         scores = behavior.scores
         scores.score = score
         before = scores.best if entry.saver.best.exists() else -math.inf
-        if score <= before:
+        if score <= before or behavior in self.judged_by_games:
             return
         scores.best = score
         try:
-            entry.saver.save_best(require_sound(self._checkpoint(behavior), entry.observations))
+            entry.saver.save_best(self.sound_checkpoint(behavior))
             say(f"{behavior.name}: new best score {score:.3f}, kept as {entry.saver.best}")
         except SaveError as error:
             scores.best = before
             log.warning("%s Training goes on.", error)
+
+    def keep_as_strongest(self, behavior: Behavior, saved: Checkpoint, reason: str) -> None:
+        saver = self._entries[behavior].saver
+        behavior.scores.best = saved.run["scores"]["best"] = -math.inf  # no reward is the one to beat
+        try:
+            saver.save_best(saved)
+            say(f"{behavior.name}: step {saved.step:,} {reason}, and is kept as {saver.best}")
+        except SaveError as error:
+            log.warning("%s Training goes on.", error)
+
+    def best_of(self, behavior: Behavior) -> Checkpoint | None:
+        try:
+            return Checkpoint.read(self._entries[behavior].saver.best)
+        except UserError:  # there is none yet, or it is damaged
+            return None
+
+    def sound_checkpoint(self, behavior: Behavior) -> Checkpoint:
+        return require_sound(self._checkpoint(behavior), self._entries[behavior].observations)
 
     def _score_by_training(self, behavior: Behavior) -> None:
         if self._scores_by_training and (score := behavior.scores.score_by_training(behavior.steps)) is not None:

@@ -16,6 +16,7 @@ from rltrain.play.task import ActingPolicy, Task
 from rltrain.report import stats
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
+from rltrain.run.ladder import Ladder
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class OpponentPool:
             copy.deepcopy(behavior.trainer.policy), 0, behavior.config.network_settings.deterministic
         )
         self.opponent_index = LATEST
+        self.opponent_snapshot = 0  # its number on the ladder
         self.snapshots = 1
         self.last_snapshot = self.learning_since = behavior.steps
         self.opponent_steps = 0  # since the last swap
@@ -73,6 +75,7 @@ class OpponentPool:
         self.opponent_index = LATEST if use_latest else int(self._rng.integers(len(self.pool)))
         self._load_opponent(self._weights() if use_latest else self.pool[self.opponent_index])
         self.opponent_steps = 0
+        self._number_opponent()
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _SAVED}
@@ -85,6 +88,12 @@ class OpponentPool:
         self.teams |= set(state["teams"])
         self._rng.bit_generator.state = state["random"]
         self._load_opponent(state["opponent"])
+        self._number_opponent()
+
+    def _number_opponent(self) -> None:
+        """The pool is a ring. The current policy counts as the snapshot to come."""
+        age = -1 if self.opponent_index == LATEST else (self.snapshots - 1 - self.opponent_index) % len(self.pool)
+        self.opponent_snapshot = self.snapshots - 1 - age
 
     def _snapshot(self) -> None:
         place = self.snapshots % self.settings.window if len(self.pool) >= self.settings.window else len(self.pool)
@@ -109,14 +118,17 @@ class SelfPlay(Hook):
     def __init__(self, seed: int) -> None:
         self.pools: dict[str, OpponentPool] = {}
         self.learning_team: int | None = None
+        self.ladder = Ladder()
         self._team_changes = 0
         self._seed = seed
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in (each for each in behaviors if each.config.self_play):
             self.pools[behavior.name] = pool = OpponentPool(behavior, seed_of(behavior.name, self._seed))
-            if state := behavior.resumed and behavior.resumed.run["self_play"]:
+            if behavior.resumed and (state := behavior.resumed.run["self_play"]):
                 pool.load_state_dict(state)
+                if (ladder := behavior.resumed.run.get("ladder")) and ladder["games"] >= self.ladder.games:
+                    self.ladder.load_state_dict(ladder)
                 if state["team_changes"] >= self._team_changes:  # the newest checkpoint decides
                     self._team_changes = state["team_changes"]
                     self.learning_team = state["learning_team"]
@@ -144,9 +156,10 @@ class SelfPlay(Hook):
         return attrs.evolve(task, learning_team=self.learning_team, opponents=opponents)
 
     def state_dict(self, behavior: Behavior) -> dict[str, Any]:
-        pool = self.pools.get(behavior.name)
+        if not (pool := self.pools.get(behavior.name)):
+            return {"self_play": None}
         shared = {"learning_team": self.learning_team, "team_changes": self._team_changes}
-        return {"self_play": pool and pool.state_dict() | shared}
+        return {"self_play": pool.state_dict() | shared, "ladder": self.ladder.state_dict()}
 
     def _rate(self, learner: OpponentPool, outcome: float) -> None:
         """ELO with K = 1, as in ML-Agents."""
@@ -155,6 +168,8 @@ class SelfPlay(Hook):
             change = outcome - 1 / (1 + 10 ** ((rival.opponent_elo - learner.elo) / 400))
             learner.elo += change
             rival.rate_opponent(-change)
+            players = (learner.behavior.name, learner.snapshots), (rival.behavior.name, rival.opponent_snapshot)
+            self.ladder.record(*players, self.learning_team or 0, outcome)
         learner.behavior.tally.add(stats.ELO, [learner.elo])
         for name, result in (("Win", 1), ("Draw", 0.5), ("Loss", 0)):
             learner.behavior.tally.add(f"Self-play/{name} Rate", [float(outcome == result)])
