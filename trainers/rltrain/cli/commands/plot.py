@@ -1,18 +1,32 @@
 """Draw learning curves, and write the same data as CSV."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", type=Path, nargs="+", metavar="run_dir", help="those that differ only in seed are grouped"
-    )
+    parser.add_argument("runs", type=Path, nargs="+", metavar="run_dir", help="a run, or a folder of runs")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), help="FILE.png, .svg or .csv (curves.png)")
     parser.add_argument("--tag", default="Environment/Cumulative Reward", help="a TensorBoard tag (the reward)")
+    parser.add_argument(
+        "--group",
+        nargs="?",
+        choices=["auto", "config", "name", "none"],
+        default="auto",
+        const="config",
+        help="average runs with one config (if given alone), or one name but for a number (auto: sure seeds only)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: Namespace) -> None:
-    from rltrain.tools.plots import plot
+    from rltrain.tools import experiments, plots, run_records
 
-    print(*plot(arguments.runs, arguments.tag, arguments.out), sep="\n")
+    runs = {run.resolve(): run for path in arguments.runs for run in run_records.runs_in(path)}
+    groups = experiments.grouped(list(runs.values()), arguments.group)
+    files = plots.plot(groups, arguments.tag, arguments.out)
+    if arguments.json:
+        print(json.dumps({"files": files, "groups": groups}, default=str))
+    else:
+        print(*files, sep="\n")

@@ -1,0 +1,54 @@
+"""List the runs in a folder: their state, steps, best score and time, and the settings in which they differ."""
+
+import datetime
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rltrain.tools.tables import aligned
+
+MOST_SETTINGS = 6  # in a row of the table; the JSON has all
+LONGEST_VALUE = 32
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("dir", type=Path, nargs="?", default=Path("results"), help="the folder of runs (results)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: Namespace) -> None:
+    from rltrain.tools.overview import overview
+
+    rows = overview(arguments.dir)
+    if arguments.json:
+        print(json.dumps({"runs": list(map(attrs.asdict, rows))}))
+        return
+    columns = {
+        "Run": [row.run for row in rows],
+        "Behavior": [row.behavior or "" for row in rows],
+        "State": [row.state for row in rows],
+        "Steps": [f"{row.steps:,}" for row in rows],
+        "Best score": ["" if row.best_score is None else f"{row.best_score:.3f}" for row in rows],
+        "ELO": ["" if row.elo is None else f"{row.elo:.0f}" for row in rows],
+        "Time": ["" if row.seconds is None else str(datetime.timedelta(seconds=round(row.seconds))) for row in rows],
+        "Settings that differ": [_listed(row.settings) for row in rows],
+    }
+    shown = [[title, *cells] for title, cells in columns.items() if any(cells)]
+    words = [index for index, (title, *_) in enumerate(shown) if title not in ("Steps", "Best score", "ELO", "Time")]
+    print(aligned(list(zip(*shown, strict=True)), left=words))
+
+
+def _listed(settings: dict[str, Any]) -> str:
+    """A key without a value is left out, so that what a row has stands out."""
+    texts = {key: _short(str(value)) for key, value in settings.items() if value is not None}
+    pairs = [f"{key}={text}" for key, text in texts.items()]
+    rest = len(pairs) - MOST_SETTINGS
+    return " ".join(pairs[:MOST_SETTINGS]) + f" and {rest} more" * (rest > 0)
+
+
+def _short(text: str) -> str:
+    """Paths differ at their ends."""
+    return text if len(text) <= LONGEST_VALUE else f"...{text[3 - LONGEST_VALUE :]}"
