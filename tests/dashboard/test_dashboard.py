@@ -223,10 +223,13 @@ def test_evaluations_recordings_lessons_and_a_resume_whose_last_save_fails(sessi
         )
     )
 
-    page.goto(session.url)
-    see(page, "#activity", "Evaluating: 0 of 3 episodes")
+    held = []
+    page.route("**/plotly.js", lambda route: held.append(route), times=1)
+    page.goto(session.url, wait_until="commit")
+    see(page, "#activity", "Evaluating: 0 of 3 episodes")  # the news does not wait for the charts
     assert page.inner_text("#status") == "evaluating"
-    assert reward_steps(page)
+    held[0].continue_()
+    wait_until(lambda: reward_steps(page))
     assert f"lesson 2 of 3: {NAME}" in page.inner_text("#lessons")
     [(step, label)] = marks = lesson_marks(page)
     assert 30 < step <= 33

@@ -6,6 +6,7 @@ const color = (name) => style.getPropertyValue(`--${name}`);
 const find = (selector, root = document) => root.querySelector(selector);
 const POLL_MILLISECONDS = 400;
 const STEPS_AXIS = { tickformat: "~s", rangemode: "tozero" };
+const plotlyLoaded = new Promise((resolve) => addEventListener("load", resolve));
 let hasEnded = false;
 
 async function api(path, method = "GET") {
@@ -191,6 +192,7 @@ async function show(state) {
   showList(find("#warnings"), state.warnings.toReversed());
   showList(find("#findings"), state.findings.map(({ behavior, message }) => (behavior ? `${behavior}: ${message}` : message)));
   showList(find("#lessons"), state.lessons);
+  await plotlyLoaded;
   const behaviors = state.behaviors.map((behavior, place) => drawBehavior(behavior, place, state.status));
   await Promise.all([...behaviors, ...state.latest_gifs.map(showGif)]);
 }
@@ -200,7 +202,7 @@ async function fetchState(path) {
     return await (await api(path)).json();
   } catch (error) {
     const cures = { 403: "Open the whole URL that the run printed, with the part after #." };
-    const cure = cures[error.message] ?? "The run does not answer. It may have been killed: see its terminal.";
+    const cure = cures[error.message] ?? "The run does not answer. Its terminal says how it ended.";
     if (!hasEnded) showStatus({ status: "offline", errors: [cure] });
   }
 }
