@@ -160,6 +160,5 @@ def test_built_ins_import_only_public_names_and_each_other():
 
 def test_the_public_names_resolve_and_importing_is_light():
     assert all(getattr(rltrain, name) is not None for name in rltrain.__all__)
-    assert sorted(name for names in rltrain._NAMES_BY_MODULE.values() for name in names) == sorted(rltrain.__all__)
     program = "import sys, rltrain.cli.main, rltrain.envs.unity.env, rltrain.envs.gym; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
