@@ -152,3 +152,24 @@ def test_the_official_loader_opens_a_recorded_demo(cli, standin):
         [Path(OFFICIAL).with_name("python"), "-c", program], check=True, capture_output=True, text=True
     )
     assert done.stdout.strip() == "(3, 20, 20) 19"
+
+
+@pytest.mark.parametrize(
+    ("sensor", "network"),
+    [("goal", {"num_layers": 2, "memory": {"sequence_length": 4, "memory_size": 16}}), ("png", {}), ("entities", {})],
+)
+def test_an_imported_policy_grows(cli, standin, sensor, network):
+    train_officially(standin, f"cue --actions discrete --sensor {sensor}", network_settings=network, max_steps=64)
+    policies = []
+    for actions, width in (("discrete", 16), ("hybrid", 32)):
+        config = write_config(None, network_settings=network | {"hidden_units": width}, max_steps=0)
+        scene = ("--env-args", "--scene", "cue", "--actions", actions, "--sensor", sensor)
+        result = cli(config, "--initialize-from", "theirs", "--run-id", actions, "--env", standin, *scene)
+        (model,) = Path("results/theirs").glob("*.onnx")
+        policies.append(saved(model.stem, f"results/{actions}").policy())
+    assert "added    continuous actions" in result.err
+    assert "start anew" not in result.err
+    steps = mock_steps(policies[0].spec, 50)
+    inputs = (list(map(torch.from_numpy, steps.observations)), torch.from_numpy(steps.mask).float())
+    before, after = (each.step(*inputs, torch.zeros(50, 1, each.body.memory_size))[0] for each in policies)
+    torch.testing.assert_close(after.branches[0].logits, before.branches[0].logits, atol=1e-5, rtol=0)

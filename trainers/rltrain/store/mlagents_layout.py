@@ -24,11 +24,8 @@ _ENCODER_BY_FIRST_LAYER = {(16, 8): "simple", (32, 8): "nature_cnn", (35, 3): "m
 
 def config_of(theirs: dict[str, Tensor]) -> BehaviorConfig:
     """One that builds the same policy."""
-    biases = [
-        each
-        for key, each in theirs.items()
-        if re.fullmatch(rf"{_HIDDEN}(\w+\.)?\w+\.(\d+\.)?bias", key) and ".hypernet." not in key
-    ]
+    hidden = {key: each for key, each in theirs.items() if key.startswith(_HIDDEN) and ".hypernet." not in key}
+    biases = [each for key, each in hidden.items() if key.endswith(".bias")]
     if not biases:
         raise Misfit("it has no hidden layers")
     network: dict[str, Any] = {

@@ -35,11 +35,12 @@ from rltrain.transfer.relay import Relay, Stage
 log = logging.getLogger(__name__)
 
 # In updates of the trainer, each of which is followed by one of distillation.
-TEACHER_UPDATES = 1000
-FADING_UPDATES = 2000
+TEACHER_UPDATES = 400
+FADING_UPDATES = 1000
 MOST_UPDATES = 20_000
 
 LEARNING_RATE = 2e-3
+LAST_RATE_SHARE = 0.01  # the rate falls geometrically, as the trainer can overrule only a far smaller one than its own
 RECENT_STEPS = 10_000  # on which the student is taught
 COMPARED_EPISODES = 20
 STD_WEIGHT = 0.05
@@ -98,7 +99,7 @@ class Handover:
         stats: Stats = {}
         while self._updates < trainer.updates and self.stage != Stage.DONE and self._recent.starts:
             self._updates += 1
-            self._optimizer.learning_rate = LEARNING_RATE * self._guidance
+            self._optimizer.learning_rate = LEARNING_RATE * LAST_RATE_SHARE ** (1 - self._guidance)
             stats = self._optimizer.minimize(self._loss, self._recent.sample(trainer.settings.batch_size, trainer.rng))
             self._move_on()
         return stats
@@ -144,12 +145,12 @@ class Handover:
             log.info("%s: the new policy is on its own from step %s on.", self._name, step)
 
     def _is_behind(self) -> bool:
-        """Whether the student's recent episodes are worse than the teacher's by more than a standard error."""
+        """Whether the student's recent episodes are worse than the teacher's by more than two standard errors."""
         both = (self._teachers_returns, self._students_returns)
         if min(map(len, both)) < 2:
             return False
         error = math.sqrt(sum(np.var(each, ddof=1) / len(each) for each in both))
-        return statistics.fmean(self._students_returns) < statistics.fmean(self._teachers_returns) - error
+        return statistics.fmean(self._students_returns) < statistics.fmean(self._teachers_returns) - 2 * error
 
     def _loss(self, batch: Batch) -> Loss:
         """The distance between their actions as the environment gets them, plus each branch's cross-entropy."""

@@ -1,5 +1,6 @@
 """Gives a new trainer what an earlier run has learned: by copying, by growing, or through a teacher."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -108,26 +109,27 @@ def _grow(matched: Match, old: Policy, new: Policy, signals: int) -> Grower:
 
 
 def _take_other_networks(trainer: Trainer, ancestor: Ancestor, grower: Grower | None, matched: Match) -> None:
-    """Critics come along if they fit or can be grown. Reward signals do if the game is the same."""
-    signals = set(trainer.signals.modules())
+    """Critics come along if they fit or can be grown. Reward signals' networks do if the game is the same."""
+    has_same_signals = ancestor.signals == trainer.signals.names
+
+    def takes(part: nn.Module, state: Any) -> bool:
+        # A shared critic must not overwrite the policy's body with that of a separate one.
+        if not (has_same_signals and isinstance(state, Mapping)) or trainer.policy.body in part.modules():
+            return False
+        if grower and part not in trainer.signals.modules():
+            with contextlib.suppress(Misfit):
+                grower.load(part, state)
+                return True
+        elif _fits(part, state) and (matched.is_identity or not list(part.parameters())):
+            part.load_state_dict(state)
+            return True
+        return False
+
     anew = []
     for name, part in trainer.parts().items():
-        if not isinstance(part, nn.Module) or part is trainer.policy:
-            continue
-        state = ancestor.parts.get(name)
-        try:
-            if ancestor.signals != trainer.signals.names or not isinstance(state, Mapping):
-                raise Misfit
-            if trainer.policy.body in part.modules():  # a shared critic must not overwrite the policy's body
-                raise Misfit
-            if grower and part not in signals:
-                grower.load(part, state)
-            elif matched.is_identity and _fits(part, state):
-                part.load_state_dict(state)
-            else:
-                raise Misfit
-        except Misfit:
-            anew += [name] * bool(part.state_dict())
+        is_other = isinstance(part, nn.Module) and part is not trainer.policy
+        if is_other and not takes(part, ancestor.parts.get(name)) and list(part.parameters()):
+            anew.append(name)
     if anew:
         log.info("These do not fit, and start anew: %s.", ", ".join(anew))
 

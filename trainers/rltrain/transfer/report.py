@@ -25,9 +25,10 @@ def changes(match: Match, old: Policy, new: Policy) -> list[str]:
     lines += [f"dropped  {match.old.observations[index]}" for index in match.dropped_sensors]
 
     actions = match.old.actions
-    if match.continuous or actions.continuous:
-        verb = "added   " if not actions.continuous else "kept    " if match.continuous else "dropped "
-        lines.append(f"{verb} continuous actions{_edits(match.continuous, actions.continuous)}")
+    if match.continuous and actions.continuous:
+        lines.append(f"kept     continuous actions{_edits(match.continuous, actions.continuous)}")
+    elif match.continuous or actions.continuous:
+        lines.append(f"{'added' if match.continuous else 'dropped':<8} continuous actions")
     for index, (source, choices) in enumerate(zip(match.branches, match.choices, strict=True)):
         if source == NEW:
             lines.append(f"added    branch {index}")
