@@ -1,13 +1,11 @@
 """How far an evaluation or a recording has come, for another thread to show or to cancel."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 from rltrain.errors import RltrainError
-from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.playback import Playback
 from rltrain.play.rollout import Rollout
 
@@ -25,8 +23,6 @@ class Activity:
     ticks: int = 0
     episodes_done: int = 0  # by the behavior that has fewest
     is_cancelled: bool = False
-    _trackers: dict[str, EpisodeTracker] = attrs.Factory(lambda: defaultdict(EpisodeTracker))
-    _done: Counter[str] = attrs.Factory(Counter)
 
     @property
     def status(self) -> str:
@@ -39,16 +35,13 @@ class Activity:
         episodes = f"{self.episodes_done} of {self.episodes} episodes, " if self.episodes else ""
         return f"{subject}: {episodes}{self.ticks:,} steps played."
 
-    def note(self, rollout: Rollout) -> None:
+    def note_tick(self) -> None:
         if self.is_cancelled:
             raise Cancelled(f"The {'evaluation' if self.episodes else 'recording'} was cancelled.")
         self.ticks += 1
-        if not self.episodes:
-            return
-        for block in rollout.blocks:
-            if ended := self._trackers[block.behavior].add_block(block):
-                self._done[block.behavior] += int((ended.number < self.episodes).sum())  # the first to begin count
-        self.episodes_done = min((self._done[name] for name in self._trackers), default=0)
+
+    def note_progress(self, share: float) -> None:
+        self.episodes_done = round(share * (self.episodes or 0))
 
 
 class WatchedPlayback(Playback):
@@ -60,5 +53,5 @@ class WatchedPlayback(Playback):
 
     def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
         for rollout in super().ticks(with_frames):
-            self._activity.note(rollout)
+            self._activity.note_tick()
             yield rollout

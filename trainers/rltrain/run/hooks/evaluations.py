@@ -95,7 +95,7 @@ class Evaluations(Hook):
     def evaluate(self, behaviors: Sequence[Behavior]) -> dict[str, Score]:
         settings = self._plan.config.evaluation
         with self._announced(Activity(settings.episodes)) as activity, self._playback(activity) as playback:
-            scores = evaluate(playback, settings.episodes)
+            scores = evaluate(playback, settings.episodes, activity.note_progress)
         scored = {behavior: scores[behavior.name] for behavior in behaviors if behavior.name in scores}
         for behavior, score in scored.items():
             scalars = {EVALUATION_REWARD: score.mean, "Evaluation/Interval 95": score.ci95}
