@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from rltrain import ActionSpec, ObservationSpec, registry
 from rltrain.algorithms import auto
 from rltrain.config.loading import behavior_from_dict
+from rltrain.config.reader import merged
 from rltrain_mocks import mock_spec, mock_steps
 
 CAMERA = ObservationSpec((3, 84, 84), dtype="uint8")
@@ -24,7 +25,7 @@ TASKS = [
 def chosen(spec, task=None, agents=8, has_groups=False):
     task = {"trainer_type": "ppo"} | (task or {})
     choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, has_groups)
-    return behavior_from_dict(task | choice.settings, "test")
+    return behavior_from_dict(merged(task, choice.settings), "test")
 
 
 def trainer_of(spec, config):
@@ -69,3 +70,18 @@ def test_any_image_gets_an_encoder_that_fits(side):
 def test_memory_is_kept_and_never_added():
     assert chosen(mock_spec(), MEMORY).network_settings.sequence_length == 64
     assert chosen(mock_spec()).network_settings.memory is None
+
+
+@pytest.mark.parametrize(("spec", "task"), [TASKS[0], TASKS[-1]])
+@pytest.mark.parametrize("agents", [2, 500])
+def test_groups_get_poca_with_room_for_every_agents_trajectory(spec, task, agents):
+    config = chosen(spec, task, agents, has_groups=True)
+    assert config.trainer_type == "poca"
+    assert config.hyperparameters.buffer_size >= agents * config.time_horizon
+
+
+def test_cloning_takes_one_batch_after_each_update():
+    config = chosen(mock_spec(), {"behavioral_cloning": {"demo_path": "a.demo", "strength": 0.5}})
+    assert config.behavioral_cloning.num_epoch == 1
+    assert config.behavioral_cloning.samples_per_update == config.behavioral_cloning.batch_size
+    assert config.behavioral_cloning.strength == 0.5

@@ -14,6 +14,7 @@ from rltrain import Status, UserError
 from rltrain.algorithms.base import hardware
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
+from rltrain.networks.whitening import Whitening
 from rltrain.play.actor import Actor
 from rltrain.store import checkpoint
 from rltrain_mocks import ToyTask, mock_spec, mock_steps
@@ -58,10 +59,35 @@ def test_the_scale_of_observations_does_not_matter(scale, offset):
     torch.testing.assert_close(features, plain.policy.body(plain.sample()), atol=0.01, rtol=0)
 
 
-def test_it_waits_calmly_for_a_first_reward():
-    trainer = play(nsac(), 50, reward=np.zeros_like)
+@pytest.mark.parametrize(
+    ("reward", "episode", "wanders"),
+    [(np.zeros_like, 5, True), (np.ones_like, 1000, True), (np.ones_like, 5, False), (np.sign, 1000, False)],
+)
+def test_it_wanders_until_there_is_something_to_learn(reward, episode, wanders):
+    trainer = play(nsac(), 50, episode, reward)
     assert trainer.is_ready()
-    assert trainer.update()["Losses/Value Loss"] < 0.01
+    assert ("Losses/Value Loss" not in trainer.update()) == wanders
+    assert bool(trainer.policy.is_wandering) == wanders
+
+
+@pytest.mark.parametrize(("wanders", "least", "most"), [(True, 0.5, 0.8), (False, 0, 0)])
+def test_only_a_wandering_agent_holds_its_actions(wanders, least, most):
+    trainer = nsac()
+    trainer.policy.is_wandering.fill_(wanders)
+    buffer = play(trainer, 300).buffer
+    actions = buffer["continuous"][:300, 0]
+    assert least <= np.mean(actions[1:] == actions[:-1]) <= most
+    assert buffer["mask"][np.arange(300), buffer["discrete"][:300, 0]].all()
+
+
+def test_whitening_stretches_the_gap_between_near_copies_and_leaves_the_rest():
+    area, gap, first, second = torch.randn(4, 4000, generator=torch.Generator().manual_seed(0))
+    values = torch.stack([area, area + 0.15 * gap, first, (first + second) / 2**0.5], dim=1)
+    whitening = Whitening(4)
+    whitening.update(values)
+    whitened = whitening(values)
+    assert (whitened[:, 1] - whitened[:, 0]).std() > 0.7
+    torch.testing.assert_close(whitened[:, 2:], values[:, 2:], atol=0, rtol=0.05)
 
 
 @pytest.mark.parametrize(("episode", "gamma"), [(5, 0.9), (60, 1 - 2 / 59), (400, 0.99)])
@@ -75,7 +101,7 @@ def test_its_returns_are_those_of_the_common_cycle():
     trainer = play(nsac(signals=signals), 60, episode=7)
     trainer.rng = np.random.default_rng(1)
     own = trainer.sample()
-    trainer.settings = rltrain.OffPolicySettings(batch_size=32, n_step=trainer.look_ahead_steps)
+    trainer.settings = rltrain.OffPolicySettings(batch_size=32, n_step=trainer.settings.n_step)
     trainer.rng = np.random.default_rng(1)
     common = rltrain.OffPolicyTrainer.sample(trainer)
     torch.testing.assert_close(own.rewards * trainer.reward_mean_square.sqrt(), common.rewards)

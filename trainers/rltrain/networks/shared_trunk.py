@@ -14,9 +14,12 @@ from rltrain.networks.body import Body
 from rltrain.networks.distributions import ActionDistribution, Categorical, SquashedGaussian, masked_branches
 from rltrain.networks.layers import linear, side_by_side, standardized
 from rltrain.networks.policy import Policy
-from rltrain.specs import BehaviorSpec
+from rltrain.networks.whitening import Whitening
+from rltrain.specs import Actions, BehaviorSpec
 
 TWINS = 2
+MOST_WHITENED_INPUTS = 128  # more would cost a decision too much
+LONGEST_HOLD = 10  # steps
 
 
 class Trunk(Body):
@@ -33,9 +36,13 @@ class Trunk(Body):
             self.senses.images[index] = _BoundedEncoder(encoder)
         for moments in self.normalizer.moments.values():
             moments.get_buffer("count").zero_()  # its made-up first sample would swamp inputs far from 0, or tiny
+        has_only_vectors = len(self.normalizer.sensors) == len(spec.observations)
+        is_whitened = has_only_vectors and self.senses.size <= MOST_WHITENED_INPUTS
+        self.whitening = Whitening(self.senses.size) if is_whitened else None
 
     def encode(self, observations: Sequence[Tensor], extra: Tensor | None = None) -> Tensor:
-        return self.senses(observations)[0]
+        features, _ = self.senses(observations)
+        return self.whitening(features) if self.whitening else features
 
     def step(
         self, observations: Sequence[Tensor], memory: Tensor | None, length: int = 1
@@ -61,13 +68,20 @@ class _BoundedEncoder(nn.Module):
 class TrunkPolicy(Policy):
     """A squashed Gaussian and a categorical for each branch, from hidden layers of its own on a `Trunk`."""
 
+    body: Trunk
+    is_wandering: Tensor
+
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
         super().__init__(spec, settings)
         self.body = Trunk(spec, settings)
         sizes = [self.body.size] + [settings.hidden_units] * max(settings.num_layers, 1)
-        hidden = [layer for inputs, width in pairwise(sizes) for layer in (linear(inputs, width), nn.ReLU())]
+        hidden: list[nn.Module] = []
+        for inputs, width in pairwise(sizes):
+            hidden += [linear(inputs, width), nn.LayerNorm(width), nn.ReLU()]
         outputs = 2 * spec.actions.continuous + sum(spec.actions.branches)
         self.head = nn.Sequential(*hidden, linear(sizes[-1], outputs, gain=0.05))
+        self.exploration_size = 1 + spec.actions.continuous + len(spec.actions.branches)
+        self.register_buffer("is_wandering", torch.tensor(True))
 
     def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
         actions = self.spec.actions
@@ -79,6 +93,24 @@ class TrunkPolicy(Policy):
             continuous = SquashedGaussian(outputs[:, :size], log_std)
         branches = masked_branches(outputs[:, 2 * size :], mask, actions) if actions.branches else []
         return ActionDistribution(continuous, [Categorical(logits) for logits in branches])
+
+    def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        """While wandering, an agent holds each action for a random time (Dabney et al., 2021), and so gets further.
+
+        `state` holds the steps that are left, and the action.
+        """
+        size = self.spec.actions.continuous
+        steps = (torch.rand_like(state[:, :1]) + 1 / LONGEST_HOLD).reciprocal()  # mostly few
+        fresh = torch.cat([steps, action.continuous, action.discrete.float()], dim=1)
+        state.copy_(torch.where(self.is_wandering & (state[:, :1] > 0), state, fresh))
+        state[:, :1] -= 1
+        held = state[:, 1 + size :].long()
+        allowed = [
+            mask[:, columns].gather(1, held[:, branch : branch + 1])
+            for branch, columns in enumerate(self.spec.actions.branch_slices)
+        ]
+        discrete = torch.where(side_by_side(allowed) > 0, held, action.discrete) if allowed else held
+        return Actions(state[:, 1 : 1 + size].clone(), discrete)
 
 
 class TwinCritic(nn.Module):
@@ -106,14 +138,18 @@ class TwinCritic(nn.Module):
         self.register_buffer("gain", torch.ones(width), persistent=False)
         self.register_buffer("shift", torch.zeros(width), persistent=False)
 
-    def forward(self, features: Tensor, continuous: Tensor, choices: Tensor) -> Tensor:
-        """[2, n, signals]. `choices` is [n, sum(branches)]: one-hot for an action, or a policy's probabilities."""
+    def forward(self, features: Tensor, continuous: Tensor) -> Tensor:
+        """[2, n, signals, 1 + sum(branches)]: the value, and each choice's advantage."""
         *layers, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
         hidden = side_by_side([features, continuous]).expand(TWINS, -1, -1)
         for weight, bias in layers:
             hidden = torch.baddbmm(bias, hidden, weight)
             hidden = functional.layer_norm(hidden, self.gain.shape, self.gain, self.shift).relu()
-        outputs = torch.baddbmm(last_bias, hidden, last_weight).reshape(self._shape)
-        if not choices.shape[1]:
-            return outputs.squeeze(3)
-        return (outputs * functional.pad(choices, (1, 0), value=1.0)[:, None]).sum(dim=3)
+        return torch.baddbmm(last_bias, hidden, last_weight).reshape(self._shape)
+
+
+def q_of(outputs: Tensor, choices: Tensor) -> Tensor:
+    """[2, n, signals] from a `TwinCritic`. `choices` is [n, sum(branches)]: one-hot, or a policy's probabilities."""
+    if not choices.shape[1]:
+        return outputs.squeeze(3)
+    return (outputs * functional.pad(choices, (1, 0), value=1.0)[:, None]).sum(dim=3)
