@@ -50,6 +50,7 @@ def test_matches_find_the_strongest(scripted, capsys, cli):
     assert json.loads(cli("inspect", RUN / "player/best.pt", "--json").out)["best_score"] is None
 
 
+@pytest.mark.slow
 def test_in_an_asymmetric_game_each_behavior_has_its_strongest(scripted):
     train(env_kwargs={"names": ["cat_0", "mouse_1"]})
     for name in ("cat", "mouse"):

@@ -50,6 +50,12 @@ def test_its_checkpoints_play_without_their_models_but_cannot_be_exported(cli, t
     assert "has no .onnx file" in cli("export", THEIRS).err
 
 
+def test_a_run_that_was_killed_before_it_saved_its_config_plays_too(cli, theirs):
+    (THEIRS / "configuration.yaml").unlink()
+    assert mean(cli, THEIRS, "--checkpoint", 100, "--env", QUIZ) == 1
+    assert cli("export", THEIRS).code == 0
+
+
 def test_its_export_replaces_none_of_its_files(cli, theirs):
     before = contents(THEIRS)
     (path,) = json.loads(cli("export", THEIRS, "--checkpoint", 100, "--json").out)["files"]

@@ -20,7 +20,6 @@ from rltrain.run.plan import RunPlan
 from rltrain.run.trainers import Trainers
 from rltrain.specs import BehaviorSpec
 from rltrain.store.folder import RunFolder
-from rltrain.tools.models import MlAgentsCheckpoint
 from rltrain.tools.trained import TrainedRun
 
 
@@ -68,7 +67,7 @@ def _as_stored(config: Config) -> Callable[[LocalSampler], Playback] | None:
     if not (settings.resume and RunFolder(settings.run_dir).behaviors()):
         return None
     run = TrainedRun.open(settings.run_dir, settings.checkpoint)
-    if not any(isinstance(model, MlAgentsCheckpoint) for model in run.models.values()):
+    if not run.is_from_mlagents:
         return None
     deterministic = all(behavior.network_settings.deterministic for behavior in config.behavior_configs)
     return lambda sampler: run.playback_on(sampler, config, run.task(config), deterministic)

@@ -17,17 +17,17 @@ import torch
 from torch import Tensor
 
 from rltrain import registry
-from rltrain.config.loading import load_config
-from rltrain.config.settings import BehaviorConfig, MemorySettings, NetworkSettings, RewardSignalSettings
+from rltrain.config.settings import BehaviorConfig, MemorySettings, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.export.model_file import ModelFile
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.networks.policy import Policy
 from rltrain.play.sampler import require_fit
 from rltrain.specs import BehaviorSpec
-from rltrain.store import checkpoint, mlagents_import
+from rltrain.store import checkpoint, mlagents_import, mlagents_layout
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
+from rltrain.transfer.growing import Misfit
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class OwnCheckpoint(Model):
 
 
 class MlAgentsCheckpoint(Model):
-    """It holds only weights. Its run's folder has the settings and the lessons, and its models show the spec."""
+    """It holds only weights. Its run's folder has the lessons, and its models show the spec."""
 
     def __init__(self, file: Path, onnx: Path, data: dict[str, Any]) -> None:
         self._run = RunFolder(file.absolute().parents[1])
@@ -109,10 +109,10 @@ class MlAgentsCheckpoint(Model):
         return ModelFile(models[0]).spec
 
     def policy(self, live: BehaviorSpec | None = None) -> Policy:
+        config = self._config()
         if live and self._models():
             require_fit(self.behavior, self.spec, live)
-        spec = checkpoint.as_formerly_decoded(live) if live else self._with_goals(self.spec)
-        config = self._config()
+        spec = checkpoint.as_formerly_decoded(live) if live else self._with_goals(self.spec, config)
         with torch.random.fork_rng(devices=[]):
             trainer = registry.load("trainers", config.trainer_type)(spec, config)
         mlagents_import.load(trainer, {"Policy": self._policy_state}, self.file)
@@ -126,24 +126,21 @@ class MlAgentsCheckpoint(Model):
         return [each for each in places if each.is_file()]
 
     def _config(self) -> BehaviorConfig:
-        """Less what only learning needs, such as demos and a large buffer."""
-        file = self._run.configuration
-        settings = load_config(file) if file.is_file() else None
-        if not (config := settings and (settings.behaviors.get(self.behavior) or settings.default_settings)):
-            raise UserError(
-                f"{self.file} does not describe its network, and {file} has no entry '{self.behavior}' that would. "
-                "Copy the config that it was trained with there, or play its .onnx file."
-            )
+        """From the weights, as a run that was killed has no configuration. Playing needs no large buffer."""
+        mlagents_import.require_readable({"Policy": self._policy_state}, self.file)
+        try:
+            config = mlagents_layout.config_of(self._policy_state)
+        except Misfit as error:
+            raise UserError(f"{self.file} holds no policy that can be read: {error}. Play its .onnx file.") from error
         sizes = attrs.evolve(config.hyperparameters, buffer_size=config.hyperparameters.batch_size)
-        signals = {"extrinsic": RewardSignalSettings()}
-        return attrs.evolve(config, hyperparameters=sizes, reward_signals=signals, behavioral_cloning=None)
+        return attrs.evolve(config, hyperparameters=sizes)
 
-    def _with_goals(self, spec: BehaviorSpec) -> BehaviorSpec:
+    def _with_goals(self, spec: BehaviorSpec, config: BehaviorConfig) -> BehaviorSpec:
         """A model does not mark its goal sensors, but their sizes must add up to the hypernetwork's input."""
         weights = (each for name, each in self._policy_state.items() if "hypernet" in name and each.ndim == 2)
         if (first := next(weights, None)) is None:
             return spec
-        width = self._config().network_settings.hidden_units
+        width = config.network_settings.hidden_units
         sizes = [{"vector": each.shape[0], "image": width}.get(each.kind, 0) for each in spec.observations]
         choices = itertools.product(*([False, True] if size else [False] for size in sizes))
         fitting = [each for each in choices if sum(itertools.compress(sizes, each)) == first.shape[1]]

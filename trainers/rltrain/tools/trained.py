@@ -73,6 +73,10 @@ class TrainedRun:
             for age, lead in enumerate(longest)
         ]
 
+    @property
+    def is_from_mlagents(self) -> bool:
+        return any(isinstance(model, MlAgentsCheckpoint) for model in self.models.values())
+
     def export(self, out: Path | None, unity_version: str | None) -> Iterator[Path]:
         """Writes each behavior's model, by default where training puts it, and yields its path."""
         if out and out.suffix == ".onnx" and len(self.models) > 1:
@@ -95,8 +99,8 @@ class TrainedRun:
             yield path
 
     def config(self, overrides: Iterable[Override] = (), has_env: bool = False) -> Config:
-        """Outside a run, the defaults, which play in the Editor."""
-        if not self.folder:
+        """Outside a run, the defaults, which play in the Editor. mlagents-learn saves none until its end."""
+        if not self.folder or (self.is_from_mlagents and not self.folder.configuration.exists()):
             config = load_config({}, overrides)
             if not (config.env_settings.env_path or has_env):
                 log.warning("%s has no %s to name its environment, and there is no --env.", self.name, CONFIGURATION)

@@ -34,17 +34,17 @@ def run(arguments: Namespace) -> None:
         "Best score": ["" if row.best_score is None else f"{row.best_score:.3f}" for row in rows],
         "ELO": ["" if row.elo is None else f"{row.elo:.0f}" for row in rows],
         "Time": ["" if row.seconds is None else str(datetime.timedelta(seconds=round(row.seconds))) for row in rows],
-        "Settings that differ": [_listed(row.settings) for row in rows],
+        "Settings that differ": [_listed(row.settings, [each.settings for each in rows]) for row in rows],
     }
     shown = [[title, *cells] for title, cells in columns.items() if any(cells)]
     words = [index for index, (title, *_) in enumerate(shown) if title not in ("Steps", "Best score", "ELO", "Time")]
     print(aligned(list(zip(*shown, strict=True)), left=words))
 
 
-def _listed(settings: dict[str, Any]) -> str:
-    """A key without a value is left out, so that what a row has stands out."""
-    texts = {key: _short(str(value)) for key, value in settings.items() if value is not None}
-    pairs = [f"{key}={text}" for key, text in texts.items()]
+def _listed(own: dict[str, Any], all_rows: list[dict[str, Any]]) -> str:
+    """The rarest values first, as they are what sets a row apart. A key without a value is left out."""
+    sharing = {key: sum(each.get(key) == value for each in all_rows) for key, value in own.items() if value is not None}
+    pairs = [f"{key}={_short(str(own[key]))}" for key in sorted(sharing, key=sharing.__getitem__)]
     rest = len(pairs) - MOST_SETTINGS
     return " ".join(pairs[:MOST_SETTINGS]) + f" and {rest} more" * (rest > 0)
 
