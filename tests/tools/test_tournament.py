@@ -3,12 +3,13 @@
 import json
 import math
 import re
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 
-from helpers import RUN, write_config
+from helpers import RUN, free_port, write_config
 from players import guesser, write_mlagents_run, write_model
 from rltrain import ActionSpec, StochasticPolicy
 from rltrain.config.settings import NetworkSettings
@@ -40,6 +41,16 @@ def rules(**kwargs):
 def test_scripted_players_are_ranked_by_their_strength_in_a_build(cli, standin, files, scene):
     found = ratings(cli, *files, "--games", 60, "--env", standin, "--env-args", "--scene", "duel", *scene)
     assert list(found) == ORDER
+
+
+@pytest.mark.slow
+def test_one_play_session_of_the_editor_serves_all_matches(spawn, standin, files):
+    port = free_port()
+    run = spawn("tournament", *files, "--games", 60, "--set", f"env_settings.editor_port={port}")
+    run.wait_for("Press Play")
+    subprocess.run([standin, "--mlagents-port", str(port), "--scene", "duel"], check=True, timeout=60)
+    assert run.finish() == 0
+    assert re.findall(r"^\d +(\w+\.onnx)", run.output, re.M) == ORDER
 
 
 def test_the_json_is_exact_and_the_ratings_are_the_true_ones(cli, files):

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 
 ELO_PER_LOGIT = 400 / math.log(10)
 MEAN_RATING = 1200.0
@@ -16,17 +17,19 @@ def fit(
     In each of m pairings, one side leads by `design @ ratings + known`, and took `points` from `games`. A draw is
     half a point. What the games leave open, such as the mean of all ratings, stays at zero.
     """
-    ratings = np.zeros(design.shape[1])
+    # In torch, whose threads a run controls. Those of numpy's BLAS would spin on the players' cores.
+    signs, taken, played, head_start = (torch.tensor(each).double() for each in (design, points, games, known))
+    ratings = signs.new_zeros(signs.shape[1])
     for _ in range(200):
-        chance = (1 + np.tanh((design @ ratings + known) / ELO_PER_LOGIT / 2)) / 2
-        information = design.T * (games * chance * (1 - chance)) @ design
-        covariance = np.linalg.pinv(information, 1e-10, hermitian=True)
-        step = covariance @ design.T @ (points - games * chance)
-        longest = np.abs(step).max()
+        chance = ((signs @ ratings + head_start) / ELO_PER_LOGIT).sigmoid()
+        information = signs.T * (played * chance * (1 - chance)) @ signs
+        covariance = torch.linalg.pinv(information, rtol=1e-10, hermitian=True)
+        step = covariance @ (signs.T @ (taken - played * chance))
+        longest = float(step.abs().max())
         ratings += ELO_PER_LOGIT * step / max(longest, 1)  # a whole step may overshoot
         if longest < 1e-6:
             break
-    return ratings, ELO_PER_LOGIT**2 * covariance
+    return ratings.numpy(), ELO_PER_LOGIT**2 * covariance.numpy()
 
 
 def rate(wins: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
