@@ -25,14 +25,13 @@ from rltrain import (
     Policy,
     SettingError,
     Stats,
+    TrunkPolicy,
+    TwinCritic,
     between,
     flat_actions,
     masked_branches,
     positive,
 )
-from rltrain.experience.demo_replay import DemoReplayBuffer
-from rltrain.experience.replay import ReplayBuffer
-from rltrain.networks.shared_trunk import TrunkPolicy, TwinCritic, q_of
 
 DISCRETE_ENTROPY_SHARE = 0.05  # of the entropy of a uniform choice among what is allowed
 LOG_ALPHA_RANGE = (-12, 2)
@@ -75,17 +74,13 @@ class NSAC(OffPolicyTrainer):
 
     Settings = NSACSettings
     compilable = True
+    replays_demos = True
+    scales_rewards = True
     policy: TrunkPolicy
 
     @classmethod
     def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
         return TrunkPolicy(spec, config.network_settings)
-
-    def make_buffer(self) -> ReplayBuffer:
-        if not self.demonstrations:
-            return super().make_buffer()
-        sizes = (self.settings.buffer_size, self.policy.body.memory_size, self.sequence_length)
-        return DemoReplayBuffer(self.spec, *sizes, self.demonstrations.values())
 
     def build(self) -> None:
         settings = self.settings
@@ -109,10 +104,8 @@ class NSAC(OffPolicyTrainer):
 
     def sample(self) -> Batch:
         """With rewards on a scale of 1. All signals share one divisor, which keeps their strengths in proportion."""
-        buffer = self.buffer
-        draw = buffer.sample_with_demonstrations if isinstance(buffer, DemoReplayBuffer) else buffer.sample
-        batch = draw(self.settings.batch_size, self.rng)
-        self.longest_episode = max(self.longest_episode, int(buffer["age"][batch.rows].max()))
+        batch = self._draw()
+        self.longest_episode = max(self.longest_episode, int(self.buffer["age"][batch.rows].max()))
         rewards = self._look_ahead(batch, horizon=max(self.longest_episode / 2, SHORTEST_HORIZON))
         mean_square = batch.mean(rewards.sum(dim=1).square())
         self.reward_mean_square.lerp_(mean_square, max(1 / (self.gradient_steps + 1), REWARD_SCALE_RATE))
@@ -140,11 +133,11 @@ class NSAC(OffPolicyTrainer):
         with torch.no_grad():
             next_features = self.policy.body(batch.bootstrap)
             continuous, choices, _ = self._act(self.policy.distribution(next_features, batch.bootstrap.mask), batch)
-            next_q = q_of(self.target_critic(next_features, continuous), choices)  # [2, n, signals]
+            next_q = TwinCritic.q_of(self.target_critic(next_features, continuous), choices)  # [2, n, signals]
             target = batch.rewards + batch.discount * next_q.mean(dim=0).lerp(next_q.amin(dim=0), PESSIMISM)
 
         taken = flat_actions(batch.action, self.spec.actions)[:, self.spec.actions.continuous :]
-        q = q_of(self.critic(self.policy.body(batch), batch.action.continuous), taken)
+        q = TwinCritic.q_of(self.critic(self.policy.body(batch), batch.action.continuous), taken)
         value_loss = batch.mean((q - target).square().transpose(0, 1))
         return value_loss, {"Losses/Value Loss": value_loss}
 
@@ -157,7 +150,7 @@ class NSAC(OffPolicyTrainer):
         actions = self.policy.distribution(features, batch.mask)
         continuous, choices, entropy = self._act(actions, batch)
         outputs = self.critic(features, continuous)
-        value = q_of(outputs, choices.detach()).mean(dim=0)  # [n, signals]
+        value = TwinCritic.q_of(outputs, choices.detach()).mean(dim=0)  # [n, signals]
 
         stats: dict[str, Any] = {"Policy/Entropy": batch.mean(entropy.sum(dim=1))}
         losses = []  # [n] for each part

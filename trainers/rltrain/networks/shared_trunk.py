@@ -147,9 +147,9 @@ class TwinCritic(nn.Module):
             hidden = functional.layer_norm(hidden, self.gain.shape, self.gain, self.shift).relu()
         return torch.baddbmm(last_bias, hidden, last_weight).reshape(self._shape)
 
-
-def q_of(outputs: Tensor, choices: Tensor) -> Tensor:
-    """[2, n, signals] from a `TwinCritic`. `choices` is [n, sum(branches)]: one-hot, or a policy's probabilities."""
-    if not choices.shape[1]:
-        return outputs.squeeze(3)
-    return (outputs * functional.pad(choices, (1, 0), value=1.0)[:, None]).sum(dim=3)
+    @staticmethod
+    def q_of(outputs: Tensor, choices: Tensor) -> Tensor:
+        """[2, n, signals] from its outputs. `choices` is [n, sum(branches)]: one-hot, or a policy's probabilities."""
+        if not choices.shape[1]:
+            return outputs.squeeze(3)
+        return (outputs * functional.pad(choices, (1, 0), value=1.0)[:, None]).sum(dim=3)

@@ -105,12 +105,16 @@ def _settled_start(settings: CheckpointSettings) -> CheckpointSettings:
     return attrs.evolve(settings, resume=resume, initialize_from=None if resume else settings.initialize_from)
 
 
+def no_side_channels(index: int) -> Sequence[Any]:
+    return ()
+
+
 def _per_player(side_channels: SideChannels, config: Config) -> PerPlayer:
     if callable(side_channels):
         return side_channels
     if side_channels and (config.env_settings.num_envs > 1 or config.cluster_settings.worker_count):
         raise UserError("A side channel serves one player. For several, pass a function from index to channels.")
-    return lambda index: side_channels if index == 0 else ()
+    return (lambda index: side_channels if index == 0 else ()) if side_channels else no_side_channels
 
 
 def _refuse_conflicts(plan: RunPlan) -> None:

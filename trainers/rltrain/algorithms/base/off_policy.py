@@ -13,6 +13,7 @@ from rltrain.algorithms.base.trainer import Trainer, averaged
 from rltrain.config.fields import Range, SearchRanges, at_least, between, positive
 from rltrain.config.settings import Hyperparameters
 from rltrain.experience.batch import Batch
+from rltrain.experience.demo_replay import DemoReplayBuffer
 from rltrain.experience.priorities import PRIORITY
 from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.critics import Network, frozen_copy
@@ -51,6 +52,7 @@ class OffPolicyTrainer(Trainer):
     """
 
     Settings: ClassVar[Any] = OffPolicySettings
+    replays_demos: ClassVar[bool] = False  # if true, half of each batch is from the demos, and none is prioritized
     buffer: ReplayBuffer
 
     def prepare(self) -> None:
@@ -64,10 +66,10 @@ class OffPolicyTrainer(Trainer):
 
     def make_buffer(self) -> ReplayBuffer:
         settings = self.settings
-        exponent = settings.priority_alpha if settings.prioritized_replay else 0
-        return ReplayBuffer(
-            self.spec, settings.buffer_size, self.policy.body.memory_size, self.sequence_length, exponent
-        )
+        sizes = settings.buffer_size, self.policy.body.memory_size, self.sequence_length
+        if self.replays_demos and self.demonstrations:
+            return DemoReplayBuffer(self.spec, *sizes, self.demonstrations.values())
+        return ReplayBuffer(self.spec, *sizes, settings.priority_alpha if settings.prioritized_replay else 0)
 
     def target_of(self, network: Network) -> Network:
         """A copy that moves `tau` of the way toward `network` after each gradient step."""
@@ -116,12 +118,19 @@ class OffPolicyTrainer(Trainer):
         self.updates += 1
         return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
 
+    def _draw(self) -> Batch:
+        """Rows of replay, with no targets yet."""
+        settings = self.settings
+        if isinstance(self.buffer, DemoReplayBuffer):
+            return self.buffer.sample_with_demonstrations(settings.batch_size, self.rng)
+        correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
+        return self.buffer.sample(settings.batch_size, self.rng, correction)
+
     def sample(self) -> Batch:
         """Signals are asked anew for each batch, since what they pay changes as they learn."""
         settings = self.settings
         buffer = self.buffer
-        correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
-        batch = buffer.sample(settings.batch_size, self.rng, correction)
+        batch = self._draw()
         (_, *later), batch.related["bootstrap"] = buffer.following(batch, settings.n_step)
         rewards = self.signals.rewards(batch)
         discount = self._discounts(batch.rows)
@@ -150,7 +159,7 @@ class OffPolicyTrainer(Trainer):
         batch = self.sample()
         stats: list[Any] = [self.learn(batch)]
         errors = stats[0].pop(PRIORITY, None)
-        if settings.prioritized_replay and errors is not None:
+        if settings.prioritized_replay and errors is not None and not isinstance(self.buffer, DemoReplayBuffer):
             self.buffer.set_priorities(batch, errors.cpu().numpy())
         self._move_target_networks()
         if self.signals.learn:

@@ -22,7 +22,7 @@ from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
-from rltrain.run.plan import RunPlan
+from rltrain.run.plan import RunPlan, no_side_channels
 from rltrain.store.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Champions(Hook):
     _self_play: SelfPlay
     _saving: Saving
     _stop: threading.Event
-    _players: int  # that training uses, and whose side channels are taken
+    _players: int  # that training uses
 
     _behaviors: list[Behavior] = attrs.Factory(list)
     _contests: dict[Behavior, _Contest] = attrs.Factory(dict)
@@ -165,8 +165,7 @@ class Champions(Hook):
         settings = plan.config.env_settings
         count = 1 if split_prefix(settings.env_path)[0] == "unity" else settings.num_envs
         config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
-        first = self._players + count  # evaluations take those between
-        opened = separate_sampler(config, plan.env, self._stop, side_channels=lambda n: plan.side_channels(first + n))
+        opened = separate_sampler(config, plan.env, self._stop)
         envs = self._stack.enter_context(opened).envs
         envs.set_parameters(self._task.parameters)
         self._arena = Arena(envs, Sides.scout(envs, self._self_play.pools))
@@ -174,12 +173,15 @@ class Champions(Hook):
 
 
 def _can_start_more(plan: RunPlan) -> bool:
-    """A function may give the same env each time, unless the run has it make several anyway."""
+    """A function may give the same env each time, unless the run has it make several anyway.
+
+    A caller's side channels may be what sets up the game, and were not made for one more player.
+    """
     config = plan.config
     makes_several = config.env_settings.num_envs > 1 or config.evaluation.every_steps
     if plan.env is not None and (is_env_object(plan.env) or not makes_several):
         return False
-    return can_start_envs(config.env_settings)
+    return can_start_envs(config.env_settings) and plan.side_channels is no_side_channels
 
 
 def _snapshot_of(saved: Checkpoint) -> int:
