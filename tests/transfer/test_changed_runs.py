@@ -49,6 +49,7 @@ def test_a_resume_with_other_sensors_offers_initialize_from(cli):
 @pytest.fixture
 def short_handover(monkeypatch):
     monkeypatch.setattr(handover, "TEACHER_UPDATES", 150)
+    monkeypatch.setattr(handover, "TEACHER_STEPS", 0)
     monkeypatch.setattr(handover, "FADING_UPDATES", 40)
 
 
@@ -79,6 +80,7 @@ def test_auto_starts_from_a_ppo_agent_and_the_handover_survives_resumes(cli, sho
 @pytest.mark.parametrize("flags", [(), ("--workers", 1)], ids=["here", "worker"])
 def test_a_teacher_with_memory_hands_over_in_a_changed_game(cli, monkeypatch, flags):
     monkeypatch.setattr(handover, "TEACHER_UPDATES", 10)
+    monkeypatch.setattr(handover, "TEACHER_STEPS", 0)
     memory = {"network_settings": {"memory": {"sequence_length": 4, "memory_size": 8}}}
     delay = ("--set", "env_settings.env_kwargs.delay=2")
     cli(write_config(**memory), "--env", "toy:discrete", *delay, "--run-id", "old")
@@ -91,3 +93,13 @@ def test_a_teacher_with_memory_hands_over_in_a_changed_game(cli, monkeypatch, fl
 def test_inference_does_not_play_an_untaught_policy(cli):
     cli(config := write_config(), *TOY, "--run-id", "old")
     assert "must first learn" in cli(config, *TOY, "--auto", "--initialize-from", "old", "--inference").err
+
+
+def test_auto_for_groups_keeps_the_old_network(cli, standin):
+    scene = ("--env", standin, "--env-args", "--scene", "group")
+    config = write_config(None, max_steps=0)
+    cli(config, "--run-id", "old", *scene)
+    assert cli(config, "--run-id", "new", "--auto", "--initialize-from", "old", *scene).code == 0
+    new = saved("Crew", "results/new")
+    assert new.settings["trainer_type"] == "poca"
+    torch.testing.assert_close(new.policy().body.state_dict(), saved("Crew", "results/old").policy().body.state_dict())

@@ -11,7 +11,7 @@ from changed_games import ACTION_CHANGES, CHANGES, Change, camera, entities, goa
 
 from helpers import ROOT, fill, small
 from recordings import recording
-from rltrain import ActionSpec, BehaviorSpec, Deterministic, Policy, UserError, flat_actions, linear, registry
+from rltrain import ActionSpec, BehaviorSpec, Deterministic, Policy, UserError, linear, registry
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.demos.demonstrations import Demonstrations
@@ -47,6 +47,9 @@ def trained(spec, config):
     with torch.no_grad():
         for parameter in trainer.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
+    if whitening := getattr(trainer.policy.body, "whitening", None):
+        size = len(whitening.matrix)
+        whitening.update(2 * torch.randn(64, size) + torch.randn(64, 1))
     return trainer
 
 
@@ -153,12 +156,7 @@ def test_the_critic_values_what_it_did(kind, case):
             return critic.head(critic.body.encode(seen))
         if kind == "sac":
             return critic.evaluate(critic.trunk(seen)[0], own)[..., :3]
-        chosen = trainer.policy.step(seen, torch.ones(AGENTS, 5)[:, : sum(trainer.spec.actions.branches)], None)[
-            0
-        ].mode()
-        return critic(
-            trainer.policy.body.encode(seen), own, flat_actions(chosen, trainer.spec.actions)[:, own.shape[1] :]
-        )
+        return critic(trainer.policy.body.encode(seen), own)[..., :4]
 
     before, after = observations(old.policy, new.policy, CHANGES[case].places)
     assert_equal(values(new, after), values(old, before))

@@ -2,13 +2,17 @@
 
 import functools
 import logging
+from pathlib import Path
 
 import attrs
 
 from rltrain.algorithms.base.factory import TrainerFactory
+from rltrain.algorithms.base.off_policy import OffPolicySettings
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.auto import AUTO
+from rltrain.config.loading import behavior_from_dict
+from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.errors import UserError
 from rltrain.play.rollout import NewBehavior
@@ -49,8 +53,11 @@ class Trainers:
         config, reasons = self.config_for(name, new)
         if reasons:
             log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
+        path = initializing.starting_point(name, config.init_path, self._settings)
+        if path and reasons and not isinstance(config.hyperparameters, OffPolicySettings):
+            config = self._with_network_of(path, name, config)
         build = functools.partial(self.factory.build, name, config=config)
-        if path := initializing.starting_point(name, config.init_path, self._settings):
+        if path:
             heir = self.heirs[name] = initializing.initialized(build, new.spec, config, path, self._settings.checkpoint)
             if heir.teacher and self._settings.inference:
                 raise UserError(f"{config.trainer_type} must first learn from {path}. Play that with its own config.")
@@ -73,6 +80,16 @@ class Trainers:
         """Whether a resume has nothing left to train."""
         are_finished = [trainer.steps >= trainer.config.max_steps for trainer, _ in self._waiting.values()]
         return bool(are_finished) and all(are_finished) and self._config.behaviors.keys() <= self._waiting.keys()
+
+    def _with_network_of(self, path: Path, name: str, chosen: BehaviorConfig) -> BehaviorConfig:
+        """An on-policy trainer cannot learn from a teacher, so the old network outranks the choice of `--auto`."""
+        network = initializing.network_of(path, self._settings.checkpoint)
+        network["deterministic"] = chosen.network_settings.deterministic
+        if network["memory"] and chosen.network_settings.memory:
+            network["memory"] = network["memory"] | {"sequence_length": chosen.network_settings.sequence_length}
+        pinned = self.factory.config_of(name).hyperparameters.pinned.get("network_settings", {})
+        log.info("'%s' keeps the network_settings of %s.", name, path)
+        return behavior_from_dict(attrs.asdict(chosen) | {"network_settings": merged(network, pinned)}, str(path))
 
     def _resume(self, saved: Checkpoint, spec: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
         build = functools.partial(self.factory.build, saved.behavior, spec)

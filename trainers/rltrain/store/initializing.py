@@ -65,7 +65,7 @@ def starting_point(behavior: str, init_path: str | None, settings: CheckpointSet
 
 def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: Path, which: str) -> Heir:
     """The policy is copied, grown or taught. Critics and signal networks come along if they can. Steps start at 0."""
-    data, path = checkpoint.find(path, which) if path.is_dir() else (checkpoint.read_data(path), path)
+    data, path = _read(path, which)
     log.info("Starting from the networks in %s.", path)
     if checkpoint.is_from_mlagents(data):
         heir = _from_mlagents(data, path, build, checkpoint.as_formerly_decoded(spec), config)
@@ -73,6 +73,22 @@ def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: 
         heir = _from_own(Checkpoint.from_data(data, path), build, spec, config)
     heir.trainer.advance(0)
     return heir
+
+
+def network_of(path: Path, which: str) -> dict[str, Any]:
+    """The `network_settings` that a checkpoint was trained with."""
+    data, path = _read(path, which)
+    if not checkpoint.is_from_mlagents(data):
+        return dict(Checkpoint.from_data(data, path).settings["network_settings"])
+    mlagents_import.require_readable(data, path)
+    try:
+        return attrs.asdict(mlagents_layout.config_of(data["Policy"]).network_settings)
+    except Misfit as error:
+        raise mlagents_import.refusal(path, error) from error
+
+
+def _read(path: Path, which: str) -> tuple[dict[str, Any], Path]:
+    return checkpoint.find(path, which) if path.is_dir() else (checkpoint.read_data(path), path)
 
 
 def _from_own(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> Heir:

@@ -11,7 +11,7 @@ from rltrain.transfer.matching import NEW, Sources
 MARGIN = 0.01  # by which a new choice scores below the mean of its branch, so that it wins no tie
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Axis:
     """Each position's old one. A new input has no weight, and a new output is random unless it is listed here."""
 
@@ -19,6 +19,7 @@ class Axis:
     old_size: int
     blends: dict[int, list[int]] = attrs.Factory(dict)  # new outputs that are the mean of these old ones
     idle: list[int] = attrs.Factory(list)  # new outputs that depend on no input
+    mix: Tensor | None = None  # as an input: the weights of its first old positions are multiplied by this matrix
 
     @staticmethod
     def units(old_size: int, size: int) -> Axis:
@@ -48,7 +49,8 @@ class Axis:
         return len(self.sources)
 
     def __add__(self, other: Axis) -> Axis:
-        return Axis.joined([self, other], [0, self.old_size], self.old_size + other.old_size)
+        both = Axis.joined([self, other], [0, self.old_size], self.old_size + other.old_size)
+        return attrs.evolve(both, mix=self.mix)
 
     def __mul__(self, count: int) -> Axis:
         return self.within(Axis.units(count, count))
@@ -63,6 +65,9 @@ class Axis:
 def grown_weight(old: Tensor, fresh: Tensor, outputs: Axis, inputs: Axis) -> Tensor:
     """Both are [outputs, inputs, ...]."""
     sources = torch.tensor(inputs.sources, dtype=torch.int64)
+    if inputs.mix is not None:
+        mixed, rest = old.movedim(1, -1).tensor_split([len(inputs.mix)], dim=-1)
+        old = torch.cat([(mixed.double() @ inputs.mix).to(old.dtype), rest], dim=-1).movedim(-1, 1)
     widened = old.new_zeros((len(old), *fresh.shape[1:]))
     widened[:, sources != NEW] = old[:, sources[sources != NEW]]
     grown = grown_values(widened, fresh, outputs, margin=0)

@@ -14,11 +14,12 @@ from rltrain.networks.policy import Policy
 from rltrain.transfer.axes import Axis, grown_values, grown_weight
 from rltrain.transfer.layouts import Layout, Layouts, entity_lists
 from rltrain.transfer.matching import Match
+from rltrain.transfer.normalized import even_out, grown_whitening, normalized_layers
 
 State = dict[str, Tensor]
 
 _OF_ONE_SENSOR = re.compile(r"(?:(?<=\.images\.)|(?<=\.moments\.)|(?<=\.entities\.entities\.))\d+")
-_OF_SENSES = re.compile(r"\.(images|moments|entities)\.|(^|\.)hypernetworks\.|\.(goal|to_weights)\.")
+_OF_SENSES = re.compile(r"\.(images|moments|entities|whitening)\.|(^|\.)hypernetworks\.|\.(goal|to_weights)\.")
 _HEAD = re.compile(r"(^|\.)(mean|std_head|logits)\.(weight|bias)$|(^|\.)log_std$")
 
 
@@ -53,10 +54,16 @@ class Grower:
         layouts = self._layouts.of(network)
         grown = {name: each.detach().cpu().clone() for name, each in own.items()}
         for name, fresh in grown.items():
-            if name in old:
+            if name in old and ".whitening." in name and fresh.ndim == 2:
+                owner, _, buffer = name.rpartition(".")
+                grown[name] = grown_whitening(old[f"{owner}.matrix"], self._layouts.senses)[buffer]
+            elif name in old:
                 grown[name] = _grown(name, old[name], fresh, layouts.get(own[name], Layout()))
             elif name.endswith("weight") and (_HEAD.search(name) or _generates_weights(network, name)):
                 fresh.zero_()
+        for layer, norm in normalized_layers(network):
+            if f"{norm}.weight" in old:
+                even_out(grown, layer, norm, len(old[f"{norm}.weight"]))
         network.load_state_dict(grown)
 
     def _renumbered(self, state: Mapping[str, Tensor]) -> State:

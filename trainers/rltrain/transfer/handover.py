@@ -34,10 +34,13 @@ from rltrain.transfer.relay import Relay, Stage
 
 log = logging.getLogger(__name__)
 
-# In updates of the trainer, each of which is followed by one of distillation.
+# In updates of the trainer.
 TEACHER_UPDATES = 400
 FADING_UPDATES = 1000
 MOST_UPDATES = 20_000
+
+TEACHER_STEPS = 1000  # at least, since a slow game gets many updates for each step
+FIRST_REPEATS = 3  # of distillation for each update while the teacher plays, to outweigh an untrained critic
 
 LEARNING_RATE = 2e-3
 LAST_RATE_SHARE = 0.01  # the rate falls geometrically, as the trainer can overrule only a far smaller one than its own
@@ -94,13 +97,15 @@ class Handover:
         (self._teachers_returns if is_teachers else self._students_returns).extend(returns.tolist())
 
     def teach(self) -> Stats:
-        """A step of distillation for each of the trainer's own since the last call."""
+        """Distillation for each of the trainer's updates since the last call."""
         trainer = self._trainer
         stats: Stats = {}
         while self._updates < trainer.updates and self.stage != Stage.DONE and self._recent.starts:
             self._updates += 1
             self._optimizer.learning_rate = LEARNING_RATE * LAST_RATE_SHARE ** (1 - self._guidance)
-            stats = self._optimizer.minimize(self._loss, self._recent.sample(trainer.settings.batch_size, trainer.rng))
+            for _ in range(FIRST_REPEATS if self.stage == Stage.TEACHER_PLAYS else 1):
+                batch = self._recent.sample(trainer.settings.batch_size, trainer.rng)
+                stats = self._optimizer.minimize(self._loss, batch)
             self._move_on()
         return stats
 
@@ -135,7 +140,7 @@ class Handover:
     def _move_on(self) -> None:
         step = f"{self._trainer.steps:,}"
         if self.stage == Stage.TEACHER_PLAYS:
-            if self._updates >= TEACHER_UPDATES:
+            if self._updates >= TEACHER_UPDATES and self._trainer.steps >= TEACHER_STEPS:
                 self.relay.stage.fill_(Stage.STUDENT_IS_GUIDED)
                 log.info("%s: the new policy plays from step %s on, and the old one guides it.", self._name, step)
             return
@@ -148,7 +153,7 @@ class Handover:
         """Whether the student's recent episodes are worse than the teacher's by more than two standard errors."""
         both = (self._teachers_returns, self._students_returns)
         if min(map(len, both)) < 2:
-            return False
+            return len(self._teachers_returns) >= 2  # it has yet to show that it is not
         error = math.sqrt(sum(np.var(each, ddof=1) / len(each) for each in both))
         return statistics.fmean(self._students_returns) < statistics.fmean(self._teachers_returns) - 2 * error
 

@@ -101,7 +101,7 @@ def _grow(matched: Match, old: Policy, new: Policy, signals: int) -> Grower:
         new.load_state_dict(fresh)
         raise Misfit("with its weights in their new places, it would not act as it did")
     _say(report.changes(matched, old, new))
-    if difference > comparing.TOLERANCE:
+    if reasons:
         reasons.append(f"On random observations, its outputs differ by up to {difference:.2g}.")
     if reasons := report.caveats(matched) + reasons:
         log.warning("The agent does not act exactly as before. %s", " ".join(reasons))

@@ -19,6 +19,7 @@ from rltrain.networks.shared_trunk import Trunk, TwinCritic
 from rltrain.specs import BehaviorSpec, ObservationSpec
 from rltrain.transfer.axes import Axis
 from rltrain.transfer.matching import NEW, Match, width_of
+from rltrain.transfer.normalized import normalized_layers, whitening_mix
 
 
 @attrs.frozen
@@ -47,10 +48,11 @@ class Layouts:
         self.units = Axis.units(old.settings.hidden_units, new.settings.hidden_units)
         self._goal = self._sensors(lambda sensor: sensor.is_goal)
         self._own = self._sensors(lambda sensor: True)
-        self._senses = self._own + Axis.units(*(ENTITY_SIZE * bool(each.body.senses.entities) for each in (old, new)))
+        self.senses = self._own + Axis.units(*(ENTITY_SIZE * bool(each.body.senses.entities) for each in (old, new)))
+        self.senses = attrs.evolve(self.senses, mix=whitening_mix(self.senses, old, new))
         self._memory = Axis.units(*(getattr(each.body.recurrent, "output_size", 0) for each in (old, new)))
         self._recalled = self._memory or self.units
-        self._features = self._senses + self._memory if self._has_trunk else self._recalled
+        self._features = self.senses + self._memory if self._has_trunk else self._recalled
         self._continuous = Axis.actions(match.continuous, match.old.actions.continuous)
         self._choices = self._all_choices()
 
@@ -60,6 +62,9 @@ class Layouts:
         for module in network.modules():
             layouts |= self._guessed(module) if module is network or isinstance(module, Policy) else {}
             layouts |= self._known(module)
+        for name in itertools.chain(*normalized_layers(network)):
+            for each in network.get_submodule(name).parameters():
+                layouts[each] = attrs.evolve(layouts.get(each, Layout()), is_normalized=True)
         return layouts
 
     def _guessed(self, network: nn.Module) -> dict[Tensor, Layout]:
@@ -69,7 +74,7 @@ class Layouts:
         layouts: dict[Tensor, Layout] = {}
         for head in network.children():
             if not any(isinstance(each, ObservationEncoder) for each in head.modules()):
-                layouts |= _chain(head, self._with_actions(self._features) + self._with_actions(self._senses), outputs)
+                layouts |= _chain(head, self._with_actions(self._features) + self._with_actions(self.senses), outputs)
         return layouts | {each: Layout(outputs=outputs) for each in network.parameters(recurse=False)}
 
     def _known(self, module: nn.Module) -> Entries:
@@ -93,8 +98,8 @@ class Layouts:
             yield from self._q_layers(module)
         elif isinstance(module, GroupCritic):
             yield from ((each, Layout()) for each in module.parameters())
-            yield from _chain(module.observer, [self._senses])
-            yield from _chain(module.actor, [self._senses + self._continuous + self._choices])
+            yield from _chain(module.observer, [self.senses])
+            yield from _chain(module.actor, [self.senses + self._continuous + self._choices])
             yield from _chain(module.head, [self._recalled + Axis.units(1, 1)])
 
     def _heads(self, policy: StochasticPolicy) -> Entries:
@@ -105,7 +110,7 @@ class Layouts:
                 yield parameter, Layout()
 
     def _hidden(self, hidden: nn.Module) -> Entries:
-        inputs = self._with_actions(self._senses)
+        inputs = self._with_actions(self.senses)
         if not isinstance(hidden, GoalConditionedMLP):
             yield from _chain(hidden, inputs)
             return
@@ -132,7 +137,7 @@ class Layouts:
 
     def _q_layers(self, critic: QNetwork | TwinCritic) -> Entries:
         is_twin = isinstance(critic, TwinCritic)
-        features = self._features if is_twin or self._memory else self._senses
+        features = self._features if is_twin or self._memory else self.senses
         inputs = [features + self._continuous]
         scores = Axis.units(1, 1) + self._choices if is_twin else self._choices
         last = len(critic.weights) - 1

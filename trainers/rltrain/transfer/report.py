@@ -7,6 +7,7 @@ from rltrain.networks.policy import Policy
 from rltrain.networks.shared_trunk import Trunk
 from rltrain.transfer.layouts import entity_lists
 from rltrain.transfer.matching import NEW, Match, Sources, width_of
+from rltrain.transfer.normalized import whitening_of
 
 MOST_RANGES = 8
 
@@ -46,10 +47,7 @@ def changes(match: Match, old: Policy, new: Policy) -> list[str]:
 def caveats(match: Match) -> list[str]:
     """Where the game itself keeps the agent from acting as before."""
     found = []
-    has_lost_values = any(
-        _dropped(each.values, width_of(match.old.observations[each.old])) for each in match.sensors.values()
-    )
-    if has_lost_values or match.dropped_sensors:
+    if _has_lost_inputs(match):
         found.append("It acts as if the dropped inputs were 0 or, if normalized, at their mean.")
     lists = entity_lists(match.new)
     if 0 < sum(index in match.sensors for index in lists) < len(lists):
@@ -76,10 +74,17 @@ def approximations(match: Match, old: Policy, new: Policy) -> list[str]:
     goals = [kept[index][0] for index, sensor in sensors if sensor.is_goal and index in kept]
     if was_conditioned and not all(is_conditioned and sensor.is_goal for sensor in goals):
         found.append("A goal no longer conditions the last layer.")
+    if whitening_of(old) and (_has_lost_inputs(match) or not whitening_of(new)):
+        found.append("It differs where a whitened input was beyond ±5, and so was clamped.")
     width = old.settings.hidden_units
     if new.settings.hidden_units % width and (was_conditioned or (images and isinstance(old.body, Trunk))):
         found.append(f"Its goal or image features are normalized, so only a multiple of {width} hidden_units is exact.")
     return found
+
+
+def _has_lost_inputs(match: Match) -> bool:
+    lost = (_dropped(each.values, width_of(match.old.observations[each.old])) for each in match.sensors.values())
+    return bool(match.dropped_sensors) or any(lost)
 
 
 def _dropped(sources: Sources, old_size: int) -> list[int]:
