@@ -10,8 +10,6 @@ from importlib import metadata
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import Config
@@ -26,6 +24,7 @@ from rltrain.play.playback import separate_sampler
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.specs import Actions, ActionSpec
+from rltrain.tools.progress import progress_bar
 
 SECONDS = 30
 ENOUGH_STEPS = 100_000
@@ -91,16 +90,14 @@ class _RandomPlay:
         tick = envs.reset()
         started = time.perf_counter()
         ticks = 0
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("Playing at random", total=1)
+        with progress_bar("Playing at random") as show:
             while not envs.stop.is_set():
                 actions = self._look(tick, envs)
                 ticks += 1
                 seconds = time.perf_counter() - started
                 self.seconds_per_tick = seconds / ticks
                 done = self.steps / steps if steps else max(seconds / SECONDS, self.steps / ENOUGH_STEPS)
-                bar.update(task, completed=done)
+                show(done)
                 # It takes more steps than may have been asked for to tell an endless episode from a long one.
                 is_unsure = any(
                     not each.episode_count and each.ticks < scene.ENDLESS_TICKS for each in self.surveys.values()
