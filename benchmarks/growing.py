@@ -22,7 +22,6 @@ from harness import SEEDS
 import rltrain
 from rltrain_mocks.tasks import Reach
 
-WINDOW = 5  # episodes
 OLD_STEPS = 40_000
 
 
@@ -60,6 +59,7 @@ class Case(NamedTuple):
     game: Callable[[], gymnasium.Env]
     settings: dict[str, Any]
     copies: int
+    window: int  # episodes in a score
     goal: float
     kept_steps: int  # the run from the old agent goes on this long, to show any later fall
     most_steps: int  # the other one stops at the goal
@@ -67,9 +67,9 @@ class Case(NamedTuple):
 
 AUTO = {"trainer_type": "auto"}
 CASES = {
-    "grow": Case(Reach, WindyReach, ppo(96), 8, 20, 16_000, 60_000),
-    "auto-cartpole": Case(cart_pole, cart_pole, AUTO, 1, 170, 2500, 4000),
-    "auto-reach": Case(Reach, Reach, AUTO, 1, 22, 2000, 3000),
+    "grow": Case(Reach, WindyReach, ppo(96), 8, 40, 20, 16_000, 60_000),
+    "auto-cartpole": Case(cart_pole, cart_pole, AUTO, 1, 5, 170, 2500, 4000),
+    "auto-reach": Case(Reach, Reach, AUTO, 1, 10, 22, 2000, 3000),
 }
 
 
@@ -79,14 +79,14 @@ class Run(NamedTuple):
     episodes: list[tuple[int, float]]
     takeover: int
 
-    def means(self, since: int = 0) -> list[tuple[int, float]]:
+    def means(self, size: int, since: int = 0) -> list[tuple[int, float]]:
         played = [each for each in self.episodes if each[0] > since]
-        windows = (played[end - WINDOW : end] for end in range(WINDOW, len(played) + 1))
+        windows = (played[end - size : end] for end in range(size, len(played) + 1))
         return [(window[-1][0], statistics.fmean(total for _, total in window)) for window in windows]
 
-    def steps_to(self, goal: float) -> int | None:
+    def steps_to_goal(self, case: Case) -> int | None:
         """All steps count, but the episodes of a teacher do not."""
-        return next((step for step, mean in self.means(self.takeover) if mean >= goal), None)
+        return next((step for step, mean in self.means(case.window, self.takeover) if mean >= case.goal), None)
 
 
 def train(
@@ -127,16 +127,16 @@ def compare(name: str, folder: str) -> None:
     until_goal = {
         "max_steps": case.most_steps,
         "summary_freq": 250,
-        "score_episodes": WINDOW,
+        "score_episodes": case.window,
         "stop": {"reward": case.goal},
     }
     for seed in SEEDS:
         run = functools.partial(train, case.game, copies=case.copies, seed=seed, results_dir=folder)
         kept = run(case.settings | {"max_steps": case.kept_steps}, run_id=f"kept-{seed}", initialize_from="old")
         anew = run(case.settings | until_goal, run_id=f"anew-{seed}")
-        steps = [each.steps_to(case.goal) or f"over {each.episodes[-1][0]}" for each in (anew, kept)]
-        means = [mean for _, mean in kept.means()]
-        scores = [f"{each:.1f}" for each in (old.means()[-1][1], min(means), means[-1])]
+        steps = [each.steps_to_goal(case) or f"over {each.episodes[-1][0]}" for each in (anew, kept)]
+        means = [mean for _, mean in kept.means(case.window)]
+        scores = [f"{each:.1f}" for each in (old.means(case.window)[-1][1], min(means), means[-1])]
         print("|", " | ".join(map(str, [name, seed, *steps, *scores])), "|", flush=True)
 
 
