@@ -9,5 +9,5 @@ env_settings:
 tuning:
   trials: 16
   steps: 200000
-  finalists: 2
-  seeds: 2
+  finalists: 1
+  seeds: 1
