@@ -16,7 +16,8 @@ from rltrain_mocks.player.channels import Channels
 from rltrain_mocks.player.game import Agent, Scene
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
-RESET, QUIT = 1, 2
+RESET = 1
+QUIT = 2
 CAPABILITIES = ["baseRLCapabilities", "concatenatedPngObservations", "compressedChannelMapping", "hybridActions"]
 CAPABILITIES += ["variableLengthObservation", "multiAgentGroups"]
 
@@ -33,8 +34,10 @@ class Academy:
     """Gathers the agents' records in each step, and hands out the trainer's actions."""
 
     def __init__(self, options: Namespace, log: Callable[[str], None]) -> None:
-        self.options, self.log = options, log
-        self.channels, self.rng = Channels(log), random.Random()
+        self.options = options
+        self.log = log
+        self.channels = Channels(log)
+        self.rng = random.Random()
         self.agents: list[Agent] = []
         self.steps = self.decisions = 0
         self._ids = itertools.count()
@@ -76,14 +79,16 @@ class Academy:
             self._call(UnityMessageProto(header={"status": 400}))
 
     def add(self, agent: Agent) -> None:
-        agent.id, agent.has_reported_done = next(self._ids), False
+        agent.id = next(self._ids)
+        agent.has_reported_done = False
         self.agents.append(agent)
         self._registered.add(_name(agent))
 
     def report_done(self, agent: Agent, timed_out: bool) -> None:
         if not agent.has_reported_done:  # a second ending with no decision between sends nothing
             record = self._record(agent)
-            record.done, record.max_step_reached = True, timed_out
+            record.done = True
+            record.max_step_reached = timed_out
             agent.has_reported_done = True
             self._void.add(id(agent))
 
@@ -109,7 +114,8 @@ class Academy:
             time.sleep(self.options.frame_ms / 1000)
 
     def _record(self, agent: Agent) -> Any:
-        name, output = _name(agent), self._message.unity_output
+        name = _name(agent)
+        output = self._message.unity_output
         if name not in self._described:
             self._described.add(name)
             spec = {"num_continuous_actions": agent.continuous, "discrete_branch_sizes": agent.branches}
@@ -125,8 +131,11 @@ class Academy:
         return record
 
     def _exchange(self, scene: Scene) -> list[tuple[Agent, list[float], list[int]]]:
-        message, waiting = self._message, self._waiting
-        self._message, self._waiting, self._has_records = UnityMessageProto(), {}, False
+        message = self._message
+        waiting = self._waiting
+        self._message = UnityMessageProto()
+        self._waiting = {}
+        self._has_records = False
         message.header.status = 200
         for name in self._registered:  # every known behavior has a key, often with an empty list
             message.unity_output.rl_output.agentInfos.get_or_create(name)
@@ -161,7 +170,9 @@ class Academy:
             raise Violation(f"{len(actions)} actions for {len(waiting)} deciding agents of {name}")
         checked = []
         for (agent, forbidden), action in zip(waiting, actions, strict=True):
-            continuous, discrete, offset = action.continuous_actions[:], action.discrete_actions[:], 0
+            continuous = action.continuous_actions[:]
+            discrete = action.discrete_actions[:]
+            offset = 0
             if (len(continuous), len(discrete)) != (agent.continuous, len(agent.branches)):
                 raise Violation(f"an action of the wrong length for {name}")
             for choice, size in zip(discrete, agent.branches, strict=True):

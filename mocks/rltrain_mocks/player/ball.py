@@ -8,14 +8,17 @@ from rltrain_mocks.player.sensors import Sensor, Vector
 
 SECONDS_PER_DECISION = 0.1
 GRAVITY = 9.81 * 5 / 7  # on a rolling sphere
-TURN, MAX_TILT = math.radians(2), math.radians(29)
+TURN = math.radians(2)
+MAX_TILT = math.radians(29)
 EDGE = 3.0
 
 
 class Balancer(Agent):
     """The platform. It earns 0.1 for each step that the ball stays on it."""
 
-    behavior, continuous, max_step = "3DBall", 2, 1000
+    behavior = "3DBall"
+    continuous = 2
+    max_step = 1000
 
     def on_episode_begin(self) -> None:
         self.tilt = [math.radians(self.rng.uniform(-10, 10)) for _ in range(2)]
@@ -24,8 +27,11 @@ class Balancer(Agent):
         self.gravity = GRAVITY * self.academy.channels.parameter("gravity_scale", 1.0)
 
     def observe(self) -> list[Sensor]:
-        (tilt_x, tilt_z), (x, z), (speed_x, speed_z) = self.tilt, self.position, self.velocity
-        height, climb = 1 - x * tilt_x - z * tilt_z, -speed_x * tilt_x - speed_z * tilt_z
+        (tilt_x, tilt_z) = self.tilt
+        (x, z) = self.position
+        (speed_x, speed_z) = self.velocity
+        height = 1 - x * tilt_x - z * tilt_z
+        climb = -speed_x * tilt_x - speed_z * tilt_z
         return [Vector([tilt_x / 2, tilt_z / 2, x, height, z, speed_x, climb, speed_z])]
 
     def on_action(self, continuous: list[float], discrete: list[int]) -> None:

@@ -35,13 +35,16 @@ class Channels:
         self._send(STATS, struct.pack(f"<i{len(key)}sfi", len(key), key.encode("ascii"), value, aggregation))
 
     def take_outgoing(self) -> bytes:
-        data, self._outgoing = bytes(self._outgoing), bytearray()
+        data = bytes(self._outgoing)
+        self._outgoing = bytearray()
         return data
 
     def deliver(self, data: bytes) -> None:
         while data:
-            channel, (length,) = uuid.UUID(bytes_le=data[:16]), struct.unpack_from("<i", data, 16)
-            payload, data = data[20 : 20 + length], data[20 + length :]
+            channel = uuid.UUID(bytes_le=data[:16])
+            (length,) = struct.unpack_from("<i", data, 16)
+            payload = data[20 : 20 + length]
+            data = data[20 + length :]
             if channel == ENGINE:
                 name, layout = _ENGINE_SETTINGS[struct.unpack_from("<i", payload)[0]]
                 self._log(f"engine {name}: {' '.join(f'{each:g}' for each in struct.unpack_from(layout, payload, 4))}")
@@ -57,14 +60,16 @@ class Channels:
 
     def _set_parameter(self, payload: bytes) -> None:
         (length,) = struct.unpack_from("<i", payload)
-        name, rest = payload[4 : 4 + length].decode("ascii"), payload[4 + length :]
+        name = payload[4 : 4 + length].decode("ascii")
+        rest = payload[4 + length :]
         if struct.unpack_from("<i", rest)[0] == 0:
             (value,) = struct.unpack_from("<f", rest, 4)
             self._samplers[name] = lambda: value
             self._log(f"parameter {name}: constant {value:g}")
             return
         seed, kind = struct.unpack_from("<ii", rest, 4)
-        rng, floats = random.Random(seed), rest[16:] if kind == 2 else rest[12:]
+        rng = random.Random(seed)
+        floats = rest[16:] if kind == 2 else rest[12:]
         numbers = struct.unpack(f"<{len(floats) // 4}f", floats)
         ranges = list(zip(numbers[::2], numbers[1::2], strict=True))
         widths = [high - low + 1e-9 for low, high in ranges]

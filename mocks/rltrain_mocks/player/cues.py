@@ -14,9 +14,11 @@ LEVELS = (-0.6, -0.2, 0.2, 0.6)  # each cue's continuous answer
 
 def picture(cue: int | None, pixels: int) -> np.ndarray:
     """[H, W, 3]: a red square in the cue's corner, and a blue one in the opposite corner."""
-    image, half = np.full((pixels, pixels, 3), 40, np.uint8), pixels // 2
+    image = np.full((pixels, pixels, 3), 40, np.uint8)
+    half = pixels // 2
     for corner, channel in () if cue is None else ((cue, 0), (3 - cue, 2)):
-        top, left = corner // 2 * half, corner % 2 * half
+        top = corner // 2 * half
+        left = corner % 2 * half
         image[top : top + half, left : left + half, channel] = 255
     return image
 
@@ -33,10 +35,12 @@ class Reader(Agent):
         self.branches = (CUES,) if options.actions != "continuous" else ()
 
     def on_episode_begin(self) -> None:
-        self.cue, self.waited = self.rng.randrange(CUES), 0
+        self.cue = self.rng.randrange(CUES)
+        self.waited = 0
 
     def observe(self) -> list[Sensor]:
-        cue, kind = self.cue if self.waited == 0 else None, self.options.sensor
+        cue = self.cue if self.waited == 0 else None
+        kind = self.options.sensor
         clock = Vector([self.waited / max(self.options.delay, 1)])
         if kind in ("png", "floats"):
             return [Camera(picture(cue, self.options.pixels), png=kind == "png"), clock]

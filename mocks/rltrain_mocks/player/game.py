@@ -35,7 +35,9 @@ class Agent:
     max_step = 0  # in physics steps; 0 for none
 
     def __init__(self, academy: World, team: int = 0) -> None:
-        self.academy, self.rng, self.team = academy, academy.rng, team
+        self.academy = academy
+        self.rng = academy.rng
+        self.team = team
         self.id = self.group = self.steps = 0
         self.reward = self.group_reward = 0.0
         self.has_reported_done = False
@@ -78,7 +80,9 @@ class Scene:
     """Creates the agents, and does what belongs to none of them."""
 
     def __init__(self, academy: World, options: Namespace) -> None:
-        self.academy, self.options, self.rng = academy, options, academy.rng
+        self.academy = academy
+        self.options = options
+        self.rng = academy.rng
 
     def on_reset(self) -> None:
         """Before each agent's own `on_episode_begin`."""

@@ -15,11 +15,13 @@ STEERERS_APPEAR = 40
 class Picker(Agent):
     """Names a shape and a color, at random moments. A wrong shape is masked in some episodes."""
 
-    behavior, branches = "Picker", (4, 2)
+    behavior = "Picker"
+    branches = (4, 2)
     has_masked = False
 
     def on_episode_begin(self) -> None:
-        self.answers, self.masks = 0, self.rng.random() < 0.7
+        self.answers = 0
+        self.masks = self.rng.random() < 0.7
         self._ask()
 
     def observe(self) -> list[Sensor]:
@@ -41,17 +43,20 @@ class Picker(Agent):
             self.disable() if self.rng.random() < 0.5 else self.end_episode()
 
     def _ask(self) -> None:
-        self.shape, self.color = self.rng.randrange(4), self.rng.randrange(2)
+        self.shape = self.rng.randrange(4)
+        self.color = self.rng.randrange(2)
 
 
 class Steerer(Agent):
     """Points at a target at its own fixed pace, until its time runs out."""
 
-    behavior, continuous = "Steerer", 2
+    behavior = "Steerer"
+    continuous = 2
 
     def __init__(self, academy: World, period: int) -> None:
         super().__init__(academy)
-        self.period, self.max_step = period, period * DECISIONS
+        self.period = period
+        self.max_step = period * DECISIONS
 
     def on_episode_begin(self) -> None:
         self.target = [self.rng.uniform(-0.6, 0.6) for _ in range(2)]

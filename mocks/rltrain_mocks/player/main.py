@@ -20,7 +20,8 @@ SCENES: dict[str, type[Scene]] = {
     "empty": Scene,
     **dict.fromkeys(games.GAMES, games.GameScene),
 }
-CRASH_CODE, VIOLATION_CODE = 7, 3
+CRASH_CODE = 7
+VIOLATION_CODE = 3
 
 
 def parse(words: list[str]) -> argparse.Namespace:

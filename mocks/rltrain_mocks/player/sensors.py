@@ -59,7 +59,8 @@ def _write_camera(camera: Camera, message: Any, package_version: str) -> None:
     if camera.png:
         file = io.BytesIO()
         Image.fromarray(camera.pixels).save(file, "PNG", compress_level=1)
-        message.compression_type, message.compressed_data = 1, file.getvalue()
+        message.compression_type = 1
+        message.compressed_data = file.getvalue()
     else:  # 3.0.0 and 4.0.0 declare channels first, but write them last
         pixels = camera.pixels.transpose(2, 0, 1) if version >= (4, 0, 1) else camera.pixels
         message.float_data.data.extend((pixels.ravel() / 255).tolist())

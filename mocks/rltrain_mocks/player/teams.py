@@ -18,11 +18,15 @@ class Guesser(Agent):
 
     def __init__(self, academy: World, behavior: str, facts: list[float], team: int = 0, group: int = 0) -> None:
         super().__init__(academy, team)
-        self.behavior, self.facts, self.group = behavior, facts, group
-        self.role, self.is_right = 0.0, False
+        self.behavior = behavior
+        self.facts = facts
+        self.group = group
+        self.role = 0.0
+        self.is_right = False
 
     def on_episode_begin(self) -> None:
-        self.cue, self.score = self.rng.randrange(CHOICES), 0
+        self.cue = self.rng.randrange(CHOICES)
+        self.score = 0
 
     def observe(self) -> list[Sensor]:
         return [Vector([*(float(self.cue == each) for each in range(CHOICES)), self.role, *self.facts])]
@@ -38,7 +42,8 @@ class _Heist:
     """A scout has one try at a door's code, and leaves. Rounds later, two carriers each try to take loot."""
 
     def __init__(self, academy: World, group: int) -> None:
-        self.academy, self.facts = academy, [0.0, 0.0]  # the door, and the time
+        self.academy = academy
+        self.facts = [0.0, 0.0]  # the door, and the time
         self.scout, *self.carriers = (Guesser(academy, "Crew", self.facts, group=group) for _ in range(3))
         self.scout.role = 1.0
         for carrier in self.carriers:
@@ -46,7 +51,8 @@ class _Heist:
         self.restart()
 
     def restart(self) -> None:
-        self.facts[:], self.round = [0.0, 0.0], 0
+        self.facts[:] = [0.0, 0.0]
+        self.round = 0
         if self.scout not in self.academy.agents:
             self.scout.enable()
 

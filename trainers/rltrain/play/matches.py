@@ -19,7 +19,8 @@ from rltrain.play.playback import EpisodeLimit, no_model_of
 from rltrain.play.sampler import require_fit
 from rltrain.specs import Actions, Status, Steps
 
-HOME, AWAY = 0, 1
+HOME = 0
+AWAY = 1
 SCOUTING_TICKS = 20  # in a game of turns, the sides do not all show at once
 MAX_SCOUTING_TICKS = 500
 
