@@ -257,12 +257,13 @@ def test_a_port_in_use_is_named(cli, standin):
 @pytest.mark.parametrize("fault", ["crash", "hang", "quit"])
 def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, fault, threaded):
     steps_since = []
+    started = time.monotonic()
 
     def stop_a_while_after_the_restart(self, step, is_last_lesson):
         if caplog.text.count("connected, with") >= 3:
             steps_since.append(step)
             return "the test has seen enough" if step > steps_since[0] + 500 else None
-        return None if time.monotonic() - self.started < 60 else "no restart has come"
+        return None if time.monotonic() - started < 60 else "no restart has come"
 
     mocker.patch.object(Scores, "reason_to_stop", stop_a_while_after_the_restart)
     config = write_config("3DBall", max_steps=10**9, threaded=threaded)
