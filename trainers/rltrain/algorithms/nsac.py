@@ -38,6 +38,7 @@ LOG_ALPHA_RANGE = (-12, 2)
 BRANCH_WEIGHT = 0.1  # of a branch's loss, beside that of the continuous actions
 PESSIMISM = 0.5  # how far a target lies from the twins' mean toward their minimum
 WEIGHT_DECAY = 0.5
+DECAYING_UPDATES = 15_000  # decay keeps the first few episodes from being learned by heart, and later only blurs
 BOLD_UPDATES = 5000
 LOWEST_RATE_SHARE = 0.15
 SHORTEST_HORIZON = 10  # steps
@@ -124,7 +125,7 @@ class NSAC(OffPolicyTrainer):
             rate = self.policy_optimizer.learning_rate = self.optimizer.learning_rate
             stats |= self.policy_optimizer.minimize(self.policy_loss, batch)
             self.log_alpha.data.clamp_(*LOG_ALPHA_RANGE)
-            for weight in self._decaying:
+            for weight in self._decaying if self.gradient_steps < DECAYING_UPDATES else ():
                 weight.data.mul_(1 - UPDATES_PER_POLICY_UPDATE * rate * WEIGHT_DECAY)
         self.gradient_steps += 1
         return stats
