@@ -1,0 +1,219 @@
+"""What `--auto` needs to learn, against ML-Agents 1.1.0.
+
+    python benchmarks/auto.py PART [GAME ...] [--mlagents-learn PATH] [--cap 20]
+
+`steps`, `lasting`, `mujoco` and `teams` fix the update ratio, so a busy machine does not change them. Run nothing
+beside `clock`. `peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the
+tables, and draws docs/auto.png. Runs are kept in the results folder; delete auto.json there to make them anew.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import peers
+import yaml
+from harness import RESULTS, REWARD, ROOT, SEEDS, STANDIN, curve, rltrain, spread
+from matplotlib.figure import Figure
+from speed import free_port
+from yardstick import play
+
+from rltrain_mocks.player.games import GAMES, HELD_OUT
+
+KEPT = RESULTS / "auto.json"
+AUTO = [sys.executable, "-m", "rltrain", "--auto"]
+ONE_UPDATE_A_STEP = ["--set", "behaviors.*.hyperparameters.steps_per_update=1", "--set", "torch_settings.threads=1"]
+MOST_STEPS = 20_000
+FRAME_MS = 9
+PEERS = ("ppo", "sac", "default")
+PACE_STEPS = 2048  # over which the peer's pace is timed. Its first update, at 10,240, is left out, in its favor.
+SMALL_VECTOR_GAMES = ("reach", "drive", "jump", "shoot", "push")
+MUJOCO = {"Hopper": 2800, "Walker2d": 3900, "HalfCheetah": 8100}
+MUJOCO_STEPS = 100_000
+
+
+def kept() -> dict[str, dict]:
+    return json.loads(KEPT.read_text()) if KEPT.exists() else {}
+
+
+def once(key: str, measure: Callable[..., dict], *arguments: object) -> None:
+    if key not in kept():
+        run = measure(*arguments)
+        KEPT.write_text(json.dumps(kept() | {key: run}))
+        print(key, {name: value for name, value in run.items() if name != "curve"}, flush=True)
+
+
+def runs_of(part: str, game: str) -> list[dict]:
+    return [run for key, run in kept().items() if key.split()[:2] == [part, game]]
+
+
+def our_median(part: str, game: str, figure: str) -> float:
+    return statistics.median(run[figure] for run in runs_of(part, game))
+
+
+def steps(game: str, options: argparse.Namespace) -> None:
+    for seed in options.seeds:
+        once(f"steps {game} {seed}", play, AUTO + ONE_UPDATE_A_STEP, game, peers.task(game), seed, MOST_STEPS)
+
+
+def lasting(game: str, options: argparse.Namespace) -> None:
+    """Goes on for ten times the steps that were needed."""
+    for seed in options.seeds:
+        end = 10 * kept()[f"steps {game} {seed}"]["steps"]
+        once(f"lasting {game} {seed}", play, AUTO + ONE_UPDATE_A_STEP, game, peers.task(game), seed, end, 0, False)
+
+
+def clock(game: str, options: argparse.Namespace) -> None:
+    for seed in options.seeds:
+        once(f"clock {game} {seed}", play, AUTO, game, peers.task(game), seed, MOST_STEPS, FRAME_MS)
+    program = peers.program(options.mlagents_learn)
+    once(f"pace {game}", play, program, game, peers.behavior(game, "default"), 1, PACE_STEPS, FRAME_MS)
+
+
+def settle_peers(game: str, options: argparse.Namespace) -> None:
+    cap = round(options.cap * our_median("steps", game, "steps"))
+    for config in options.peers:
+        if config == "ppo":
+            peers.settle_ppo(options.mlagents_learn, game, cap)
+        else:
+            peers.settle(options.mlagents_learn, game, config, cap)
+
+
+def mujoco(task: str, options: argparse.Namespace) -> None:
+    def train(seed: int) -> dict:
+        run = RESULTS / f"auto-{task}-{seed}"
+        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, *ONE_UPDATE_A_STEP]
+        flags += ["--set", f"behaviors.*.max_steps={MUJOCO_STEPS}", "--set", "behaviors.*.summary_freq=5000"]
+        rltrain("--auto", "--env", f"gym:{task}-v5", *flags)
+        (score,) = json.loads(rltrain("eval", run, "--json", "--episodes", 10)).values()
+        return {"return": score["mean"], "curve": [[each.step, each.value] for each in curve(run / "Agent")]}
+
+    for seed in options.seeds:
+        once(f"mujoco {task} {seed}", train, seed)
+
+
+def teams(scene: str, options: argparse.Namespace) -> None:
+    """nsac against poca as `--auto` sets it, and against ppo with the duel's own config."""
+    path = {"group": "poca/StandInGroup.yaml", "duel": "ppo/StandInDuel.yaml"}[scene]
+    ((name, own),) = yaml.safe_load((ROOT / "config" / path).read_text())["behaviors"].items()
+    tag = "Environment/Group Cumulative Reward" if scene == "group" else "Self-play/ELO"
+    own |= {"max_steps": 36_000, "summary_freq": 6000} if scene == "group" else {"max_steps": 3000, "summary_freq": 500}
+
+    def train(behavior: dict, seed: int) -> dict:
+        run = RESULTS / f"auto-{scene}-{behavior['trainer_type']}-{seed}"
+        config = RESULTS / "teams.yaml"
+        config.write_text(yaml.safe_dump({"behaviors": {name: behavior}}))
+        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--base-port", free_port()]
+        rltrain(config, *flags, "--env", STANDIN, "--env-args", "--scene", scene)
+        return {tag: [round(point.value, 2) for point in curve(run / name, tag)]}
+
+    rival = own | {"trainer_type": "auto"} if scene == "group" else own
+    nsac = {"trainer_type": "nsac", "hyperparameters": {"steps_per_update": 3}, "network_settings": {"normalize": True}}
+    for seed in options.seeds:
+        for behavior in (rival, own | nsac):
+            once(f"teams {scene} {behavior['trainer_type']} {seed}", train, behavior, seed)
+
+
+def peer_seconds(game: str) -> tuple[float, bool]:
+    """Derived: its time to start, and then its stored steps at the pace of a short run with slow frames."""
+    pace = kept()[f"pace {game}"]
+    needed, is_exact = peers.median(game, "default")
+    return pace["seconds"] + (needed - pace["steps"]) * pace["seconds a step"], is_exact
+
+
+def comparisons(game: str) -> dict[str, tuple[float, bool, float]]:
+    """The peer's figure, whether that is exact, and ours. What has not been run is left out."""
+    ours = our_median("steps", game, "steps")
+    found = {"PPO": (*peers.best_ppo(game)[1:], ours), "SAC": (*peers.median(game, "sac"), ours)}
+    found["default"] = (*peers.median(game, "default"), ours)
+    if runs_of("pace", game) and found["default"][0]:
+        found["default, in seconds"] = (*peer_seconds(game), our_median("clock", game, "seconds"))
+    return {name: figures for name, figures in found.items() if figures[0]}
+
+
+def report() -> None:
+    ratios: dict[str, dict[str, float]] = defaultdict(dict)
+    for game in GAMES:
+        print(f"{game}: {spread([run['steps'] for run in runs_of('steps', game)])} steps")
+        for name, (theirs, is_exact, ours) in comparisons(game).items():
+            ratios[name][game] = theirs / ours
+            print(f"  {name}: {'' if is_exact else 'more than '}{theirs:,.0f} for our {ours:,}, {theirs / ours:.1f}x")
+        for run in runs_of("lasting", game):
+            print(f"  after ten times the steps: {run['curve'][-1][1]:g}, for a goal of {GAMES[game].goal:g}")
+    for name, by_game in ratios.items():
+        print(f"{name}: {statistics.geometric_mean(by_game.values()):.1f}x over {len(by_game)} games")
+    small = statistics.geometric_mean(ratios["PPO"][game] for game in SMALL_VECTOR_GAMES)
+    print(f"PPO: {small:.1f}x over the small vector games")
+    print("Not learned:", [key for key, run in kept().items() if key[:4] != "pace" and not run.get("learned", True)])
+    vector_runs = [run for key, run in kept().items() if "peak MiB" in run and not {"steer", "pace"} & {*key.split()}]
+    print("Peak MiB on vector games:", max(run["peak MiB"] for run in vector_runs))
+    for task, target in MUJOCO.items():
+        for run in runs_of("mujoco", task):
+            late = statistics.fmean(value for step, value in run["curve"] if step > 0.9 * MUJOCO_STEPS)
+            print(f"{task}: {late:,.0f} in the last tenth of training, {run['return']:,.0f} evaluated, for {target:,}")
+    draw(ROOT / "docs" / "auto.png")
+
+
+def draw(path: Path) -> None:
+    figure = Figure(figsize=(13, 8.5), layout="constrained")
+    panels = list(figure.subplots(3, 4).flat)
+    for axes, game in zip(panels, GAMES, strict=False):
+        theirs = {"mlagents-learn PPO": (peers.best_ppo(game)[0], "#d1731f"), "mlagents-learn SAC": ("sac", "#8a8a8a")}
+        for label, (config, color) in theirs.items():
+            _plot(
+                axes, [run for key, run in peers.stored().items() if key.startswith(f"{game} {config} ")], label, color
+            )
+        _plot(axes, runs_of("steps", game), "rltrain --auto", "#1f6feb")
+        axes.axhline(GAMES[game].goal, color="black", linewidth=0.6, linestyle="--")
+        axes.set(title=game + " (held out)" * (game in HELD_OUT), xscale="log", xlabel="steps", ylabel="return")
+    tasks = {task: target for task, target in MUJOCO.items() if runs_of("mujoco", task)}
+    for axes, (task, target) in zip(panels[len(GAMES) :], tasks.items(), strict=False):
+        _plot(axes, runs_of("mujoco", task), None, "#1f6feb")
+        axes.axhline(target, color="black", linewidth=0.6, linestyle="--")
+        axes.set(title=task, xlabel="steps", ylabel=REWARD.partition("/")[2].lower())
+    for axes in panels[len(GAMES) + len(tasks) :]:
+        axes.axis("off")
+    panels[-1].legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="center")
+    figure.savefig(path, dpi=100)
+
+
+def _plot(axes, runs: list[dict], label: str | None, color: str) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    for index, run in enumerate(runs):
+        axes.plot(*zip(*run["curve"], strict=True), color=color, linewidth=1.2, label=None if index else label)
+
+
+def main() -> None:
+    parts = {
+        "steps": steps,
+        "lasting": lasting,
+        "clock": clock,
+        "peers": settle_peers,
+        "mujoco": mujoco,
+        "teams": teams,
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=[*parts, "report"])
+    parser.add_argument("games", nargs="*")
+    parser.add_argument("--mlagents-learn", type=Path, default=os.environ.get("RLTRAIN_MLAGENTS_LEARN"))
+    parser.add_argument("--cap", type=float, default=20)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    options = parser.parse_args()
+    if options.part in ("clock", "peers") and not options.mlagents_learn:
+        parser.error(f"{options.part} needs --mlagents-learn.")
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    if options.part == "report":
+        return report()
+    for game in options.games or {"mujoco": MUJOCO, "teams": ("group", "duel")}.get(options.part, GAMES):
+        parts[options.part](game, options)
+    return None
+
+
+if __name__ == "__main__":
+    main()
