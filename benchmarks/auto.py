@@ -184,6 +184,7 @@ def draw(path: Path) -> None:
 
 def _plot(axes, runs: list[dict], label: str | None, color: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(which="minor", labelbottom=False)
     for index, run in enumerate(runs):
         axes.plot(*zip(*run["curve"], strict=True), color=color, linewidth=1.2, label=None if index else label)
 

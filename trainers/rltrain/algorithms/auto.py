@@ -17,7 +17,7 @@ MOST_SELF_PLAY_STEPS = 100_000  # older steps were played against opponents that
 REPLAY_BYTES = 96 << 20
 CAMERA_REPLAY_BYTES = 1 << 30
 GROUP_HORIZON = 64
-# The floor is one update a step, which the benchmarks use. Two saved about a sixth of the steps; more is untried.
+# The floor, one update a step, is what the benchmarks measure. Two did a little better in single runs; more is untried.
 MOST_UPDATES_PER_STEP = 2
 MOST_UPDATES_PER_TICK = 16  # of the lightest kind, which keeps the gap between two actions under 100 ms
 # Either of these costs about as much as a whole update on vectors. Each channel of a pixel counts.
