@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import yaml
 import rltrain
 from helpers import RUN, saved, small, write_config
 from rltrain.config.loading import load_config
+from rltrain.run.auto import chosen_for
 from rltrain_mocks import MockEnv, mock_spec
 from rltrain_mocks.suite import write_toy_demo
 
@@ -94,6 +96,24 @@ def test_a_resume_keeps_the_choice(cli, mocker, flags):
     assert cli(*flags, "--resume", *TOY, *steps(80)).code == 0
     assert saved().step >= 80
     assert saved().config.hyperparameters == first.hyperparameters
+
+
+def test_a_resume_keeps_cloning_to_one_batch_an_update(cli, tmp_path):
+    write_toy_demo(tmp_path / "toy.demo", "hybrid", episodes=8)
+    config = write_config(max_steps=20, behavioral_cloning={"demo_path": "toy.demo"})
+    cli(config, "--auto", *TOY, *RARE_UPDATES)
+    assert cli(config, "--auto", "--resume", *TOY, *steps(80)).code == 0
+    assert saved().config.behavioral_cloning.samples_per_update == 128
+
+
+def test_groups_with_demonstrations_to_replay_are_told_where_those_belong(tmp_path):
+    demo = write_toy_demo(tmp_path / "toy.demo", "hybrid", episodes=8).as_posix()
+    behavior = {"trainer_type": "auto", "hyperparameters": {"demo_path": demo}}
+    (tmp_path / "groups.yaml").write_text(yaml.safe_dump({"behaviors": {"Toy": behavior}}))
+    task = load_config(tmp_path / "groups.yaml").behaviors["Toy"]
+    new = SimpleNamespace(spec=mock_spec("hybrid"), agents=4, has_groups=True)
+    with pytest.raises(rltrain.UserError, match="to a 'behavioral_cloning' block"):
+        chosen_for(new, task)
 
 
 def test_a_resume_heeds_edits_to_the_saved_choice(cli):

@@ -8,6 +8,7 @@ from rltrain.algorithms.auto import choose
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig
+from rltrain.errors import UserError
 from rltrain.play.rollout import NewBehavior
 from rltrain.store.checkpoint import Checkpoint
 
@@ -23,6 +24,8 @@ def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
     choice = {
         key: saved.settings[key] for key in ("trainer_type", "hyperparameters", "network_settings", "time_horizon")
     }
+    if task.behavioral_cloning and (cloning := saved.settings["behavioral_cloning"]):
+        choice["behavioral_cloning"] = {key: cloning[key] for key in ("num_epoch", "batch_size", "samples_per_update")}
     if bool(task.network_settings.memory) != bool(choice["network_settings"]["memory"]):  # to be refused by name
         choice["network_settings"] = choice["network_settings"] | {
             "memory": attrs.asdict(task.network_settings)["memory"]
@@ -34,6 +37,11 @@ def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
     settings = merged(attrs.asdict(task) | {"hyperparameters": {}, "network_settings": {}}, choice)
     settings["network_settings"]["deterministic"] = task.network_settings.deterministic
     if demo_path := task.hyperparameters.demo_path:
+        if choice["trainer_type"] == "poca":
+            raise UserError(
+                "--auto chose poca, as the agents play in groups, and poca replays no demonstrations. "
+                "Move demo_path from 'hyperparameters' to a 'behavioral_cloning' block."
+            )
         settings["hyperparameters"]["demo_path"] = demo_path
     pinned = task.hyperparameters.pinned
     if "steps_per_update" in pinned.get("hyperparameters", {}):  # on its own, that asks for a fixed ratio
