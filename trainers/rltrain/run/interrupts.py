@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def stop_on_signals(stop: threading.Event) -> Iterator[None]:
             reminder.start()
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
-        elif any(each.f_code in _ENV_CALLS for each, _ in traceback.walk_stack(frame)):
+        elif _is_in_an_env(frame):
             raise Stopped
 
     previous = {}
@@ -47,10 +48,17 @@ def stop_on_signals(stop: threading.Event) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _is_in_an_env(frame: FrameType | None) -> bool:
+    return any(each.f_code in _ENV_CALLS for each, _ in traceback.walk_stack(frame))
+
+
 def _remind(has_ended: threading.Event) -> None:
     """Only a signal that is aimed at the main thread wakes it from a blocking call."""
+    main = threading.main_thread().ident or 0
     while not has_ended.wait(HUNG_SECONDS):
+        if not _is_in_an_env(sys._current_frames().get(main)):
+            continue  # elsewhere the signal could kill, as while Ray shuts down
         if hasattr(signal, "pthread_kill"):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            signal.pthread_kill(main, signal.SIGTERM)
         else:
             signal.raise_signal(signal.SIGTERM)
