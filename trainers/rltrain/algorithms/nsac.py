@@ -30,6 +30,7 @@ from rltrain import (
     masked_branches,
     positive,
 )
+from rltrain.algorithms.base.averaging import AveragingTrainer
 from rltrain.networks.shared_trunk import TrunkPolicy, TwinCritic
 
 DISCRETE_ENTROPY_SHARE = 0.05  # of the entropy of a uniform choice among what is allowed
@@ -43,6 +44,9 @@ LOWEST_RATE_SHARE = 0.15
 SHORTEST_HORIZON = 10  # steps
 REWARD_SCALE_RATE = 0.002
 UPDATES_PER_POLICY_UPDATE = 2
+AVERAGED_SHARE = 0.05  # of the updates so far, over which the shipped policy is averaged
+MOST_AVERAGED_UPDATES = 1000
+UPDATES_PER_AVERAGING = 8
 UPDATES_PER_WHITENING = 64
 WHITENING_ROWS = 1024
 
@@ -66,7 +70,7 @@ class NSACSettings(OffPolicySettings):
             raise SettingError("prioritized_replay", "nsac samples evenly. Remove it, or use trainer_type: sac.")
 
 
-class NSAC(OffPolicyTrainer):
+class NSAC(AveragingTrainer, OffPolicyTrainer):
     """It wanders until it meets a reward to learn from.
 
     The critics train the trunk. Entropy is no part of their target, where it would pay for not finishing.
@@ -126,6 +130,9 @@ class NSAC(OffPolicyTrainer):
             self.log_alpha.data.clamp_(*LOG_ALPHA_RANGE)
             for weight in self._decaying if self.gradient_steps < DECAYING_UPDATES else ():
                 weight.data.mul_(1 - UPDATES_PER_POLICY_UPDATE * rate * WEIGHT_DECAY)
+        if self.gradient_steps % UPDATES_PER_AVERAGING == 0:
+            window = min(AVERAGED_SHARE * self.gradient_steps, MOST_AVERAGED_UPDATES)
+            self.average_policy(UPDATES_PER_AVERAGING / max(window, UPDATES_PER_AVERAGING))
         self.gradient_steps += 1
         return stats
 

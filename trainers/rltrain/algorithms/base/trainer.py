@@ -199,6 +199,10 @@ class Trainer:
         """Changes whenever the policy does."""
         return self.updates, self._seen_rows
 
+    def shipped_policy(self) -> Policy:
+        """The policy as a checkpoint of this moment would give it."""
+        return self.policy
+
     def parts(self) -> dict[str, Any]:
         """The networks, optimizers, tensors and numbers, by name."""
         return {name: value for name, value in self._attributes().items() if states.is_part(value)}

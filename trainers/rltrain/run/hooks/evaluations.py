@@ -147,7 +147,7 @@ class Evaluations(Hook):
         if render not in self._samplers:
             self._open(render)
         self._count += 1
-        policies = {behavior.name: behavior.trainer.policy for behavior in self._schedules}
+        policies = {behavior.name: behavior.trainer.shipped_policy() for behavior in self._schedules}
         task = Task(self._training_task.parameters, resets=self._count)
         try:
             with seeded(config.env_settings.seed + self._count):
