@@ -23,6 +23,7 @@ from matplotlib.figure import Figure
 from speed import free_port
 from yardstick import play
 
+from rltrain.algorithms.auto import MOST_REPLAY_STEPS
 from rltrain_mocks.player.games import GAMES, HELD_OUT
 
 KEPT = RESULTS / "auto.json"
@@ -66,6 +67,12 @@ def lasting(game: str, options: argparse.Namespace) -> None:
     for seed in options.seeds:
         end = 10 * kept()[f"steps {game} {seed}"]["steps"]
         once(f"lasting {game} {seed}", play, AUTO + ONE_UPDATE_A_STEP, game, peers.task(game), seed, end, 0, False)
+
+
+def memory(game: str, options: argparse.Namespace) -> None:
+    """Goes on until replay is full, with few updates, which saves time and no memory."""
+    few_updates = ["--set", "behaviors.*.hyperparameters.steps_per_update=100"]
+    once(f"memory {game}", play, AUTO + few_updates, game, peers.task(game), 1, MOST_REPLAY_STEPS, 0, False)
 
 
 def clock(game: str, options: argparse.Namespace) -> None:
@@ -193,6 +200,7 @@ def main() -> None:
     parts = {
         "steps": steps,
         "lasting": lasting,
+        "memory": memory,
         "clock": clock,
         "peers": settle_peers,
         "mujoco": mujoco,
@@ -211,7 +219,8 @@ def main() -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
     if options.part == "report":
         return report()
-    for game in options.games or {"mujoco": MUJOCO, "teams": ("group", "duel")}.get(options.part, GAMES):
+    subjects = {"mujoco": MUJOCO, "teams": ("group", "duel"), "memory": ("walk",)}
+    for game in options.games or subjects.get(options.part, GAMES):
         parts[options.part](game, options)
     return None
 
