@@ -2,8 +2,8 @@
 
     python benchmarks/auto.py PART [GAME ...] [--mlagents-learn PATH] [--cap 20]
 
-`steps`, `lasting`, `mujoco` and `teams` fix the update ratio, so a busy machine does not change them. Run nothing
-beside `clock`. `peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the
+`steps`, `lasting`, `memory`, `mujoco` and `teams` fix the update ratio, so a busy machine does not change them. Run
+nothing beside `clock`. `peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the
 tables, and draws docs/auto.png. Runs are kept in the results folder; delete auto.json there to make them anew.
 """
 
@@ -71,8 +71,8 @@ def lasting(game: str, options: argparse.Namespace) -> None:
 
 def memory(game: str, options: argparse.Namespace) -> None:
     """Goes on until replay is full, with few updates, which saves time and no memory."""
-    few_updates = ["--set", "behaviors.*.hyperparameters.steps_per_update=100"]
-    once(f"memory {game}", play, AUTO + few_updates, game, peers.task(game), 1, MOST_REPLAY_STEPS, 0, False)
+    flags = ["--set", "behaviors.*.hyperparameters.steps_per_update=100", "--set", "behaviors.*.max_steps=1e9"]
+    once(f"memory {game}", play, AUTO + flags, game, peers.task(game), 1, MOST_REPLAY_STEPS, 0, False)
 
 
 def clock(game: str, options: argparse.Namespace) -> None:
@@ -143,6 +143,11 @@ def comparisons(game: str) -> dict[str, tuple[float, bool, float]]:
     return {name: figures for name, figures in found.items() if figures[0]}
 
 
+def last_tenth(points: list[list[float]]) -> float:
+    """The mean return over that part of a curve's steps."""
+    return statistics.fmean(value for step, value in points if step > 0.9 * points[-1][0])
+
+
 def report() -> None:
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
     for game in GAMES:
@@ -151,18 +156,21 @@ def report() -> None:
             ratios[name][game] = theirs / ours
             print(f"  {name}: {'' if is_exact else 'more than '}{theirs:,.0f} for our {ours:,}, {theirs / ours:.1f}x")
         for run in runs_of("lasting", game):
-            print(f"  after ten times the steps: {run['curve'][-1][1]:g}, for a goal of {GAMES[game].goal:g}")
+            late = last_tenth(run["curve"])
+            print(f"  at ten times the steps: {late:.3g}, for a goal of {GAMES[game].goal:g}")
     for name, by_game in ratios.items():
         print(f"{name}: {statistics.geometric_mean(by_game.values()):.1f}x over {len(by_game)} games")
     small = statistics.geometric_mean(ratios["PPO"][game] for game in SMALL_VECTOR_GAMES)
     print(f"PPO: {small:.1f}x over the small vector games")
-    print("Not learned:", [key for key, run in kept().items() if key[:4] != "pace" and not run.get("learned", True)])
+    to_the_goal = {key: run for key, run in kept().items() if key.startswith(("steps", "clock"))}
+    print("Not learned:", [key for key, run in to_the_goal.items() if not run["learned"]])
     vector_runs = [run for key, run in kept().items() if "peak MiB" in run and not {"steer", "pace"} & {*key.split()}]
     print("Peak MiB on vector games:", max(run["peak MiB"] for run in vector_runs))
     for task, target in MUJOCO.items():
-        for run in runs_of("mujoco", task):
-            late = statistics.fmean(value for step, value in run["curve"] if step > 0.9 * MUJOCO_STEPS)
-            print(f"{task}: {late:,.0f} in the last tenth of training, {run['return']:,.0f} evaluated, for {target:,}")
+        if runs := runs_of("mujoco", task):
+            evaluated = spread([run["return"] for run in runs])
+            late = spread([last_tenth(run["curve"]) for run in runs])
+            print(f"{task}: {evaluated} evaluated, {late} in the last tenth of training, for {target:,}")
     draw(ROOT / "docs" / "auto.png")
 
 
