@@ -108,6 +108,7 @@ CASES = {
         behavior("nsac", NSAC | SAVED_REPLAY | {"buffer_size": 48}, memory("lstm")),
     ),
     "nsac-layers": (mock_spec("discrete"), behavior("nsac", NSAC, LAYERS)),
+    "nsac-averaged": (HYBRID, behavior("nsac", NSAC, max_steps=800)),  # long enough for the average to lag
     "ppo-ladder": (
         HYBRID,
         behavior(
