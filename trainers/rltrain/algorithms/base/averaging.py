@@ -45,7 +45,7 @@ class AveragingTrainer(Trainer):
         super().load_state_dict({name: part for name, part in state.items() if name != LATEST})
         if LATEST in state:
             self._average = self._copy_of_weights()
-            self.policy.load_state_dict({**state["policy"], **state[LATEST]})
+            self.policy.load_state_dict(state[LATEST], strict=False)  # the buffers are in place
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
         return {name: each.detach().clone() for name, each in self.policy.named_parameters(remove_duplicate=False)}
