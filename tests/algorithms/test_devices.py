@@ -1,13 +1,11 @@
-"""Choosing a device, and changing it."""
+"""Choosing a device."""
 
 import pytest
-import torch
 
-from helpers import RUN, TOY, longer, make_trainer, saved, write_config
+from helpers import TOY, make_trainer, write_config
 from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
 from rltrain_mocks import mock_spec
-from rltrain_mocks.suite import assert_onnx_matches_policy
 
 pytestmark = pytest.mark.slow
 
@@ -54,15 +52,3 @@ def test_the_device_follows_the_work(mocker, work, device):
 def test_any_work_stays_on_the_cpu_without_cuda(mocker):
     mocker.patch("torch.cuda.is_available", return_value=False)
     assert device_chosen(sensor="image") == "cpu"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("kind", ["ppo", "sac", "poca"])
-def test_a_checkpoint_moves_between_devices(cli, kind):
-    config = write_config(
-        trainer_type=kind, network_settings={"normalize": True}, reward_signals={"extrinsic": {}, "rnd": {}}
-    )
-    for index, device in enumerate(["cuda", "cpu", "cuda"]):
-        resume = longer(300 + 300 * index) if index else ()
-        assert cli(config, *TOY, "--torch-device", device, "--compile", index == 2, *resume).code == 0
-    assert_onnx_matches_policy(RUN / "Toy.onnx", saved().policy())

@@ -1,40 +1,20 @@
 """Every tensor is on its trainer's device. No GPU takes part: see `pretend_gpu.py`."""
 
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from device_cases import CASES, OFF_POLICY, ON_POLICY, command_for
 from pretend_gpu import DEVICE, PretendGPU
 
 from helpers import RUN, TOY, longer, saved, write_config
 from rltrain import Adam, Trainer, registry
 from rltrain.networks.normalizer import Normalizer
-from rltrain_mocks.suite import assert_onnx_matches_policy, write_toy_demo
+from rltrain_mocks.suite import assert_onnx_matches_policy
 
 pytestmark = pytest.mark.slow
 
 MPS = ("--torch-device", "mps")
-ON_POLICY = {"batch_size": 32, "buffer_size": 32, "num_epoch": 1}
-OFF_POLICY = {"buffer_init_steps": 32, "steps_per_update": 16, "n_step": 2}
-DEMO = {"demo_path": "toy.demo"}
-SIGNALS = {"extrinsic": {}, "curiosity": {}, "rnd": {}, "gail": DEMO | {"use_vail": True, "use_actions": True}}
-CLONING = {"behavioral_cloning": DEMO | {"num_epoch": 1}}
-MEMORY = {"memory": {"memory_size": 4, "sequence_length": 2}}
-
-# A trainer, its kind of actions and of sensor, and what else its config has.
-CASES = {
-    "ppo": ("hybrid", "vector", {"hyperparameters": ON_POLICY, "reward_signals": SIGNALS} | CLONING),
-    "poca": ("hybrid", "entities", {"hyperparameters": ON_POLICY, "network_settings": MEMORY}),
-    "a2c": ("hybrid", "image", {"hyperparameters": {"learning_rate_schedule": "adaptive"}}),
-    "reinforce": ("discrete", "goal", {}),
-    "bc": ("hybrid", "vector", {"hyperparameters": DEMO}),
-    "sac": ("hybrid", "vector", {"hyperparameters": OFF_POLICY | {"prioritized_replay": True}}),
-    "nsac": ("hybrid", "vector", {"hyperparameters": OFF_POLICY | DEMO, "network_settings": MEMORY}),
-    "ddpg": ("continuous", "vector", {"hyperparameters": OFF_POLICY}),
-    "d4pg": ("continuous", "vector", {"hyperparameters": OFF_POLICY}),
-    "a2s": ("hybrid", "vector", {"hyperparameters": ON_POLICY}),
-}
 
 
 @pytest.fixture
@@ -67,17 +47,9 @@ def test_every_trainer_that_can_use_a_gpu_is_a_case():
 @pytest.mark.parametrize("kind", CASES)
 def test_a_run_keeps_to_its_device(cli, gpu, mocker, kind):
     minimize = mocker.spy(Adam, "minimize")
-    actions, sensor, changes = CASES[kind]
-    write_toy_demo(Path("toy.demo"), actions, episodes=8, sensor=sensor)
-    network = {"normalize": True} | changes.get("network_settings", {})
-    config = write_config(
-        top={"env_settings": {"env_kwargs": {"sensor": sensor}}},
-        trainer_type=kind,
-        max_steps=80,
-        **changes | {"network_settings": network},
-    )
+    command = command_for(kind, max_steps=80)
     with gpu:
-        result = cli(config, *(() if kind == "bc" else ("--env", f"toy:{actions}")), *MPS, "--debug")
+        result = cli(*command, *MPS, "--debug")
     assert result.code == 0, result.err
     assert f"with {kind} on mps" in result.err
     assert saved().trainer["updates"]
