@@ -1,8 +1,8 @@
-"""How fast on Gymnasium? rltrain, Stable-Baselines3 and SBX take turns on the configs in sb3/.
+"""How fast on Gymnasium? rltrain and Stable-Baselines3 or SBX take turns on the configs in sb3/.
 
-    python benchmarks/gym_speed.py --sbx-python PATH [cartpole] [pendulum]
+    python benchmarks/gym_speed.py [--sbx-python PATH] [cartpole] [pendulum]
 
-Stable-Baselines3 must be installed here. PATH is the Python of an environment that has `sbx-rl`.
+Stable-Baselines3 must be installed here. With PATH, the Python of an environment that has `sbx-rl`, SBX is the peer.
 SBX gets its quickest mode, and a warm cache of compiled code. Run nothing else meanwhile.
 """
 
@@ -44,11 +44,13 @@ def compare(name: str, sbx_python: Path | None, seeds: list[int], steps: int | N
             print(f"{name}, SBX's seconds:", {mode: round(each["seconds in all"]) for mode, each in tried.items()})
         return tried[modes[0]]
 
-    trainers = {"rltrain": ours, "Stable-Baselines3": lambda seed: theirs(seed, "peer", sys.executable)}
+    trainers = {"rltrain": ours}
     if sbx_python:
         trainers["SBX"] = sbx
         warm_up = [config, RESULTS / "sbx-warm-up", 0, WARM_UP_STEPS[name], "--sbx", "default"]
         measure([sbx_python, FOLDER / "train.py", *warm_up])
+    else:
+        trainers["Stable-Baselines3"] = lambda seed: theirs(seed, "peer", sys.executable)
     report(name, [{who: train(seed) for who, train in trainers.items()} for seed in seeds])
 
 
@@ -56,10 +58,10 @@ def report(name: str, rounds: list[dict[str, Figures]]) -> None:
     for who, first in rounds[0].items():
         figures = (f"{key} {spread([each[who][key] for each in rounds])}" for key in first)
         print(f"{name}, {who}:", "; ".join(figures), flush=True)
-    for peer in list(rounds[0])[1:]:
-        whole = spread([each[peer]["seconds in all"] / each["rltrain"]["seconds in all"] for each in rounds])
-        rate = spread([each["rltrain"]["steps/s"] / each[peer]["steps/s"] for each in rounds])
-        print(f"{name}, times as fast as {peer}: whole process {whole}; steps/s {rate}", flush=True)
+    _, peer = rounds[0]
+    whole = spread([each[peer]["seconds in all"] / each["rltrain"]["seconds in all"] for each in rounds])
+    rate = spread([each["rltrain"]["steps/s"] / each[peer]["steps/s"] for each in rounds])
+    print(f"{name}, times as fast as {peer}: whole process {whole}; steps/s {rate}", flush=True)
 
 
 def main() -> None:
@@ -71,8 +73,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(SB3_CASES):
         parser.error(f"there is no case '{min(unknown)}'. Choose from {', '.join(SB3_CASES)}.")
-    if not arguments.sbx_python:
-        print("Skipping SBX, as --sbx-python is not given.")
     RESULTS.mkdir(parents=True, exist_ok=True)
     for name in arguments.cases:
         compare(name, arguments.sbx_python, arguments.seeds, arguments.steps)
