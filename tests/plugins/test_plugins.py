@@ -150,9 +150,9 @@ def test_built_ins_import_only_public_names_and_each_other():
     modules = {each.module for each in entries}
     assert len(modules) >= 15
     own_parts = {  # which are written for these alone
-        "rltrain.algorithms.nsac": "rltrain.networks.shared_trunk",
-        "rltrain.report.trackers.to_mlflow": "rltrain.report.trackers.base",
-        "rltrain.report.trackers.to_wandb": "rltrain.report.trackers.base",
+        "rltrain.algorithms.nsac": {"rltrain.networks.shared_trunk", "rltrain.algorithms.base.averaging"},
+        "rltrain.report.trackers.to_mlflow": {"rltrain.report.trackers.base"},
+        "rltrain.report.trackers.to_wandb": {"rltrain.report.trackers.base"},
     }
     for module in modules:
         for node in ast.walk(ast.parse((ROOT / "trainers" / f"{module.replace('.', '/')}.py").read_text())):
@@ -160,7 +160,7 @@ def test_built_ins_import_only_public_names_and_each_other():
                 if node.module == "rltrain":
                     assert {each.name for each in node.names} <= set(rltrain.__all__)
                 else:
-                    assert node.module in modules or node.module == own_parts.get(module)
+                    assert node.module in modules | own_parts.get(module, set())
 
 
 def test_the_public_names_resolve_and_importing_is_light():

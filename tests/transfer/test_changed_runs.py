@@ -72,8 +72,10 @@ def test_auto_starts_from_a_ppo_agent_and_the_handover_survives_resumes(cli, sho
     second = saved(run="results/new")
     torch.testing.assert_close(second.run["handover"]["policy"], first.run["handover"]["policy"])
     assert score("results/new") > score("results/old") - 0.05
+    assert "latest_weights" not in second.trainer  # an average would lag behind the teaching
 
     assert "on its own" in cli(config, *TOY, *AUTO, *longer(2000)).err
+    assert "latest_weights" in saved(run="results/new").trainer
     assert "handover" not in saved(run="results/new").run
 
 

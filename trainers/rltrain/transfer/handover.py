@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rltrain import registry
+from rltrain.algorithms.base.averaging import AveragingTrainer
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig
@@ -108,6 +109,8 @@ class Handover:
             for _ in range(repeats if self._recent.starts else 0):
                 batch = self._recent.sample(trainer.settings.batch_size, trainer.rng)
                 stats = self._optimizer.minimize(self._loss, batch)
+            if isinstance(trainer, AveragingTrainer):
+                trainer.forget_average()
             self._move_on()
         return stats
 

@@ -28,6 +28,10 @@ class AveragingTrainer(Trainer):
         for name, weight in self.policy.named_parameters(remove_duplicate=False):
             self._average[name].lerp_(weight, rate)
 
+    def forget_average(self) -> None:
+        """For whoever else trains the policy: the average would lag behind that."""
+        self._average = {}
+
     def shipped_policy(self) -> Policy:
         policy = copy.deepcopy(self.policy)
         policy.load_state_dict(self._average, strict=False)
@@ -41,7 +45,7 @@ class AveragingTrainer(Trainer):
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._average = {}
+        self.forget_average()
         super().load_state_dict({name: part for name, part in state.items() if name != LATEST})
         if LATEST in state:
             self._average = self._copy_of_weights()
