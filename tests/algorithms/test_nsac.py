@@ -80,6 +80,35 @@ def test_only_a_wandering_agent_holds_its_actions(wanders, least, most):
     assert buffer["mask"][np.arange(300), buffer["discrete"][:300, 0]].all()
 
 
+def trained_by_an_update(trainer):
+    assert trainer.is_ready()
+    stats = trainer.update()
+    return {part for part in ("Value", "Policy") if f"Losses/{part} Loss" in stats}
+
+
+@pytest.mark.parametrize(("ticks", "parts"), [(70, {"Value"}), (110, {"Value", "Policy"})])
+def test_a_lone_agents_policy_waits_for_five_episodes(ticks, parts):
+    assert trained_by_an_update(play(nsac(), ticks, episode=20)) == parts
+
+
+@pytest.mark.parametrize(("steps", "parts"), [(4999, {"Value"}), (5000, {"Value", "Policy"})])
+def test_the_policy_waits_5000_steps_at_most(steps, parts):
+    trainer = play(nsac(), 50)
+    trainer.longest_episode = 100_000
+    trainer.steps = steps
+    assert trained_by_an_update(trainer) == parts
+
+
+def test_the_policy_of_five_agents_does_not_wait():
+    assert trained_by_an_update(fill(nsac(), 10, agents=5)) == {"Value", "Policy"}
+
+
+def test_demonstrations_spare_the_policy_its_wait():
+    spec = ToyTask("hybrid").specs["Toy"]
+    shown = Demonstrations(read_recordings(str(write_toy_demo(Path("toy.demo"), "hybrid"))), spec)
+    assert trained_by_an_update(play(nsac(spec, {"toy.demo": shown}), 50)) == {"Value", "Policy"}
+
+
 def test_whitening_stretches_the_gap_between_near_copies_and_leaves_the_rest():
     area, gap, first, second = torch.randn(4, 4000, generator=torch.Generator().manual_seed(0))
     values = torch.stack([area, area + 0.15 * gap, first, (first + second) / 2**0.5], dim=1)
@@ -152,11 +181,11 @@ def test_the_critics_teach_the_trunk_and_it_exports(options, network):
 
 @pytest.mark.parametrize("network", [{}, MEMORY])
 def test_its_updates_compile(network, caplog):
-    trainer = fill(nsac(mock_spec(), network=network), 10)
+    trainer = fill(nsac(mock_spec(), network=network), 10, agents=5)
     assert hardware.declares_compilable(trainer)
     compiler = hardware.update_compiler(trainer, rltrain.config.settings.TorchSettings(compile="true"))
     for optimizer in trainer.optimizers():
         optimizer.compiler = compiler
     assert trainer.is_ready()
-    fill(trainer, 3).update()
+    fill(trainer, 3, agents=5).update()
     assert all(map(compiler.serves, trainer.optimizers())), caplog.text

@@ -179,7 +179,7 @@ def test_new_inputs_and_units_learn(kind):
     assert not layers[0].weight[:16, 3].any()
     assert not layers[1].weight[:16, 16:].any()
     while not new.is_ready():
-        fill(new, ticks=20)
+        fill(new, ticks=20, agents=AGENTS)
     new.update()
     assert layers[0].weight[:16, 3].any()
     assert layers[1].weight[:16, 16:].any()

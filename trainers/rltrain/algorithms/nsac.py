@@ -44,6 +44,8 @@ LOWEST_RATE_SHARE = 0.15
 SHORTEST_HORIZON = 10  # steps
 REWARD_SCALE_RATE = 0.002
 UPDATES_PER_POLICY_UPDATE = 2
+EPISODES_BEFORE_POLICY = 5  # counted in steps, so that as many agents side by side never wait
+MOST_STEPS_BEFORE_POLICY = 5000
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the shipped policy is averaged
 MOST_AVERAGED_UPDATES = 1000
 UPDATES_PER_AVERAGING = 8
@@ -126,7 +128,8 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         stats = self.optimizer.minimize(self.loss, batch)
         if self.gradient_steps % UPDATES_PER_POLICY_UPDATE == 0:
             rate = self.policy_optimizer.learning_rate = self.optimizer.learning_rate
-            stats |= self.policy_optimizer.minimize(self.policy_loss, batch)
+            if self._has_seen_several_episodes():
+                stats |= self.policy_optimizer.minimize(self.policy_loss, batch)
             self.log_alpha.data.clamp_(*LOG_ALPHA_RANGE)
             for weight in self._decaying if self.gradient_steps < DECAYING_UPDATES else ():
                 weight.data.mul_(1 - UPDATES_PER_POLICY_UPDATE * rate * WEIGHT_DECAY)
@@ -185,6 +188,11 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         """Whether some steps pay differently from others, or an ending cuts off what they all pay."""
         rewards = self.signals.rewards(batch).sum(dim=1)
         return bool(self.demonstrations or (rewards != rewards[0]).any() or (rewards * batch.terminated).any())
+
+    def _has_seen_several_episodes(self) -> bool:
+        """A policy that is fitted to one long episode keeps the pose that it fell into, even on its back."""
+        enough = min(EPISODES_BEFORE_POLICY * self.longest_episode, MOST_STEPS_BEFORE_POLICY)
+        return bool(self.demonstrations) or self.steps >= enough
 
     def _act(self, actions: ActionDistribution, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """A sampled continuous action, the [n, choices] probabilities, and each part's entropy as [n, parts]."""
