@@ -31,6 +31,12 @@ def nsac(spec=None, demonstrations=None, network=None, signals=None, **settings)
     return make_trainer("nsac", spec, demonstrations, hyperparameters=SMALL | settings, **sections)
 
 
+def nsac_with_demos(**options):
+    spec = ToyTask("hybrid").specs["Toy"]
+    shown = Demonstrations(read_recordings(str(write_toy_demo(Path("toy.demo"), "hybrid"))), spec)
+    return nsac(spec, {"toy.demo": shown}, **options)
+
+
 def play(trainer, ticks, episode=1000, reward=lambda values: values, observed=lambda values: values):
     """One agent on noise, whose episodes end for good after `episode` steps."""
     actor = Actor(trainer.policy)
@@ -104,9 +110,7 @@ def test_the_policy_of_five_agents_does_not_wait():
 
 
 def test_demonstrations_spare_the_policy_its_wait():
-    spec = ToyTask("hybrid").specs["Toy"]
-    shown = Demonstrations(read_recordings(str(write_toy_demo(Path("toy.demo"), "hybrid"))), spec)
-    assert trained_by_an_update(play(nsac(spec, {"toy.demo": shown}), 50)) == {"Value", "Policy"}
+    assert trained_by_an_update(play(nsac_with_demos(), 50)) == {"Value", "Policy"}
 
 
 def test_whitening_stretches_the_gap_between_near_copies_and_leaves_the_rest():
@@ -139,9 +143,7 @@ def test_its_returns_are_those_of_the_common_cycle():
 
 @pytest.mark.parametrize("network", [{}, MEMORY])
 def test_half_of_each_batch_is_demonstrations_that_outlast_the_ring(network):
-    spec = ToyTask("hybrid").specs["Toy"]
-    shown = Demonstrations(read_recordings(str(write_toy_demo(Path("toy.demo"), "hybrid"))), spec)
-    trainer = fill(nsac(spec, {"toy.demo": shown}, network, buffer_size=40), 30)
+    trainer = fill(nsac_with_demos(network=network, buffer_size=40), 30)
     batch = trainer.sample()
     is_perfect = batch.reward[:: batch.length] == 1
     assert is_perfect.float().mean() == 0.5
