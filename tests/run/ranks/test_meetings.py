@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import rltrain
 from helpers import RUN, saved, scalars, small
 from recordings import recording, write
 from rltrain import Adam, Tick
+from rltrain.algorithms.ppo import PPO
 from rltrain.algorithms.reinforce import Reinforce
 from rltrain.algorithms.sac import SAC
 from rltrain.networks.normalizer import RunningMoments
@@ -39,21 +41,29 @@ class Empty(MockEnv):
         return Tick()
 
 
+def uneven_times(seed, rank):
+    """Seconds on a busy machine: a tick takes about a millisecond, and one in a hundred stalls."""
+    rng = np.random.default_rng([seed, rank])
+    return itertools.accumulate(rng.exponential(0.001 if rng.random() < 0.99 else 0.05) for _ in itertools.count())
+
+
 @pytest.fixture
 def train(mocker):
-    """Runs a rank on each of the envs, and returns their loops."""
+    """Runs a rank on each of the envs, and returns their loops. Rounds go by a seeded clock."""
     here = threading.local()
     mocker.patch("rltrain.workers.ranks.are_launched", lambda: hasattr(here, "rank"))
     mocker.patch("rltrain.workers.ranks.joined", lambda: contextlib.nullcontext(here.rank))
     mocker.patch.object(loop, "LONGEST_ROUND", 0.05)
+    mocker.patch.object(loop, "time", SimpleNamespace(perf_counter=lambda: next(here.times)))
     runs = mocker.spy(loop.RankOrchestrator, "run")
 
-    def run(envs, top=None, resume=False, **settings):
+    def run(envs, top=None, resume=False, clock_seed=0, **settings):
         config = {"default_settings": small(**settings), "checkpoint_settings": {"resume": resume}} | (top or {})
         config |= {"env_settings": {"seed": 1}, "torch_settings": {"compile": "false"}}
 
         def join(rank):
             here.rank = rank
+            here.times = uneven_times(clock_seed, rank.index)
             rltrain.train(config, envs[rank.index])
 
         runs.reset_mock()
@@ -108,6 +118,19 @@ def test_buffer_and_batch_sizes_are_those_of_the_whole_run(train, mocker):
     assert sum(len(call.args[2]) for call in minimize.call_args_list) == 4 * 2 * 256
     assert 1200 <= learners[0].steps <= 1208
     assert [step for step, _ in scalars(RUN / "Toy")["Environment/Episode Length"]] == list(range(100, 1300, 100))
+
+
+@pytest.mark.parametrize("clock_seed", range(5))
+@pytest.mark.parametrize("agents", [(4, 4), (1, 7), (2, 2, 4)])
+def test_whatever_the_clock_a_round_overshoots_by_one_tick_at_most(train, mocker, agents, clock_seed):
+    steps_at_updates = set()
+    update = PPO.update
+    mocker.patch.object(PPO, "update", lambda self: steps_at_updates.add(self.steps) or update(self))
+    settings = {"hyperparameters": {"buffer_size": 150, "num_epoch": 1}, "max_steps": 400, "summary_freq": 1000}
+    learner, *_ = trainers(train([ToyTask(agents=count) for count in agents], clock_seed=clock_seed, **settings))
+    assert len(steps_at_updates) == 2
+    assert np.diff([0, *sorted(steps_at_updates)]).max() <= 151 + sum(agents)
+    assert 400 <= learner.steps <= 400 + sum(agents)
 
 
 def test_ranks_learn_the_toy_task_from_the_steps_of_all(train):

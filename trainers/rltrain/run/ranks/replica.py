@@ -58,18 +58,21 @@ class Replica:
         """`seconds` is how long each rank played the last one. Returns how long this one may last.
 
         Ranks of about one pace collect equal parts of what is missing, and so have equal work in the update.
-        Others all play for as long as they should need together, so that none waits for a slow one.
+        Others collect parts in proportion to their paces, and for no longer than that should take, so that none waits
+        for a slow one. Either way, the parts add up to what is missing, however wrong the paces turn out to be.
         """
         self._report = Report()
         self._first_step = self._trainer.steps
         self._first_moments = [Moments.of(each) for each in self._running_moments()]
-        missing = self._missing_steps()
+        self._missing = missing = self._missing_steps()
         paces = [each.rows / spent for each, spent in zip(self._reports, seconds, strict=False)] or [0]
         if min(paces) >= ALIKE * max(paces):
             self._quota = missing / self._ranks.count
             return math.inf
-        self._quota = missing
-        return missing / sum(paces)
+        expected_seconds = missing / sum(paces)
+        own_pace = paces[self._ranks.index]
+        self._quota = own_pace * expected_seconds if own_pace else 1  # without agents, it plays on until some come
+        return expected_seconds
 
     def record(self, block: Block, task: Task) -> FinishedEpisodes | None:
         """Returns the episodes of the current task that ended."""
@@ -141,7 +144,7 @@ class Replica:
 
     def _is_short_of_steps(self) -> bool:
         """For a trainer whose updates are its steps."""
-        return self._trainer.steps - self._first_step < self._quota * self._ranks.count
+        return self._trainer.steps - self._first_step < self._missing
 
     def _missing_steps(self) -> float:
         """Of all ranks together, until the next update or whatever else goes by the count of steps."""
