@@ -43,15 +43,15 @@ def test_off_policy_updates_are_spread_out_at_their_ratio():
     assert counts == [0] * 8 + list(range(1, 45, 2))  # the first tick completes no step
 
 
-@pytest.mark.parametrize("buffer_size", [500, 32])
-def test_the_warm_up_counts_steps_and_not_the_rows_of_replay(buffer_size):
+@pytest.mark.parametrize(("buffer_size", "expected"), [(500, 60), (40, 40)])
+def test_the_warm_up_counts_steps_and_not_the_rows_of_replay(buffer_size, expected):
     """An episode of one step takes two rows."""
     trainer = make_trainer("sac", COIN, hyperparameters={"buffer_init_steps": 60, "buffer_size": buffer_size})
     while not trainer.is_ready():
         for status in (0, Status.TERMINATED):
             steps = mock_steps(COIN, 1, [status])
             trainer.observe(steps, Actor(trainer.policy).act(trainer.policy, steps, False, True))
-    assert trainer.steps == 60
+    assert trainer.steps == expected
 
 
 def test_n_step_returns_stop_at_the_episodes_end():

@@ -30,6 +30,13 @@ def test_a_run_without_an_update_says_so_at_its_start_and_its_end(cli):
     assert "ended before its first update" in result.err
 
 
+def test_a_replay_that_fills_before_buffer_init_steps_learns_without_a_warning(cli):
+    settings = {"buffer_init_steps": 1000, "steps_per_update": 20}
+    result = cli(write_config(trainer_type="sac", hyperparameters=settings, max_steps=100), *SCRIPT)
+    assert "will learn nothing" not in result.err
+    assert "ended before its first update" not in result.err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ppo", "a3c"])
 def test_a_run_that_learns_gets_no_such_warning(cli, kind):

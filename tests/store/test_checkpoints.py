@@ -50,10 +50,10 @@ def test_without_saved_replay_a_resumed_run_refills_before_it_updates(cli, keeps
         "steps_per_update": 16,
         "save_replay_buffer": keeps_replay,
     }
-    config = write_config(trainer_type="sac", hyperparameters=settings)
+    config = write_config(trainer_type="sac", hyperparameters=settings, max_steps=450)
     assert "replay buffer will grow to" in cli(config, *TOY).err
     before = saved().trainer["updates"]
-    cli(config, *TOY, *longer(450))
+    cli(config, *TOY, *longer(600))
     assert before > 0
     assert (saved().trainer["updates"] > before) == keeps_replay
 

@@ -59,7 +59,7 @@ def score(run):
 
 def test_auto_starts_from_a_ppo_agent_and_the_handover_survives_resumes(cli, short_handover):
     cli(write_config(**LEARNS), *TOY, "--run-id", "old")
-    config = write_config(max_steps=500)
+    config = write_config(max_steps=628)
     result = cli(config, *TOY, *AUTO, "--initialize-from", "old")
     assert "was still playing" in result.err
     first = saved(run="results/new")
@@ -68,7 +68,7 @@ def test_auto_starts_from_a_ppo_agent_and_the_handover_survives_resumes(cli, sho
     assert np.mean(first.run["handover"]["teachers_returns"]) > 0.7
     assert not first.run["scores"]["recent"]
 
-    assert "the new policy plays" in cli(config, *TOY, *AUTO, *longer(950)).err
+    assert "the new policy plays" in cli(config, *TOY, *AUTO, *longer(1078)).err
     second = saved(run="results/new")
     torch.testing.assert_close(second.run["handover"]["policy"], first.run["handover"]["policy"])
     assert score("results/new") > score("results/old") - 0.05

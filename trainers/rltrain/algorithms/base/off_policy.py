@@ -85,7 +85,8 @@ class OffPolicyTrainer(Trainer):
             warm_up = min(max(settings.buffer_init_steps, settings.batch_size), settings.buffer_size)
             buffer = self.buffer
             is_warm = buffer.share.whole(buffer.size) >= warm_up or buffer.size == buffer.capacity
-            if not (is_warm and buffer.starts) or self.steps < settings.buffer_init_steps:  # rows outnumber steps
+            has_waited = self.steps >= min(settings.buffer_init_steps, settings.buffer_size)  # rows outnumber steps
+            if not (is_warm and has_waited and buffer.starts):
                 return False
             self._paid_until = self._spent_until = self.steps - settings.steps_per_update
         return self.steps - self._paid_until >= settings.steps_per_update and self.buffer.starts > 0

@@ -48,7 +48,8 @@ class HealthChecks(Hook):
             self._vitals[behavior] = _Vitals(
                 summaries, trainer.steps, trainer.updates, trainer.updates, _skipped(behavior)
             )
-            needed = getattr(trainer.settings, "buffer_init_steps", trainer.settings.buffer_size)
+            buffer_size = trainer.settings.buffer_size
+            needed = min(getattr(trainer.settings, "buffer_init_steps", buffer_size), buffer_size)
             if trainer.needs_env and not trainer.updates and needed > behavior.config.max_steps > 0:
                 log.warning(
                     "'%s' will learn nothing: its first update needs %s steps, and max_steps is %s. "
