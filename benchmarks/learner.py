@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import pickle
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from types import SimpleNamespace
 from unittest import mock
 
@@ -39,8 +39,8 @@ from rltrain_mocks.clusters import rank_variables, ray_cluster
 
 def gradient() -> None:
     """Two gloo ranks take one step on halves of a batch, and one learner on the whole. It also sizes their buffers."""
-    with rank_variables(2) as each_rank, multiprocessing.get_context("spawn").Pool(2) as pool:
-        errors, shares = zip(*pool.map(_gradient_errors, each_rank, chunksize=1), strict=True)
+    with rank_variables(2) as each_rank, ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        errors, shares = zip(*pool.map(_gradient_errors, each_rank), strict=True)
     print(f"gradient: the averaged one is off by {spread(np.max(errors, axis=0).tolist())} of the joined batch's norm")
     print(f"gradient: a rank's buffer is {spread(np.ravel(shares).tolist())} of one learner's", flush=True)
 
