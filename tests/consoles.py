@@ -21,6 +21,12 @@ def press(pid, number):
         os.killpg(pid, number)
 
 
+def heed_closing():
+    """Tests that run under nohup inherit that a closed terminal is to be ignored."""
+    if not IS_WINDOWS:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def close_own_terminal():
     """Windows runs the process's handlers on a new thread, and ends it when they return or after five seconds."""
     if IS_WINDOWS:

@@ -51,6 +51,8 @@ def short_handover(monkeypatch):
     monkeypatch.setattr(handover, "TEACHER_UPDATES", 150)
     monkeypatch.setattr(handover, "TEACHER_STEPS", 0)
     monkeypatch.setattr(handover, "FADING_UPDATES", 40)
+    # The student's noise keeps it about two standard errors behind, so only chance would let the guidance fade.
+    monkeypatch.setattr(handover, "MOST_UPDATES", 300)
 
 
 def score(run):
