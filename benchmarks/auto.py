@@ -29,7 +29,7 @@ from rltrain_mocks.player.games import GAMES, HELD_OUT
 KEPT = RESULTS / "auto.json"
 AUTO = [sys.executable, "-m", "rltrain", "--auto"]
 ONE_UPDATE_A_STEP = ["--set", "behaviors.*.hyperparameters.steps_per_update=1", "--set", "torch_settings.threads=1"]
-MOST_STEPS = 20_000
+MOST_STEPS = 40_000
 FRAME_MS = 9
 PEERS = ("ppo", "sac", "default")
 PACE_STEPS = 2048  # over which the peer's pace is timed. Its first update, at 10,240, is left out, in its favor.
