@@ -14,6 +14,7 @@ import rltrain
 from helpers import RUN, free_port, saved, scalars, small, wait_until, write_config
 from rltrain.envs.unity.server import Server, _loopback_hosts
 from rltrain.networks.policy import Policy
+from rltrain.run.behavior import Behavior
 from rltrain.run.scores import Scores
 from rltrain_mocks.player.channels import ECHO
 
@@ -293,7 +294,18 @@ def test_a_name_that_matches_nothing_shows_both_lists(cli, standin):
 
 
 @pytest.mark.needs("sh")
-def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standin):
+def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standin, monkeypatch):
+    replaced_at = {}  # the step at which the policy of so many updates was replaced
+    outdated_for = []  # in steps, as updates come unevenly: they wait for segments, which finish in bursts
+    record = Behavior.record
+
+    def record_age(behavior, block):
+        trainer = behavior.trainer
+        replaced_at.setdefault(trainer.updates - 1, trainer.steps)
+        outdated_for.append(trainer.steps - replaced_at.get(block.updates, trainer.steps))
+        return record(behavior, block)
+
+    monkeypatch.setattr(Behavior, "record", record_age)
     build = Path("uneven")
     build.write_text(f'#!/bin/sh\ncase "$*" in *Player-0*) slow="--frame-ms 200";; esac\nexec "{standin}" "$@" $slow\n')
     build.chmod(0o755)
@@ -305,4 +317,6 @@ def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standi
         for index in range(2)
     )
     assert quick > 5 * slow
-    assert 0 < max(lag for _, lag in scalars(RUN / "3DBall")["Policy/Lag"]) <= 2
+    assert max(lag for _, lag in scalars(RUN / "3DBall")["Policy/Lag"]) > 0
+    backlog = 512 + 48  # with the tick that fills it: an ending and a decision for each of 24 agents
+    assert 0 < max(outdated_for) <= 2 * backlog  # one on its way, and one played meanwhile
