@@ -8,8 +8,12 @@ import sys
 
 IS_WINDOWS = sys.platform == "win32"
 OWN_TERMINAL = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {"start_new_session": True}
-# On Windows, a process inherits from a CI runner that Ctrl-C is to be ignored.
-HEEDING_CTRL_C = "import ctypes; ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)" * IS_WINDOWS
+# A process inherits what is to be ignored: Ctrl-C from a CI runner on Windows, and a closed terminal from nohup.
+HEEDING_TERMINAL = (
+    "import ctypes; ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)"
+    if IS_WINDOWS
+    else "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"
+)
 
 
 def press(pid, number):
@@ -19,12 +23,6 @@ def press(pid, number):
         subprocess.run([sys.executable, "-P", __file__, str(pid), str(int(event))], **OWN_TERMINAL)
     else:
         os.killpg(pid, number)
-
-
-def heed_closing():
-    """Tests that run under nohup inherit that a closed terminal is to be ignored."""
-    if not IS_WINDOWS:
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def close_own_terminal():

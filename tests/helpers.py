@@ -130,7 +130,7 @@ class Process:
     def __init__(self, words, log, prelude="", env=None):
         self._log = log
         program = (
-            f"import sys\n{consoles.HEEDING_CTRL_C}\n{prelude}\nfrom rltrain.cli.main import main\nsys.exit(main())"
+            f"import sys\n{consoles.HEEDING_TERMINAL}\n{prelude}\nfrom rltrain.cli.main import main\nsys.exit(main())"
         )
         path = os.pathsep.join([str(ROOT / "tests"), *(env or {}).get("PYTHONPATH", "").split(os.pathsep)])
         with log.open("wb") as output:

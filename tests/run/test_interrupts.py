@@ -42,7 +42,6 @@ def test_a_signal_saves_exports_and_closes_everything(spawn, standin, number, ki
 def test_closing_the_terminal_saves(spawn, standin):
     closes_it = """
 import consoles, os, threading, time
-consoles.heed_closing()
 def close():
     while not os.path.exists("results/ppo/run_logs/training_status.json"):
         time.sleep(0.02)

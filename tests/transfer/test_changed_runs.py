@@ -47,12 +47,9 @@ def test_a_resume_with_other_sensors_offers_initialize_from(cli):
 
 
 @pytest.fixture
-def short_handover(monkeypatch):
-    monkeypatch.setattr(handover, "TEACHER_UPDATES", 150)
-    monkeypatch.setattr(handover, "TEACHER_STEPS", 0)
-    monkeypatch.setattr(handover, "FADING_UPDATES", 40)
+def short_handover(mocker):
     # The student's noise keeps it about two standard errors behind, so only chance would let the guidance fade.
-    monkeypatch.setattr(handover, "MOST_UPDATES", 300)
+    mocker.patch.multiple(handover, TEACHER_UPDATES=150, TEACHER_STEPS=0, FADING_UPDATES=40, MOST_UPDATES=300)
 
 
 def score(run):
@@ -82,9 +79,8 @@ def test_auto_starts_from_a_ppo_agent_and_the_handover_survives_resumes(cli, sho
 
 
 @pytest.mark.parametrize("flags", [(), ("--workers", 1)], ids=["here", "worker"])
-def test_a_teacher_with_memory_hands_over_in_a_changed_game(cli, monkeypatch, flags):
-    monkeypatch.setattr(handover, "TEACHER_UPDATES", 10)
-    monkeypatch.setattr(handover, "TEACHER_STEPS", 0)
+def test_a_teacher_with_memory_hands_over_in_a_changed_game(cli, mocker, flags):
+    mocker.patch.multiple(handover, TEACHER_UPDATES=10, TEACHER_STEPS=0)
     memory = {"network_settings": {"memory": {"sequence_length": 4, "memory_size": 8}}}
     delay = ("--set", "env_settings.env_kwargs.delay=2")
     cli(write_config(**memory), "--env", "toy:discrete", *delay, "--run-id", "old")

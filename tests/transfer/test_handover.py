@@ -15,12 +15,9 @@ BEHIND = RETURNS - 0.7
 
 
 @pytest.fixture
-def guide(monkeypatch):
+def guide(mocker):
     """Takes updates after the student's given episodes, and returns the handover's state."""
-    monkeypatch.setattr(handover, "TEACHER_UPDATES", 1)
-    monkeypatch.setattr(handover, "TEACHER_STEPS", 0)
-    monkeypatch.setattr(handover, "FADING_UPDATES", 8)
-    monkeypatch.setattr(handover, "MOST_UPDATES", 30)
+    mocker.patch.multiple(handover, TEACHER_UPDATES=1, TEACHER_STEPS=0, FADING_UPDATES=8, MOST_UPDATES=30)
     old = make_trainer("ppo")
     new = make_trainer("nsac")
     passage = Handover("Toy", new, Teacher(old.config, old.policy))
