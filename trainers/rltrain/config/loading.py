@@ -9,7 +9,7 @@ import attrs
 import yaml
 
 from rltrain import registry
-from rltrain.config import auto, legacy, limits, old_parameters, reader
+from rltrain.config import arguments, auto, legacy, limits, old_parameters, reader, scalars
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
 from rltrain.config.structure import ConfigError, blaming, blaming_entry, key_in, section, structure, trainer_of
@@ -18,6 +18,7 @@ from rltrain.errors import UserError, did_you_mean
 log = logging.getLogger(__name__)
 
 CONFIGURATION = "configuration.yaml"  # what a run saves its config as
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 ConfigSource = str | Path | Mapping[str, Any] | None
 Override = tuple[Text, Any]  # a dotted path, and the tree to put there
 
@@ -78,15 +79,30 @@ def behavior_from_dict(data: Mapping[str, Any], source: str) -> BehaviorConfig:
     return structure(reader.from_python(data, source), BehaviorConfig)
 
 
+def to_data(config: Config) -> dict[str, Any]:
+    """The config as dicts, lists and scalars."""
+    env = config.env_settings
+    env_kwargs = {name: arguments.to_plain(value) for name, value in env.env_kwargs.items()}
+    plain = attrs.evolve(env, env_kwargs=env_kwargs, wrappers=list(map(_plain_wrapper, env.wrappers)))
+    return attrs.asdict(attrs.evolve(config, env_settings=plain))
+
+
+def _plain_wrapper(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return entry
+    return {name: own and {key: arguments.to_plain(each) for key, each in own.items()} for name, own in entry.items()}
+
+
 def to_yaml(config: Config) -> str:
-    data = attrs.asdict(config)
+    data = to_data(config)
     for behavior in data["behaviors"].values():
         for name in config.default_settings.reward_signals if config.default_settings else ():
             behavior["reward_signals"].setdefault(name, False)
     try:
-        return yaml.dump(data, Dumper=_QuickDumper, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(data, Dumper=_QuickDumper, sort_keys=False, allow_unicode=True)
     except UnicodeEncodeError:  # libyaml cannot write a path whose bytes are not UTF-8
-        return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return text.replace(_NO_BREAK_SPACE, r"\xA0")  # the reader takes a bare one for a space
 
 
 def made_deterministic(config: Config) -> Config:
@@ -125,8 +141,13 @@ def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
         return value
     if isinstance(tree, list) and names[0].isdigit() and int(names[0]) < len(tree):
         index = int(names[0])
-        return [*tree[:index], _with_override(tree[index], path, names[1:], value), *tree[index + 1 :]]
+        items = type(tree)([*tree[:index], _with_override(tree[index], path, names[1:], value), *tree[index + 1 :]])
+        if getattr(tree, "is_tuple", False):
+            items.is_tuple = True  # type: ignore[attr-defined]
+        return items
     tree = tree if isinstance(tree, dict) else {}
+    if "$tuple" in tree:
+        names = ["$tuple", *names]
     if names[0] == "*":
         if not tree:
             raise ConfigError(path, "'*' matches nothing, as that section is empty.")
@@ -137,7 +158,10 @@ def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
     changed = _with_override(tree.get(name), path, names[used:], value)
     if name in tree and names[used:]:
         return tree | {name: changed}
-    return {key: item for key, item in tree.items() if key != name} | {path.reworded(name): changed}
+    blamed = path.reworded(name)
+    old = key_in(tree, name)
+    blamed.quoted = old.quoted or isinstance(getattr(old, "given", None), str)  # the key '0' stays text
+    return {key: item for key, item in tree.items() if key != name} | {blamed: changed}
 
 
 def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
@@ -202,12 +226,18 @@ def _check_names(config: Config, tree: Tree) -> None:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes an object that came from Python, such as an `env_kwargs` value, as its description."""
+    """Writes an object that came from Python, such as in a plugin's settings, as its description."""
 
 
 class _QuickDumper(yaml.CSafeDumper):
     """The same, by libyaml."""
 
 
+def _represent_text(dumper: Any, text: str) -> Any:
+    style = '"' if _NO_BREAK_SPACE in text else "'" if scalars.looks_like_number(text) else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
 for _dumper in (_Dumper, _QuickDumper):
+    _dumper.add_representer(str, _represent_text)
     _dumper.add_representer(None, lambda dumper, value: dumper.represent_str(repr(value)))

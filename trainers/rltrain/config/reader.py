@@ -38,6 +38,7 @@ class Text(str):
     source: str
     line: int | None  # None if it is not from a file
     quoted: bool
+    given: Any  # set only if a Python caller gave it: the original value
     has_warned = False  # aliases and defaults put one key in many places
 
     def __new__(cls, text: str, source: str = "", line: int | None = None, quoted: bool = False) -> Text:
@@ -60,6 +61,19 @@ class Text(str):
         if not self.has_warned:
             self.has_warned = True
             log.warning("%s: '%s' %s", self.where, self, remark)
+
+
+class _Section(dict[Any, Any]):
+    """A mapping from a Python caller. An override that changes it leaves a plain dict."""
+
+    given: Any
+
+
+class _Items(list[Any]):
+    """A sequence from a Python caller, or one that a file tags as a tuple."""
+
+    given: Any
+    is_tuple = False
 
 
 def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
@@ -92,19 +106,34 @@ def read_text(text: str, source: str, from_file: bool = False, duplicates: list[
 
 
 def from_python(value: Any, source: str) -> Any:
-    """The tree that Python data would give if it were written as YAML. Other objects pass through."""
-    if isinstance(value, Mapping):
-        return {Text(str(key), source): from_python(item, source) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [from_python(item, source) for item in value]
+    """The tree that Python data would give if it were written as YAML. Other objects pass through.
+
+    Each node keeps its original in `given`, for the arguments that are passed on to an env.
+    """
+    node: Any
+    plain = value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         # By its text, a float32's 0.1 stays 0.1.
-        value = float(str(value)) if value.dtype.kind == "f" else value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return Text(str(value).replace("inf", ".inf").replace("nan", ".nan"), source)
-    if isinstance(value, str | Path | int | float):
-        return Text(str(value), source, quoted=isinstance(value, str | Path))
-    return value
+        plain = float(str(value)) if value.dtype.kind == "f" else value.item()
+    if isinstance(value, Mapping):
+        node = _Section((_key_from_python(key, source), from_python(item, source)) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        node = _Items(from_python(item, source) for item in value)
+        node.is_tuple = isinstance(value, tuple)
+    elif isinstance(plain, float) and not math.isfinite(plain):
+        node = Text(str(plain).replace("inf", ".inf").replace("nan", ".nan"), source)
+    elif isinstance(plain, str | Path | int | float):
+        node = Text(str(plain), source, quoted=isinstance(plain, str | Path))
+    else:
+        return value
+    node.given = value
+    return node
+
+
+def _key_from_python(key: Any, source: str) -> Text:
+    text = Text(str(key), source)
+    text.given = key
+    return text
 
 
 def merged(base: Any, override: Any) -> Any:
@@ -168,7 +197,10 @@ class _Composer(yaml.SafeLoader):
         if self._depth > MAX_DEPTH:
             raise ValueError(f"nested deeper than {MAX_DEPTH} levels, the limit.")
         self._depth += 1
-        node = super().compose_node(parent, index)
+        is_tagged_as_text = getattr(self.peek_event(), "tag", None) == _TAG + "str"
+        node: Any = super().compose_node(parent, index)
+        if is_tagged_as_text:
+            node.style = "'"
         self._depth -= 1
         return node
 
@@ -190,7 +222,9 @@ class _TreeBuilder:
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag == _TAG + "null" else self._text(node)
         if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
+            items = _Items(self.build(item, depth + 1) for item in node.value)
+            items.is_tuple = node.tag == _TAG + "python/tuple"
+            return items
         mapping = self._mapping(node, depth)
         if node.tag.startswith(_TAG + "python/"):  # how old ML-Agents releases wrote their defaultdict
             return mapping.get("dictitems", {}) if {"dictitems", "args"} & set(mapping) else mapping

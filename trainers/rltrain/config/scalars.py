@@ -13,6 +13,7 @@ from rltrain.config.reader import Text
 from rltrain.errors import did_you_mean
 
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][+-]?\d{1,3})?")
+_NOT_TEXT: dict[type, str] = {dict: "a section", list: "a list", type(None): "nothing"}
 _TRUTH = {
     "true": True,
     "yes": True,
@@ -27,7 +28,7 @@ _TRUTH = {
 
 def text(value: Any) -> str:
     if not isinstance(value, str):
-        found = {dict: "a section", list: "a list", type(None): "nothing"}.get(type(value), repr(value))
+        found = next((name for kind, name in _NOT_TEXT.items() if isinstance(value, kind)), repr(value))
         raise ValueError(f"needs a single value, but has {found}.")
     return str(value)
 
@@ -79,7 +80,7 @@ def path(value: Any) -> str:
 
 
 def untyped(value: Any) -> Any:
-    """Plain Python data, for what is passed on to other people's code."""
+    """Plain Python data with text keys, for a part of a config that has no declared types."""
     if isinstance(value, dict):
         return {str(key): untyped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -93,10 +94,15 @@ def untyped(value: Any) -> Any:
     return _as_yaml_reads(str(value)) if len(value) <= limits.MAX_NUMBER_LENGTH else str(value)
 
 
+def looks_like_number(word: str) -> bool:
+    """Whether `untyped` reads it as a number if it has no quotes. YAML itself takes 1e4 and 08 for text."""
+    return bool(_NUMBER.fullmatch(word))
+
+
 def _as_yaml_reads(word: str) -> Any:
-    """Truth values, and YAML's other ways to write a number, such as 0x1F and .inf. The rest stays text."""
+    """Truth values, and YAML's other ways to write a number, such as 0x1F and .inf. The rest, like 16:9, is text."""
     tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, word, (True, False))
-    if tag.endswith((":bool", ":int", ":float")):
+    if tag.endswith((":bool", ":int", ":float")) and ":" not in word:
         with contextlib.suppress(ValueError):
             return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, word))
     return word

@@ -10,11 +10,11 @@ import attrs
 import cattrs
 
 from rltrain import registry
-from rltrain.config import auto, hints, scalars
+from rltrain.config import arguments, auto, hints, scalars
 from rltrain.config.fields import FilePath, Lenient, SettingError
 from rltrain.config.parameters import DISTRIBUTIONS, Constant, Lesson, Parameter, Sampler
 from rltrain.config.reader import Text, Tree
-from rltrain.config.settings import BehaviorConfig, NetworkSettings, RewardSignalSettings
+from rltrain.config.settings import BehaviorConfig, EnvSettings, NetworkSettings, RewardSignalSettings
 from rltrain.errors import UserError
 
 T = TypeVar("T")
@@ -163,6 +163,31 @@ def _network(value: Any, _: type) -> NetworkSettings:
     return settings
 
 
+def _env(value: Any, _: type) -> EnvSettings:
+    """The arguments of the env and of its wrappers keep their types."""
+    tree = section(value)
+    with blaming(key_in(tree, "env_kwargs")):
+        ready: dict[str, Any] = {"env_kwargs": _arguments(tree.get("env_kwargs"))}
+    if isinstance(tree.get("wrappers"), list):
+        with blaming(key_in(tree, "wrappers")):
+            ready["wrappers"] = list(map(_wrapper, tree["wrappers"]))
+    return _settings(tree, EnvSettings, **ready)
+
+
+def _wrapper(entry: Any) -> Any:
+    if isinstance(entry, dict) and all(isinstance(each, dict) for each in entry.values()):
+        return {str(name): _arguments(each) for name, each in entry.items()}
+    return scalars.untyped(entry)
+
+
+def _arguments(value: Any) -> dict[str, Any]:
+    found = {}
+    for key, item in section(value).items():
+        with blaming(key):
+            found[str(key)] = arguments.read(item)
+    return found
+
+
 def _sampler(value: Any, _: type) -> Sampler:
     if not isinstance(value, dict):
         return Sampler("constant", Constant(scalars.real(value)))
@@ -216,6 +241,7 @@ def _make_converter() -> cattrs.Converter:
     converter.register_structure_hook(bool, lambda value, _: scalars.truth(value))
     converter.register_structure_hook(BehaviorConfig, _behavior)
     converter.register_structure_hook(NetworkSettings, _network)
+    converter.register_structure_hook(EnvSettings, _env)
     converter.register_structure_hook(Sampler, _sampler)
     converter.register_structure_hook(Parameter, _parameter)
     return converter

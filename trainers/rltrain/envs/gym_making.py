@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from rltrain.config.arguments import for_call
 from rltrain.config.settings import EnvSettings
 from rltrain.envs import imports, wrapping
 from rltrain.errors import UserError
@@ -62,7 +63,7 @@ def _find(target: str, settings: EnvSettings) -> str | Callable[..., Any]:
 
 def _call(make: Callable[..., Any], target: str, settings: EnvSettings, render: bool) -> Any:
     def made(**more: Any) -> Any:
-        env = make(**settings.env_kwargs | more)
+        env = make(**for_call(settings.env_kwargs, "env_settings.env_kwargs.") | more)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise UserError(
                 f"'{target}' must make a Gymnasium env, but made {type(env).__name__}. Subclass gymnasium.Env or, "

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rltrain.config.arguments import for_call
 from rltrain.config.settings import AgentRole, EnvSettings
 from rltrain.envs import imports, returns, wrapping
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
@@ -270,9 +271,9 @@ def _make(target: str, context: EnvContext) -> Any:
         import pettingzoo  # noqa: F401
     except ImportError as error:
         raise UserError("PettingZoo envs need rltrain's 'pettingzoo' extra. Install it.") from error
-    kwargs = context.settings.env_kwargs
     try:
         make = _constructor(target, context.settings)
+        kwargs = for_call(context.settings.env_kwargs, "env_settings.env_kwargs.")
         with contextlib.suppress(TypeError, AssertionError):  # how envs refuse a render mode
             if context.render:
                 return make(**kwargs | {"render_mode": "rgb_array"})

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rltrain.config.arguments import for_call
 from rltrain.config.settings import EnvSettings
 from rltrain.envs import imports
 from rltrain.errors import UserError, did_you_mean, first_line
@@ -37,7 +38,7 @@ def wrapped(env: Any, settings: EnvSettings, is_env: Callable[[Any], bool], kind
     for entry in settings.wrappers:
         reference, arguments = name_and_arguments(entry)
         try:
-            outer = _apply(_load(reference, settings), env, arguments, kind)
+            outer = _apply(_load(reference, settings), env, for_call(arguments, "Its argument "), kind)
             if not is_env(outer):
                 raise UserError(f"It must return {kind}, but returned {type(outer).__name__}.")
         except UserError as error:

@@ -12,7 +12,7 @@ import attrs
 
 from rltrain import registry
 from rltrain.config.auto import AUTO
-from rltrain.config.loading import Override, load_config, missing_files, override
+from rltrain.config.loading import Override, load_config, missing_files, override, to_data
 from rltrain.config.settings import Config, EnvSettings
 from rltrain.config.tuning import TuningSettings
 from rltrain.envs.opening import split_prefix
@@ -58,7 +58,7 @@ class Subject:
 
     def identity(self) -> dict[str, Any]:
         """What all trials of one search must share. A build's path may differ between machines."""
-        whole = attrs.asdict(self.config)
+        whole = to_data(self.config)
         env_keys = ["env_args", "env_kwargs", "num_envs", "num_areas", "agents", "wrappers", "vectorized"]
         if split_prefix(self.config.env_settings.env_path)[0] != "unity":
             env_keys.append("env_path")
