@@ -1,5 +1,8 @@
 """What the yardstick's games share."""
 
+import random
+from functools import cached_property
+
 from rltrain_mocks.player.game import Agent
 
 Action = tuple[list[float], list[int]]  # continuous, and discrete
@@ -14,6 +17,14 @@ class Game(Agent):
     def heuristic(self) -> Action:
         """What a scripted player does now. It clears the goal."""
         raise NotImplementedError
+
+    def jittered(self, *constants: float) -> list[float]:
+        """Return the constants with the float32 rounding errors of a physics engine. It draws nothing from `rng`."""
+        return [each + self._rounding.gauss(0, 1e-7) * max(1, abs(each)) for each in constants]
+
+    @cached_property
+    def _rounding(self) -> random.Random:
+        return random.Random(self.id)
 
     def add_reward(self, reward: float) -> None:
         self.reward += reward

@@ -26,7 +26,7 @@ class Push(Game):
     def observe(self) -> list[Sensor]:
         offset = self.block - self.position
         places = [self.position.real, self.position.imag, self.block.real, self.block.imag]
-        return [Vector([*places, offset.real, offset.imag, LINE, 0.0])]
+        return [Vector([*places, offset.real, offset.imag, *self.jittered(LINE, 0.0)])]
 
     def on_action(self, continuous: list[float], discrete: list[int]) -> None:
         move = MOVES[discrete[0]]

@@ -26,8 +26,9 @@ class Reach(Game):
     def observe(self) -> list[Sensor]:
         ball = CENTER + self.position
         target = CENTER + self.target
-        places = [target.real, 0.5, target.imag, ball.real, 0.5, ball.imag]
-        return [Vector([*places, self.velocity.real, self.velocity.imag, 0.0, 0.0, 0.0, 1.0])]
+        target_height, ball_height, *rotation = self.jittered(0.5, 0.5, 0.0, 0.0, 0.0, 1.0)
+        places = [target.real, target_height, target.imag, ball.real, ball_height, ball.imag]
+        return [Vector([*places, self.velocity.real, self.velocity.imag, *rotation])]
 
     def on_action(self, continuous: list[float], discrete: list[int]) -> None:
         self.velocity = 0.85 * self.velocity + 2 * complex(*map(clamp, continuous))

@@ -24,7 +24,7 @@ class Shoot(Game):
         self._next_target()
 
     def observe(self) -> list[Sensor]:
-        return [Vector([self.aim, self.bearing, self.drift, self.range, float(self.reloading), 100.0])]
+        return [Vector([self.aim, self.bearing, self.drift, self.range, float(self.reloading), *self.jittered(100.0)])]
 
     def forbidden(self) -> list[bool]:
         return [False, self.reloading > 0]
