@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import random
-import time
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessagePro
 
 from rltrain_mocks.player import sensors
 from rltrain_mocks.player.channels import Channels
+from rltrain_mocks.player.frames import Frames
 from rltrain_mocks.player.game import Agent, Scene
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
@@ -41,6 +41,7 @@ class Academy:
         self.rng = random.Random()
         self.agents: list[Agent] = []
         self.steps = self.decisions = 0
+        self._frames = Frames(options.frame_ms, options.ticks_per_frame, log)
         self._ids = itertools.count()
         self._registered: set[str] = set()
         self._described: set[str] = set()
@@ -117,8 +118,7 @@ class Academy:
                 agent.end_episode(timed_out=True)
         scene.after_actions()
         self.steps += 1
-        if self.options.frame_ms:
-            time.sleep(self.options.frame_ms / 1000)
+        self._frames.after_tick(self.decisions)
 
     def _record(self, agent: Agent) -> Any:
         name = _name(agent)

@@ -9,6 +9,7 @@ from pathlib import Path
 from rltrain_mocks.player import ball, cues, flawed, games, irregular, teams
 from rltrain_mocks.player.academy import Academy, Quit, Violation
 from rltrain_mocks.player.game import Scene
+from rltrain_mocks.player.large import LARGE_SCENES
 
 SCENES: dict[str, type[Scene]] = {
     "ball": ball.BallScene,
@@ -19,6 +20,7 @@ SCENES: dict[str, type[Scene]] = {
     "ledge": flawed.LedgeScene,
     "empty": Scene,
     **dict.fromkeys(games.GAMES, games.GameScene),
+    **LARGE_SCENES,
 }
 CRASH_CODE = 7
 VIOLATION_CODE = 3
@@ -32,7 +34,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("-nographics", action="store_true", help="cameras see black")
     add("-batchmode", action="store_true")
     add("--scene", choices=SCENES, default="ball")
-    add("--agents", type=int, default=12, help="or areas, in the group and duel scenes")
+    add("--agents", type=int, help="or areas, in the group and duel scenes (12, or a large scene's own number)")
     add("--sensor", choices=cues.SENSORS, default="vector", help="that shows the cue scene's cue")
     add("--actions", choices=["discrete", "continuous", "hybrid"], default="discrete", help="of the cue scene")
     add("--delay", type=int, default=0, help="steps between the cue and the answer")
@@ -42,11 +44,17 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("--package-version", default="3.0.0")
     add("--api-version", default="1.5.0")
     add("--host", default="localhost")
-    add("--frame-ms", type=float, default=0, help="sleep this long in each step")
+    add("--frame-ms", type=float, default=0, help="sleep this long for each rendered frame")
+    add("--ticks-per-frame", type=float, help="run this many ticks back to back (1), and log each frame's time")
     add("--fault", choices=["crash", "hang", "quit", "never-connect", "die-at-start"])
     add("--fault-step", type=int, default=50)
     add("--fault-once", type=Path, help="only the first player to create this file has the fault")
-    return parser.parse_args(words)
+    options = parser.parse_args(words)
+    if options.ticks_per_frame is not None and not options.ticks_per_frame > 0:
+        parser.error("--ticks-per-frame must be above 0")
+    if options.agents is None:
+        options.agents = LARGE_SCENES[options.scene].areas if options.scene in LARGE_SCENES else 12
+    return options
 
 
 def main() -> int:

@@ -13,6 +13,7 @@ class Vector(NamedTuple):
 
     values: list[float]
     is_goal: bool = False
+    name: str = ""
 
 
 class Entities(NamedTuple):
@@ -35,7 +36,7 @@ Sensor = Vector | Entities | Camera
 
 def write(sensor: Sensor, message: Any, package_version: str, blind: bool) -> None:
     if isinstance(sensor, Vector):
-        message.name = f"VectorSensor_size{len(sensor.values)}"
+        message.name = sensor.name or f"VectorSensor_size{len(sensor.values)}"
         message.shape.append(len(sensor.values))
         message.dimension_properties.append(1)
         message.observation_type = int(sensor.is_goal)
