@@ -1,11 +1,16 @@
 """Brings observations to a common scale."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rltrain.networks.gate import InputGate, exceeds_rounding
 from rltrain.specs import BehaviorSpec
+
+SETTLED_COUNT = 2048  # samples, after which a network may depend on an input's scale
+LARGEST_GROWTH = 0.2  # of a settled input's variance, in one update
 
 
 class RunningMoments(nn.Module):
@@ -27,43 +32,66 @@ class RunningMoments(nn.Module):
         return ((values - self.mean) / self.std).clamp(-5, 5)
 
     @torch.no_grad()
-    def update(self, values: Tensor) -> None:
-        """`values` is [n, size]. The sums need float64, which MPS lacks, and so are taken on the CPU."""
-        values = values.cpu().double()
-        old_count = self.count.cpu()
-        old_mean = self.mean.cpu()
-        count = old_count + len(values)
-        mean = old_mean + (values - old_mean).sum(dim=0) / count
-        squares = self.variance.cpu().double() * old_count + ((values - old_mean) * (values - mean)).sum(dim=0)
-        self.count.copy_(count)
-        self.mean.copy_(mean.float())
-        self.variance.copy_((squares / count).clamp(1e-30, 1e38).float())
+    def update(self, values: Tensor, is_settled: Tensor | None = None) -> None:
+        """`values` is [n, size]. The sums need float64, which MPS lacks, and so are taken on the CPU.
+
+        `is_settled` is [size]. For those inputs, values far outside the known range get less weight, so that an
+        outlier or a new level of the game changes the scale gradually.
+        """
+        mean, variance = self.mean.cpu().double(), self.variance.cpu().double()
+        deviations = values.cpu().double() - mean
+        shift, spread = deviations.mean(dim=0), deviations.square().mean(dim=0)
+        self.count += len(values)
+        weight = torch.full_like(mean, len(values) / int(self.count))
+        if is_settled is not None:
+            limit = LARGEST_GROWTH * variance / spread
+            weight = torch.where(is_settled.cpu() & (limit < weight), limit, weight)
+        self.mean.copy_((mean + weight * shift).float())
+        variance = variance.lerp(spread, weight) - (weight * shift).square()
+        self.variance.copy_(variance.clamp(1e-30, 1e38).float())
         self.std.copy_(self.variance.sqrt())
 
 
 class Normalizer(nn.Module):
-    """Turns bytes into 0 to 1 and, if `enabled`, standardizes vectors. A policy shares it with its critics."""
+    """Turns bytes into 0 to 1 and, if `enabled`, standardizes vectors. A policy shares it with its critics.
 
-    def __init__(self, spec: BehaviorSpec, enabled: bool) -> None:
+    If `is_gated`, it also hides the vector inputs that have never varied.
+    """
+
+    def __init__(self, spec: BehaviorSpec, enabled: bool, is_gated: bool = True) -> None:
         super().__init__()
-        self.moments = nn.ModuleDict(
-            {
-                str(index): RunningMoments(sensor.shape[0])
-                for index, sensor in enumerate(spec.observations)
-                if enabled and sensor.kind == "vector"
-            }
-        )
-        self.sensors = [int(index) for index in self.moments]  # those that it learns from
+        sensors = enumerate(spec.observations)
+        sizes = {str(index): each.shape[0] for index, each in sensors if each.kind == "vector" and each.shape[0]}
+        self.moments: Any = nn.ModuleDict({key: RunningMoments(size) for key, size in sizes.items() if enabled})
+        self.gates: Any = nn.ModuleDict({key: InputGate(size) for key, size in sizes.items() if is_gated})
+        self.sensors = [int(key) for key in sizes if enabled or is_gated]  # those that `update` reads
         self._scales = {index: sensor.scale for index, sensor in enumerate(spec.observations) if sensor.scale != 1}
+        self.register_load_state_dict_pre_hook(_add_missing_gates)
 
     def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
         scaled = [values.float().div_(255) if values.dtype == torch.uint8 else values for values in observations]
         for index, scale in self._scales.items():
             scaled[index] = scaled[index] * scale
-        for index, moments in zip(self.sensors, self.moments.values(), strict=True):
-            scaled[index] = moments(scaled[index])
+        for key, moments in self.moments.items():
+            scaled[int(key)] = moments(scaled[int(key)])
+        for key, gate in self.gates.items():
+            scaled[int(key)] = gate(scaled[int(key)], are_standardized=key in self.moments)
         return scaled
 
     def update(self, observations: Sequence[Tensor] | dict[int, Tensor]) -> None:
-        for index, moments in zip(self.sensors, self.moments.values(), strict=True):
-            moments.update(observations[index])  # type: ignore[operator]
+        is_settled = {key: (gate.gain == 1) & (gate.count >= SETTLED_COUNT) for key, gate in self.gates.items()}
+        for key, moments in self.moments.items():
+            moments.update(observations[int(key)], is_settled.get(key))
+        for key, gate in self.gates.items():
+            gate.update(observations[int(key)])
+
+
+def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Adds gates to a state of ML-Agents, or of format 1 or 2. They hide only inputs that its moments show constant."""
+    for key, gate in normalizer.gates.items():
+        moments = {name: state.get(f"{prefix}moments.{key}.{name}") for name in ("mean", "std")}
+        first, gain = torch.zeros_like(gate.first), torch.ones_like(gate.gain)
+        if (mean := moments["mean"]) is not None and (std := moments["std"]) is not None:
+            first, gain = mean, exceeds_rounding(std, mean).float()
+        for name, values in {"count": torch.full_like(gate.count, SETTLED_COUNT), "first": first, "gain": gain}.items():
+            state.setdefault(f"{prefix}gates.{key}.{name}", values)

@@ -47,7 +47,7 @@ def as_read(spec: BehaviorSpec, network: NetworkSettings) -> BehaviorSpec:
 class SensorReader(Normalizer):
     """A normalizer that takes the environment's sensors, and first rearranges them as `as_read` says."""
 
-    def __init__(self, spec: BehaviorSpec, network: NetworkSettings) -> None:
+    def __init__(self, spec: BehaviorSpec, network: NetworkSettings, is_gated: bool = True) -> None:
         settings = settings_of_each(spec, network)
         sensors = list(as_read(spec, network).observations)
         left_out = [index for index, each in enumerate(settings) if each.kind == "ignore"]
@@ -56,12 +56,9 @@ class SensorReader(Normalizer):
             if index not in left_out and sensors[index].kind != given.kind:
                 views[index] = _View(_layout(given, settings[index]), sensors[index])
                 sensors[index] = attrs.evolve(sensors[index], scale=1.0)  # the view scales, for the moments too
-        super().__init__(attrs.evolve(spec, observations=tuple(sensors)), network.normalize)
+        super().__init__(attrs.evolve(spec, observations=tuple(sensors)), network.normalize, is_gated)
         self.left_out = left_out
         self.views = views
-        for index in set(left_out) & set(self.sensors):
-            self.sensors.remove(index)
-            del self.moments[str(index)]
 
     def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
         arranged = list(observations)

@@ -39,7 +39,7 @@ class Trunk(Body):
         for moments in self.normalizer.moments.values():
             moments.get_buffer("count").zero_()  # its made-up first sample would swamp inputs far from 0, or tiny
         read = [each for each in settings_of_each(spec, settings) if each.kind != "ignore"]
-        has_only_vectors = len(self.normalizer.sensors) == len(read)
+        has_only_vectors = len(self.normalizer.moments) == len(read)
         is_whitened = has_only_vectors and self.senses.size <= MOST_WHITENED_INPUTS
         self.whitening = Whitening(self.senses.size) if is_whitened else None
 

@@ -31,11 +31,15 @@ class Whitening(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
-        """`values` is [n, size], and standardized."""
+        """`values` is [n, size]. The matrix is the mean of all estimates so far, so it changes ever more slowly."""
         self.count += 1
-        self.correlation.lerp_(values.T @ values / len(values), max(1 / int(self.count), SLOWEST_RATE))
+        centered = values - values.mean(dim=0)
+        scaled = centered / (centered.square().mean(dim=0).sqrt() + 1e-6)
+        measured = (scaled.T @ scaled / len(values)).fill_diagonal_(1)  # a constant input correlates with no other
+        self.correlation.lerp_(measured, max(1 / int(self.count), SLOWEST_RATE))
         correlation = self.correlation.cpu().double()  # MPS has no float64
         closeness = ((correlation.abs() - LOOSE) / (CLOSE - LOOSE)).clamp(0, 1)
         variances, directions = torch.linalg.eigh(correlation * closeness)
         variances = variances.abs()  # leaving correlations out can make one negative
-        self.matrix.copy_((directions * (variances + RIDGE).rsqrt() @ directions.T).float())
+        estimate = directions * (variances + RIDGE).rsqrt() @ directions.T
+        self.matrix.lerp_(estimate.to(self.matrix), 1 / int(self.count))

@@ -16,6 +16,7 @@ from rltrain.demos.demonstrations import Demonstrations
 from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body
 from rltrain.networks.normalizer import Normalizer
+from rltrain.networks.sensors import SensorReader
 from rltrain.optim.optimizer import Stats
 from rltrain.specs import BehaviorSpec
 
@@ -52,7 +53,9 @@ class RewardSignal(nn.Module):
 
     def make_body(self, extra_inputs: int = 0, normalizer: Normalizer | None = None) -> Body:
         """A network as the signal's `network_settings` describe it, but without memory."""
-        return Body(self.spec, attrs.evolve(self.settings.network_settings, memory=None), normalizer, extra_inputs)
+        network = attrs.evolve(self.settings.network_settings, memory=None)
+        # An input that moves for the first time is what curiosity and a discriminator should notice.
+        return Body(self.spec, network, normalizer or SensorReader(self.spec, network, is_gated=False), extra_inputs)
 
 
 class RewardSignals(nn.Module):

@@ -75,7 +75,8 @@ def ancestor(data: dict[str, Any], spec: BehaviorSpec, signals: list[str]) -> An
     with torch.random.fork_rng(devices=[]):
         policy = registry.load("trainers", config.trainer_type).make_policy(spec, config)
         critic = ValueNetwork(policy, len(signals))
-    parts = {"policy": policy.state_dict() | _translated(policy, data["Policy"], spec, signals)}
+    policy.load_state_dict(_translated(policy, data["Policy"], spec, signals), strict=False)
+    parts = {"policy": policy.state_dict()}
     with contextlib.suppress(Misfit):
         critic_state = _translated(critic, data.get("Optimizer:critic", {}), spec, signals)
         normalizer = {name: each for name, each in parts["policy"].items() if ".normalizer." in name}
@@ -120,7 +121,7 @@ def _normalizer_state(normalizer: Normalizer, theirs: dict[str, Tensor]) -> dict
     state: dict[str, Tensor] = {}
     pattern = re.escape(_SENSES) + r"processors\.(\d+)\.normalizer\.running_mean"
     indices = [int(match[1]) for key in theirs if (match := re.fullmatch(pattern, key))]
-    if indices != normalizer.sensors:
+    if indices != list(map(int, normalizer.moments)):
         raise Misfit(f"it was trained with normalize: {str(bool(indices)).lower()}, or on other sensors")
     for index in indices:
         source = f"{_SENSES}processors.{index}.normalizer."

@@ -19,8 +19,8 @@ from rltrain.transfer.normalized import even_out, grown_whitening, normalized_la
 
 State = dict[str, Tensor]
 
-_OF_ONE_SENSOR = re.compile(r"(?:(?<=\.images\.)|(?<=\.moments\.)|(?<=\.entities\.entities\.))\d+")
-_OF_SENSES = re.compile(r"\.(images|moments|entities|whitening)\.|(^|\.)hypernetworks\.|\.(goal|to_weights)\.")
+_OF_ONE_SENSOR = re.compile(r"(?:(?<=\.images\.)|(?<=\.moments\.)|(?<=\.gates\.)|(?<=\.entities\.entities\.))\d+")
+_OF_SENSES = re.compile(r"\.(images|moments|gates|entities|whitening)\.|(^|\.)hypernetworks\.|\.(goal|to_weights)\.")
 _HEAD = re.compile(r"(^|\.)(mean|std_head|logits)\.(weight|bias)$|(^|\.)log_std$")
 
 
@@ -37,10 +37,8 @@ class Grower:
         self._critic_layouts = Layouts(match, old, new, signals, for_critics=True)
         self._has_same_attention = old.settings.for_critic.widths[0] == new.settings.for_critic.widths[0]
         self._has_same_heads = match.old.actions.kind == match.new.actions.kind
-        if (
-            old.settings.normalize != new.settings.normalize
-            and old.body.normalizer.sensors + new.body.normalizer.sensors
-        ):
+        has_moments = old.body.normalizer.moments or new.body.normalizer.moments
+        if old.settings.normalize != new.settings.normalize and has_moments:
             raise Misfit(f"it was trained with normalize: {str(old.settings.normalize).lower()}")
         if (activation := old.activation_under(old.settings)) != new.activation_under(new.settings):
             raise Misfit(f"it was trained with activation: {activation}")

@@ -156,10 +156,12 @@ def _take_other_networks(trainer: Trainer, ancestor: Ancestor, grower: Grower | 
 
 
 def _fits(module: nn.Module, state: Any) -> bool:
-    own = module.state_dict()
-    return (
-        isinstance(state, Mapping) and own.keys() == state.keys() and all(own[k].shape == state[k].shape for k in own)
-    )
+    """Gates are left out of the comparison, as loading adds any that an older state lacks."""
+
+    def shapes(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: getattr(each, "shape", None) for name, each in tensors.items() if ".gates." not in name}
+
+    return isinstance(state, Mapping) and shapes(module.state_dict()) == shapes(state)
 
 
 def _say(lines: list[str]) -> None:

@@ -88,8 +88,8 @@ class Layouts:
         elif isinstance(module, ObservationEncoder):
             yield from self._images(module)
         elif isinstance(module, Normalizer):
-            for index, moments in module.moments.items():
-                yield from ((each, Layout(outputs=[self._values(int(index))])) for each in moments.buffers())
+            for index, part in [*module.moments.items(), *module.gates.items()]:
+                yield from ((each, Layout(outputs=[self._values(int(index))])) for each in part.buffers())
         elif isinstance(module, EntityEncoder):
             yield from self._entities(module)
         elif isinstance(module, LSTM | GRU):

@@ -38,7 +38,7 @@ class Inheritance(Hook):
                 log.info("%s: the old policy plays first, and the new one learns to act like it.", behavior.name)
             elif behavior.resumed and (state := behavior.resumed.run.get("handover")):
                 behavior.handover = Handover.resumed(behavior.name, trainer, state)
-            normalized = heir.new_values.keys() & trainer.policy.body.normalizer.sensors
+            normalized = heir.new_values.keys() & map(int, trainer.policy.body.normalizer.moments)
             self._moments[behavior] = {index: RunningMoments(len(heir.new_values[index])) for index in normalized}
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:

@@ -56,6 +56,7 @@ class Report:
     last_tick: Steps | None = None
     # As they stand at the end of the round:
     moments: list[Moments] = attrs.Factory(list)  # for each normalized sensor
+    gates: dict[str, dict[str, torch.Tensor]] = attrs.Factory(dict)  # the state of each vector sensor's
     sequences: int = 0  # that a batch can be drawn from
     finished_steps: int = 0  # in an on-policy buffer
     finished_episodes: int = 0

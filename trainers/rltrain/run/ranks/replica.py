@@ -91,6 +91,8 @@ class Replica:
         report.compact()
         report.steps = trainer.steps - self._first_step
         report.moments = [Moments.of(each) for each in self._running_moments()]
+        gates = trainer.policy.body.normalizer.gates.items()
+        report.gates = {key: {name: each.cpu().clone() for name, each in gate.named_buffers()} for key, gate in gates}
         if isinstance(trainer, OnPolicyTrainer):
             report.sequences = len(buffer.sequences(buffer.finished_rows(), trainer.sequence_length)[0])
             report.finished_steps = buffer.finished_steps
@@ -107,6 +109,8 @@ class Replica:
         for sensor, (running, first) in enumerate(zip(self._running_moments(), self._first_moments, strict=True)):
             if branches := [each.moments[sensor] for each in reports if each.moments[sensor].samples > first.samples]:
                 first.merged(branches).write_to(running)
+        for key, gate in trainer.policy.body.normalizer.gates.items():
+            gate.merge([each.gates[key] for each in reports])
         self._averager.share = Share(self._ranks.index, tuple(each.sequences for each in reports))
         if isinstance(trainer.buffer, AgentBuffer):
             trainer.buffer.share = self._averager.share
