@@ -36,6 +36,9 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         tree = reader.from_python(source, "config")
     else:
         tree = reader.read_file(Path(source), duplicates)
+        if isinstance(saving_section := tree.get("checkpoint_settings"), dict) and "force" in saving_section:
+            # mlagents-learn saves --force into a run's config, from where it would erase other runs.
+            tree["checkpoint_settings"] = saving_section | {"force": None}
     was_legacy = legacy.is_legacy(tree)
     if was_legacy:
         tree = legacy.converted(tree, duplicates)

@@ -1,5 +1,6 @@
 """Learning curves, as a picture and as CSV."""
 
+import contextlib
 import csv
 import io
 import logging
@@ -20,6 +21,8 @@ from rltrain.tools.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
+COLUMNS = ["group", "behavior", "step", "mean", "min", "max", "runs"]
+AUTHOR = "rltrain plot"  # in the metadata of a PNG
 LONGEST_LABEL = 40
 LABELS_INSIDE = 4  # more would hide the curves, so the picture grows by a legend below them
 LABEL_INCHES = 0.21
@@ -47,13 +50,15 @@ class Curve:
         return [self.steps, *(how(self.values, axis=0) for how in (np.nanmean, np.nanmin, np.nanmax)), count]
 
 
-def plot(groups: Mapping[str, Sequence[Path]], tag: str, out: Path) -> list[Path]:
-    """Writes `out`, and the same data beside it."""
+def plot(groups: Mapping[str, Sequence[Path]], tag: str, out: Path | None) -> list[Path]:
+    """Write `out`, and the same data beside it. Only a file that the user named, or that a plot wrote, is replaced."""
+    out = out or _sparing_others(Path("curves.png"))
     if (kind := out.suffix.lower()) not in (".png", ".svg", ".csv"):
         raise UserError(f"--out must end in .png, .svg or .csv, and {out} does not.")
     found = curves(groups, tag)
-    files = {} if kind == ".csv" else {out: _picture(found, tag, kind[1:])}
-    files[out.with_suffix(".csv")] = _table(found)
+    files = {out: _table(found)}
+    if kind != ".csv":
+        files = {out: _picture(found, tag, kind[1:]), _sparing_others(out.with_suffix(".csv")): files[out]}
     for path, data in files.items():
         write_for_user(path, data)
     return list(files)
@@ -79,10 +84,21 @@ def curves(groups: Mapping[str, Sequence[Path]], tag: str) -> list[Curve]:
     return found
 
 
+def _sparing_others(path: Path) -> Path:
+    """Return `path`, or a name such as `scores.rltrain.csv` if a file that no plot wrote is there."""
+    if not path.exists():
+        return path
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(256)
+        if start.startswith(f"{','.join(COLUMNS)}\r\n".encode()) or f"Software\0{AUTHOR}".encode() in start:
+            return path
+    return _sparing_others(path.with_suffix(f".rltrain{path.suffix}"))
+
+
 def _table(found: list[Curve]) -> bytes:
     file = io.StringIO()
     writer = csv.writer(file)
-    writer.writerow(["group", "behavior", "step", "mean", "min", "max", "runs"])
+    writer.writerow(COLUMNS)
     for curve in found:  # a leading quote keeps a spreadsheet from running a name as a formula
         names = [re.sub(r"^(?=[=+\-@\t\r])", "'", name) for name in (curve.group, curve.behavior)]
         writer.writerows([*names, *row] for row in zip(*(column.tolist() for column in curve.columns), strict=True))
@@ -129,5 +145,5 @@ def _picture(found: list[Curve], tag: str, kind: str) -> bytes:
             figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
         else:
             axes.legend(lines, labels, frameon=False).set_in_layout(False)
-        figure.savefig(file := io.BytesIO(), format=kind)
+        figure.savefig(file := io.BytesIO(), format=kind, metadata={"Software": AUTHOR} if kind == "png" else None)
     return file.getvalue()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="run_dir", help="a run, or a folder of runs")
-    parser.add_argument("--out", type=Path, default=Path("curves.png"), help="FILE.png, .svg or .csv (curves.png)")
+    parser.add_argument("--out", type=Path, help="FILE.png, .svg or .csv (curves.png)")
     parser.add_argument("--tag", default="Environment/Cumulative Reward", help="a TensorBoard tag (the reward)")
     parser.add_argument(
         "--group",
