@@ -92,7 +92,7 @@ def install_fitting_torch() -> None:
     """The plain build has gigabytes of CUDA on Linux, and none on Windows. If this fails, pip takes it all the same."""
     if sys.platform == "darwin" and platform.machine() == "x86_64":
         sys.exit("rltrain needs torch 2.6, which has no build for Intel Macs. On Apple silicon, use an arm64 Python.")
-    backend = os.environ.get("UV_TORCH_BACKEND") or ("auto" if has_gpu() else "cpu")
+    backend = os.environ.get("UV_TORCH_BACKEND") or (gpu_backend() if has_gpu() else "cpu")
     if backend == "cpu" and sys.platform != "linux":
         return
     if not (install_torch_with_pip(backend) or install_torch_with_uv(backend)):
@@ -103,6 +103,15 @@ def has_gpu() -> bool:
     """A driver's tool can be there without a card, as in many containers."""
     tools = filter(None, map(shutil.which, ["nvidia-smi", "rocm-smi"]))
     return any(subprocess.run([tool], capture_output=True).returncode == 0 for tool in tools)
+
+
+def gpu_backend() -> str:
+    """Uv's `auto` goes by the driver alone, but builds after CUDA 12.6 have dropped cards before the RTX 20xx."""
+    query = ["--query-gpu=compute_cap", "--format=csv,noheader"]
+    tool = shutil.which("nvidia-smi")
+    listing = subprocess.run([tool, *query], capture_output=True, errors="replace").stdout if tool else ""
+    capabilities = re.findall(r"^\d+\.\d+$", listing, re.M)
+    return "cu126" if capabilities and float(capabilities[0]) < 7.5 else "auto"
 
 
 def install_torch_with_pip(backend: str) -> bool:

@@ -146,10 +146,24 @@ def test_the_build_follows_the_machine(bootstrap, mocker, monkeypatch, system, h
     mocker.patch.object(bootstrap, "sys", platform=system)
     mocker.patch.object(bootstrap, "platform").machine.return_value = "arm64"
     mocker.patch.object(bootstrap, "has_gpu", return_value=has_gpu)
+    mocker.patch.object(bootstrap, "shutil").which.return_value = None
     mocker.patch.object(bootstrap, "install_torch_with_pip", return_value=False)
     uv = mocker.patch.object(bootstrap, "install_torch_with_uv")
     bootstrap.install_fitting_torch()
     assert [call.args[0] for call in uv.call_args_list] == backends
+
+
+@pytest.mark.parametrize(
+    ("listing", "backend"), [("6.1\n", "cu126"), ("7.5\n", "auto"), ("12.0\n", "auto"), ("?", "auto")]
+)
+def test_an_old_card_gets_a_build_with_kernels_for_it(bootstrap, mocker, monkeypatch, listing, backend):
+    monkeypatch.delenv("UV_TORCH_BACKEND", raising=False)
+    mocker.patch.object(bootstrap, "sys", platform="win32")
+    mocker.patch.object(bootstrap, "shutil")
+    mocker.patch.object(bootstrap, "subprocess").run.return_value = mocker.Mock(returncode=0, stdout=listing)
+    pip = mocker.patch.object(bootstrap, "install_torch_with_pip")
+    bootstrap.install_fitting_torch()
+    pip.assert_called_once_with(backend)
 
 
 def test_an_intel_mac_is_told_why_not(bootstrap, mocker):

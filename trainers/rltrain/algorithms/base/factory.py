@@ -6,7 +6,7 @@ import zlib
 import torch
 
 from rltrain import registry
-from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base import hardware, memory_limit
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.demos.demonstrations import Demonstrations
@@ -71,7 +71,8 @@ class TrainerFactory:
         seed = seed_of(name, self._seed)
 
         def build_on(device: torch.device) -> Trainer:
-            with torch.random.fork_rng(devices=[]):
+            hardware.require_kernels(device)
+            with torch.random.fork_rng(devices=[]), memory_limit.limiting_weights(), memory_limit.explained():
                 torch.default_generator.manual_seed(seed)
                 return kind(spec, config, device, seed, demonstrations)
 

@@ -11,7 +11,7 @@ import torch
 
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import TorchSettings
-from rltrain.errors import UserError
+from rltrain.errors import UserError, first_line
 from rltrain.networks.compilable import is_compilable
 from rltrain.networks.sensors import as_read
 from rltrain.optim.compiler import Compiler
@@ -40,7 +40,24 @@ def requested_device(settings: TorchSettings) -> torch.device | None:
             f"The device is mps, but torch {torch.__version__} sees no Apple GPU. That takes a Mac with Apple silicon "
             "and an arm64 Python. Pass --torch-device cpu."
         )
+    if device:
+        require_kernels(device)
     return device
+
+
+def require_kernels(device: torch.device) -> None:
+    """Run a little arithmetic on a CUDA device. Torch calls a card available even if the build has no code for it."""
+    if device.type != "cuda":
+        return
+    try:
+        square = torch.ones(2, 2, device=device)
+        (square @ square).sum().item()
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise UserError(
+            f"torch {torch.__version__} cannot run on this GPU ({first_line(error)}). Close programs that fill its "
+            "memory, or install a build of torch for the card. For a GTX 9xx or 10xx, that is: "
+            "uv pip install --reinstall-package torch --torch-backend cu126 torch. --torch-device cpu needs neither."
+        ) from error
 
 
 def built_on_best_device(
@@ -57,7 +74,11 @@ def built_on_best_device(
     trainer = build(torch.device("cpu"))
     if is_shared or not _is_worth_a_gpu(trainer) or not torch.cuda.is_available():
         return trainer
-    return build(torch.device("cuda"))
+    try:
+        return build(torch.device("cuda"))
+    except (UserError, RuntimeError) as error:  # the same build has just worked on the CPU
+        log.warning("Training on the CPU instead of the GPU: %s", error)
+        return trainer
 
 
 def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
