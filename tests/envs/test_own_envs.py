@@ -15,7 +15,6 @@ from playing import play, pool, rows
 from rltrain import EnvContext, Status, UserError
 from rltrain.config.loading import load_config
 from rltrain.config.parameters import Constant
-from rltrain.envs import wrapping
 from rltrain.envs.opening import open_envs, with_absolute_paths
 
 MAZE = """
@@ -175,12 +174,6 @@ def test_a_factory_is_wrapped_too_and_a_list_serves_as_a_tuple():
     with pool(lambda: gymnasium.make("CartPole-v1"), wrappers=wrappers) as envs:
         envs.reset()
         assert envs.specs["Agent"].observations[0].declared_shape == (2, 2)
-
-
-def test_a_wrapper_whose_statistics_would_be_lost_gets_one_warning(caplog):
-    wrapping._warn_of_lost_statistics.cache_clear()
-    pool("gym:CartPole-v1", num_envs=2, wrappers=["gymnasium.wrappers.NormalizeObservation"]).close()
-    assert caplog.text.count("Use network_settings.normalize") == 1
 
 
 @pytest.mark.parametrize("target", ["games/team.py", "games/team.py:Squad", "team", "team:parallel_env"])

@@ -77,6 +77,14 @@ class EnvSpaces:
     observation: str
     action: str
     unusable: tuple[str, ...] = ()  # the names of the observation's parts that became no sensor
+    # PettingZoo agents that share a behavior but not their spaces: each one's name, observation and action.
+    agents: tuple[tuple[str, str, str], ...] = ()
+    # Of the env's normalizing wrappers, as `envs/running_statistics.py` writes them. They change during training.
+    statistics: str | None = attrs.field(default=None, eq=False)
+
+    def by_agent(self) -> dict[str, EnvSpaces]:
+        """Empty if all agents have the same spaces."""
+        return {name: EnvSpaces(observation, action) for name, observation, action in self.agents}
 
 
 @attrs.frozen
@@ -92,6 +100,10 @@ class BehaviorSpec:
         """Whether one network can serve both. Names and pixel types may differ."""
         shapes, other_shapes = ([sensor.shape for sensor in spec.observations] for spec in (self, other))
         return shapes == other_shapes and self.actions == other.actions
+
+    def with_statistics(self, statistics: str | None) -> BehaviorSpec:
+        """A copy whose `spaces`, if it has any, hold these."""
+        return attrs.evolve(self, spaces=self.spaces and attrs.evolve(self.spaces, statistics=statistics))
 
     def can_share_arrays_with(self, other: BehaviorSpec) -> bool:
         return self.fits(other) and all(

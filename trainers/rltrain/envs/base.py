@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EngineSettings, EnvSettings
 from rltrain.errors import EnvError
-from rltrain.specs import Actions, ActionSpec, BehaviorSpec, Steps
+from rltrain.specs import Actions, ActionSpec, BehaviorSpec, EnvSpaces, Steps
 
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
 ActionsByBehavior = Mapping[str, Actions[np.ndarray]]
@@ -42,6 +43,7 @@ class Tick:
     dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # gone without an ending: a reset or a crash
     skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # this step was unusable
     is_waiting: bool = False  # the Editor is stopped or paused, so nothing came
+    statistics: str | None = None  # as in `EnvSpaces`, if they have changed
 
 
 @attrs.frozen
@@ -98,6 +100,10 @@ class Env(ABC):
         """Given the config's `environment_parameters` at the start, and whenever a lesson changes them."""
         self.parameters = parameters
 
+    def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
+        """Take over what a policy has stored about its env. Returns whether a reset must follow."""
+        return False
+
     def render(self) -> np.ndarray | None:
         """The current frame as [H, W, 3] uint8, if there is one."""
         return None
@@ -123,6 +129,12 @@ class RemoteEnv(Env):
     def step(self, actions: ActionsByBehavior) -> Tick:
         self.send(actions)
         return self.receive()
+
+
+def seed_global_generators(seed: int) -> None:
+    """Seed `random` and `np.random`, from which many envs draw."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def take_actions(

@@ -1,5 +1,6 @@
 """Gymnasium environments as an `Env`: their batches become `Steps`."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,11 +14,13 @@ from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Tick, ta
 from rltrain.envs.gym_copies import Target, open_copies
 from rltrain.envs.measures import as_column, measures_of_copy
 from rltrain.envs.returns import MASK_KEY
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.space_json import from_json
+from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, is_bounded
 from rltrain.errors import UserError
-from rltrain.specs import Status, Steps
+from rltrain.specs import EnvSpaces, Status, Steps
 
 BEHAVIOR = "Agent"
+REPORT_GROWTH = 1.01  # statistics are reported whenever the ticks have grown by this factor, as they settle over time
 
 
 class GymEnv(RemoteEnv):
@@ -31,13 +34,20 @@ class GymEnv(RemoteEnv):
         vector = self._copies.vector
         self._autoreset = _autoreset_mode(vector)
         self._observations = ObservationCodec(vector.single_observation_space)
-        self._actions_codec = ActionCodec(vector.single_action_space)
+        self._actions_codec = ActionCodec(self._copies.action_space)
         self.specs[BEHAVIOR] = behavior_spec(self._observations, self._actions_codec)
         self._agents = np.arange(vector.num_envs)
         self._all_allowed = np.ones((len(self._agents), sum(self._actions_codec.spec.branches)), bool)
         self._deciding: np.ndarray | None = None  # [n] bool, if some copies spend the next step resetting
         self._seed: int | None = context.seed
         self._unsent_parameters: Mapping[str, Distribution] = {}
+        self._unsent_statistics: tuple[str, bool] | None = None  # with whether they are frozen
+        self._ticks = 0
+        self._next_report = math.inf
+        if statistics := self._copies.statistics():  # from here on, the copies share them
+            self._copies.load_statistics(statistics, frozen=False)
+        self._has_statistics = bool(statistics)
+        self._declared_actions = self._actions_codec
 
     @classmethod
     def instance_count(cls, settings: EnvSettings) -> int:
@@ -48,6 +58,15 @@ class GymEnv(RemoteEnv):
             raise UserError("environment_parameters need single envs, not a vector env. Drop either.")
         self._unsent_parameters = parameters  # a worker cannot be called in the middle of a step
 
+    def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
+        self._actions_codec = self._declared_actions
+        if not (is_learning or is_bounded(actions := from_json(trained.action))):
+            own = ActionCodec(actions)  # a model that was trained without bounds keeps its scale
+            self._actions_codec = own if own.spec == self._actions_codec.spec else self._actions_codec
+        self._next_report = 0 if is_learning and self._has_statistics else math.inf
+        self._unsent_statistics = (trained.statistics, not is_learning) if trained.statistics else None
+        return bool(self._unsent_statistics)
+
     def _send_parameters(self) -> None:
         if self._unsent_parameters:
             self._copies.set_parameters(self._unsent_parameters)
@@ -55,6 +74,9 @@ class GymEnv(RemoteEnv):
 
     def reset(self) -> Tick:
         self._send_parameters()
+        if self._unsent_statistics:
+            self._copies.load_statistics(*self._unsent_statistics)
+            self._unsent_statistics = None
         observation, info = self._copies.reset(self._seed)
         self._seed = None
         self._deciding = None
@@ -67,13 +89,21 @@ class GymEnv(RemoteEnv):
         self._copies.send(self._actions_codec.to_batch(chosen))
 
     def receive(self) -> Tick:
+        tick = Tick({BEHAVIOR: self._next_steps()})
+        self._ticks += 1
+        if self._ticks >= self._next_report and not self._unsent_statistics:
+            self._next_report = REPORT_GROWTH * self._ticks
+            tick.statistics = self._copies.statistics()
+        return tick
+
+    def _next_steps(self) -> Steps:
         observation, reward, terminated, truncated, info = self._copies.receive()
         steps = self._decisions(observation, info, np.array(reward, np.float32))
         has_ended = terminated | truncated
         ended = has_ended.nonzero()[0]
         self._deciding = None
         if not len(ended):
-            return Tick({BEHAVIOR: steps})
+            return steps
 
         endings = steps[ended]
         endings.status[:] = np.where(terminated[ended], Status.TERMINATED, Status.TRUNCATED)
@@ -89,7 +119,7 @@ class GymEnv(RemoteEnv):
             restarted = self._decisions(observation, info, steps.reward)
             restarted.mask = np.where(has_ended[:, None], restarted.mask, steps.mask)  # the others gave no `info`
             steps = restarted
-        return Tick({BEHAVIOR: Steps.concatenate([endings, steps])})
+        return Steps.concatenate([endings, steps])
 
     def render(self) -> np.ndarray | None:
         return self._copies.render() if self._copies.vector.render_mode == "rgb_array" else None

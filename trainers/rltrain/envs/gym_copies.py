@@ -15,10 +15,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EnvSettings
 from rltrain.envs import returns, watchdog
-from rltrain.envs.base import EnvContext, Stopped
+from rltrain.envs.base import EnvContext, Stopped, seed_global_generators
 from rltrain.envs.frames import Frames
 from rltrain.envs.gym_making import make_one, make_vector, with_wrappers
-from rltrain.envs.gym_wrappers import Checked, CheckedUnderWrappers, KeptOpen, WithParameters
+from rltrain.envs.gym_wrappers import Checked, CheckedUnderWrappers, KeptOpen, WithParameters, effective_action_space
+from rltrain.envs.running_statistics import RunningStatistics, report_own_returns
 from rltrain.errors import EnvError, UserError
 
 Factory = Callable[[], gymnasium.Env]
@@ -37,6 +38,14 @@ class Copies:
 
     def __init__(self, vector: VectorEnv) -> None:
         self.vector: Any = vector
+        self.action_space = effective_action_space(vector)
+        self._statistics = RunningStatistics(vector)
+
+    def statistics(self) -> str | None:
+        return self._statistics.to_json() if self._statistics else None
+
+    def load_statistics(self, text: str, frozen: bool) -> None:
+        self._statistics.load(text, frozen)
 
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
         self.vector.call("set_environment_parameters", parameters)
@@ -83,6 +92,7 @@ class _ReadyMade(Copies):
         )
         if type(inner) is SyncVectorEnv and has_own_spaces:
             self._checked = [(Checked if vector is inner else CheckedUnderWrappers)(env) for env in inner.envs]
+            self.action_space = self._checked[0].action_space
         if callable(method := getattr(vector, returns.MASK_METHOD, getattr(inner, returns.MASK_METHOD, None))):
             self._masks = method
         elif not self._checked and _copies_have(inner, returns.MASK_METHOD):
@@ -142,7 +152,7 @@ class _WorkerCopy(Copies):
 
     def __init__(self, factory: Factory, context: EnvContext) -> None:
         watchdog.start()
-        in_worker = functools.partial(_make_in_worker, factory, multiprocessing.current_process().pid)
+        in_worker = functools.partial(_make_in_worker, factory, multiprocessing.current_process().pid, context.seed)
         super().__init__(AsyncVectorEnv([in_worker], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP))
         self._context = context
         self._process = self.vector.processes[0]
@@ -154,6 +164,14 @@ class _WorkerCopy(Copies):
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
         with self._watching():
             super().set_parameters(parameters)
+
+    def statistics(self) -> str | None:
+        with self._watching():
+            return super().statistics()
+
+    def load_statistics(self, text: str, frozen: bool) -> None:
+        with self._watching():
+            super().load_statistics(text, frozen)
 
     def reset(self, seed: int | None) -> Any:
         with self._watching():
@@ -217,7 +235,7 @@ def open_copies(target: Target, context: EnvContext) -> Copies:
     if isinstance(target, str) and settings.vectorized:
         target = make_vector(target, settings, context.render, context.seed)
     if isinstance(target, VectorEnv):
-        return _ReadyMade(with_wrappers(target, settings))
+        return _ReadyMade(report_own_returns(with_wrappers(target, settings)))
     if isinstance(target, gymnasium.Env):
         target = functools.partial(KeptOpen, target)
     bare = functools.partial(make_one, target, settings, context.render) if isinstance(target, str) else target
@@ -229,10 +247,11 @@ def open_copies(target: Target, context: EnvContext) -> Copies:
 
 
 def _make_wrapped(factory: Factory, settings: EnvSettings) -> gymnasium.Env:
-    return with_wrappers(factory(), settings)
+    return report_own_returns(with_wrappers(factory(), settings))
 
 
-def _make_in_worker(factory: Factory, parent: int | None) -> gymnasium.Env:
+def _make_in_worker(factory: Factory, parent: int | None, seed: int) -> gymnasium.Env:
     if multiprocessing.current_process().pid != parent:
         watchdog.leave_interrupts_to_the_trainer()
+        seed_global_generators(seed)
     return WithParameters(factory())

@@ -13,7 +13,22 @@ from rltrain.envs.frames import Frames
 from rltrain.envs.measures import packed
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
 from rltrain.envs.returns import MASK_KEY, MASK_METHOD, call_step
+from rltrain.envs.running_statistics import wrappers_of
 from rltrain.envs.spaces import ObservationCodec, branches_of
+
+
+def effective_action_space(env: Any) -> gymnasium.Space:
+    """One copy's action space. ClipAction declares no bounds, so those that it clips to are taken."""
+
+    def declared(layer: Any) -> gymnasium.Space:
+        return layer.single_action_space if isinstance(layer, gymnasium.vector.VectorEnv) else layer.action_space
+
+    for wrapper in wrappers_of(env):
+        if declared(wrapper) != declared(env):
+            break
+        if isinstance(wrapper, gymnasium.wrappers.ClipAction | gymnasium.wrappers.vector.ClipAction):
+            return effective_action_space(wrapper.env)
+    return declared(env)
 
 
 class Checked(gymnasium.Wrapper):
@@ -27,6 +42,7 @@ class Checked(gymnasium.Wrapper):
         super().__init__(env)
         codec = ObservationCodec(env.observation_space)
         self.observation_space = codec.space
+        self.action_space = effective_action_space(env)
         self._checked_copy = codec.checked_copy
         self._branches = () if codec.holds_mask else branches_of(env.action_space)  # that need a mask in `info`
         method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None

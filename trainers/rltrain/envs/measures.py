@@ -11,6 +11,7 @@ from rltrain.envs.returns import MASK_KEY, NUMERIC
 Measures = dict[str, float]  # by name; a nested entry is called `outer/inner`
 
 SUCCESS = "is_success"
+OWN_RETURN = "rltrain/own_return"  # an episode's return before a wrapper normalized its rewards
 MAX_ENTRIES = 1000  # that are looked at in one `info`
 MAX_DEPTH = 3
 MAX_NAME_LENGTH = 100

@@ -14,7 +14,7 @@ from rltrain import registry
 from rltrain.config.fields import FilePath
 from rltrain.config.settings import Config, EnvSettings
 from rltrain.envs import imports, wrapping
-from rltrain.envs.base import Env, EnvContext
+from rltrain.envs.base import Env, EnvContext, seed_global_generators
 from rltrain.envs.pool import EnvPool
 from rltrain.envs.unused_settings import Kind, Origin, reset_unused, unused_names
 from rltrain.errors import UserError
@@ -79,6 +79,7 @@ def _absolute(reference: str) -> str:
 
 def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool:
     """Without a `source`, the config's. `context` is the first instance's, and the others count up from it."""
+    seed_global_generators(context.seed)
     if kind := _kind_of(source):
         make, count = _from_object(source, kind, context)
     elif callable(source):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from rltrain.config.arguments import for_call
@@ -21,9 +22,10 @@ from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
 from rltrain.envs.frames import Frames
 from rltrain.envs.measures import Measures, as_column, measures_in
 from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
+from rltrain.envs.space_json import to_json
 from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
 from rltrain.errors import UserError, did_you_mean
-from rltrain.specs import Actions, Status, Steps
+from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 class _Agent(NamedTuple):
@@ -60,6 +62,7 @@ class PettingZooEnv(Env):
         self._env = wrapping.wrapped(env, context.settings, _is_env, "a PettingZoo env")
         self._takes_turns = hasattr(self._env, "agent_iter")
         self._agents: dict[Any, _Agent] = {}
+        self._mixed: set[str] = set()  # the behaviors whose agents differ in their spaces
         self._deciding: dict[str, list[Any]] = {}
         self._draws = ParameterDraws()
         self._steps_left = np.inf
@@ -198,12 +201,19 @@ class PettingZooEnv(Env):
 
     def _steps(self, records: list[_Record]) -> Steps:
         agents = [self._agents[record.name] for record in records]
-        codec = agents[0].observations
+        pairs = list(zip(agents, records, strict=True))
         try:
-            observations = codec.from_each([record.observation for record in records])
+            if agents[0].behavior in self._mixed:
+                rows = [agent.observations.from_each([record.observation]) for agent, record in pairs]
+                observations = list(map(np.concatenate, zip(*rows, strict=True)))
+            else:
+                observations = agents[0].observations.from_each([record.observation for record in records])
         except UserError as error:
             raise UserError(f"Behavior '{agents[0].behavior}': {error}") from error
-        masks = [codec.mask_in(each.observation) if codec.holds_mask else each.mask for each in records]
+        masks = [
+            agent.observations.mask_in(record.observation) if agent.observations.holds_mask else record.mask
+            for agent, record in pairs
+        ]
         rewards = np.array([record.reward for record in records], np.float32)
         is_shared = np.array([agent.role.reward == "group" for agent in agents])
         return Steps(
@@ -219,19 +229,41 @@ class PettingZooEnv(Env):
         )
 
     def _meet(self, name: Any) -> _Agent:
-        roles = self.context.settings.agents
-        role = next((role for pattern, role in roles.items() if fnmatchcase(str(name), pattern)), AgentRole())
-        behavior = role.behavior or _default_behavior(str(name))
+        behavior, role = self._role_of(name)
         observations = ObservationCodec(self._env.observation_space(name))
         actions = ActionCodec(self._env.action_space(name))
         spec = behavior_spec(observations, actions)
-        if not (known := self.specs.setdefault(behavior, spec)).can_share_arrays_with(spec):
+        if behavior not in self.specs:
+            self.specs[behavior] = self._with_each_agents_spaces(behavior, spec)
+        known = self.specs[behavior]
+        assert known.spaces
+        is_stored = spec.spaces == known.spaces or str(name) in known.spaces.by_agent()
+        if not (is_stored and known.can_share_arrays_with(spec)):
             table = known.beside(spec, (behavior, str(name)))
             raise UserError(
                 f"'{name}' is unlike the rest of '{behavior}'. Give it a behavior in env_settings.agents.\n{table}"
             )
         self._agents[name] = _Agent(len(self._agents), behavior, role, observations, actions)
         return self._agents[name]
+
+    def _role_of(self, name: Any) -> tuple[str, AgentRole]:
+        """With the name of the agent's behavior."""
+        roles = self.context.settings.agents
+        role = next((role for pattern, role in roles.items() if fnmatchcase(str(name), pattern)), AgentRole())
+        return role.behavior or _default_behavior(str(name)), role
+
+    def _with_each_agents_spaces(self, behavior: str, spec: BehaviorSpec) -> BehaviorSpec:
+        """One network can serve agents with other bounds, but a trained policy then has to know which one it plays."""
+        env = self._env
+        agents = tuple(
+            (str(name), to_json(ObservationCodec(env.observation_space(name)).space), to_json(env.action_space(name)))
+            for name in dict.fromkeys([*getattr(env, "possible_agents", ()), *env.agents])
+            if self._role_of(name)[0] == behavior
+        )
+        if len({each[1:] for each in agents}) <= 1 or not spec.spaces:
+            return spec
+        self._mixed.add(behavior)
+        return attrs.evolve(spec, spaces=attrs.evolve(spec.spaces, agents=agents))
 
 
 def _reward(name: Any, reward: Any) -> float:

@@ -16,7 +16,7 @@ from rltrain.envs.restarts import RestartBudget
 from rltrain.envs.screening import Screen
 from rltrain.envs.slots import Slots
 from rltrain.errors import EnvError, UserError
-from rltrain.specs import BehaviorSpec, Steps
+from rltrain.specs import BehaviorSpec, EnvSpaces, Steps
 
 GROUPS_PER_INSTANCE = 1 << 32
 
@@ -65,6 +65,8 @@ class EnvPool:
         self.stop = contexts[0].stop
         self._wake = contexts[0].wake
         self._parameters: Mapping[str, Distribution] = {}
+        self._trained: tuple[EnvSpaces, bool] | None = None  # the last arguments of `adapt_to_policy`
+        self._statistics: str | None = None  # the latest from training
         self._slots: dict[str, Slots] = defaultdict(Slots)
         self._instances: list[_Instance] = []
         self._has_started = False
@@ -86,6 +88,19 @@ class EnvPool:
             self._parameters = parameters
             for instance in self._instances:
                 self._try(instance, instance.env.set_parameters, parameters)
+
+    def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
+        """As in `Env`. After an evaluation or a restart, training goes on with its own latest statistics."""
+        self._trained = trained, is_learning
+        return any(list(map(self._adapt, self._instances)))
+
+    def _adapt(self, instance: _Instance) -> bool:
+        if self._trained is None:
+            return False
+        trained, is_learning = self._trained
+        if is_learning and self._statistics:
+            trained = attrs.evolve(trained, statistics=self._statistics)
+        return instance.env.adapt_to_policy(trained, is_learning)
 
     def reset(self) -> Tick:
         builder = _TickBuilder()
@@ -170,6 +185,8 @@ class EnvPool:
                 tick = self._try(instance, instance.env.receive)
         builder.is_waiting |= tick.is_waiting
         builder.stats += tick.stats
+        if tick.statistics:
+            builder.statistics = self._statistics = tick.statistics
         instance.requests = {}
         for own_name, steps in tick.steps.items():
             self._admit(instance, own_name, steps, builder)
@@ -226,6 +243,7 @@ class EnvPool:
         instance.env = make(attrs.evolve(instance.context, seed=seed))
         instance.failure = None
         instance.behaviors.clear()  # it may be another build
+        self._adapt(instance)
         if self._parameters:
             self._try(instance, instance.env.set_parameters, self._parameters)
 
@@ -238,6 +256,7 @@ class EnvPool:
             {name: np.array(slots) for name, slots in builder.dropped.items() if slots},
             {name: np.array(slots) for name, slots in builder.skipped.items() if slots},
             is_waiting=builder.is_waiting,
+            statistics=builder.statistics,
         )
 
 
@@ -250,3 +269,4 @@ class _TickBuilder:
         self.skipped: dict[str, list[int]] = defaultdict(list)
         self.stats: list[Any] = []
         self.is_waiting = False
+        self.statistics: str | None = None

@@ -26,7 +26,10 @@ from rltrain.specs import (
 log = logging.getLogger(__name__)
 
 SMALLEST_FLOAT_IMAGE = 20  # smaller grids are boards, and are flattened
+NO_LIMIT = 1e18
+NO_LIMIT_EITHER_WAY = 1e10  # as MuJoCo bounds a control that has no range
 
+_LARGEST = {"float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}  # of the types that end below NO_LIMIT
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 Path = tuple[str | int, ...]
@@ -256,24 +259,38 @@ def behavior_spec(observations: ObservationCodec, actions: ActionCodec) -> Behav
     return BehaviorSpec(observations.specs, actions.spec, spaces=own)
 
 
-def bounds_of(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """What -1 and 1 stand for."""
+def _closed_sides(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Where `low` and `high` are real bounds. Envs write their type's largest number, or 1e30, for no limit."""
     low = box.low.astype(np.float64)
     high = box.high.astype(np.float64)
-    low = np.where(box.bounded_below, low, np.where(box.bounded_above, high - 2, -1))
-    return low, np.where(box.bounded_above, high, low + 2)
+    largest = _LARGEST.get(box.dtype.name, NO_LIMIT)
+    is_wide_open = (low <= -NO_LIMIT_EITHER_WAY) & (high >= NO_LIMIT_EITHER_WAY)
+    return box.bounded_below & (low > -largest) & ~is_wide_open, box.bounded_above & (high < largest) & ~is_wide_open
+
+
+def is_bounded(space: spaces.Space) -> bool:
+    return all(np.all(_closed_sides(leaf)) for _, leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
+
+
+def bounds_of(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """What -1 and 1 stand for."""
+    has_low, has_high = _closed_sides(box)
+    high = box.high.astype(np.float64)
+    low = np.where(has_low, box.low.astype(np.float64), np.where(has_high, high - 2, -1))
+    return low, np.where(has_high, high, low + 2)
 
 
 def _box_decoder(box: spaces.Box, start: int) -> Callable[[Actions[np.ndarray]], np.ndarray]:
-    if not box.is_bounded():
-        log.warning("The action space %s is unbounded, so its open sides get a range 2 wide.", box)
+    if not is_bounded(box):
+        log.warning("The action space %s has open sides, which get a range 2 wide. For another, declare bounds.", box)
     low, high = bounds_of(box)
     middle = (high + low) / 2
     half_range = (high - low) / 2
     whole_numbers = not np.issubdtype(box.dtype, np.floating)
 
     def decode(actions: Actions[np.ndarray]) -> np.ndarray:
-        values = middle + half_range * actions.continuous[:, start : start + low.size].reshape(-1, *box.shape)
+        own = actions.continuous[:, start : start + low.size]
+        values = middle + half_range * own.reshape(len(own), *box.shape)
         return (values.round() if whole_numbers else values).clip(low, high).astype(box.dtype)
 
     return decode

@@ -1,8 +1,6 @@
 """Puts `env_settings.wrappers` around a Gymnasium or PettingZoo env."""
 
-import functools
 import inspect
-import logging
 import re
 import traceback
 from collections.abc import Callable
@@ -13,8 +11,6 @@ from rltrain.config.arguments import for_call
 from rltrain.config.settings import EnvSettings
 from rltrain.envs import imports
 from rltrain.errors import UserError, did_you_mean, first_line
-
-log = logging.getLogger(__name__)
 
 _OWN_FOLDER = str(Path(__file__).parent)
 
@@ -52,17 +48,7 @@ def _load(reference: str, settings: EnvSettings) -> Any:
     place, name = split_wrapper(reference)
     if not place:
         raise UserError("Give its module or file too, as in gymnasium.wrappers.TimeLimit or my_file.py:MyWrapper.")
-    if reference.startswith("gymnasium.") and name == "NormalizeObservation":
-        _warn_of_lost_statistics()
     return imports.callable_in(imports.import_place(place, settings.import_paths), name, place)
-
-
-@functools.cache
-def _warn_of_lost_statistics() -> None:
-    log.warning(
-        "NormalizeObservation's statistics are not saved, so eval, a resume and the exported model will not have "
-        "them. Use network_settings.normalize in its place."
-    )
 
 
 def _apply(wrapper: Any, env: Any, arguments: dict[str, Any], kind: str) -> Any:

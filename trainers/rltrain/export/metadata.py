@@ -7,6 +7,8 @@ from rltrain.specs import BehaviorSpec, EnvSpaces
 
 OBSERVATION_SPACE = "observation_space"
 ACTION_SPACE = "action_space"
+AGENTS = "agents"
+STATISTICS = "wrapper_statistics"
 VALUES = "values"  # what the model takes and gives: "sensors", or ENV_VALUES
 ENV_VALUES = "env"
 
@@ -35,7 +37,10 @@ def metadata_of(spec: BehaviorSpec) -> dict[str, str]:
 
 
 def spaces_of(own: EnvSpaces) -> dict[str, str]:
-    return {OBSERVATION_SPACE: own.observation, ACTION_SPACE: own.action}
+    agents = {name: [json.loads(observation), json.loads(action)] for name, observation, action in own.agents}
+    optional = {AGENTS: agents and json.dumps(agents), STATISTICS: own.statistics}
+    found = {OBSERVATION_SPACE: own.observation, ACTION_SPACE: own.action}
+    return found | {key: text for key, text in optional.items() if isinstance(text, str)}
 
 
 def read(model: Any) -> dict[str, str]:
@@ -44,8 +49,11 @@ def read(model: Any) -> dict[str, str]:
 
 def spaces_in(model: Any) -> EnvSpaces | None:
     found = read(model)
-    is_described = {VALUES, OBSERVATION_SPACE, ACTION_SPACE} <= found.keys()
-    return EnvSpaces(found[OBSERVATION_SPACE], found[ACTION_SPACE]) if is_described else None
+    if not {VALUES, OBSERVATION_SPACE, ACTION_SPACE} <= found.keys():
+        return None
+    listed = json.loads(found.get(AGENTS, "{}"))
+    agents = tuple((name, json.dumps(own[0]), json.dumps(own[1])) for name, own in listed.items())
+    return EnvSpaces(found[OBSERVATION_SPACE], found[ACTION_SPACE], agents=agents, statistics=found.get(STATISTICS))
 
 
 def _preparation(kind: str, dtype: str, is_choice: bool) -> str:

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
 from rltrain.errors import UserError
+from rltrain.export import metadata
 from rltrain.export.model_file import read_unity_graph
 from rltrain.export.onnx import has_channel_last_entities
 from rltrain.networks.distributions import ActionDistribution
@@ -47,9 +49,10 @@ class OnnxPolicy(Policy):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
-        model = read_unity_graph(path).SerializeToString()
+        model = read_unity_graph(path)
+        self.spec = attrs.evolve(self.spec, spaces=metadata.spaces_in(model) or self.spec.spaces)
         try:
-            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:
             raise UserError(f"Cannot load {path}: {error}. 'rltrain export' writes it anew.") from error
         self._inputs = [each.name for each in self._session.get_inputs()]

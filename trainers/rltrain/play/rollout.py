@@ -57,6 +57,7 @@ class Rollout:
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
     is_waiting: bool = False  # as in `Tick`
+    statistics: str | None = None  # as in `Tick`
 
     def extend(self, other: Rollout) -> None:
         self.blocks += other.blocks
@@ -66,3 +67,4 @@ class Rollout:
         self.env_seconds += other.env_seconds
         self.acting_seconds += other.acting_seconds
         self.is_waiting |= other.is_waiting
+        self.statistics = other.statistics or self.statistics

@@ -49,6 +49,9 @@ class Learner:
         for behavior in self.behaviors.values():
             if not behavior.is_finished:
                 behavior.note_stats(rollout.stats)
+            if rollout.statistics:  # checkpoints and models store them with the spec
+                for owner in (behavior.trainer, behavior.trainer.policy):
+                    owner.spec = owner.spec.with_statistics(rollout.statistics)
 
     def fill_frame(self, is_stepping: Callable[[], bool], env_seconds: float) -> None:
         """Paced behaviors take the gradient steps that they owe, and more while the game computes its frame.

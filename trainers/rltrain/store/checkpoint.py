@@ -94,6 +94,7 @@ class Checkpoint:
                 f"The sensors or actions of '{self.behavior}' have changed since its checkpoint. "
                 f"Change them back, or keep the agent under a new --run-id with --initialize-from.\n{table}"
             )
+        live = live.with_statistics(self.spec.spaces.statistics if self.spec.spaces else None)
         pairs = zip(live.observations, self.spec.observations, strict=True)
         return attrs.evolve(live, observations=tuple(attrs.evolve(new, scale=old.scale) for new, old in pairs))
 

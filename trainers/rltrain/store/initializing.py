@@ -92,6 +92,8 @@ def _read(path: Path, which: str) -> tuple[dict[str, Any], Path]:
 
 
 def _from_own(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> Heir:
+    if (old := saved.spec.spaces) and spec.spaces and old.observation == spec.spaces.observation:
+        spec = spec.with_statistics(old.statistics)
     signals = sorted(saved.settings["reward_signals"])
     ancestor = Ancestor(lambda: saved.config, saved.spec, saved.trainer, signals, network=saved.network)
     try:

@@ -10,10 +10,10 @@ import torch
 from gymnasium import spaces
 
 from rltrain.envs.for_libraries.translation import Translation
+from rltrain.envs.running_statistics import RunningStatistics, normalizes_observations
 from rltrain.envs.space_json import from_json
 from rltrain.envs.spaces import ActionCodec
 from rltrain.errors import UserError, did_you_mean
-from rltrain.export.model_file import ModelFile
 from rltrain.networks.policy import Policy
 from rltrain.networks.sensors import key_of
 from rltrain.specs import Actions, BehaviorSpec
@@ -79,11 +79,14 @@ class Predictor:
         return torch.from_numpy(memory)[:, None]
 
 
-def load(path: str | os.PathLike[str], behavior: str | None = None) -> Predictor:
+def load(path: str | os.PathLike[str], behavior: str | None = None, *, env: Any = None, agent: Any = None) -> Predictor:
     """The policy in a run's folder, a checkpoint or an ONNX file. `behavior` picks one of a run's several.
 
     Its `predict(observation, state=None, episode_start=None, deterministic=False, action_masks=None)` returns an
     action and a state, as in Stable-Baselines3. Both observations and actions are the env's own.
+
+    `env` is needed after training under Gymnasium's NormalizeObservation: its wrappers get the saved statistics.
+    `agent` is needed where PettingZoo agents with different spaces share the behavior: it names the one to play.
     """
     run = TrainedRun.open(Path(path).expanduser())
     names = list(run.models)
@@ -92,8 +95,19 @@ def load(path: str | os.PathLike[str], behavior: str | None = None) -> Predictor
     model = run.models[behavior or names[0]]
     policy = model.exported_policy() if run.plays_onnx else model.policy()
     spec = policy.spec
-    if own := (run.plays_onnx and ModelFile(model.onnx).spec.spaces) or spec.spaces:
+    if own := spec.spaces:
+        if (agents := own.by_agent()) and str(agent) not in agents:
+            hint = did_you_mean("" if agent is None else str(agent), agents)
+            raise UserError(f"The agents of '{model.behavior}' have different spaces. Name one with agent=. {hint}")
         try:
+            if normalizes_observations(own.statistics) and env is None:
+                raise UserError(
+                    f"{path} was trained under NormalizeObservation, and needs that wrapper's saved statistics. "
+                    "Make the env as in training, and call rltrain.load(path, env=env), which restores them."
+                )
+            if own.statistics and env is not None:
+                RunningStatistics(env).load(own.statistics, frozen=True)
+            own = agents.get(str(agent), own)
             return Predictor(policy, Observations(from_json(own.observation)), ActionCodec(from_json(own.action)))
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(
