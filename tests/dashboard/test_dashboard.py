@@ -113,10 +113,11 @@ def test_every_button_has_its_effect(spawn, page, standin):
     wait_until(lambda: page.evaluate("document.querySelector('#gifs img')?.naturalWidth"))
     press("Continue", ("#status", "training"))
     wait_until(lambda: not page.inner_text("dd.steps").startswith(f"{paused_at:,} "))
-    press("Stop and save", ("#status", "ended"))
+    press("Stop and save", ("#status", "stopped"))
     assert run.finish() == 0
     assert saved("Cue").step > paused_at
-    assert page.inner_text("#notice") == f"Saved Cue at step {saved('Cue').step:,}, and its model as {RUN}/Cue.onnx."
+    closing = re.search("The model to ship is .*", run.output)[0]
+    assert page.inner_text("#notice") == f"Saved Cue at step {saved('Cue').step:,}. {closing}"
     assert page.is_hidden("#error")
     assert "Restarting" not in run.output
     assert all(each.removeprefix("blob:").startswith(url.partition("#")[0]) for each in requested)
@@ -260,15 +261,17 @@ def test_evaluations_recordings_lessons_and_a_resume_whose_last_save_fails(sessi
     button(page, "Evaluate").click()
     see(page, "#activity", "episodes")
     button(page, "Stop and save").click()
-    see(page, "#status", "ended")
+    see(page, "#status", "stopped")
     session.run.result()
-    assert page.inner_text("#notice").count(".onnx") == 2
+    assert page.inner_text("#notice").count("The model to ship") == 2
 
     stopped_at = saved("Left").step
+    earlier = [step for step, _ in saved("Left").run["curves"]["Reward"]]
+    assert earlier
     session.start(config | {"checkpoint_settings": {"resume": True}})
     page.goto(session.url)
     wait_until(lambda: max(reward_steps(page), default=0) > stopped_at)
-    assert reward_steps(page)[:3] == [20, 40, 60]
+    assert reward_steps(page)[: len(earlier)] == earlier
     assert lesson_marks(page) == marks
     (RUN / "Left/checkpoint.pt").unlink()
     (RUN / "Left/checkpoint.pt").mkdir()

@@ -6,6 +6,7 @@ import pytest
 
 from rltrain.dashboard.ending import last_words
 from rltrain.envs.base import Stopped
+from rltrain.store.exporter import Exporter
 from rltrain.store.folder import RunFolder
 
 
@@ -13,15 +14,16 @@ def test_a_model_from_an_earlier_step_is_not_called_saved(tmp_path):
     (tmp_path / "Toy").mkdir()
     (tmp_path / "Toy/Toy-50.pt").touch()
     (tmp_path / "Toy.onnx").write_text("of step 10")
-    outcome = last_words(None, [SimpleNamespace(name="Toy", steps=50)], RunFolder(tmp_path))
+    saving = SimpleNamespace(exporter_of=lambda behavior: Exporter("Toy", RunFolder(tmp_path), None))
+    outcome = last_words(None, [SimpleNamespace(name="Toy", steps=50)], RunFolder(tmp_path), saving)
     assert outcome.successes == [f"Saved Toy at step 50 as {tmp_path / 'Toy/Toy-50.pt'}."]
     assert "was not exported" in outcome.errors[0]
 
 
 @pytest.mark.parametrize(("error", "words"), [(KeyError("x"), "KeyError: 'x'"), (KeyboardInterrupt(), "interrupted")])
 def test_any_error_is_named(tmp_path, error, words):
-    assert words in last_words(error, [], RunFolder(tmp_path)).errors[0]
+    assert words in last_words(error, [], RunFolder(tmp_path), None).errors[0]
 
 
 def test_a_stop_before_the_first_step_is_no_error(tmp_path):
-    assert last_words(Stopped(), [], RunFolder(tmp_path)).errors == []
+    assert last_words(Stopped(), [], RunFolder(tmp_path), None).errors == []

@@ -9,6 +9,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from pettingzoo.utils import parallel_to_aec
 
+import lever
 import rltrain
 from helpers import RUN, saved, scalars, small, write_config
 from playing import play, pool
@@ -162,18 +163,21 @@ def test_a_score_is_made_and_hashed_as_before():
     assert len({Score(1, 2, 3, 4), Score(1, 2, 3, 4)}) == 1
 
 
-def test_the_lowest_cost_is_the_best_model_and_another_measure_starts_over(caplog):
-    train(**BY_COST)
-    assert saved(which="best").step == 300
-    assert saved(which="best").run["scores"]["best"] == 7.5
+def test_the_lowest_cost_is_the_best_model_and_another_measure_starts_over(caplog, monkeypatch):
+    lever.script_weights(monkeypatch, lambda step: 0.999 if 100 < step <= 200 else 0.001)
+    periodic = {"evaluation.every_steps": 100}
+    lever.train(overrides=periodic, max_steps=300, **BY_COST)
+    assert scalars(RUN / "Toy")["Evaluation/cost"] == [(100, 2), (200, 0), (300, 2)]
+    assert saved(which="best").step == 200
+    assert saved(which="best").run["scores"]["best"] == 0
 
-    resume = {"checkpoint_settings.resume": True}
-    train(overrides=resume, max_steps=600, **BY_COST)
-    assert saved(which="best").step == 300
+    resume = periodic | {"checkpoint_settings.resume": True}
+    lever.train(overrides=resume, max_steps=400, **BY_COST)
+    assert saved(which="best").step == 200
     with caplog.at_level(logging.INFO):
-        train(overrides=resume, max_steps=700, score_by="is_success")
-    assert saved(which="best").step == 700
-    assert saved(which="best").run["scores"]["best"] == 0.5
+        lever.train(overrides=resume, max_steps=500, score_by="cost")
+    assert saved(which="best").step == 500
+    assert saved(which="best").run["scores"]["best"] == 2
     assert "measured in another way" in caplog.text
 
 
@@ -181,13 +185,6 @@ def test_the_lowest_cost_is_the_best_model_and_another_measure_starts_over(caplo
 def test_stop_rules_go_by_the_measure(rule, step):
     train(stop=rule, **BY_COST)
     assert saved().step == step
-
-
-def test_evaluations_score_by_the_measure():
-    evaluation = {"evaluation.every_steps": 100, "evaluation.episodes": 30}
-    train(overrides=evaluation, max_steps=400, **BY_COST)
-    costs = dict(scalars(RUN / "Toy")["Evaluation/cost"])
-    assert saved(which="best").step == min(costs, key=costs.get) == 200
 
 
 @pytest.mark.parametrize("steps", [20, 100])
@@ -217,42 +214,38 @@ def test_recorded_stats_decide_the_best_model_and_reach_an_evaluation():
         return Recorder("discrete", rltrain.EnvContext(), agents=10)
 
     train(make, score_by="Scene/Cost", lower_is_better=True, max_steps=600)
-    assert saved(which="best").step in (300, 400)
+    assert saved(which="best").run["result"]["name"] == "Scene/Cost"
+    assert 30 <= saved(which="best").run["result"]["score"] <= 35  # of the ticks that follow training's 60
     found = rltrain.evaluate(RUN, make, episodes=30)["Toy"].measures
     assert found == {"Scene/Bumps": 2, "Scene/Cost": 28, "Scene/Tick": 3}
 
 
 def test_a_sum_counts_by_the_episode_over_whole_rollouts_and_is_zero_when_nothing_is_added():
-    scores = scores_by(score_by="Bumps", lower_is_better=True)
+    settings = {"score_by": "Bumps", "lower_is_better": True, "stop": {"score": 3}}
+    scores = scores_by(**settings)
     scores.add_stats([("Bumps", 12, "sum"), ("Other", 99, "sum")])
     scores.add(np.zeros(2))
-    assert scores.score_by_training(1) is None  # the rollout may hold more episodes
+    scores.track_training(1)
+    assert scores.state_dict()["values"] == []  # the rollout may hold more episodes
     scores.add(np.zeros(2))
     scores.add_stats([])
-    assert scores.score_by_training(2) == 3
+    scores.track_training(2)
+    assert scores.reason_to_stop(2, True) == "its Bumps of 3 has reached 3"
 
-    resumed = scores_by(score_by="Bumps", lower_is_better=True)
+    resumed = scores_by(**settings)
     resumed.load_state_dict(scores.state_dict())
     resumed.add(np.zeros(2))
     resumed.add_stats([])
-    assert resumed.score_by_training(3) == 0
-    assert resumed.score_of(Score(1, 0, 0, 5)) == 0
-
-
-def test_a_lucky_low_cost_is_held_to_the_last_ten():
-    scores = Scores(behavior_from_dict(small(**BY_COST), "test"))
-    scores.add(np.zeros(9), {"cost": [10] * 9})
-    scores.score_by_training(1)
-    scores.add(np.zeros(1), {"cost": [0]})
-    assert scores.score_by_training(2) == 9
+    resumed.track_training(3)
+    assert resumed.reason_to_stop(3, True) == "its Bumps of 0 has reached 3"
+    assert resumed.result_of(Score(1, 0, 0, 5)).score == 0
 
 
 @pytest.mark.parametrize("other", [{}, {"score_by": "cost"}, {"score_by": "time", "lower_is_better": True}])
 def test_unlike_scores_are_not_compared(other):
     stored = scores_by(**other)
-    stored.best = 1.0
-    assert stored.best_in(stored.state_dict()) == 1
-    assert scores_by(**BY_COST).best_in(stored.state_dict()) == -np.inf
+    assert stored.is_alike(stored.state_dict())
+    assert not scores_by(**BY_COST).is_alike(stored.state_dict())
 
 
 def test_checkpoints_are_ranked_by_the_measure(cli, mocker):

@@ -114,6 +114,6 @@ def answers(run, recording):
     """The likeliest actions of the run's policy, as a recording holds them."""
     script = Script(spec_of(run), recording)
     ticks, agents, _ = recording["mask"].shape
-    rltrain.evaluate(run, lambda: script, episodes=agents)
+    rltrain.evaluate(run, lambda: script, episodes=agents, deterministic=True)
     continuous, discrete = zip(*script.actions[:ticks], strict=True)
     return {"continuous": np.stack(continuous), "discrete": np.stack(discrete)}

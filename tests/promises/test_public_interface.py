@@ -26,6 +26,8 @@ TINY = {
     "summary_freq": 50,
     "score_episodes": 4,
 }
+# The changes that CHANGELOG.md gives an upgrade step for.
+ANNOUNCED = {"rltrain.evaluate": ["checkpoint has another default", "deterministic has another default"]}
 
 
 def recorded(file):
@@ -45,7 +47,7 @@ def changed(old, new):
 def test_a_name_takes_the_calls_that_it_took(release, path, before):
     now = describe(lookup(path))
     if isinstance(before, list):
-        assert list(breaks(before, now)) == []
+        assert list(breaks(before, now)) == ANNOUNCED.get(path, [])
     elif before is not None:
         assert now == before
 

@@ -80,7 +80,7 @@ def test_evaluations_come_as_summaries():
 @pytest.mark.parametrize("event", EVENTS)
 def test_stopped_ends_the_run_which_saves_and_returns(event):
     assert train(raising(event, rltrain.Stopped), diary := Diary(), steps=10**6) == RUN
-    assert saved().step < 1000
+    assert saved().step < 2100  # the first evaluation is at 2,000
     assert diary.checkpoints[-1].name == f"Toy-{saved().step}.pt"
 
 

@@ -1,6 +1,5 @@
 """What a run says of itself is true."""
 
-import json
 import signal
 from pathlib import Path
 
@@ -8,20 +7,8 @@ import gymnasium
 import pytest
 
 import rltrain
-from helpers import RUN, SCRIPT, saved, small, wait_until, write_config
+from helpers import RUN, SCRIPT, small, wait_until, write_config
 from toy_envs import Script
-
-
-@pytest.mark.slow
-def test_the_best_checkpoint_is_scored_by_its_own_episodes(cli, capsys):
-    def rise_and_fall(env):
-        return 2.0 if 500 < env.total <= 1500 else 0.3
-
-    behavior = small(max_steps=5000, summary_freq=250, hyperparameters={"batch_size": 500, "buffer_size": 2000})
-    rltrain.train({"behaviors": {"Toy": behavior}}, lambda: Script(length=50, reward=rise_and_fall))
-    assert 500 < saved(which="best").step <= 1500
-    assert "new best score 100.000" in capsys.readouterr().out
-    assert json.loads(cli("inspect", RUN / "Toy/best.pt", "--json").out)["score"] == 100
 
 
 def test_a_run_without_an_update_says_so_at_its_start_and_its_end(cli):
@@ -57,7 +44,7 @@ def test_an_env_object_is_trained_on_and_evaluated():
     assert rltrain.evaluate(RUN, gymnasium.make("Script-v0", length=9), episodes=3)["Toy"].mean == 9
     env = Script()
     rltrain.train({"behaviors": {"Toy": small(max_steps=50)}, "env_settings": {"timeout_wait": 1}}, env, run_id="own")
-    assert env.total == 50
+    assert env.total in (50 + 20 * 5, 51 + 20 * 5)  # training, and the last evaluation's episodes
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def test_periodic_evaluation_on_unity_has_a_player_of_its_own(cli, standin):
     assert code == 0
     assert err.count("connected, with") == 2
     assert "Steerer: step" in out
-    assert out.count("evaluation") == 6
-    assert "need --env" in cli(config, "--force").err
+    assert out.count("evaluation") == 8  # three times for each of two behaviors, and at the end
+    assert "need --env" in cli(config, "--force", "--set", "evaluation.gif_every_steps=200").err
 
 
 def test_an_episode_that_never_ends_stops_an_evaluation_but_not_the_training(mocker, caplog):

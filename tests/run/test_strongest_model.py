@@ -48,6 +48,7 @@ def test_matches_find_the_strongest(scripted, capsys, cli):
     assert saved("player", which="best").step == 4 * PERIOD
     assert "against step" in capsys.readouterr().out
     assert (RUN / "player/best.onnx").read_bytes() == Path("Models/player.onnx").read_bytes()
+    assert (RUN / "player/best.onnx").read_bytes() == (RUN / "player.onnx").read_bytes()
     assert json.loads(cli("inspect", RUN / "player/best.pt", "--json").out)["best_score"] is None
 
 

@@ -117,7 +117,7 @@ def test_a_run_of_format_1_still_opens_whole(cli):
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes_from_its_best_model(cli):
-    cli(config := write_config(score_episodes=2), *SCRIPT)
+    cli(config := write_config(top={"evaluation": {"every_steps": 100}}), *SCRIPT)
     for name in ("checkpoint.pt", "Toy-300.pt"):
         (RUN / "Toy" / name).unlink()
     assert "from step 100" in cli(config, *SCRIPT, "--resume").err

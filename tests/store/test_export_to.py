@@ -1,11 +1,12 @@
-"""`--export-to` keeps the best model in the Unity project."""
+"""`--export-to` keeps the model to ship in the Unity project."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-import hill
+import lever
+import rltrain
 from helpers import RUN, SCRIPT, contents, write_config
 from holding import Holder
 
@@ -15,19 +16,19 @@ BEST = RUN / "Toy/best.onnx"
 
 
 @pytest.fixture(autouse=True)
-def project(in_own_folder):
+def project(in_own_folder, monkeypatch):
+    lever.script_weights(monkeypatch, lambda step: 0.999 if 40 < step <= 80 else 0.001)
     Path("Assets").mkdir()
 
 
-def train(reward=lambda env: -abs(env.total - 80.0), max_steps=120, **saving):
-    """Its best score is at step 80."""
+def train(max_steps=120, callbacks=(), **saving):
+    """Only its model of step 80 is good."""
     overrides = {f"checkpoint_settings.{key}": value for key, value in ({"export_to": str(MODELS)} | saving).items()}
-    hyperparameters = {"batch_size": 16, "buffer_size": 16, "num_epoch": 1}
-    settings = {"summary_freq": 40, "checkpoint_interval": 40, "keep_checkpoints": 0, "score_episodes": 2}
-    hill.train(reward, overrides, max_steps=max_steps, hyperparameters=hyperparameters, **settings)
+    overrides["evaluation.every_steps"] = 40
+    lever.train(lever.NAME, overrides, callbacks, max_steps=max_steps, checkpoint_interval=40, keep_checkpoints=0)
 
 
-def test_the_project_gets_each_best_model_whole_and_nothing_else(monkeypatch, capsys):
+def test_the_project_gets_each_model_whole_and_nothing_else(monkeypatch, capsys):
     MODELS.mkdir()
     (meta := MODELS / "Toy.onnx.meta").write_text("guid: 1")
     seen = []
@@ -40,12 +41,13 @@ def test_the_project_gets_each_best_model_whole_and_nothing_else(monkeypatch, ca
 
     monkeypatch.setattr(os, "replace", watch)
     train()
-    assert seen == [[meta.name], [MODEL.name, meta.name]]
+    assert seen == [[meta.name]] + [[MODEL.name, meta.name]] * (len(seen) - 1)
+    deliveries = len(seen)
     assert contents(MODELS) == {MODEL: BEST.read_bytes(), meta: b"guid: 1"}
-    assert MODEL.read_bytes() != (RUN / "Toy.onnx").read_bytes()
-    assert f"{MODEL} is its best model" in capsys.readouterr().out
-    train(lambda env: -50.0, max_steps=160, resume=True)
-    assert len(seen) == 2  # Unity has nothing to import again
+    assert MODEL.read_bytes() == (RUN / "Toy.onnx").read_bytes()
+    assert f"{MODEL} is the same model" in capsys.readouterr().out
+    train(max_steps=160, resume=True)
+    assert len(seen) == deliveries  # Unity has nothing to import again
     assert not any(RUN.rglob("replaced-*"))
 
 
@@ -53,7 +55,7 @@ def test_a_run_with_no_best_model_gives_its_latest(cli):
     result = cli(write_config(max_steps=3), *SCRIPT, "--export-to", MODELS)
     assert not BEST.exists()
     assert MODEL.read_bytes() == (RUN / "Toy.onnx").read_bytes()
-    assert "no best one yet" in result.out
+    assert "from step 5 (not evaluated)" in result.out
 
 
 def test_a_finished_run_delivers_on_a_resume_and_a_rollback_takes_it_back():
@@ -74,14 +76,14 @@ def test_a_model_that_was_there_is_kept_in_the_runs_folder():
 def test_a_model_that_unity_holds_is_replaced_at_the_next_save(monkeypatch, caplog):
     holder = Holder(monkeypatch)
 
-    def reward(env):
-        if env.total == 50:
-            holder.hold("Models/Toy.onnx")
-        if env.total == 100:
-            holder.release()
-        return -abs(env.total - 80.0)
+    class Unity(rltrain.Callback):
+        def on_episode(self, behavior, step, reward, length):
+            if step == 50:
+                holder.hold("Models/Toy.onnx")
+            if step == 100:
+                holder.release()
 
-    train(reward)
+    train(callbacks=[Unity()])
     assert "Toy.onnx is open in another program" in caplog.text
     assert contents(MODELS) == {MODEL: BEST.read_bytes()}
 

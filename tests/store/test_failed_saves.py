@@ -45,6 +45,6 @@ def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, 
     mocker.patch("rltrain.store.exporter.to_onnx", side_effect=ExportError("No such operator."))
     code, out, err = cli(write_config(max_steps=100), *SCRIPT)
     assert code == 0
-    assert err.count("cannot be exported: No such operator.") == 3
+    assert err.count("cannot be exported: No such operator.") == 4  # at the start, the save, and twice with its score
     assert saved().step == 100
-    assert "its model" not in out
+    assert "model to ship" not in out

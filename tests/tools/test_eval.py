@@ -42,7 +42,8 @@ def test_evaluation_is_not_biased_toward_short_episodes():
 def test_eval_gives_the_same_score_for_the_checkpoint_and_for_the_onnx_file(cli, env):
     cli(write_config(None, network_settings={"memory": {"memory_size": 8, "sequence_length": 4}}), "--seed", 1, *env)
     plain, shipped, sampled = (
-        json.loads(cli("eval", RUN, "--json", "--episodes", 20, *flag).out) for flag in ([], ["--onnx"], ["--sample"])
+        json.loads(cli("eval", RUN, "--json", "--episodes", 20, *flags).out)
+        for flags in (["--deterministic"], ["--deterministic", "--onnx"], ["--sample"])
     )
     for name, score in plain.items():
         assert list(score) == ["mean", "std", "ci95", "episodes"]

@@ -86,7 +86,8 @@ def test_all_checkpoints_are_ranked_by_the_scores_that_each_gets_alone(cli, thei
 
 
 def test_all_checkpoints_include_the_best_and_share_an_env_that_cannot_be_started(cli, mocker):
-    cli(write_config(checkpoint_interval=100, keep_checkpoints=1, max_steps=200), "--env", "gym:toy_envs:Script-v0")
+    top = {"evaluation": {"every_steps": 100}}
+    cli(write_config(top=top, keep_checkpoints=1, max_steps=200), "--env", "gym:toy_envs:Script-v0")
     mocker.patch("rltrain.tools.ranking.can_start_envs", return_value=False)
     closed = mocker.spy(rltrain.envs.pool.EnvPool, "close")
     ranking = json.loads(cli("eval", RUN, "--checkpoint", "all", "--episodes", 3, "--json").out)["Toy"]

@@ -56,7 +56,7 @@ def test_runs_of_both_trainers_are_listed(cli):
     assert [row["best_score"] for row in found.values()] == [5, 5, None]
     assert found["done"]["seconds"] == json.loads(Path("results/done/run_logs/timers.json").read_text())["total"]
     assert list(rows(cli, "results/done")) == ["done"]
-    assert cli("runs").out.splitlines()[1].split()[:5] == ["done", "Toy", "finished", "100", "5.000"]
+    assert cli("runs").out.splitlines()[1].split()[:7] == ["done", "Toy", "finished", "100", "100", "5.000", "5.000"]
 
 
 def test_the_time_between_two_starts_is_left_out(cli, mocker):

@@ -68,14 +68,15 @@ def evaluate(
     env: EnvSource | Path = None,
     *,
     episodes: int = 100,
-    checkpoint: str | int = "latest",
-    deterministic: bool = True,
+    checkpoint: str | int | None = None,
+    deterministic: bool | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Score]:
     """Play a run's models, and return each behavior's `Score`.
 
     `env` and `overrides` are as for `train`; without them, it is the run's own environment.
-    `checkpoint` is "latest", "best" or a step.
+    `checkpoint` is "latest", "best" or a step, and by default the model that ships. Unless `deterministic` is
+    given, a Unity model samples its actions, as in the game, and any other takes the likeliest.
     """
     show_messages()
     if episodes < 1:
@@ -83,7 +84,7 @@ def evaluate(
     overrides = overrides or {}
     if idle := [key for key in overrides if not key.startswith(_FOR_PLAYING)]:
         log.warning("These overrides have no effect on an evaluation: %s.", ", ".join(idle))
-    run = TrainedRun.open(Path(run_dir), str(checkpoint))
+    run = TrainedRun.open(Path(run_dir), None if checkpoint is None else str(checkpoint))
     config = run.config(_overrides(env, overrides), has_env=env is not None)
     if not any(key.startswith("env_settings") for key in overrides):
         config = without_unused_settings(config, env)

@@ -14,6 +14,7 @@ from rltrain.dashboard.hook import Dashboard
 from rltrain.envs.base import EnvContext
 from rltrain.errors import show_messages
 from rltrain.play.playback import seeded
+from rltrain.play.sharing import SharedSampler
 from rltrain.report.display import say
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.callbacks import Callbacks
@@ -97,6 +98,8 @@ def _train(
         peers.gather(None)  # no player starts before rank 0 has the folder ready
         context = context.for_instance(peers.index * _players_per_learner(config))
     sampler = stack.enter_context(contextlib.closing(open_sampler(plan, context, trainers.factory, learners)))
+    for evaluations in (each for each in hooks if isinstance(each, Evaluations)):
+        sampler = evaluations.training = SharedSampler(sampler)
     hooks = [*hooks, *extra_hooks]
     if peers:
         watchers = [each for each in hooks if isinstance(each, Diagnostics)]  # it follows agents from tick to tick
@@ -126,7 +129,7 @@ def _hooks(
     hooks: list[Hook] = [Inheritance(trainers.heirs), self_play, curriculum, summaries]
     if not store:
         return hooks
-    saving = Saving(store, hooks, scores_by_training=not config.evaluation.every_steps)
+    saving = Saving(store, hooks)
     players = learners * _players_per_learner(config)
     evaluations = Evaluations(plan, trainers, store, summaries, saving, stop, players)
     stack.callback(evaluations.close)
@@ -155,5 +158,5 @@ def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
         saver.resume(saved, store.is_rollback)
         log.warning(
             "'%s' is already at step %s, so there is nothing to train. To go on, raise max_steps.%s",
-            *(name, f"{saved.step:,}", f" Its model is {saver.model}." * saver.has_model),
+            *(name, f"{saved.step:,}", f" {saver.exporter.describe()}".rstrip()),
         )

@@ -21,7 +21,7 @@ FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "--force": (SWITCH, "replace an earlier run of this id"),
         "--initialize-from": ("ID", "start from the networks of another run, or of an mlagents-learn run"),
         "--inference": (SWITCH, "play the run's models until stopped, without training"),
-        "--export-to": ("DIR", "keep each behavior's best model there too, as in Assets/Models"),
+        "--export-to": ("DIR", "keep each behavior's model there too, as in Assets/Models"),
         "--save-every-minutes": ("N", "also save by the clock; 0 turns that off (5)"),
         "--load": (SWITCH, "the old name of --resume"),
         "--train": (SWITCH, "has no effect; training is the default"),
@@ -84,15 +84,15 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
 
 def add_run_flags(parser: argparse.ArgumentParser, takes_all: bool = False) -> None:
     parser.add_argument("run_dir", type=Path, help="a folder of rltrain or mlagents-learn, a .pt or an .onnx")
-    choices = "latest (the default), best or a step" + "; all ranks them" * takes_all
-    parser.add_argument("--checkpoint", default="latest", metavar="WHICH", help=choices)
+    choices = "latest, best or a step" + "; all ranks them" * takes_all
+    parser.add_argument("--checkpoint", metavar="WHICH", help=f"{choices} (the model that ships)")
 
 
 def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None, takes_all: bool = False) -> None:
     add_run_flags(parser, takes_all)
     default = episodes or "20 for a demo, 1 for a GIF"
     parser.add_argument("--episodes", type=count, default=episodes, metavar="N", help=f"how many ({default})")
-    parser.add_argument("--sample", action="store_true", help="sample actions, instead of taking the likeliest")
+    parser.add_argument("--sample", action="store_true", help="sample actions, as Unity does")
     add_config_flags(parser, FOR_PLAYING)
 
 

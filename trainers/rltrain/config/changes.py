@@ -13,10 +13,13 @@ Change = tuple[tuple[str, ...], Any, Any]  # a key's path, what it was, and what
 
 
 def between(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
-    """A section or plain key that `old` lacks is one that a later release has added, and is no change."""
+    """A section or plain key that `old` lacks is one that a later release has added, and is no change.
+
+    The keys in `env_kwargs` are the user's own, so each of them counts.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            if key in old or (path and isinstance(new[key], dict)):
+            if key in old or "env_kwargs" in path or (path and isinstance(new[key], dict)):
                 yield from between(old.get(key), new.get(key), (*path, key))
     elif old != new:
         yield path, old, new
@@ -37,4 +40,6 @@ def listed(changes: Iterable[Change]) -> str:
     def shown(value: Any) -> Any:
         return "set" if isinstance(value, dict) else "absent" if value is None else value
 
-    return "".join(f"\n  {'.'.join(path)}: was {shown(old)}, is now {shown(new)}" for path, old, new in changes)
+    return "".join(
+        f"\n  {'.'.join(map(str, path))}: was {shown(old)}, is now {shown(new)}" for path, old, new in changes
+    )

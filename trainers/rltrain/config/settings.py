@@ -197,12 +197,14 @@ class StopSettings:
 
 @attrs.frozen
 class EvaluationSettings:
-    """Periodic evaluation on environments of its own."""
+    """The evaluations during training, which score the models and so decide which one ships."""
 
     every_steps: int | None = positive(None)
     episodes: int = positive(20)
-    deterministic: bool = True
+    deterministic: bool = True  # whether a Python env gets the likeliest actions
     gif_every_steps: int | None = positive(None)
+    deterministic_inference: bool = False  # whether a Unity game will have that box ticked
+    automatic: bool = True  # evaluate at the end, and without every_steps, as often as costs little
 
 
 @attrs.frozen
@@ -347,7 +349,7 @@ class CheckpointSettings:
     inference: bool = False
     results_dir: FilePath = FilePath("results")
     save_every_minutes: float = at_least(0, 5.0)  # between the numbered checkpoints; 0 turns it off
-    export_to: FilePath | None = None  # a folder that gets each behavior's best model
+    export_to: FilePath | None = None  # a folder that gets each behavior's model to ship
 
     def __attrs_post_init__(self) -> None:
         if any(not part or FORBIDDEN_IN_NAMES.search(part) for part in self.run_id.split("/")):

@@ -14,6 +14,7 @@ from rltrain.run.hooks.evaluations import Evaluations
 JOBS = ("save", "evaluate", "gif")
 COMMANDS = (*JOBS, "pause", "continue", "cancel", "stop")
 MAX_WARNINGS = 3
+STALLED_SECONDS = 10  # without a step, after which the run no longer shows as training
 
 
 @attrs.define
@@ -34,6 +35,8 @@ class Board:
         self._submitting = threading.Lock()
         # From the run:
         self.status = "waiting"
+        self.last_step_time = math.inf
+        self.is_finished = False  # whether every behavior has trained to its end
         self.snapshot: dict[str, Any] = {"lessons": [], "findings": [], "behaviors": []}
         self.outcome = Outcome()
         self.frames: dict[int, bytes] = {}  # PNG, by the behavior's place in the snapshot
@@ -62,6 +65,9 @@ class Board:
     def state(self) -> dict[str, Any]:
         activity = self._evaluations.activity
         status = activity.status if activity else self.status
+        silence = time.monotonic() - self.last_step_time
+        if status == "training" and silence > STALLED_SECONDS:
+            status = "stalled"
         if self._stop.is_set():
             status = "stopping"
         if self.has_ended.is_set():
@@ -71,6 +77,8 @@ class Board:
         return {
             "run": self._run_id,
             "status": status,
+            "is_finished": self.is_finished,
+            "seconds_stalled": round(silence) if status == "stalled" else None,
             "activity": activity and {"text": str(activity), "done": activity.episodes_done, "of": activity.episodes},
             "jobs": list(self.jobs),
             "wants_pause": self.wants_pause,

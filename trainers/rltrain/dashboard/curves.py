@@ -1,6 +1,7 @@
 """One behavior's curves, at a size that does not grow with the run."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 from rltrain.report import stats
@@ -21,8 +22,9 @@ class Curves:
         if value is not None and not (name in self.points and self.points[name][-1][0] >= step):
             self._extend(name, [(step, value)])
 
-    def add_history(self, folder: Path, last_step: int) -> None:
-        """From the summaries of earlier starts."""
+    def add_history(self, folder: Path, last_step: int, stored: Mapping[str, list[tuple[int, float]]]) -> None:
+        """From earlier starts: the points that a checkpoint has `stored`, and the summaries that came after them."""
+        self.points |= stored
         scalars = read_scalars(folder)
         group_rewards = scalars.get(stats.GROUP_REWARD, {})
         rewards = {step: own + group_rewards.get(step, 0) for step, own in scalars.get(stats.REWARD, {}).items()}
@@ -33,7 +35,8 @@ class Curves:
             "Evaluation": scalars.get(stats.EVALUATION_REWARD, {}),
         }
         for name, values in curves.items():
-            self._extend(name, [(step, value) for step, value in values.items() if step <= last_step])
+            reached = stored[name][-1][0] if name in stored else -1
+            self._extend(name, [(step, value) for step, value in values.items() if reached < step <= last_step])
 
     def _extend(self, name: str, new: list[tuple[int, float]]) -> None:
         if new := [(step, value) for step, value in new if math.isfinite(value)]:

@@ -1,18 +1,17 @@
 """The page's last words: why the run ended, and what of it is on disk."""
 
-import contextlib
 from collections.abc import Iterable
-from pathlib import Path
 
 from rltrain.dashboard.board import Outcome
 from rltrain.envs.base import Stopped
 from rltrain.errors import RltrainError, first_line
 from rltrain.run.behavior import Behavior
+from rltrain.run.hooks.saving import Saving
 from rltrain.store import checkpoint
 from rltrain.store.folder import RunFolder
 
 
-def last_words(error: BaseException | None, behaviors: Iterable[Behavior], run: RunFolder) -> Outcome:
+def last_words(error: BaseException | None, behaviors: Iterable[Behavior], run: RunFolder, saving: Saving) -> Outcome:
     """They go by the files, as the last save may have failed, or never begun."""
     outcome = Outcome()
     if error and not isinstance(error, Stopped):
@@ -20,12 +19,11 @@ def last_words(error: BaseException | None, behaviors: Iterable[Behavior], run: 
     for behavior in behaviors:
         subject = f"{behavior.name} at step {behavior.steps:,}"
         saved = {step: path for step, path in checkpoint.numbered(run.of(behavior.name)).items() if path.is_file()}
-        model = run.model_of(behavior.name)
         if behavior.steps not in saved:
             rest = f" There is a checkpoint from step {max(saved):,}." if saved else ""
             outcome.errors.append(f"{subject} was not saved.{rest}")
-        elif _is_export_of(model, saved[behavior.steps]):
-            outcome.successes.append(f"Saved {subject}, and its model as {model}.")
+        elif model := saving.exporter_of(behavior).describe():
+            outcome.successes.append(f"Saved {subject}. {model}")
         else:
             outcome.successes.append(f"Saved {subject} as {saved[behavior.steps]}.")
             outcome.errors.append(f"The model of {subject} was not exported. Try: rltrain export {run.path}")
@@ -40,9 +38,3 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "The run was interrupted in the terminal."
     return f"{type(error).__name__}: {first_line(error)}\nThe terminal may say more."
-
-
-def _is_export_of(model: Path, saved: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return model.read_bytes() == saved.with_suffix(".onnx").read_bytes()
-    return False

@@ -19,9 +19,9 @@ from rltrain.dashboard.board import Board
 from rltrain.dashboard.controls import Controls
 from rltrain.dashboard.curves import LOSSES, Curves
 from rltrain.dashboard.ending import last_words
+from rltrain.play.evaluation import Score
 from rltrain.play.rollout import Block, Rollout
 from rltrain.play.task import Task
-from rltrain.report.stats import EVALUATION_REWARD, Summary
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.curriculum import Curriculum
@@ -54,6 +54,7 @@ class Dashboard(Hook):
         self.board = Board(config.checkpoint_settings.run_id, evaluations, stop)
         self._controls = Controls(self.board, saving, evaluations, stop)
         self._folder = RunFolder(config.checkpoint_settings.run_dir)
+        self._saving = saving
         self._curriculum = curriculum
         self._self_play = self_play
         self._gauges = summaries.gauges
@@ -65,7 +66,7 @@ class Dashboard(Hook):
         self._rendering: np.ndarray | None = None
         self._frames_wanted = 0
         self._next_look = self._next_snapshot = 0.0
-        summaries.listeners.append(self._on_summary)
+        evaluations.score_listeners.append(self._on_score)
         evaluations.listeners.append(self._take_snapshot)
 
     def __enter__(self) -> Dashboard:
@@ -76,13 +77,17 @@ class Dashboard(Hook):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         logging.getLogger("rltrain").removeHandler(self.board.warnings)
         self._publish()
-        self.board.outcome = last_words(error, self._behaviors, self._folder)
+        self.board.outcome = last_words(error, self._behaviors, self._folder, self._saving)
+        self.board.is_finished = bool(self._behaviors) and all(each.is_finished for each in self._behaviors)
         self.board.has_ended.set()
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self._behaviors += behaviors
-        for behavior in (each for each in behaviors if each.resumed):
-            self._curves[behavior.name].add_history(self._folder.of(behavior.name), behavior.steps)
+        for behavior in behaviors:
+            if behavior.resumed:
+                stored = behavior.resumed.run.get("curves", {})
+                self._curves[behavior.name].add_history(self._folder.of(behavior.name), behavior.steps, stored)
+        self.board.last_step_time = time.monotonic()
         self._publish()
         self.board.status = "training"
 
@@ -91,6 +96,11 @@ class Dashboard(Hook):
 
     def after_rollout(self, rollout: Rollout) -> None:
         now = time.monotonic()
+        if rollout.blocks:
+            self.board.last_step_time = now
+            self.board.status = "training"
+        elif rollout.is_waiting:
+            self.board.status = "waiting"
         if is_watched := now - self.board.last_visit < VIEWER_SECONDS:
             self._blocks |= {block.behavior: block for block in rollout.blocks if block.decisions}
             self._rendering = self._rendering if rollout.frame is None else rollout.frame
@@ -107,15 +117,19 @@ class Dashboard(Hook):
             self._publish()
         if has_orders:
             self._controls.obey(self._behaviors)
+            self.board.last_step_time = time.monotonic()
 
     def finish(self) -> None:
         self._take_snapshot()
         self.board.status = "stopping"
 
-    def _on_summary(self, name: str, summary: Summary) -> None:
-        if EVALUATION_REWARD in summary.scalars:
-            self._curves[name].add("Evaluation", summary.step, summary.scalars[EVALUATION_REWARD])
-            self._publish()
+    def state_dict(self, behavior: Behavior) -> dict[str, Any]:
+        return {"curves": dict(self._curves[behavior.name].points)}
+
+    def _on_score(self, name: str, step: int, score: Score) -> None:
+        self._curves[name].add("Evaluation", step, score.mean)
+        self.board.last_step_time = time.monotonic()
+        self._publish()
 
     def _take_snapshot(self) -> None:
         """Gives each curve another point."""
@@ -148,6 +162,7 @@ class Dashboard(Hook):
     def _describe(self, behavior: Behavior) -> dict[str, Any]:
         scores = behavior.scores
         standing = self._gauges[behavior].read()
+        model = self._saving.exporter_of(behavior).shipped
         return {
             "name": behavior.name,
             "trainer": behavior.config.trainer_type,
@@ -158,6 +173,7 @@ class Dashboard(Hook):
             "may_end_sooner": standing.may_end_sooner,
             "end": self._end_of(behavior),
             "best": scores.best if math.isfinite(scores.best) else None,
+            "model": model and {"step": model.step, "score": model.result and model.result.score},
             "curves": dict(self._curves[behavior.name].points),
             "lesson_starts": list(self._curriculum.starts[behavior.name]),
             **self._live[behavior.name],

@@ -81,6 +81,11 @@ class EpisodeTracker:
             [None] * len(last) if last.measures is None else last.measures.tolist(),
         )
 
+    def unfinished(self) -> dict[int, float]:
+        """The reward so far, with the group's, of each episode under way, by its number."""
+        rows = self._totals[self._totals[:, _LENGTH] > 0]
+        return {int(row[_NUMBER]): float(row[_REWARD] + row[_GROUP_REWARD]) for row in rows}
+
     def forget(self, slots: np.ndarray) -> np.ndarray:
         """Abandon these agents' episodes, and return the episodes' numbers."""
         slots = slots[slots < len(self._totals)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import attrs
 
@@ -25,6 +25,7 @@ class Score:
     ci95: float
     episodes: int
     measures: dict[str, float] = attrs.field(factory=dict, hash=False)  # the env's own, each a mean, by name
+    measure_ci95: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)  # of those that episodes give
 
     @staticmethod
     def of(rewards: list[float]) -> Score:
@@ -77,6 +78,14 @@ class _Sample:
             results = zip(finished.total.tolist(), finished.measures, strict=True)
             self._ended |= zip(finished.number.tolist(), results, strict=True)
             self._endings += len(finished.number)
+        self._take_ended()
+
+    def cut_short(self) -> None:
+        """Counts the episodes under way with their reward so far."""
+        self._ended |= {number: (reward, None) for number, reward in self._episodes.unfinished().items()}
+        self._take_ended()
+
+    def _take_ended(self) -> None:
         while self._next_number in self._ended and not self.is_complete:
             if result := self._ended.pop(self._next_number):
                 self.rewards.append(result[0])
@@ -85,29 +94,43 @@ class _Sample:
 
     def score(self) -> Score:
         means = {name: stat.over(self._endings) for name, stat in self._stats.items()}
-        means |= {name: statistics.fmean(values) for name, values in self._names.by_name(self._measures).items()}
+        by_episode = {name: Score.of(values) for name, values in self._names.by_name(self._measures).items()}
+        means |= {name: each.mean for name, each in by_episode.items()}
         in_order = sorted(means, key=lambda name: (name != SUCCESS, name))
         measures = {name: mean for name in in_order if (mean := means[name]) is not None}
-        return attrs.evolve(Score.of(self.rewards), measures=measures)
+        intervals = {name: each.ci95 for name, each in by_episode.items()}
+        return attrs.evolve(Score.of(self.rewards), measures=measures, measure_ci95=intervals)
 
 
-def evaluate(playback: Playback, episodes: int, on_progress: Callable[[float], None] | None = None) -> dict[str, Score]:
-    """A behavior that has not appeared by the time that the others are done is given ten times as long."""
+def evaluate(
+    playback: Playback,
+    episodes: int,
+    on_progress: Callable[[float], None] | None = None,
+    behaviors: Collection[str] | None = None,
+    patience: float = math.inf,
+) -> dict[str, Score]:
+    """Scores the `behaviors`, by default all. One that is absent when the others are done is given ten times as long.
+
+    After `patience` ticks in which no episode has been counted, those under way count with their reward so far.
+    """
     samples: dict[str, _Sample] = defaultdict(lambda: _Sample(episodes))
     last_tick = math.inf
     limit = EpisodeLimit()
     for tick, rollout in enumerate(playback.ticks()):
+        blocks = [block for block in rollout.blocks if behaviors is None or block.behavior in behaviors]
         if rollout.stats:
-            for name in [*samples, *(block.behavior for block in rollout.blocks if block.behavior not in samples)]:
+            for name in dict.fromkeys([*samples, *(block.behavior for block in blocks)]):
                 samples[name].add_stats(rollout.stats)
-        for block in rollout.blocks:
+        for block in blocks:
             samples[block.behavior].add(block)
         if samples and on_progress:
             on_progress(min(len(sample.rewards) for sample in samples.values()) / episodes)
         if samples and all(sample.is_complete for sample in samples.values()):
             last_tick = min(last_tick, 10 * tick)
-            if len(samples) == len(playback.policies) or tick >= last_tick:
+            if len(samples) == len(behaviors or playback.policies) or tick >= last_tick:
                 break
-        else:
-            limit.tick(sum(len(sample.rewards) for sample in samples.values()))
-    return {name: sample.score() for name, sample in samples.items()}
+        elif limit.tick(sum(len(sample.rewards) for sample in samples.values())) >= patience:
+            for sample in samples.values():
+                sample.cut_short()
+            break
+    return {name: sample.score() for name, sample in samples.items() if sample.rewards}

@@ -1,6 +1,7 @@
 """Plays policies without learning, on environments of their own."""
 
 import contextlib
+import random
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,41 +9,47 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 
-from rltrain.config.settings import Config, EnvSettings
+from rltrain.config.settings import Config, EnvSettings, EvaluationSettings
 from rltrain.envs.base import EnvContext, Stopped
 from rltrain.envs.opening import EnvSource, open_envs
+from rltrain.envs.unity.decoding import version_numbers
 from rltrain.errors import RltrainError, UserError, did_you_mean
 from rltrain.networks.policy import Policy
 from rltrain.play.rollout import Rollout
-from rltrain.play.sampler import LocalSampler
+from rltrain.play.sampler import LocalSampler, Sampler
 from rltrain.play.task import ActingPolicy, Task
 from rltrain.specs import BehaviorSpec
 
 EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not those it trained on
 MAX_EPISODE_TICKS = 50_000
+DETERMINISTIC_SINCE = (2, 2, 1)  # the first Unity package whose agents have Deterministic Inference
 
 
 class Playback:
-    """A behavior that has no policy gets one from `make_policy`, or is an error."""
+    """A behavior that has no policy gets one from `make_policy`, or is an error.
+
+    `deterministic` says whether policies take the likeliest actions. Given settings, each plays as in its game.
+    """
 
     def __init__(
         self,
-        sampler: LocalSampler,
+        sampler: Sampler,
         policies: Mapping[str, Policy],
         task: Task,
-        deterministic: bool,
+        deterministic: bool | EvaluationSettings,
         make_policy: Callable[[str, BehaviorSpec], Policy] | None = None,
     ) -> None:
-        self.policies = {name: ActingPolicy(policy, deterministic=deterministic) for name, policy in policies.items()}
         self._sampler = sampler
         self._task = task
         self._deterministic = deterministic
         self._make_policy = make_policy
+        self.policies = {name: self._acting(name, policy) for name, policy in policies.items()}
 
     def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
-        while not self._sampler.envs.stop.is_set():
+        while not self._is_stopped():
             if with_frames:
                 self._task = attrs.evolve(self._task, frames=self._task.frames + 1)
             rollout = self._sampler.collect(self.policies, self._task)
@@ -51,10 +58,30 @@ class Playback:
                 if self._make_policy is None:
                     raise no_model_of(name, self.policies)
                 policy = self._make_policy(name, new.spec)
-                deterministic = self._deterministic or policy.settings.deterministic
-                self.policies[name] = ActingPolicy(policy, deterministic=deterministic)
+                self.policies[name] = self._acting(name, policy, policy.settings.deterministic)
             yield rollout
         raise Stopped
+
+    def spec_of(self, behavior: str, policy: Policy) -> BehaviorSpec:
+        """The environment's, if it is at hand. Only that tells the Unity package of another trainer's model."""
+        live = self._sampler.envs.specs if isinstance(self._sampler, LocalSampler) else {}
+        return live.get(behavior, policy.spec)
+
+    def _is_stopped(self) -> bool:
+        return isinstance(self._sampler, LocalSampler) and self._sampler.envs.stop.is_set()
+
+    def _acting(self, name: str, policy: Policy, never_samples: bool = False) -> ActingPolicy:
+        how = self._deterministic
+        if isinstance(how, bool):
+            return ActingPolicy(policy, deterministic=how or never_samples)
+        spec = self.spec_of(name, policy)
+        in_unity = how.deterministic_inference and has_deterministic_inference(spec)
+        return ActingPolicy(policy, deterministic=in_unity if spec.unity_version else how.deterministic)
+
+
+def has_deterministic_inference(spec: BehaviorSpec) -> bool:
+    """Whether Unity can take the likeliest actions. Unless that box is ticked, it samples."""
+    return version_numbers(spec.unity_version) >= DETERMINISTIC_SINCE
 
 
 def no_model_of(behavior: str, known: Iterable[str]) -> UserError:
@@ -68,7 +95,8 @@ class EpisodeLimit:
     def __init__(self) -> None:
         self._achieved = self._ticks = 0
 
-    def tick(self, achieved: int) -> None:
+    def tick(self, achieved: int) -> int:
+        """Returns the ticks since `achieved` last rose."""
         self._ticks = 0 if achieved > self._achieved else self._ticks + 1
         self._achieved = achieved
         if self._ticks >= MAX_EPISODE_TICKS:
@@ -76,6 +104,7 @@ class EpisodeLimit:
                 f"An episode has not ended in {MAX_EPISODE_TICKS:,} steps. Give the agent a Max Step in Unity, "
                 "or set the environment parameter max_episode_steps."
             )
+        return self._ticks
 
 
 def can_start_envs(settings: EnvSettings) -> bool:
@@ -102,3 +131,16 @@ def seeded(seed: int) -> Iterator[None]:
     ):
         torch.manual_seed(seed)
         yield
+
+
+@contextlib.contextmanager
+def apart_from_training(seed: int) -> Iterator[None]:
+    """As `seeded`, and restores the global generators too, which an env in this process may draw from."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with seeded(seed):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -9,6 +9,7 @@ from rltrain.config.parameters import Distribution
 from rltrain.envs.base import Tick
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import RltrainError, UserError
+from rltrain.networks.policy import Policy
 from rltrain.play.actor import Actor
 from rltrain.play.rollout import Block, NewBehavior, Rollout
 from rltrain.play.task import ActingPolicy, Policies, Task
@@ -39,6 +40,7 @@ class LocalSampler(Sampler):
     def __init__(self, envs: EnvPool) -> None:
         self.envs = envs
         self._actors: dict[str, Actor] = {}
+        self._policies: dict[str, Policy] = {}  # that the actors were made for
         self._parameters: Mapping[str, Distribution] = {}
         self._resets = -1
         self._frames = 0
@@ -109,9 +111,10 @@ class LocalSampler(Sampler):
         """Fills in the block's decisions, and returns the actions of all its agents."""
         name = block.behavior
         steps = block.steps
-        if name not in self._actors:
+        if self._policies.get(name) is not acting.policy:
             require_fit(name, acting.policy.spec, self.envs.specs[name])
             self._actors[name] = Actor(acting.policy, acting.compiled)
+            self._policies[name] = acting.policy
         if block.dropped is not None:
             self._actors[name].forget(block.dropped)
         if steps is None:

@@ -13,9 +13,10 @@ from rltrain.config.fields import FilePath
 from rltrain.config.loading import Override
 from rltrain.config.settings import LOCAL_RAY, CheckpointSettings, Config, EnvSettings
 from rltrain.envs.opening import FROM_FACTORY, EnvSource, is_env_object, split_prefix, with_absolute_paths
-from rltrain.envs.side_channels import PerPlayer, SideChannels, per_player
+from rltrain.envs.side_channels import PerPlayer, SideChannels, no_side_channels, per_player
 from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
+from rltrain.play.playback import can_start_envs
 from rltrain.report.callback import Callback
 from rltrain.store.initializing import without_outranked_init_paths
 from rltrain.workers import ranks
@@ -35,6 +36,20 @@ class RunPlan:
     sampling: Sampling
     has_ranks: bool  # several learners, under torchrun
     callbacks: tuple[Callback, ...] = ()
+
+    @property
+    def can_start_more_envs(self) -> bool:
+        """Whether evaluations and matches may start environments that the user has not asked for.
+
+        A function may return the same env each time, unless the run has it make several anyway. A caller's side
+        channels may be what sets up the game, and were not made for one more player.
+        """
+        config = self.config
+        is_elsewhere = self.sampling in ("processes", "ray", "asynchronous")
+        makes_several = config.env_settings.num_envs > 1 or config.evaluation.every_steps or is_elsewhere
+        if self.env is not None and (is_env_object(self.env) or not makes_several):
+            return False
+        return can_start_envs(config.env_settings) and self.side_channels is no_side_channels
 
 
 def resolve(
@@ -115,9 +130,9 @@ def _refuse_conflicts(plan: RunPlan) -> None:
     env = config.env_settings
     inference = config.checkpoint_settings.inference
     has_workers = bool(config.cluster_settings.worker_count) and not inference
-    evaluates = (config.evaluation.every_steps or config.evaluation.gif_every_steps) and not inference
-    if is_env_object(plan.env) and (has_workers or evaluates or plan.sampling == "asynchronous"):
-        raise UserError("Workers and evaluations need environments of their own. Pass a function that makes one.")
+    records = config.evaluation.gif_every_steps and not inference
+    if is_env_object(plan.env) and (has_workers or records or plan.sampling == "asynchronous"):
+        raise UserError("Workers and GIFs need environments of their own. Pass a function that makes one.")
     is_editor = split_prefix(env.env_path) == ("unity", None) and not env.attach and plan.sampling != "offline"
     refusals = {
         "--inference. Watch with plain rltrain": inference,

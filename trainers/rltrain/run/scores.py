@@ -1,4 +1,4 @@
-"""How well a behavior is doing: its recent score, its best, and whether that is a reason to stop."""
+"""How well a behavior is doing: its scores, whether its best model is clearly better, and whether to stop."""
 
 import logging
 import math
@@ -13,15 +13,18 @@ from rltrain.config.settings import BehaviorConfig
 from rltrain.play.evaluation import Score
 from rltrain.play.measures import StatByEpisode, Stats
 from rltrain.run.clock import Clock
+from rltrain.store.shipping import Result
 
 log = logging.getLogger(__name__)
 
-FEWEST_EPISODES = 10  # behind a checkpoint's score, so that a lucky few cannot be the best
+FEWEST_EPISODES = 10  # that training must have finished before anything is concluded from them
+LATEST_EPISODES = 20  # of training, that stand in for weights that have not been evaluated
+LEAST_LEAD = 0.02  # a score that leads by less than this share of itself is not clearly better
 NO_SCORE = -math.inf  # which any score beats, also where lower is better
 
 
 class Scores:
-    """A policy is scored by its own episodes. The stop rules go by the steadier mean of a window.
+    """Evaluations score a model. The stop rules go by the mean of a window of training's episodes.
 
     A score is a mean of the reward, or of the measure that `score_by` names.
     """
@@ -33,13 +36,14 @@ class Scores:
         self._sign = -1 if config.lower_is_better else 1
         self._rewards: deque[float] = deque(maxlen=config.score_episodes)
         self._recent: deque[float] = deque(maxlen=config.score_episodes)  # what each episode is scored by
-        self._fewest = min(FEWEST_EPISODES, config.score_episodes)
-        self._unscored = 0  # of those, since the last score
         self._stat = StatByEpisode()  # if the measure is one of Unity's
         self.clock = Clock()
         self.stopped_for: str | None = None  # the reason, once a stop rule has applied
         self.best = NO_SCORE  # that of best.pt
-        self.score: float | None = None  # that of the latest policy
+        self.best_result: Result | None = None  # the same in full, if it has been measured since this start
+        self.score: float | None = None  # of the latest evaluation
+        self.is_behind_best = False  # whether the latest evaluation or match found best.pt clearly better
+        self._training_at_best: Result | None = None
         self._peak = NO_SCORE
         self._peak_step = 0
         self._latest: float | None = None
@@ -52,11 +56,33 @@ class Scores:
     def beats(self, score: float, other: float) -> bool:
         return other == NO_SCORE or self._sign * score > self._sign * other
 
+    def clearly_beats(self, one: Result, other: Result) -> bool:
+        lead = self._sign * (one.score - other.score)
+        return lead > max(math.hypot(one.ci95, other.ci95), LEAST_LEAD * abs(one.score))
+
+    def set_best(self, result: Result | None, is_current: bool = False) -> None:
+        """`is_current` says that best.pt has just got the current weights."""
+        self.best = result.score if result else NO_SCORE
+        self.best_result = result
+        if is_current or not result:
+            self._training_at_best = result and self._of_training()
+
+    def ships_best(self, is_evaluated: bool) -> bool:
+        """Whether best.pt is clearly better than the current weights.
+
+        If those are not evaluated, training's episodes now are compared with those at the time of best.pt. Unless
+        they clearly differ, the latest evaluation decides.
+        """
+        then = self._training_at_best
+        if is_evaluated or not (then and (now := self._of_training())):
+            return self.is_behind_best
+        return self.clearly_beats(then, now) or (self.is_behind_best and not self.clearly_beats(now, then))
+
     def add(self, rewards: np.ndarray, measures: Mapping[str, Sequence[float]] | None = None) -> None:
         """Of episodes that have just ended."""
         self._rewards.extend(rewards.tolist())
         self._stat.add_episodes(len(rewards))
-        self._add_values((measures or {}).get(self._measure, ()) if self._measure else rewards.tolist())
+        self._recent.extend((measures or {}).get(self._measure, ()) if self._measure else rewards.tolist())
 
     def add_stats(self, stats: Stats) -> None:
         """Those of a rollout, before its episodes."""
@@ -72,26 +98,19 @@ class Scores:
         rewards = list(self._rewards)[-episodes:] if episodes else []
         return statistics.fmean(rewards) if rewards else None
 
-    def score_by_training(self, step: int) -> float | None:
-        """The mean of the episodes since the last score, as older ones were played by other policies.
+    def track_training(self, step: int) -> None:
+        """Gives the stop rules the mean of training's episodes, once there is a full window of them."""
+        self._recent.extend(self._stat.take())
+        if len(self._recent) == self._recent.maxlen:
+            self.track(statistics.fmean(self._recent), step)
 
-        If they are few, it is no better than the mean of the last ten. The stop rules get the mean of a full window.
-        """
-        self._add_values(self._stat.take())
-        values = list(self._recent)
-        fresh = self._unscored
-        self._unscored = 0
-        if len(values) == self._recent.maxlen:
-            self.track(statistics.fmean(values), step)
-        if not fresh or len(values) < self._fewest:
-            return None
-        means = statistics.fmean(values[-fresh:]), statistics.fmean(values[-max(fresh, self._fewest) :])
-        return min(means, key=lambda mean: self._sign * mean)
-
-    def score_of(self, evaluation: Score) -> float | None:
+    def result_of(self, evaluation: Score) -> Result | None:
         """None if it lacks the measure. A sum that Unity has added nothing to is 0."""
-        score = evaluation.measures.get(self._measure) if self._measure else evaluation.mean
-        return 0.0 if score is None and self._stat.how == "sum" else score
+        if not self._measure:
+            return Result(evaluation.mean, evaluation.ci95, evaluation.episodes)
+        score = evaluation.measures.get(self._measure, 0.0 if self._stat.how == "sum" else None)
+        ci95 = evaluation.measure_ci95.get(self._measure, 0.0)
+        return None if score is None else Result(score, ci95, evaluation.episodes, self._measure)
 
     def track(self, score: float, step: int) -> None:
         """For the stop rules."""
@@ -105,9 +124,9 @@ class Scores:
         self._rewards.clear()
         self._recent.clear()
         self._stat.take()
-        self.best = NO_SCORE
+        self.set_best(None)
         self.score = None
-        self._unscored = 0
+        self.is_behind_best = False
         self._peak = NO_SCORE
         self._peak_step = step
         self._latest = None
@@ -145,7 +164,7 @@ class Scores:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not self._is_alike(state):
+        if not self.is_alike(state):
             log.info("The score is measured in another way than before, so the next one is the best so far.")
             return
         self.best = state["best"]
@@ -156,13 +175,13 @@ class Scores:
         self._recent.extend(state.get("values", state["recent"]))
         self._stat = StatByEpisode(state.get("how", "mean"))
 
-    def best_in(self, state: dict[str, Any]) -> float:
-        """The best score of a stored state, if this run's can be compared with it."""
-        return state["best"] if self._is_alike(state) else NO_SCORE
-
-    def _is_alike(self, state: dict[str, Any]) -> bool:
+    def is_alike(self, state: dict[str, Any]) -> bool:
+        """Whether a stored state's scores are of the same measure and direction."""
         return state.get("by") == self._measure and state.get("sign", 1) == self._sign
 
-    def _add_values(self, values: Sequence[float]) -> None:
-        self._recent.extend(values)
-        self._unscored += len(values)
+    def _of_training(self) -> Result | None:
+        values = list(self._recent)[-LATEST_EPISODES:]
+        if len(values) < FEWEST_EPISODES:
+            return None
+        recent = Score.of(values)
+        return Result(recent.mean, recent.ci95, recent.episodes)

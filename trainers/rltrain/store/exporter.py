@@ -5,27 +5,42 @@ import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from rltrain.errors import UserError
 from rltrain.export.onnx import ExportError, to_onnx
 from rltrain.networks.policy import Policy
+from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.files import cure_for, patiently, remove, write_whole
 from rltrain.store.folder import RunFolder
+from rltrain.store.shipping import SHIPS_BEST, Result
 
 log = logging.getLogger(__name__)
 
 
+class Exported(NamedTuple):
+    """A checkpoint as ONNX."""
+
+    data: bytes
+    step: int
+    result: Result | None
+
+    def __str__(self) -> str:
+        return f"step {self.step:,} ({self.result or 'not evaluated'})"
+
+
 class Exporter:
-    """No failure ends training. A best model that cannot be written is tried again at each later export."""
+    """No failure ends training. A file that cannot be written is tried again at each later export."""
 
     def __init__(self, behavior: str, run: RunFolder, project: Path | None) -> None:
         self.model = run.model_of(behavior)
         self.best = run.of(behavior) / "best.onnx"
-        self.has_model = False  # of the latest checkpoint
+        self.shipped: Exported | None = None  # what `model` holds, unless that is out of date
         self._behavior = behavior
         self._in_project = project and project / self.model.name
-        self._best_model: bytes | None = None
-        self._latest_model: bytes | None = None
+        self._best: Exported | None = None
+        self._latest: Exported | None = None
+        self._ships_best = False
         self._delivered: bytes | None = None  # what this process last saw to be in the project
 
     def convert(self, policy: Policy) -> bytes | None:
@@ -35,33 +50,45 @@ class Exporter:
             self._warn(str(error))
             return None
 
-    def export_latest(self, policy: Policy, numbered: Path | None) -> None:
-        self.has_model = False
-        if model := self.convert(policy):
-            self._latest_model = model
-            self.has_model = self._attempt(self.model, write_whole, model)
-            if numbered:
-                self._attempt(numbered, write_whole, model)
-            self.catch_up()
+    def export_latest(self, saved: Checkpoint, numbered: Path | None) -> None:
+        self._latest = self._exported(saved)
+        self._ships_best = saved.run.get(SHIPS_BEST, False)
+        if self._latest and numbered:
+            self._attempt(numbered, write_whole, self._latest.data)
+        self.catch_up()
 
-    def export_best(self, policy: Policy) -> None:
-        if model := self.convert(policy):
-            self._best_model = model
-            self.catch_up()
+    def export_best(self, saved: Checkpoint) -> None:
+        self._best = self._exported(saved)
+        self._write_best()
 
     def catch_up(self) -> None:
-        """Until there is a best model, the project gets the latest."""
-        if self._best_model and self.best.with_suffix(".pt").exists():
-            self._attempt(self.best, _write_if_changed, self._best_model)
-        if self._in_project and (model := self._best_model or self._latest_model):
-            self._attempt(self._in_project, self._deliver, model)
+        """Writes the model to ship, to the run's folder and to the project."""
+        model = self._best if self._write_best() and self._ships_best else self._latest
+        self.shipped = model if model and self._attempt(self.model, _write_if_changed, model.data) else None
+        if model and self._in_project:
+            self._attempt(self._in_project, self._deliver, model.data)
 
-    def describe_delivery(self) -> str:
-        """A sentence to append, if the project has the model that it should have."""
-        if not self._delivered or self._delivered != (self._best_model or self._latest_model):
+    def describe(self) -> str:
+        """Says which model ships, with its step and score. Empty if it could not be written."""
+        if not (shipped := self.shipped):
             return ""
-        which = "its best model" if self._best_model else "that model too, as there is no best one yet"
-        return f" {self._in_project} is {which}."
+        text = f"The model to ship is {self.model}, from {shipped}."
+        if shipped is not self._latest:
+            text += f" It is clearly better than the last one, from {self._latest}."
+        elif not shipped.result and self._best and self._best.result:
+            text += f" {self.best} is from {self._best}."
+        return text + f" {self._in_project} is the same model." * (self._delivered == shipped.data)
+
+    def _exported(self, saved: Checkpoint) -> Exported | None:
+        data = self.convert(saved.policy())
+        return Exported(data, saved.step, Result.stored_in(saved.run)) if data else None
+
+    def _write_best(self) -> bool:
+        """Returns whether there is a best model."""
+        if not (self._best and self.best.with_suffix(".pt").exists()):
+            return False
+        self._attempt(self.best, _write_if_changed, self._best.data)
+        return True
 
     def _deliver(self, path: Path, model: bytes) -> None:
         """The file is never absent and its .meta file is left alone, so Unity keeps its references to the asset."""
@@ -74,7 +101,7 @@ class Exporter:
             path.parent.mkdir(exist_ok=True)
             write_whole(path, model, _draft_suffix())
         if not self._delivered:
-            log.info("%s follows the best model of '%s' from now on.", path, self._behavior)
+            log.info("%s is kept equal to %s from now on.", path, self.model)
         self._delivered = model
 
     def _attempt(self, path: Path, write: Callable[[Path, bytes], None], model: bytes) -> bool:

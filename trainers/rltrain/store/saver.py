@@ -1,12 +1,14 @@
 """Writes one behavior's checkpoints, and rotates them."""
 
 import contextlib
+import io
 import itertools
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
@@ -19,6 +21,7 @@ from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.exporter import Exporter
 from rltrain.store.files import SPARE, HeldError, cure_for, moved_together, remove, replacing, write_whole
 from rltrain.store.folder import RunFolder
+from rltrain.store.shipping import RESULT, Result
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +56,6 @@ class Saver:
     def model(self) -> Path:
         return self.exporter.model
 
-    @property
-    def has_model(self) -> bool:
-        return self.exporter.has_model
-
     def save(self, saved: Checkpoint, trainer: Trainer, reward: float | None) -> Path:
         """As the latest checkpoint and as a numbered one, which it returns."""
         numbered = self._numbered(saved.step)
@@ -64,7 +63,7 @@ class Saver:
             self._write_latest(data)  # first, so that it is never behind
             write_whole(numbered, data)
         self._rewards[saved.step] = reward
-        self.exporter.export_latest(saved.policy(), numbered.with_suffix(".onnx"))
+        self.exporter.export_latest(saved, numbered.with_suffix(".onnx"))
         self._rotate(saved.step)
         self._save_replay(trainer)
         return numbered
@@ -73,14 +72,33 @@ class Saver:
         """Leaves the numbered checkpoints as they are. Returns the file."""
         with self._writing(saved) as data:
             path = self._write_latest(data)
-        self.exporter.export_latest(saved.policy(), None)
+        self.exporter.export_latest(saved, None)
         self._save_replay(trainer)
         return path
 
     def save_best(self, saved: Checkpoint) -> None:
         with self._writing(saved) as data:
             write_whole(self.best, data)
-        self.exporter.export_best(saved.policy())
+        self.exporter.export_best(saved)
+
+    def save_evaluated(self, saved: Checkpoint) -> None:
+        """As the latest checkpoint, and over a numbered one of its step. The replay is left as it is."""
+        numbered = self._numbered(saved.step)
+        with self._writing(saved) as data:
+            self._write_latest(data)
+            if has_number := numbered.exists():
+                write_whole(numbered, data)
+        self.exporter.export_latest(saved, numbered.with_suffix(".onnx") if has_number else None)
+
+    def rescore_best(self, best: Checkpoint, result: Result) -> None:
+        """Changes nothing but the score in best.pt, which may be of an earlier format."""
+        with self._writing(best):
+            data = checkpoint.read_data(self.best)
+            data["run"][RESULT] = attrs.asdict(result)
+            data["run"]["scores"] |= {"best": result.score, "score": result.score}
+            torch.save(data, file := io.BytesIO())
+            write_whole(self.best, file.getvalue())
+        self.exporter.export_best(Checkpoint.from_data(data, self.best))
 
     def resume(self, saved: Checkpoint, is_rollback: bool) -> Checkpoint | None:
         """Makes the folder agree with `saved`, as a crash may have come before an export. Returns the best one."""
@@ -92,9 +110,9 @@ class Saver:
             log.warning("%s The next score takes its place.", error)
             best = None
         if best:
-            self.exporter.export_best(best.policy())
+            self.exporter.export_best(best)
         numbered = self._numbered(saved.step)
-        self.exporter.export_latest(saved.policy(), numbered.with_suffix(".onnx") if numbered.exists() else None)
+        self.exporter.export_latest(saved, numbered.with_suffix(".onnx") if numbered.exists() else None)
         return best
 
     def status(self) -> dict[str, Any]:

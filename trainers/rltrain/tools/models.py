@@ -24,7 +24,7 @@ from rltrain.export.runtime import OnnxPolicy
 from rltrain.networks.policy import Policy
 from rltrain.play.sampler import require_fit
 from rltrain.specs import BehaviorSpec
-from rltrain.store import checkpoint, mlagents_import, mlagents_layout
+from rltrain.store import checkpoint, mlagents_import, mlagents_layout, shipping
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
 from rltrain.transfer.growing import Misfit
@@ -172,15 +172,32 @@ def from_checkpoint(file: Path, onnx: Path, data: dict[str, Any]) -> Model:
     return (MlAgentsCheckpoint if checkpoint.is_from_mlagents(data) else OwnCheckpoint)(file, onnx, data)
 
 
+def in_folder(folder: Path, which: str | None = None) -> Model:
+    """From a behavior's folder: `latest`, `best` or a step, and by default the model that ships."""
+    data, file = checkpoint.find(folder, which) if which else shipping.find(folder)
+    if which is None or (which == "latest" and file == shipping.find(folder)[1]):
+        return from_checkpoint(file, folder.parent / f"{folder.name}.onnx", data)
+    return from_checkpoint(file, _onnx_of(file, data), data)
+
+
 def from_file(path: Path) -> Model:
     """An ONNX file stands for the checkpoint that it was exported from, if that is beside it."""
-    if path.suffix.lower() == ".onnx":
-        places = (path.with_suffix(".pt"), path.with_suffix("") / checkpoint.LATEST)
-        file = next((each for each in places if each.is_file()), None)
-        return from_checkpoint(file, path, checkpoint.read_data(file)) if file else BareModel(path)
-    folder = path.absolute().parent
-    onnx = folder.parent / f"{folder.name}.onnx" if path.name == checkpoint.LATEST else path.with_suffix(".onnx")
-    return from_checkpoint(path, onnx, checkpoint.read_data(path))
+    if path.suffix.lower() != ".onnx":
+        data = checkpoint.read_data(path)
+        return from_checkpoint(path, _onnx_of(path, data), data)
+    if (file := path.with_suffix(".pt")).is_file():
+        return from_checkpoint(file, path, checkpoint.read_data(file))
+    return in_folder(path.with_suffix("")) if (path.with_suffix("") / checkpoint.LATEST).is_file() else BareModel(path)
+
+
+def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
+    """Where a checkpoint's exported form belongs. The latest one's is `<Behavior>.onnx`, unless the best ships."""
+    folder = file.absolute().parent
+    if file.name != checkpoint.LATEST:
+        return file.with_suffix(".onnx")
+    if data.get("run", {}).get(shipping.SHIPS_BEST):
+        return file.with_name(f"{folder.name}-{data['step']}.onnx")
+    return folder.parent / f"{folder.name}.onnx"
 
 
 def _lessons_of(run: RunFolder) -> dict[str, int]:

@@ -16,7 +16,7 @@ import filelock
 from rltrain.errors import UserError
 from rltrain.report import stats
 from rltrain.report.history import events_in
-from rltrain.store import checkpoint
+from rltrain.store import checkpoint, shipping
 from rltrain.store.folder import RunFolder
 from rltrain.store.run_store import LOCK
 from rltrain.tools import run_records
@@ -42,6 +42,8 @@ class Row:
     best_score: float | None = None
     elo: float | None = None
     seconds: float | None = None
+    model_step: int | None = None  # of the model that ships
+    model_score: float | None = None
     settings: dict[str, Any] = attrs.Factory(dict)  # those in which the rows differ
 
 
@@ -94,7 +96,17 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | None) -> Row:
         best = max(filter(math.isfinite, rewards.values()), default=None)
     elo = curves[stats.ELO][-1].value if curves.get(stats.ELO) else None
     seconds = _seconds(folder, [point.wall_time for point in points], timers)
-    return Row(name, unquote(folder.name), state, steps, max_steps, best, elo, seconds)
+    return Row(name, unquote(folder.name), state, steps, max_steps, best, elo, seconds, *_shipped(folder))
+
+
+def _shipped(folder: Path) -> tuple[int | None, float | None]:
+    """The step and the score of the model that ships."""
+    try:
+        data, _ = shipping.find(folder)
+    except UserError:
+        return None, None
+    result = shipping.Result.stored_in(data.get("run", {}))
+    return data.get("step"), result.score if result else None
 
 
 def _facts(file: Path) -> dict[str, Any]:

@@ -29,7 +29,9 @@ class Placing:
     score: Score
 
 
-def rank(history: Sequence[TrainedRun], config: Config, episodes: int, deterministic: bool) -> dict[str, list[Placing]]:
+def rank(
+    history: Sequence[TrainedRun], config: Config, episodes: int, deterministic: bool | None
+) -> dict[str, list[Placing]]:
     """By behavior, best first. All play the latest lesson, and where environments can be started, from one seed."""
     if any(behavior.self_play for behavior in config.behavior_configs):
         log.warning("In self-play the reward says little about strength. 'rltrain tournament' ranks by games.")

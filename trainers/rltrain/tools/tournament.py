@@ -51,7 +51,7 @@ class Table:
 def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
     """`which` applies to the folders. By default a lone run enters all its checkpoints, and others their latest."""
     distinct = list({path.resolve(): path for path in paths}.values())
-    which = which or (ALL if len(distinct) == 1 else "latest")
+    which = which or (ALL if len(distinct) == 1 else None)
     entrants = []
     for path in distinct:
         if path.is_file():

@@ -26,7 +26,7 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
 from rltrain.store.files import SPARE, write_for_user
 from rltrain.store.folder import RunFolder
-from rltrain.tools.models import BareModel, MlAgentsCheckpoint, Model, from_checkpoint, from_file
+from rltrain.tools.models import BareModel, MlAgentsCheckpoint, Model, from_file, in_folder
 
 log = logging.getLogger(__name__)
 
@@ -43,21 +43,17 @@ class TrainedRun:
     plays_onnx: bool = False
 
     @staticmethod
-    def open(path: Path, which: str = "latest", onnx: bool = False) -> TrainedRun:
-        """`path` is a run's folder, a checkpoint or an ONNX file."""
+    def open(path: Path, which: str | None = None, onnx: bool = False) -> TrainedRun:
+        """`path` is a run's folder, a checkpoint or an ONNX file. By default, a run gives the models that ship."""
         if path.is_file():
-            if which != "latest":
+            if which not in (None, "latest"):
                 raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
             model = from_file(path)
             around = (each for each in path.absolute().parents[:3] if (each / CONFIGURATION).is_file())
             folder = next(map(RunFolder, around), None)
             return TrainedRun(str(path), folder, {model.behavior: model}, onnx or path.suffix.lower() == ".onnx")
         folder = _run_at(path)
-        models = {}
-        for name in folder.behaviors():
-            data, file = checkpoint.find(folder.of(name), which)
-            exported = folder.model_of(name) if which == "latest" else file.with_suffix(".onnx")
-            models[name] = from_checkpoint(file, exported, data)
+        models = {name: in_folder(folder.of(name), which) for name in folder.behaviors()}
         return TrainedRun(str(path), folder, models, onnx)
 
     @staticmethod
@@ -141,12 +137,17 @@ class TrainedRun:
         return policy
 
     @contextlib.contextmanager
-    def playback(self, config: Config, env: EnvSource, deterministic: bool, render: bool = False) -> Iterator[Playback]:
+    def playback(
+        self, config: Config, env: EnvSource, deterministic: bool | None, render: bool = False
+    ) -> Iterator[Playback]:
         with playing(config, env, threading.Event(), render=render) as sampler:
             yield self.playback_on(sampler, config, self.task(config), deterministic)
 
-    def playback_on(self, sampler: LocalSampler, config: Config, task: Task, deterministic: bool) -> Playback:
-        """It looks at the environment first, as only that can complete the spec of another trainer's model."""
+    def playback_on(self, sampler: LocalSampler, config: Config, task: Task, deterministic: bool | None) -> Playback:
+        """It looks at the environment first, as only that can complete the spec of another trainer's model.
+
+        With `deterministic` None, each model takes its actions as it will in the game.
+        """
         specs = sampler.envs.specs
 
         def make_policy(name: str, spec: BehaviorSpec) -> Policy:
@@ -161,7 +162,8 @@ class TrainedRun:
             awaited = {name: model for name, model in self.models.items() if name not in specs}
             if specs.keys() <= self.models.keys():
                 policies |= {name: self.policy_of(model, None, config) for name, model in awaited.items()}
-        return Playback(sampler, policies, task, deterministic, make_policy)
+        how = config.evaluation if deterministic is None else deterministic
+        return Playback(sampler, policies, task, how, make_policy)
 
 
 def only_behavior(wanted: str | None, names: Collection[str]) -> str:

@@ -90,8 +90,9 @@ def _train(config: Config, behavior: str | None, log_file: Path | None, search: 
 
     scoring = Scoring(behavior, goes_on)
     saving = attrs.evolve(config.checkpoint_settings, force=True)  # over what a deleted search has left
+    evaluation = attrs.evolve(config.evaluation, automatic=False)  # a trial ships no model
     try:
-        launch(resolve(attrs.evolve(config, checkpoint_settings=saving)), [scoring])
+        launch(resolve(attrs.evolve(config, checkpoint_settings=saving, evaluation=evaluation)), [scoring])
         ending = Ending("pruned", scoring.score()) if was_pruned else _ending_of(scoring)
     except Exception as error:
         traceback.print_exc()

@@ -78,11 +78,13 @@ class BackgroundSampler(Sampler):
     def _play_tick(self) -> Rollout:
         """A player that starts or restarts takes seconds over its tick, so weights are taken again after it."""
         task = self._task
-        names = list(self._policies)  # those that this task has opponents for
+        policies = self._policies  # those that this task has opponents for
         self._sampler.wait_for_tick(task)
         with self._changed:
             self._take_broadcasts()
-        return self._sampler.collect({name: self._policies[name] for name in names}, task)
+        if self._task.resets == task.resets:  # or else the new policies may be an evaluation's
+            policies = {name: self._policies[name] for name in policies}
+        return self._sampler.collect(policies, task)
 
     def _take_broadcasts(self) -> None:
         while self._inbox:

@@ -76,6 +76,8 @@ class WeightSender:
 
     def _track(self, role: Role, acting: ActingPolicy) -> None:
         tracked = self._tracked.get(role)
+        if tracked and tracked.policy is not acting.policy:  # an evaluation has begun or ended
+            tracked = None
         if tracked and (tracked.revision == acting.revision or acting.shared_weights):
             return
         tensors = [each.numpy(force=True) for each in acting.policy.state_dict().values()]

@@ -2,23 +2,36 @@
 
 import contextlib
 import json
+import math
 import sys
+import threading
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import attrs
 
 from rltrain.cli import flags
+from rltrain.errors import UserError
+
+PATIENCE = 10_000  # ticks for an episode with the likeliest actions, which can get an agent stuck for good
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_playing_flags(parser, episodes=100, takes_all=True)
+    parser.add_argument("--deterministic", action="store_true", help="take the likeliest actions, also in Unity")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--onnx", action="store_true", help="play the exported file, which is what will ship")
 
 
 def run(arguments: Namespace) -> None:
+    if arguments.sample and arguments.deterministic:
+        raise UserError("--sample and --deterministic exclude each other. Keep one.")
     (_rank if arguments.checkpoint == "all" else _score)(arguments)
+
+
+def _deterministic(arguments: Namespace) -> bool | None:
+    """None for the way in which the game takes its actions."""
+    return arguments.deterministic if arguments.deterministic or arguments.sample else None
 
 
 def _room_for_json(arguments: Namespace) -> contextlib.AbstractContextManager[Any]:
@@ -28,27 +41,39 @@ def _room_for_json(arguments: Namespace) -> contextlib.AbstractContextManager[An
 
 def _as_json(score: Any) -> dict[str, Any]:
     """`measures` is there only if the env has any."""
-    return attrs.asdict(score, filter=lambda _, value: value != {})
+    return attrs.asdict(score, filter=lambda field, value: value != {} and field.name != "measure_ci95")
 
 
 def _score(arguments: Namespace) -> None:
     from rltrain.play.evaluation import evaluate
+    from rltrain.play.playback import has_deterministic_inference
     from rltrain.tools.progress import progress_bar
-    from rltrain.tools.trained import TrainedRun
+    from rltrain.tools.trained import TrainedRun, playing
 
     trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint, arguments.onnx)
     config = trained.config(flags.overrides_from(arguments))
-    with (
-        _room_for_json(arguments),
-        trained.playback(config, None, not arguments.sample) as playback,
-        progress_bar("Playing") as show,
-    ):
-        scores = evaluate(playback, arguments.episodes, show)
+    task = trained.task(config)
+    ticked = {}  # the scores with Unity's Deterministic Inference
+    with _room_for_json(arguments), playing(config, None, threading.Event()) as sampler:
+        playback = trained.playback_on(sampler, config, task, _deterministic(arguments))
+        with progress_bar("Playing") as show:
+            scores = evaluate(playback, arguments.episodes, show)
+        sampled = [name for name in scores if not (playback.policies[name].deterministic or arguments.sample)]
+        if able := [name for name in sampled if has_deterministic_inference(sampler.envs.specs[name])]:
+            playback = trained.playback_on(sampler, config, attrs.evolve(task, resets=1), True)
+            with progress_bar("Playing with Deterministic Inference") as show:
+                ticked = evaluate(playback, arguments.episodes, show, able, patience=PATIENCE)
     if arguments.json:
-        print(json.dumps({name: _as_json(score) for name, score in scores.items()}))
-    else:
-        for name, score in scores.items():
-            print(f"{name}: {score}", *(f"  {key}: {mean:.4g}" for key, mean in score.measures.items()), sep="\n")
+        extra = {name: {"deterministic": _as_json(score)} for name, score in ticked.items()}
+        print(json.dumps({name: _as_json(score) | extra.get(name, {}) for name, score in scores.items()}))
+        return
+    for name, score in scores.items():
+        print(f"{name}: {score}", *(f"  {key}: {mean:.4g}" for key, mean in score.measures.items()), sep="\n")
+        if (other := ticked.get(name)) and other.mean - score.mean > math.hypot(other.ci95, score.ci95):
+            print(
+                f"  Unity samples its actions, as this did. With Deterministic Inference ticked in Behavior "
+                f"Parameters, it scores {other}."
+            )
 
 
 def _rank(arguments: Namespace) -> None:
@@ -60,7 +85,7 @@ def _rank(arguments: Namespace) -> None:
     history = TrainedRun.history(arguments.run_dir, arguments.onnx)
     config = history[0].config(flags.overrides_from(arguments))
     with _room_for_json(arguments):
-        ranking = rank(history, config, arguments.episodes, not arguments.sample)
+        ranking = rank(history, config, arguments.episodes, _deterministic(arguments))
     entries = {
         name: [{"checkpoint": str(each.checkpoint), "step": each.step, **_as_json(each.score)} for each in own]
         for name, own in ranking.items()

@@ -1,4 +1,4 @@
-"""List the runs in a folder: their state, steps, best score and time, and the settings in which they differ."""
+"""List the runs in a folder: their state, steps, model, scores and time, and the settings in which they differ."""
 
 import datetime
 import json
@@ -12,6 +12,7 @@ from rltrain.tools.tables import aligned
 
 MOST_SETTINGS = 6  # in a row of the table; the JSON has all
 LONGEST_VALUE = 32
+TEXT_COLUMNS = ("Run", "Behavior", "State", "Settings that differ")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,13 +32,15 @@ def run(arguments: Namespace) -> None:
         "Behavior": [row.behavior or "" for row in rows],
         "State": [row.state for row in rows],
         "Steps": [f"{row.steps:,}" for row in rows],
+        "Model's step": ["" if row.model_step is None else f"{row.model_step:,}" for row in rows],
+        "Model's score": ["" if row.model_score is None else f"{row.model_score:.3f}" for row in rows],
         "Best score": ["" if row.best_score is None else f"{row.best_score:.3f}" for row in rows],
         "ELO": ["" if row.elo is None else f"{row.elo:.0f}" for row in rows],
         "Time": ["" if row.seconds is None else str(datetime.timedelta(seconds=round(row.seconds))) for row in rows],
         "Settings that differ": [_listed(row.settings, [each.settings for each in rows]) for row in rows],
     }
     shown = [[title, *cells] for title, cells in columns.items() if any(cells)]
-    words = [index for index, (title, *_) in enumerate(shown) if title not in ("Steps", "Best score", "ELO", "Time")]
+    words = [index for index, (title, *_) in enumerate(shown) if title in TEXT_COLUMNS]
     print(aligned(list(zip(*shown, strict=True)), left=words))
 
 

@@ -13,7 +13,7 @@ from rltrain.tools.tables import aligned
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("players", type=Path, nargs="+", metavar="run_or_checkpoint", help="a run's folder, a .pt or an .onnx")
-    add("--checkpoint", metavar="WHICH", help="of each run: latest, best, a step or all (all of one run, else latest)")
+    add("--checkpoint", metavar="WHICH", help="of each run: latest, best, a step or all (all of one run, else shipped)")
     add("--games", "--episodes", type=flags.count, default=100, metavar="N", help="for each pair, half a side (100)")
     add("--by", choices=["last", "total"], default="last", help="which reward decides a game (the last one's sign)")
     add("--deterministic", action="store_true", help="always take the likeliest action; games may then repeat")

@@ -7,7 +7,9 @@ const find = (selector, root = document) => root.querySelector(selector);
 const POLL_MILLISECONDS = 400;
 const STEPS_AXIS = { tickformat: "~s", rangemode: "tozero" };
 const plotlyLoaded = new Promise((resolve) => addEventListener("load", resolve));
+const IDLE = ["paused", "waiting", "stalled", "stopping", "ended", "offline"]; // no steps come, so there is no pace
 let hasEnded = false;
+let lastState = { run: "", warnings: [], findings: [], lessons: [], behaviors: [], latest_gifs: [] };
 
 async function api(path, method = "GET") {
   const response = await fetch(`/api/${path}`, { method, headers: { "X-Token": token }, cache: "no-store" });
@@ -108,7 +110,7 @@ function duration(seconds) {
 }
 
 function outlook({ seconds_left, may_end_sooner }, status) {
-  if (!seconds_left || status === "ended") return {};
+  if (!seconds_left || (IDLE.includes(status) && status !== "paused")) return {};
   const left = `${may_end_sooner ? "at most " : ""}${duration(seconds_left)}`;
   if (status === "paused") return { left };
   const format = seconds_left < 20 * 3600 ? { timeStyle: "short" } : { dateStyle: "medium" };
@@ -123,12 +125,13 @@ async function drawBehavior(behavior, place, status) {
   find("h2", section).textContent = behavior.name;
   find(".trainer", section).textContent = behavior.trainer;
   const { left, when } = outlook(behavior, status);
+  const { step, score } = behavior.model ?? {};
   const figures = {
     reward: number(behavior.curves.Reward?.at(-1)[1], 2) ?? "–",
-    best: number(behavior.best, 2),
+    model: behavior.model ? `${score === null ? "not evaluated" : Number(score.toPrecision(4))}, step ${number(step)}` : undefined,
     elo: number(behavior.curves.ELO?.at(-1)[1], 0),
     steps: `${number(behavior.steps)} of ${number(behavior.max_steps)}`,
-    pace: ["paused", "ended"].includes(status) ? undefined : number(behavior.pace, 0),
+    pace: IDLE.includes(status) ? undefined : number(behavior.pace, 0),
     left,
     when,
   };
@@ -137,7 +140,7 @@ async function drawBehavior(behavior, place, status) {
     find(`dd.${name}`, section).parentElement.hidden = text === undefined;
   }
   Object.assign(find("progress", section), { max: Math.max(behavior.max_steps, 1), value: behavior.steps });
-  showText(find(".end", section), status === "ended" && behavior.seconds_left !== 0 ? "" : behavior.end);
+  showText(find(".end", section), ["ended", "offline"].includes(status) && behavior.seconds_left !== 0 ? "" : behavior.end);
   drawCurves(section, behavior);
   drawActions(find(".actions", section), behavior);
   find(".agent img", section).hidden = !behavior.has_frame;
@@ -169,11 +172,16 @@ function showButtons({ status, jobs = [], wants_pause = false }) {
 
 function showStatus(state) {
   const { status, activity, successes = [], errors = [] } = state;
-  const word = status === "ended" && errors.length ? "failed" : status;
+  const ending = errors.length ? "failed" : state.is_finished ? "finished" : "stopped";
+  const word = status === "ended" ? ending : status;
   Object.assign(find("#status"), { textContent: word, className: word });
   showText(find("#notice"), successes.join("\n"));
   showText(find("#error"), errors.join("\n"));
-  const waits = { waiting: "Waiting for the environment.", stopping: "Saving, and closing the environments." };
+  const waits = {
+    waiting: "Waiting for the environment.",
+    stalled: `No step for ${duration(state.seconds_stalled)}. The environment does not answer, or an update is that slow.`,
+    stopping: "Saving, and closing the environments.",
+  };
   const doing = waits[status] ?? activity?.text;
   showText(find("#activity span"), doing);
   find("#activity").hidden = !doing;
@@ -186,6 +194,7 @@ function showStatus(state) {
 async function show(state) {
   if (hasEnded) return;
   hasEnded = state.status === "ended";
+  lastState = state;
   find("#run").textContent = state.run;
   showStatus(state);
   document.title = `${state.run} · ${find("#status").textContent} · rltrain`;
@@ -203,7 +212,7 @@ async function fetchState(path) {
   } catch (error) {
     const cures = { 403: "Open the whole URL that the run printed, with the part after #." };
     const cure = cures[error.message] ?? "The run does not answer. Its terminal says how it ended.";
-    if (!hasEnded) showStatus({ status: "offline", errors: [cure] });
+    await show({ ...lastState, status: "offline", activity: null, successes: [], errors: [cure] });
   }
 }
 

@@ -2,21 +2,20 @@
 
 import contextlib
 import logging
-import random
+import math
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
 from rltrain.envs.base import Stopped
-from rltrain.envs.opening import is_env_object, split_prefix
-from rltrain.envs.side_channels import no_side_channels
+from rltrain.envs.opening import split_prefix
 from rltrain.errors import RltrainError, first_line
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.matches import Arena, Sides
-from rltrain.play.playback import can_start_envs, seeded, separate_sampler
+from rltrain.play.playback import apart_from_training, separate_sampler
 from rltrain.play.rollout import Block, Rollout
 from rltrain.play.task import Task
 from rltrain.run.behavior import Behavior
@@ -32,6 +31,9 @@ FEWEST_GAMES = 20  # of a match, on each side
 MOST_GAMES = 100
 SHARE_OF_TICKS = 0.05  # of training's, that matches may take
 FREE_TICKS = 1000  # on top of that, so that a short run has matches too
+CLEAR_RATING_LEAD = 100
+
+Verdict = tuple[str | None, bool]  # why the current policy replaces the best, if it does; whether it is clearly weaker
 
 
 @attrs.define(eq=False)
@@ -59,7 +61,7 @@ class Champions(Hook):
 
     _behaviors: list[Behavior] = attrs.Factory(list)
     _contests: dict[Behavior, _Contest] = attrs.Factory(dict)
-    _has_own_envs: bool = attrs.Factory(lambda self: _can_start_more(self._plan), takes_self=True)
+    _has_own_envs: bool = attrs.Factory(lambda self: self._plan.can_start_more_envs, takes_self=True)
     _arena: Arena | None = None
     _stack: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
     _task: Task = Task()
@@ -113,29 +115,29 @@ class Champions(Hook):
             return
         contest.judged_step = behavior.steps
         current = self._saving.sound_checkpoint(behavior)
-        if not (best := self._saving.best_of(behavior)):
-            self._saving.keep_as_strongest(behavior, current, "is the first")
-        elif reason := (self._by_match if self._has_own_envs else self._by_ladder)(behavior, current, best):
-            self._saving.keep_as_strongest(behavior, current, reason)
+        best = self._saving.best_of(behavior)
+        compare = self._by_match if self._has_own_envs else self._by_ladder
+        reason, is_behind = compare(behavior, current, best) if best else ("is the first", False)
+        self._saving.keep_matched(behavior, current, reason, is_behind)
 
-    def _by_ladder(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> str | None:
-        """Why `current` is to take the place of `best`, if it is."""
+    def _by_ladder(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> Verdict:
         ladder = self._self_play.ladder
         ladder.refit({name: pool.snapshots for name, pool in self._self_play.pools.items()})
         ours, theirs = (ladder.ratings.get((behavior.name, _snapshot_of(each))) for each in (current, best))
         if ours is None or theirs is None or "ladder" not in best.run:
-            return "is the first to be rated"
+            return "is the first to be rated", False
         lead = round(ours - theirs)
-        return f"is rated {lead} above step {best.step:,} by training's games" if lead >= 0 else None
+        reason = f"is rated {lead} above step {best.step:,} by training's games"
+        return reason if lead >= 0 else None, lead <= -CLEAR_RATING_LEAD
 
-    def _by_match(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> str | None:
-        """The same. All else is alike for both, so in an asymmetric game each meets the same opponent."""
+    def _by_match(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> Verdict:
+        """All else is alike for both, so in an asymmetric game each meets the same opponent."""
         episodes = self._contests[behavior].episodes
         if episodes < FEWEST_GAMES:  # a match would take far longer than training has
             return self._by_ladder(behavior, current, best)
         games = int(np.clip(episodes // 20, FEWEST_GAMES, MOST_GAMES))
         try:
-            with _apart_from_training(self._plan.config.env_settings.seed + behavior.steps):
+            with apart_from_training(self._plan.config.env_settings.seed + behavior.steps):
                 arena = self._opened()
                 holder = {each.name: each.trainer.policy for each in self._behaviors} | {behavior.name: best.policy()}
                 challenger = holder | {behavior.name: current.policy()}
@@ -150,7 +152,8 @@ class Champions(Hook):
             return self._by_ladder(behavior, current, best)
         wins = at_home.wins + away.losses
         losses = at_home.losses + away.wins
-        return f"won {wins} and lost {losses} of {2 * games} against step {best.step:,}" if wins >= losses else None
+        reason = f"won {wins} and lost {losses} of {2 * games} against step {best.step:,}"
+        return reason if wins >= losses else None, losses - wins > 2 * math.sqrt(wins + losses)  # two standard errors
 
     def _can_afford_a_match(self) -> bool:
         samplers = self._players / self._plan.config.env_settings.num_envs  # each of which sends a block a tick
@@ -173,32 +176,7 @@ class Champions(Hook):
         return self._arena
 
 
-def _can_start_more(plan: RunPlan) -> bool:
-    """A function may give the same env each time, unless the run has it make several anyway.
-
-    A caller's side channels may be what sets up the game, and were not made for one more player.
-    """
-    config = plan.config
-    makes_several = config.env_settings.num_envs > 1 or config.evaluation.every_steps
-    if plan.env is not None and (is_env_object(plan.env) or not makes_several):
-        return False
-    return can_start_envs(config.env_settings) and plan.side_channels is no_side_channels
-
-
 def _snapshot_of(saved: Checkpoint) -> int:
     """The number of the snapshot that was taken at its step, or else of the next."""
     state = saved.run["self_play"]
     return state["snapshots"] - (state["last_snapshot"] == saved.step) if state else -1
-
-
-@contextlib.contextmanager
-def _apart_from_training(seed: int) -> Iterator[None]:
-    """An env in this process may draw from the global generators, as training's do."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with seeded(seed):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

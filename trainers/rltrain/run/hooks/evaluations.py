@@ -1,41 +1,59 @@
-"""Evaluations and GIFs during training, on environments of their own.
+"""Evaluations and GIFs during training. An evaluation freezes the weights that a checkpoint holds, and scores them.
 
-They leave the buffer, the normalizer, the step count and the random state as they were.
+On environments of its own it leaves training exactly as it was. Where none can be started, it borrows training's.
 """
 
 import contextlib
 import logging
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
 from rltrain import registry
+from rltrain.envs.base import Stopped
 from rltrain.envs.measures import SUCCESS
 from rltrain.envs.opening import is_env_object, split_prefix
-from rltrain.errors import RltrainError, UserError
+from rltrain.errors import RltrainError, UserError, first_line
 from rltrain.networks.policy import Policy
+from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.evaluation import Score, evaluate
 from rltrain.play.measures import warn_of_absent
-from rltrain.play.playback import Playback, seeded, separate_sampler
+from rltrain.play.playback import Playback, apart_from_training, can_start_envs, separate_sampler
 from rltrain.play.recording import record_gif
-from rltrain.play.rollout import NewBehavior, Rollout
-from rltrain.play.sampler import LocalSampler
+from rltrain.play.rollout import Block, NewBehavior, Rollout
+from rltrain.play.sampler import LocalSampler, Sampler
+from rltrain.play.sharing import SharedSampler, evaluation_task
 from rltrain.play.task import Task
 from rltrain.report.display import say
 from rltrain.report.stats import EVALUATION_REWARD, Summary
-from rltrain.run.activity import Activity, WatchedPlayback
+from rltrain.run.activity import Activity, Cancelled, WatchedPlayback
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.summaries import Summaries
+from rltrain.run.interrupts import HUNG_SECONDS
 from rltrain.run.plan import RunPlan
+from rltrain.run.scores import FEWEST_EPISODES, NO_SCORE
 from rltrain.run.trainers import Trainers
 from rltrain.specs import BehaviorSpec
+from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.run_store import RunStore
+from rltrain.store.shipping import Result
 
 log = logging.getLogger(__name__)
+
+# Automatic evaluations come at summaries, while they have cost no more than a share of training.
+SHARE = 0.05
+FREE_TICKS = 5000  # on top of that, on a Python env's own copies, so that a short run has some too
+FREE_SECONDS = 1.0
+FEWEST_STEPS_APART = 2000
+MOST_EPISODES = 100
+LEAST_PATIENCE = 2000  # ticks without an ending, after which episodes count as far as they have come
 
 
 @attrs.frozen
@@ -51,8 +69,21 @@ class Gif:
 
 
 @attrs.define(eq=False)
+class _Schedule:
+    """What is kept for each behavior."""
+
+    summaries: Every
+    periodic: Every
+    automatic: Every
+    gifs: Every
+    is_urgent: bool  # an earlier model ships on the word of an earlier start, whose game may have been another
+    episodes: int  # that training has finished
+    longest_episode: float = 0
+
+
+@attrs.define(eq=False)
 class Evaluations(Hook):
-    """Its environments start on first use, and stay until the run ends."""
+    """Its own environments start on first use, and stay until the run ends."""
 
     _plan: RunPlan
     _trainers: Trainers
@@ -62,57 +93,118 @@ class Evaluations(Hook):
     _stop: threading.Event
     _players: int  # that training uses, and whose side channels are taken
 
+    training: SharedSampler = attrs.field(init=False)  # set before the loop starts
     activity: Activity | None = None  # the one under way
     listeners: list[Callable[[], None]] = attrs.Factory(list)  # called before each
+    score_listeners: list[Callable[[str, int, Score], None]] = attrs.Factory(list)  # told the behavior and step too
     gifs: list[Gif] = attrs.Factory(list)
-    _schedules: dict[Behavior, tuple[Every, Every]] = attrs.Factory(dict)  # of scores, and of GIFs
+    _schedules: dict[Behavior, _Schedule] = attrs.Factory(dict)
     _samplers: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)  # by whether it renders
     _training_task: Task = Task()
     _count: int = 0
     _unmeasured: set[Behavior] = attrs.Factory(set)  # that have had their warning
+    _has_own_envs: bool = attrs.Factory(lambda self: self._plan.can_start_more_envs, takes_self=True)
+    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # of training, added up over its samplers
+    _spent_ticks: int = 0
+    _spent_seconds: float = 0.0
+    _ended_at: float | None = None
 
     def __attrs_post_init__(self) -> None:
-        settings = self._plan.config.evaluation
-        if settings.every_steps or settings.gif_every_steps:
+        if self._plan.config.evaluation.gif_every_steps:
             self._require_own_envs()
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         settings = self._plan.config.evaluation
         for each in behaviors:
-            self._schedules[each] = Every(settings.every_steps, each), Every(settings.gif_every_steps, each)
+            freq = each.config.summary_freq
+            intervals = (
+                freq,
+                settings.every_steps,
+                freq * math.ceil(FEWEST_STEPS_APART / freq),
+                settings.gif_every_steps,
+            )
+            summaries, periodic, automatic, gifs = (Every(interval, each) for interval in intervals)
+            episodes = len(each.resumed.run["scores"]["recent"]) if each.resumed else 0
+            self._schedules[each] = _Schedule(
+                summaries, periodic, automatic, gifs, each.scores.is_behind_best, episodes
+            )
+
+    def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        self._ticks[behavior] += block.ticks
+        if episodes:
+            schedule = self._schedules[behavior]
+            schedule.episodes += len(episodes.length)
+            schedule.longest_episode = max(schedule.longest_episode, episodes.length.max())
 
     def next_task(self, task: Task) -> Task:
         self._training_task = task
         return task
 
     def after_rollout(self, rollout: Rollout) -> None:
+        if not rollout.blocks or self.training.is_waiting:
+            return
+        is_periodic = self._plan.config.evaluation.every_steps
+        automatic = []
+        for behavior, schedule in self._schedules.items():
+            if schedule.summaries.is_due() and not is_periodic:
+                behavior.scores.track_training(behavior.steps)
+            if schedule.is_urgent or (schedule.automatic.is_due() and not is_periodic and self._can_afford_one()):
+                automatic += [behavior] * (not behavior.is_finished)  # a finished one is evaluated at the end
+                schedule.is_urgent = False
         try:
-            if due := [behavior for behavior, (scores, _) in self._schedules.items() if scores.is_due()]:
+            self._evaluate_automatically(automatic)
+            if due := [behavior for behavior, schedule in self._schedules.items() if schedule.periodic.is_due()]:
                 self.evaluate(due)
-            for behavior, (_, gifs) in self._schedules.items():
-                if gifs.is_due():
+            for behavior, schedule in self._schedules.items():
+                if schedule.gifs.is_due():
                     say(f"Recorded {self.record(behavior)}.")
         except RltrainError as error:
+            if self.training.is_broken:
+                raise
             log.warning("%s\nTraining goes on without that evaluation or GIF.", error)
 
-    def evaluate(self, behaviors: Sequence[Behavior]) -> dict[str, Score]:
+    def finish(self) -> None:
+        """Evaluates the last weights, which are saved by now, and names the model to ship."""
+        self._ended_at = time.monotonic()
+        try:
+            if not (self.training.is_broken or self.training.is_waiting):
+                self._evaluate_automatically([each for each in self._schedules if not self._saving.is_evaluated(each)])
+        except Stopped:
+            pass
+        except (Exception, SystemExit) as error:  # the run is saved, so this is no reason for it to fail
+            log.warning("The last weights could not be evaluated: %s", first_line(error))
+        for behavior in self._schedules:
+            if text := self._saving.exporter_of(behavior).describe():
+                say(text)
+
+    def evaluate(self, behaviors: Sequence[Behavior], is_automatic: bool = False) -> dict[str, Score]:
+        """Scores their current weights, and keeps those with the score."""
         settings = self._plan.config.evaluation
-        with self._announced(Activity(settings.episodes)) as activity, self._playback(activity) as playback:
-            scores = evaluate(playback, settings.episodes, activity.note_progress)
-        scored = {behavior: scores[behavior.name] for behavior in behaviors if behavior.name in scores}
-        for behavior, score in scored.items():
-            scalars = {f"Evaluation/{name}": mean for name, mean in score.measures.items()}
-            scalars |= {EVALUATION_REWARD: score.mean, "Evaluation/Interval 95": score.ci95}
-            self._summaries.write(behavior.name, Summary(behavior.steps, scalars))
+        frozen = {each: self._saving.sound_checkpoint(each) for each in behaviors}
+        scores = self._play(frozen, is_automatic)
+        for behavior, score in scores.items():
+            for listener in self.score_listeners:
+                listener(behavior.name, behavior.steps, score)
+            if not is_automatic:  # callbacks and stats writers get no summaries that they did not ask for
+                scalars = {f"Evaluation/{name}": mean for name, mean in score.measures.items()}
+                scalars |= {EVALUATION_REWARD: score.mean, "Evaluation/Interval 95": score.ci95}
+                self._summaries.write(behavior.name, Summary(behavior.steps, scalars))
             shown = [name for name in score.measures if name in (SUCCESS, behavior.config.score_by)]
             measures = "".join(f", {name} {score.measures[name]:.4g}" for name in shown)
             say(f"{behavior.name}: step {behavior.steps:,}, evaluation {score}{measures}")
-            if settings.every_steps:
-                self._judge(behavior, score)
-        return {behavior.name: score for behavior, score in scored.items()}
+            if result := behavior.scores.result_of(score):
+                if settings.every_steps:
+                    behavior.scores.track(result.score, behavior.steps)
+                self._check_best(behavior, result, is_automatic)
+                self._saving.keep_evaluated(behavior, frozen[behavior], result)
+            elif behavior not in self._unmeasured and not is_automatic:
+                self._unmeasured.add(behavior)
+                consequence = "An evaluation without it gives no score."
+                warn_of_absent(behavior.name, behavior.scores.name, score.measures, consequence)
+        return {behavior.name: score for behavior, score in scores.items()}
 
     def record(self, behavior: Behavior) -> Path:
-        with self._announced(Activity(behavior=behavior.name)) as activity, self._playback(activity) as playback:
+        with self._playback(Activity(behavior=behavior.name), {}, borrows=False) as playback:
             path = self._store.write_gif(behavior.name, behavior.steps, record_gif(playback, behavior.name, 1))
         self.gifs.append(Gif(behavior.name, behavior.steps, path))
         return path
@@ -121,42 +213,106 @@ class Evaluations(Hook):
         while self._samplers:
             self._samplers.popitem()[1][1].close()
 
-    def _judge(self, behavior: Behavior, evaluation: Score) -> None:
-        if (score := behavior.scores.score_of(evaluation)) is not None:
-            behavior.scores.track(score, behavior.steps)
-            self._saving.keep_if_best(behavior, score)
-        elif behavior not in self._unmeasured:
-            self._unmeasured.add(behavior)
-            consequence = "An evaluation without it gives no score."
-            warn_of_absent(behavior.name, behavior.scores.name, evaluation.measures, consequence)
-
-    @contextlib.contextmanager
-    def _announced(self, activity: Activity) -> Iterator[Activity]:
-        for listener in self.listeners:
-            listener()
-        self.activity = activity
+    def _evaluate_automatically(self, behaviors: Sequence[Behavior]) -> None:
+        """Leaves out those that games judge, and those whose episodes are not known to end."""
+        can_play = self._has_own_envs or self._plan.sampling != "asynchronous"
+        ready = [
+            each
+            for each in behaviors
+            if each not in self._saving.judged_by_games
+            and self._schedules[each].episodes >= min(FEWEST_EPISODES, each.config.score_episodes)
+        ]
+        if not (ready and can_play and self._plan.config.evaluation.automatic):
+            return
+        borrows = self._borrows(is_automatic=True)
         try:
-            yield activity
-        finally:
-            self.activity = None
+            self.evaluate(ready, is_automatic=True)
+        except (Stopped, Cancelled):
+            raise
+        except Exception as error:  # nobody asked for more environments, so no fault of theirs may end the run
+            if borrows:
+                raise
+            log.warning("An evaluation failed: %s\nFrom now on, they use training's environments.", first_line(error))
+            self._has_own_envs = False
+
+    def _can_afford_one(self) -> bool:
+        """Ticks and updates measure the cost, so that a seed repeats. A paced run goes by the clock anyway."""
+        settings = self._plan.config.env_settings
+        is_cheap = self._has_own_envs and split_prefix(settings.env_path)[0] != "unity"
+        if any(each.is_paced for each in self._schedules):
+            seconds = max(each.scores.clock.seconds for each in self._schedules) - self._spent_seconds
+            return self._spent_seconds <= SHARE * seconds + FREE_SECONDS * is_cheap
+        ticks = max(self._ticks.values(), default=0) * settings.num_envs / self._players
+        updates = sum(each.trainer.updates for each in self._schedules)
+        return self._spent_ticks <= SHARE * (ticks + updates) + FREE_TICKS * is_cheap
+
+    def _check_best(self, behavior: Behavior, current: Result, is_automatic: bool) -> None:
+        """Evaluates best.pt again, if its score is from an earlier start or would make it ship.
+
+        The score may have been luck, and the game may have changed in ways that no setting shows.
+        """
+        scores = behavior.scores
+        if scores.best == NO_SCORE or (scores.best_result and not scores.clearly_beats(scores.best_result, current)):
+            return
+        if not (best := self._saving.best_of(behavior)):
+            scores.set_best(None)
+            return
+        again = self._play({behavior: best}, is_automatic).get(behavior)
+        self._saving.rescore_best(behavior, best, scores.result_of(again) if again else None)
+
+    def _play(self, frozen: Mapping[Behavior, Checkpoint], is_automatic: bool) -> dict[Behavior, Score]:
+        episodes = self._plan.config.evaluation.episodes
+        patience = math.inf
+        if is_automatic:
+            schedules = [self._schedules[each] for each in frozen]
+            episodes = max(episodes, min(int(SHARE * min(each.episodes for each in schedules)), MOST_EPISODES))
+            patience = max(LEAST_PATIENCE, *(10 * each.longest_episode for each in schedules))
+        policies = {each.name: saved.policy().to(each.trainer.device) for each, saved in frozen.items()}
+        activity = Activity(episodes)
+        with self._playback(activity, policies, self._borrows(is_automatic)) as playback:
+            scores = evaluate(playback, episodes, activity.note_progress, policies, patience)
+        return {each: scores[each.name] for each in frozen if each.name in scores}
+
+    def _borrows(self, is_automatic: bool) -> bool:
+        """Whether to play in training's environments. Once training has ended, that saves starting others."""
+        if is_automatic:
+            return not self._has_own_envs or (self._ended_at is not None and self._plan.sampling == "local")
+        return not self._can_start_envs() and self._plan.sampling not in ("asynchronous", "offline")
+
+    def _must_stop(self) -> bool:
+        """After Ctrl-C, the last evaluation gets a few seconds."""
+        return self._stop.is_set() and (self._ended_at is None or time.monotonic() > self._ended_at + HUNG_SECONDS)
 
     @contextlib.contextmanager
-    def _playback(self, activity: Activity) -> Iterator[Playback]:
+    def _playback(self, activity: Activity, policies: Mapping[str, Policy], borrows: bool) -> Iterator[Playback]:
+        """The behaviors that `policies` lacks play with their current weights."""
         config = self._plan.config
         render = activity.behavior is not None
-        if render not in self._samplers:
-            self._open(render)
+        for listener in self.listeners:
+            listener()
         self._count += 1
-        policies = {behavior.name: behavior.trainer.shipped_policy() for behavior in self._schedules}
-        task = Task(self._training_task.parameters, resets=self._count)
+        self.activity = activity
+        started = time.monotonic()
         try:
-            with seeded(config.env_settings.seed + self._count):
-                sampler, _ = self._samplers[render]
-                deterministic = config.evaluation.deterministic
-                yield WatchedPlayback(activity, sampler, policies, task, deterministic, self._untrained)
-        except RltrainError:
-            self._samplers.pop(render)[1].close()
+            with apart_from_training(config.env_settings.seed + self._count):
+                if not (borrows or render in self._samplers):
+                    self._open(render)
+                sampler: Sampler = self.training if borrows else self._samplers[render][0]
+                playing = {
+                    each.name: policies.get(each.name) or each.trainer.shipped_policy() for each in self._schedules
+                }
+                task = evaluation_task(self._training_task, self._count)
+                yield WatchedPlayback(
+                    activity, self._must_stop, sampler, playing, task, config.evaluation, self._untrained
+                )
+        except Exception:
+            if not borrows and render in self._samplers:
+                self._samplers.pop(render)[1].close()
             raise
+        finally:
+            self.activity = None
+            self._spent_ticks += activity.ticks
+            self._spent_seconds += time.monotonic() - started
 
     def _open(self, render: bool) -> None:
         self._require_own_envs()
@@ -174,9 +330,9 @@ class Evaluations(Hook):
         config, _ = self._trainers.config_for(name, NewBehavior(spec))
         return registry.load("trainers", config.trainer_type).make_policy(spec, config)
 
+    def _can_start_envs(self) -> bool:
+        return can_start_envs(self._plan.config.env_settings) and not is_env_object(self._plan.env)
+
     def _require_own_envs(self) -> None:
-        settings = self._plan.config.env_settings
-        if not settings.env_path or settings.attach or is_env_object(self._plan.env):
-            raise UserError(
-                "Evaluations and GIFs start environments of their own, so they need --env, and no --attach."
-            )
+        if not self._can_start_envs():
+            raise UserError("GIFs are recorded in environments of their own, so they need --env, and no --attach.")

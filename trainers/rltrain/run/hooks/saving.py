@@ -1,12 +1,11 @@
-"""When a behavior is saved: at its interval, by the clock, at its best score, and at the end."""
+"""When a behavior is saved: at its interval, by the clock, after an evaluation, and at the end."""
 
-import contextlib
 import copy
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -17,10 +16,13 @@ from rltrain.play.rollout import Block, Rollout
 from rltrain.report.display import say
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
+from rltrain.run.scores import NO_SCORE
 from rltrain.store import resuming
 from rltrain.store.checkpoint import Checkpoint
+from rltrain.store.exporter import Exporter
 from rltrain.store.run_store import RunStore
 from rltrain.store.saver import SaveError, Saver, require_sound
+from rltrain.store.shipping import RESULT, SHIPS_BEST, Result
 
 log = logging.getLogger(__name__)
 
@@ -31,48 +33,47 @@ class _Entry:
 
     saver: Saver
     checkpoints: Every
-    scoring: Every
     latest_step: int  # that of checkpoint.pt, or the one that the run began at
     numbered_step: int | None = None
     latest_time: float = attrs.Factory(lambda: time.monotonic())  # of the last attempt, be it a failed one
     observations: list[np.ndarray] | None = None  # recent ones, to try the policy on
+    result: Result | None = None  # of the latest evaluation
+    evaluated: Any = None  # the step and the revision of the weights that it played
 
 
 class Saving(Hook):
-    """Checkpoints hold the state of `hooks` too. Training episodes give the score, unless evaluations do."""
+    """Checkpoints hold the state of `hooks` too. Evaluations and matches say which one is the best."""
 
-    def __init__(self, store: RunStore, hooks: Sequence[Hook], scores_by_training: bool) -> None:
+    def __init__(self, store: RunStore, hooks: Sequence[Hook]) -> None:
         self.judged_by_games: set[Behavior] = set()  # their best model is the strongest, whatever their score
         self.listeners: list[Callable[[str, int, Path], None]] = []  # told each save's behavior, step and file
         self._store = store
         self._hooks = hooks
-        self._scores_by_training = scores_by_training
         self._entries: dict[Behavior, _Entry] = {}
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in behaviors:
             self._store.record_choice(behavior.name, behavior.config)
             saver = self._store.saver_for(behavior.name, behavior.config)
+            best = saver.resume(behavior.resumed, self._store.is_rollback) if behavior.resumed else None
+            checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
+            self._entries[behavior] = _Entry(saver, checkpoints, behavior.steps)
             if behavior.resumed:
-                best = saver.resume(behavior.resumed, self._store.is_rollback)
-                is_comparable = best and best.run["lessons"] == self._checkpoint(behavior).run["lessons"]
                 scores = behavior.scores
-                scores.best = scores.best_in(best.run["scores"]) if best and is_comparable else -math.inf
+                lessons = self._checkpoint(behavior).run["lessons"]
+                scores.best = NO_SCORE
+                if best and best.run["lessons"] == lessons and scores.is_alike(best.run["scores"]):
+                    scores.best = best.run["scores"]["best"]
+                    scores.is_behind_best = behavior.resumed.run.get(SHIPS_BEST, False)
             else:
                 saver.exporter.convert(behavior.trainer.policy)  # a model that cannot ship should say so now
-            checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
-            scoring = Every(behavior.config.summary_freq, behavior)
-            self._entries[behavior] = _Entry(saver, checkpoints, scoring, behavior.steps)
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if block.steps:
             self._entries[behavior].observations = block.steps.observations
 
     def after_learning(self, behavior: Behavior) -> None:
-        entry = self._entries[behavior]
-        if entry.scoring.is_due():
-            self._score_by_training(behavior)
-        if entry.checkpoints.is_due():
+        if self._entries[behavior].checkpoints.is_due():
             try:
                 self.save(behavior)
             except SaveError as error:  # the next checkpoint tries again
@@ -87,16 +88,12 @@ class Saving(Hook):
         """Saves every behavior, even if one of them fails."""
         failures = []
         for behavior, entry in self._entries.items():
-            with contextlib.suppress(RltrainError):  # the save below says why
-                self._score_by_training(behavior)
             try:
                 if entry.numbered_step != behavior.steps or not entry.saver.latest.exists():
                     self.save(behavior)
                 else:
                     entry.saver.exporter.catch_up()
-                shipped = f", and its model as {entry.saver.model}" * entry.saver.has_model
-                delivery = entry.saver.exporter.describe_delivery()
-                say(f"Saved '{behavior.name}' at step {behavior.steps:,}{shipped}.{delivery}")
+                say(f"Saved '{behavior.name}' at step {behavior.steps:,}.")
             except RltrainError as error:
                 failures.append(error)
         if failures:
@@ -124,32 +121,43 @@ class Saving(Hook):
                 log.warning("%s Training goes on.", error)
         entry.latest_time = time.monotonic()
 
-    def keep_if_best(self, behavior: Behavior, score: float) -> None:
+    def keep_evaluated(self, behavior: Behavior, saved: Checkpoint, result: Result) -> None:
+        """Stores `saved` with its score: as the latest checkpoint, and as the best one if it is that."""
         entry = self._entries[behavior]
         scores = behavior.scores
-        scores.score = score
-        before = scores.best if entry.saver.best.exists() else -math.inf
-        if not scores.beats(score, before) or behavior in self.judged_by_games:
-            return
-        scores.best = score
-        try:
-            saved = self.sound_checkpoint(behavior)
-            entry.saver.save_best(saved)
-            say(f"{behavior.name}: new best {scores.name} {score:.3f}, kept as {entry.saver.best}")
-            self._announce(saved, entry.saver.best)
-        except SaveError as error:
-            scores.best = before
-            log.warning("%s Training goes on.", error)
+        scores.score = result.score
+        entry.result = result
+        entry.evaluated = None if behavior.trainer.asynchronous else (behavior.steps, behavior.trainer.revision)
+        saved.run[RESULT] = attrs.asdict(result)
+        if behavior not in self.judged_by_games:
+            if not entry.saver.best.exists() or scores.beats(result.score, scores.best):
+                saved.run["scores"] |= {"score": result.score, "best": result.score}
+                if self._save_best(behavior, saved, f"new best {scores.name} {result.score:.4g},"):
+                    scores.set_best(result, is_current=True)
+            scores.is_behind_best = bool(scores.best_result and scores.clearly_beats(scores.best_result, result))
+        self._save_verdict(behavior, saved)
 
-    def keep_as_strongest(self, behavior: Behavior, saved: Checkpoint, reason: str) -> None:
-        saver = self._entries[behavior].saver
-        behavior.scores.best = saved.run["scores"]["best"] = -math.inf  # no reward is the one to beat
-        try:
-            saver.save_best(saved)
-            say(f"{behavior.name}: step {saved.step:,} {reason}, and is kept as {saver.best}")
-            self._announce(saved, saver.best)
-        except SaveError as error:
-            log.warning("%s Training goes on.", error)
+    def rescore_best(self, behavior: Behavior, best: Checkpoint, result: Result | None) -> None:
+        behavior.scores.set_best(result)
+        if result:
+            self._entries[behavior].saver.rescore_best(best, result)
+
+    def keep_matched(self, behavior: Behavior, saved: Checkpoint, reason: str | None, is_behind: bool = False) -> None:
+        """In self-play. With a `reason`, `saved` replaces the best one. If it `is_behind`, the best one ships."""
+        scores = behavior.scores
+        if reason:
+            scores.best = saved.run["scores"]["best"] = NO_SCORE  # no reward is the one to beat
+            self._save_best(behavior, saved, f"step {saved.step:,} {reason}, and is")
+        if is_behind != scores.is_behind_best:
+            scores.is_behind_best = is_behind
+            self._save_verdict(behavior, saved)
+
+    def is_evaluated(self, behavior: Behavior) -> bool:
+        """Whether its current weights have a score."""
+        return self._entries[behavior].evaluated == (behavior.steps, behavior.trainer.revision)
+
+    def exporter_of(self, behavior: Behavior) -> Exporter:
+        return self._entries[behavior].saver.exporter
 
     def best_of(self, behavior: Behavior) -> Checkpoint | None:
         try:
@@ -164,13 +172,31 @@ class Saving(Hook):
         for listener in self.listeners:
             listener(saved.behavior, saved.step, path)
 
-    def _score_by_training(self, behavior: Behavior) -> None:
-        if self._scores_by_training and (score := behavior.scores.score_by_training(behavior.steps)) is not None:
-            self.keep_if_best(behavior, score)
+    def _save_best(self, behavior: Behavior, saved: Checkpoint, news: str) -> bool:
+        saver = self._entries[behavior].saver
+        saved.run[SHIPS_BEST] = False
+        try:
+            saver.save_best(saved)
+        except SaveError as error:
+            log.warning("%s Training goes on.", error)
+            return False
+        say(f"{behavior.name}: {news} kept as {saver.best}")
+        self._announce(saved, saver.best)
+        return True
+
+    def _save_verdict(self, behavior: Behavior, saved: Checkpoint) -> None:
+        """The latest checkpoint says which model ships, so it is written whenever that is decided."""
+        saved.run.update({SHIPS_BEST: behavior.scores.is_behind_best, "scores": behavior.scores.state_dict()})
+        try:
+            self._entries[behavior].saver.save_evaluated(saved)
+        except SaveError as error:
+            log.warning("%s Training goes on.", error)
 
     def _checkpoint(self, behavior: Behavior) -> Checkpoint:
         trainer = behavior.trainer
-        run = {"random": resuming.random_state(trainer), "scores": behavior.scores.state_dict()}
+        run: dict[str, Any] = {"random": resuming.random_state(trainer), "scores": behavior.scores.state_dict()}
+        result = self._entries[behavior].result if self.is_evaluated(behavior) else None
+        run |= {RESULT: result and attrs.asdict(result), SHIPS_BEST: behavior.scores.ships_best(result is not None)}
         for hook in self._hooks:
             run |= hook.state_dict(behavior)
         settings = attrs.asdict(trainer.config)

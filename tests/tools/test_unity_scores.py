@@ -1,0 +1,58 @@
+"""A Unity model is scored as the game plays it: with sampled actions, unless Deterministic Inference is ticked."""
+
+import json
+
+import attrs
+import pytest
+
+import rltrain
+from helpers import RUN, saved
+from lever import Lever, script_weights, train
+from rltrain.envs.pool import EnvPool
+
+ENV = "gym:lever:Lever"
+
+
+@pytest.fixture
+def package(monkeypatch):
+    """Has the env report a version of the Unity package."""
+    learn = EnvPool._learn_spec
+
+    def report(version):
+        def with_version(pool, name, spec):
+            learn(pool, name, attrs.evolve(spec, unity_version=version))
+
+        monkeypatch.setattr(EnvPool, "_learn_spec", with_version)
+
+    script_weights(monkeypatch, lambda step: 0.6)  # sampled it scores 1.2, and with the likeliest actions 2
+    return report
+
+
+def test_eval_samples_and_says_when_the_checkbox_helps(package, cli, capsys):
+    package("3.0.0")
+    train(ENV, max_steps=50)
+    assert "score 2 " not in capsys.readouterr().out
+    assert saved().run["scores"]["best"] < 1.9
+    score = json.loads(cli("eval", RUN, "--json").out)["Toy"]
+    assert score["mean"] == pytest.approx(1.2, abs=0.3)
+    assert score["deterministic"]["mean"] == 2
+    assert "With Deterministic Inference ticked in Behavior Parameters, it scores 2.000" in cli("eval", RUN).out
+    assert cli("eval", RUN, "--deterministic").out.startswith("Toy: 2.000")
+    assert rltrain.evaluate(RUN)["Toy"].mean == score["mean"]
+    assert json.loads(cli("eval", RUN, "--json", "--checkpoint", "all").out)["Toy"][0]["mean"] == score["mean"]
+    assert cli("eval", RUN, "--deterministic", "--sample").code == 2
+
+
+@pytest.mark.parametrize(("version", "can_tick"), [("2.0.1", False), ("2.2.1-exp.1", True)])
+def test_the_checkbox_counts_only_where_the_package_has_it(package, cli, version, can_tick):
+    package(version)
+    train(ENV, {"evaluation.deterministic_inference": True}, max_steps=50)
+    assert (saved().run["scores"]["best"] == 2) == can_tick
+    report = cli("eval", RUN).out
+    assert ("Toy: 2.000" in report) == can_tick
+    assert "Deterministic Inference" not in report
+
+
+def test_a_python_env_gets_the_likeliest_actions(package):
+    train(Lever, max_steps=50)
+    assert saved().run["scores"]["best"] == rltrain.evaluate(RUN, Lever)["Toy"].mean == 2
