@@ -102,3 +102,9 @@ def test_rejoining_counts_as_a_restart():
         second.join([2])
         with pytest.raises(EnvError, match=r"(?s)connected anew.*--max-lifetime-restarts is 0"):
             envs.step({})
+
+
+def test_a_script_reload_in_the_editor_does_not_count_as_a_restart():
+    with playing(attach=False, max_lifetime_restarts=0) as (envs, _, second, _):
+        second.join([2])
+        assert envs.step({}).steps["A"].observations[0].tolist() == [[2]]

@@ -196,9 +196,16 @@ def test_a_ready_made_mlagents_env_trains(standin, mocker):
     assert [each.shape for each in saved("Cue").spec.observations] == [(3, 20, 20), (1,)]
 
 
+def test_a_camera_under_no_graphics_is_refused_unless_it_is_ignored(cli, standin):
+    flags = ["--env", standin, "--no-graphics", "--env-args", "--scene", "cue", "--sensor", "png", "--agents", 1]
+    assert "CameraSensor sees nothing under --no-graphics" in cli(write_config("Cue", max_steps=10), *flags).err
+    ignoring = {"sensors": {"CameraSensor": {"kind": "ignore"}}}
+    assert cli(write_config("Cue", max_steps=10, network_settings=ignoring), *flags).code == 0
+
+
 @pytest.mark.parametrize("is_blind", [True, False])
 def test_a_camera_that_never_changes_gives_a_warning(cli, standin, is_blind):
-    flags = ["--no-graphics"] * is_blind + ["--env-args", "--scene", "cue", "--sensor", "png", "--agents", 1]
+    flags = ["--env-args", "--scene", "cue", "--sensor", "png", "--agents", 1] + ["-nographics"] * is_blind
     assert ("has not changed" in cli(write_config("Cue", max_steps=210), "--env", standin, *flags).err) == is_blind
 
 

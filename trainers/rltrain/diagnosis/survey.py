@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rltrain.networks.gate import ROUNDING
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.specs import BehaviorSpec, ObservationSpec, Steps
 
@@ -33,7 +34,8 @@ class SensorRange:
 
     @property
     def is_constant(self) -> np.ndarray:
-        return self.low >= self.high
+        """Up to rounding, as the networks judge it."""
+        return self.high - self.low <= ROUNDING * np.maximum(1, np.abs(self.high))
 
     @property
     def is_one_hot(self) -> bool:

@@ -13,7 +13,7 @@ SEEDS_PER_RESTART = 100_003
 
 
 class PlayedAgain(Rejoined):
-    """The Editor is back, as `keep_alive` expects. That counts against no limit."""
+    """The Editor is back, as after a script reload. A person causes that, so it counts against no limit."""
 
 
 class RestartBudget:

@@ -118,8 +118,11 @@ def private_ray() -> Iterator[None]:
         try:
             if not wants_statistics:
                 stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-        except (AttributeError, ImportError):
-            log.warning("This Ray's statistics server cannot be left out, and may ask cloud metadata addresses.")
+        except (AttributeError, ImportError) as error:
+            raise UserError(
+                "This version of Ray cannot start without its statistics server, which contacts cloud metadata "
+                "addresses. Use --workers without --ray, or allow that with RAY_USAGE_STATS_ENABLED=1."
+            ) from error
         yield
 
 

@@ -1,6 +1,7 @@
 """Builds each behavior's trainer from its config and its demos."""
 
 import logging
+import re
 import zlib
 
 import torch
@@ -12,8 +13,10 @@ from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import Recording, widest_spec
+from rltrain.envs.opening import split_prefix
 from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean
+from rltrain.networks.sensors import as_read
 from rltrain.specs import BehaviorSpec
 
 log = logging.getLogger(__name__)
@@ -77,9 +80,25 @@ class TrainerFactory:
                 return kind(spec, config, device, seed, demonstrations)
 
         try:
+            self._refuse_blind_cameras(spec, config)
             return hardware.built_on_best_device(build_on, self._config.torch_settings, kind.asynchronous)
         except UserError as error:
             raise UserError(f"Behavior '{name}': {error}") from error
+
+    def _refuse_blind_cameras(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
+        """A build without graphics sends blank frames. Grid sensors need no rendering, so the name tells them apart."""
+        env, engine = self._config.env_settings, self._config.engine_settings
+        adapter, build = split_prefix(env.env_path)
+        has_several = env.num_envs > 1 or self._config.cluster_settings.worker_count > 1
+        is_blind = engine.no_graphics or (engine.no_graphics_monitor and has_several)
+        if not (is_blind and adapter == "unity" and build and not env.attach):
+            return
+        for sensor in as_read(spec, config.network_settings).observations:
+            if sensor.kind == "image" and re.search("camera|render", sensor.name, re.I):
+                raise UserError(
+                    f"The sensor {sensor.name} sees nothing under --no-graphics. Leave that out; on a server, run "
+                    f"under Xvfb. Or train without it: set network_settings.sensors.{sensor.name}.kind to ignore."
+                )
 
     def _recordings_for(self, name: str, spec: BehaviorSpec, path: str) -> list[Recording]:
         """A demo does not say how its float images are ordered, but the connected player's version does."""

@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from rltrain.envs.base import Env, EnvContext, Rejoined, Stopped, Tick
+from rltrain.envs.base import Env, EnvContext, Stopped, Tick
 from rltrain.envs.restarts import PlayedAgain
 from rltrain.envs.unity.connection import DECISION_CURE, Connection
 from rltrain.envs.unity.roster import Roster
@@ -23,13 +23,13 @@ class Editor(Connection):
     """
 
     restartable = False
+    _rejoined = PlayedAgain
 
     def __init__(self, context: EnvContext) -> None:
         settings = context.settings
         if settings.num_envs > 1 or context.index:
             raise UserError("The Editor is one environment. For more than one, give --env a build's path.")
         self._keeps_alive = settings.keep_alive
-        self._rejoined = PlayedAgain if settings.keep_alive else Rejoined
         self._roster = Roster()
         self._is_waiting = settings.keep_alive  # until the next step
         self._next_look = 0.0
