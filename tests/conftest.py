@@ -40,6 +40,12 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # or each full collection of garbage would walk all of torch
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_home(tmp_path_factory):
+    """Keeps the records of trusted runs out of the developer's home folder."""
+    os.environ["RLTRAIN_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,7 +11,7 @@ import yaml
 import rltrain
 from helpers import RUN, TOY, contents, saved, small, write_config
 from players import write_mlagents_run
-from services import TOKEN, USER, Repo, StandInHub, offline_variables, without_a_network
+from services import USER, Repo, StandInHub, offline_variables, without_a_network
 
 pytestmark = without_a_network
 
@@ -82,32 +82,21 @@ def test_a_unity_run_has_the_layout_and_tags_of_ml_agents(hub, cli):
         "configuration.yaml",
         "run_logs/training_status.json",
     ]
-    assert json.loads(files["config.json"]) == yaml.safe_load((RUN / "configuration.yaml").read_text())
-    assert "env_path: 'Builds/Soccer'" in cli("pull", REPO).err
+    assert json.loads(files["config.json"]) == yaml.safe_load(files["configuration.yaml"])
+    assert json.loads(files["config.json"])["behaviors"]["SoccerTwos"]["hyperparameters"]["batch_size"] == 32
+    assert b"Builds/Soccer" not in b"".join(files.values())
+    assert cli("pull", REPO).code == 0
     assert cli("export", PULLED, "--out", "again.onnx").code == 0
 
 
 @pytest.mark.needs("symlinks")
-def test_a_push_publishes_no_secret(hub, run, cli):
-    change_config(run, "env_settings", env_args=["--api-key", "first-secret", "--level", TOKEN])
-    change_config(run, "env_settings", env_kwargs={"db": "sql://me:second-secret@host", "max_tokens": 9})
-    for name in (".env", "notes.txt", "Toy/notes.txt", "run_logs/Player-0.log", "Toy/last_replay_buffer.npz"):
-        (run / name).write_text("third-secret")
+def test_a_push_publishes_only_the_files_of_a_run(hub, run, cli):
+    others = (".env", "notes.txt", "Toy/notes.txt", "run_logs/Player-0.log", "Toy/last_replay_buffer.npz")
+    for name in (*others, "run_logs/timers.json"):
+        (run / name).write_text("a-secret")
     (run / "Toy/Toy-1.pt").symlink_to((run / ".env").absolute())
-    result = cli("push", run, REPO)
-    assert "env_settings.env_args.1, env_settings.env_args.3, env_settings.env_kwargs.db" in result.err
-    published = b"".join(hub.repos[REPO].files.values())
-    assert b"-secret" not in published
-    assert TOKEN.encode() not in published
-    assert "Put your own values in place of REDACTED" in cli("pull", REPO).err
-
-
-def test_a_secret_that_cannot_be_taken_out_stops_the_push(hub, run, cli):
-    (run / "run_logs/timers.json").write_text(json.dumps({"command_line_arguments": f"--login {TOKEN}"}))
-    result = cli("push", run, REPO)
-    assert "run_logs/timers.json holds a password or a key" in result.err
-    assert TOKEN not in result.err
-    assert hub.repos == {}
+    assert cli("push", run, REPO).code == 0
+    assert b"a-secret" not in b"".join(hub.repos[REPO].files.values())
 
 
 def test_a_dry_run_sends_nothing(hub, run, cli):
@@ -150,7 +139,7 @@ def test_a_pull_that_fails_leaves_nothing(hub, cli):
 
 def test_a_pull_takes_only_the_files_of_a_run(hub, cli):
     hub.repos[REPO] = Repo(files=dict.fromkeys(["A/checkpoint.pt", "env.py", "A/start.sh", "../best.pt"], b"1"))
-    assert "configuration.yaml is missing" in cli("pull", REPO).err
+    assert cli("pull", REPO).code == 0
     assert list(contents("results")) == [PULLED / "A/checkpoint.pt"]
 
 

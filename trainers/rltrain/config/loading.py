@@ -9,7 +9,7 @@ import attrs
 import yaml
 
 from rltrain import registry
-from rltrain.config import arguments, auto, legacy, limits, old_parameters, reader, scalars
+from rltrain.config import arguments, auto, legacy, limits, old_parameters, reader, scalars, trust
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
 from rltrain.config.structure import ConfigError, blaming, blaming_entry, key_in, section, structure, trainer_of
@@ -17,7 +17,7 @@ from rltrain.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-CONFIGURATION = "configuration.yaml"  # what a run saves its config as
+CONFIGURATION = trust.CONFIGURATION
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 ConfigSource = str | Path | Mapping[str, Any] | None
 Override = tuple[Text, Any]  # a dotted path, and the tree to put there
@@ -56,7 +56,9 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
         place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # it has its own weights by now
         if own.exists():  # it holds what --auto chose, which the user may have edited
-            return load_config(own, [*place, *(each for each in overrides if each[0].source != auto.FLAG)])
+            overrides = [*place, *(each for each in overrides if each[0].source != auto.FLAG)]
+            trust.require(own, dict(overrides))
+            return load_config(own, overrides)
     _check_names(config, tree)
     return config
 

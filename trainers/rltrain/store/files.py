@@ -46,6 +46,8 @@ def patiently(action: Callable[[], Result]) -> Result:
 def replacing(path: Path, draft_suffix: str = UNFINISHED) -> Iterator[BinaryIO]:
     draft = path.with_name(path.name + draft_suffix)
     try:
+        if draft.is_symlink():  # in a run from elsewhere, it could lead to any file
+            draft.unlink()
         with patiently(lambda: draft.open("wb")) as file:
             yield file
             file.flush()

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import attrs
 import filelock
 
-from rltrain.config import changes
+from rltrain.config import changes, trust
 from rltrain.config.loading import to_yaml
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.errors import RltrainError, UserError
@@ -145,6 +145,8 @@ class RunStore:
                 f"{path} already holds a run. Continue it with --resume, replace it with --force, "
                 "or choose another --run-id."
             )
+        if self._folder.holds_a_run() and not settings.inference:
+            trust.refuse_outward_links(path)
         source = settings.initialize_from and run_to_start_from(settings)
         if source and _is_same_folder(source.path, path) and not settings.inference:
             raise UserError("--initialize-from names the run itself. Use --resume, or another --run-id.")
@@ -227,6 +229,7 @@ class RunStore:
         lasting = attrs.evolve(self._settings, force=False, resume=False, load_model=False, checkpoint="latest")
         self._folder.logs.mkdir(parents=True, exist_ok=True)
         write_whole(self._folder.configuration, to_yaml(attrs.evolve(self._config, checkpoint_settings=lasting)))
+        trust.agree(self._folder.path)
 
     @contextlib.contextmanager
     def _naming_the_cure(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 import attrs
 
 from rltrain.cli import flags
+from rltrain.config import trust
 from rltrain.config.loading import load_config
 
 
@@ -18,7 +19,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    config = load_config(arguments.config, flags.overrides_from(arguments))
+    overrides = flags.overrides_from(arguments)
+    config = load_config(arguments.config, overrides)
+    trust.require_if_stored(arguments.config, dict(overrides), playing=True)
     from rltrain.tools import doctor
 
     install = doctor.install_report(config)

@@ -9,6 +9,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("repo_id", help="the model on the Hub, as user/name; it is made if need be")
     parser.add_argument("--private", action="store_true", help="make it private, and refuse one that is public")
     parser.add_argument("--commit-message", metavar="TEXT", help="of the commit on the Hub")
+    parser.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="publish this setting's free text too, as in env_settings.env_kwargs",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the files and the config, and send nothing")
 
 
@@ -16,7 +23,7 @@ def run(arguments: Namespace) -> None:
     from rltrain.config.loading import CONFIGURATION
     from rltrain.tools.hub import pushing
 
-    files = pushing.files_to_publish(arguments.run_dir, arguments.repo_id)
+    files = pushing.files_to_publish(arguments.run_dir, arguments.repo_id, arguments.include)
     if arguments.dry_run:
         print(files[CONFIGURATION].decode())
         for name, data in sorted(files.items()):

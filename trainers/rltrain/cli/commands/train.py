@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from rltrain.cli import flags
+from rltrain.config import trust
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     with _quick_imports():
         config, overrides = flags.config_from(arguments)  # which loads the trainers, and so torch
+        trust.require_if_stored(arguments.config, dict(overrides))
         from rltrain.launch import launch
         from rltrain.run.plan import resolve
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from rltrain.cli import flags
+from rltrain.config import trust
 from rltrain.config.loading import override
 from rltrain.errors import UserError
 
@@ -49,10 +50,12 @@ def run(arguments: Namespace) -> None:
         raise UserError(f"--out {out} is a folder, or the config itself. Name a new file.")
     given = {key: value for key in _TUNING_FLAGS if (value := getattr(arguments, key)) is not None}
     overrides = [override(f"tuning.{key}", value, f"--{key}") for key, value in given.items()]
+    overrides += flags.overrides_from(arguments)
+    trust.require_if_stored(file, dict(overrides))
     from rltrain.tuning.search import tune
     from rltrain.tuning.subject import Subject
 
-    result = tune(Subject(file, overrides + flags.overrides_from(arguments)), arguments.jobs, arguments.storage, out)
+    result = tune(Subject(file, overrides), arguments.jobs, arguments.storage, out)
     if arguments.json:
         print(_as_json(result))
     elif result.config:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import yaml
 
 from rltrain.config.loading import CONFIGURATION
-from rltrain.config.redaction import without_secrets
+from rltrain.config.publishing import public
 from rltrain.errors import first_line
 from rltrain.report.stats import StatsWriter, Summary
 
@@ -87,9 +87,9 @@ class Tracker(StatsWriter):
         self._attempt(self.finish)
 
     def _settings(self) -> dict[str, Any]:
-        config, _ = without_secrets(yaml.safe_load((self.folder.parent / CONFIGURATION).read_bytes()))
+        config, _ = public(yaml.safe_load((self.folder.parent / CONFIGURATION).read_bytes()))
         own = config["behaviors"].get(self.behavior) or config["default_settings"]
-        return own | {key: config["env_settings"][key] for key in ("env_path", "num_envs", "seed")}
+        return own | {key: config["env_settings"].get(key) for key in ("env_path", "num_envs", "seed")}
 
     def _attempt(self, call: Callable[..., None], *arguments: Any) -> None:
         try:

@@ -10,6 +10,7 @@ STEP = "step"
 SETTINGS = {
     "console": "off",  # the output and the command line may hold secrets
     "x_disable_meta": True,
+    "disable_git": True,  # a remote's URL may hold a token
     "init_timeout": CLOSE_SECONDS / 2,  # or with its server down, the library holds up Python's exit
     "finish_timeout": CLOSE_SECONDS / 2,
 }

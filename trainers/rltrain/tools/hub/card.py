@@ -9,10 +9,11 @@ import yaml
 from rltrain.envs.opening import split_prefix
 
 
-def model_card(repo_id: str, config: Mapping[str, Any], last_steps: Mapping[str, int]) -> str:
-    """`last_steps` is by the behaviors' folders."""
+def model_card(
+    repo_id: str, config: Mapping[str, Any], last_steps: Mapping[str, int], is_unity: bool, withheld: list[str]
+) -> str:
+    """`config` is the published one, and `withheld` the keys that it lacks. `last_steps` is by behavior folder."""
     adapter, target = split_prefix((config.get("env_settings") or {}).get("env_path"))
-    is_unity = adapter == "unity"
     behaviors = [unquote(folder) for folder in last_steps]
     tags = [*behaviors, "deep-reinforcement-learning", "reinforcement-learning"]
     if is_unity:
@@ -29,7 +30,8 @@ def model_card(repo_id: str, config: Mapping[str, Any], last_steps: Mapping[str,
     lines = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---\n",
         f"# {name}\n",
-        f"Agents for {where}. `configuration.yaml` has every setting, and the event files have the curves.\n",
+        f"Agents for {where}. `configuration.yaml` has the settings, and the event files have the curves.\n",
+        *[f"These settings are not published: {', '.join(f'`{key}`' for key in withheld)}.\n"] * bool(withheld),
         "| Behavior | Trainer | Steps | Model |\n|---|---|---|---|",
         *rows,
         "\nTo score them with rltrain, and to train on from them:\n",

@@ -8,8 +8,9 @@ from rltrain.config.loading import CONFIGURATION
 CARD = "README.md"
 CONFIG_AS_JSON = "config.json"
 STATUS = "run_logs/training_status.json"
+TIMERS = "run_logs/timers.json"  # only pulled, as mlagents-learn writes its command line there
 
-_ABOUT_THE_RUN = {CONFIGURATION, CARD, CONFIG_AS_JSON, STATUS, "run_logs/timers.json"}
+_ABOUT_THE_RUN = {CONFIGURATION, CARD, CONFIG_AS_JSON, STATUS, TIMERS}
 # A name from the Hub becomes a path here, so it must not lead out of the folder on any system.
 _OF_A_BEHAVIOR = re.compile(
     r"(?P<folder>[^./\\:][^/\\:]*)/"

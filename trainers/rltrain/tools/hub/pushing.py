@@ -2,39 +2,51 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rltrain.config import trust
 from rltrain.config.loading import CONFIGURATION
-from rltrain.config.redaction import REDACTED, SHORTEST_SECRET, secrets_of_this_process, without_secrets
+from rltrain.config.publishing import public
+from rltrain.envs.opening import split_prefix
 from rltrain.errors import UserError, first_line
 from rltrain.tools.hub import layout
 from rltrain.tools.hub.card import model_card
 from rltrain.tools.hub.client import hub_for, huggingface_hub
+from rltrain.tools.hub.scrubbing import scrubbed
 
 log = logging.getLogger(__name__)
 
+MAKE_THE_ENV = ("env_settings.env_path", "env_settings.env_kwargs", "env_settings.wrappers")
+WRITTEN_ANEW_OR_PRIVATE = (CONFIGURATION, layout.CONFIG_AS_JSON, layout.CARD, layout.TIMERS)
 
-def files_to_publish(run_dir: Path, repo_id: str) -> dict[str, bytes]:
-    """By their paths in the repository. They are read once, so what is checked is what is sent, even during a run."""
+
+def files_to_publish(run_dir: Path, repo_id: str, included: Sequence[str] = ()) -> dict[str, bytes]:
+    """By their paths in the repository. `included` are the dotted keys whose free text is published."""
     paths = [path for pattern in ("*", "*/*") for path in run_dir.glob(pattern)]
     own = [path for path in paths if path.is_file() and not path.is_symlink() and not path.parent.is_symlink()]
     names = layout.shared(path.relative_to(run_dir).as_posix() for path in own)
     if not (last_steps := layout.last_steps(names)):
         raise UserError(f"{run_dir} holds no checkpoint. Give a run's folder, such as results/my-run.")
 
-    known = secrets_of_this_process() | set(filter(None, [huggingface_hub.get_token()]))
-    config, removed = without_secrets(_config_of(run_dir), known)
-    if removed:
-        log.warning("These look like secrets, and are published as %s: %s.", REDACTED, ", ".join(removed))
-    files = {name: (run_dir / name).read_bytes() for name in names}
+    whole = _config_of(run_dir)
+    config, withheld = public(whole, included)
+    adapter, _ = split_prefix((whole.get("env_settings") or {}).get("env_path"))
+    card = model_card(repo_id, config, last_steps, adapter == "unity", withheld)
+    if adapter != "unity" and any(key.startswith(MAKE_THE_ENV) for key in withheld):  # or it would play another game
+        config["env_settings"]["env_path"] = trust.WITHHELD_ENV
+    if withheld:
+        log.info(
+            "These can hold free text, and are not published: %s. To publish one, pass --include KEY.",
+            ", ".join(withheld),
+        )
+    files = {name: scrubbed(run_dir / name, included) for name in names if name not in WRITTEN_ANEW_OR_PRIVATE}
     files[CONFIGURATION] = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
     files[layout.CONFIG_AS_JSON] = json.dumps(config, default=str).encode()
-    files[layout.CARD] = model_card(repo_id, config, last_steps).encode()
-    _refuse_leaks(files, known.union(*removed.values()))
+    files[layout.CARD] = card.encode()
     return files
 
 
@@ -61,14 +73,3 @@ def _config_of(run_dir: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UserError(f"{file} holds no settings. Restore it.")
     return config
-
-
-def _refuse_leaks(files: dict[str, bytes], secrets: Iterable[str]) -> None:
-    """A checkpoint holds its behavior's settings too, and cannot be edited here."""
-    needles = [secret.encode(errors="surrogateescape") for secret in secrets if len(secret) >= SHORTEST_SECRET]
-    for name, data in files.items():
-        if any(needle in data for needle in needles):
-            raise UserError(
-                f"{name} holds a password or a key, so nothing is pushed. "
-                "Take it out of the config, resume the run to save it anew, and delete the earlier files that have it."
-            )

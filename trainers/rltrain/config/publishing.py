@@ -1,0 +1,90 @@
+"""Reduces a config to the settings that cannot hold a secret, before it leaves this machine."""
+
+import contextlib
+import fnmatch
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from rltrain import registry
+from rltrain.config import auto, parameters, trust
+from rltrain.config.settings import Config
+from rltrain.errors import UserError
+
+WITHHELD = "WITHHELD"
+# The user's own arguments. Even their keys and numbers can be secret.
+_ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs", "env_settings.wrappers")
+# The names of behaviors, sensors, parameters, agents and measures are in the models and the curves anyway.
+_SECTIONS_OF_NAMES = ("behaviors", "sensors", "init_map", "environment_parameters", "agents", "reward_signals")
+_NAMES = ("behavior", "score_by", "was", "trainer_type", "vis_encode_type", "encoder")
+# A setting in these can be required, so a placeholder stands for it. Any other is left out.
+_NEED_PLACEHOLDERS = ("behaviors", "default_settings", "environment_parameters")
+_LEFT_OUT = object()
+
+
+def public(config: dict[str, Any], included: Sequence[str] = ()) -> tuple[dict[str, Any], list[str]]:
+    """Return the part of a config that may be published, and the dotted keys of the rest.
+
+    Numbers, truth values and rltrain's own words are public, under keys that rltrain or a plugin declares.
+    `included` are patterns for the dotted keys that the user wants published as they are.
+    """
+    words = _known_words(config)
+    withheld = []
+
+    def kept(value: Any, path: tuple[str, ...], is_declared: bool) -> Any:
+        key = ".".join(path)
+        if any(fnmatch.fnmatchcase(key, pattern) for pattern in included):
+            return value
+        if is_declared and isinstance(value, dict):
+            has_names = bool(path) and path[-1] in _SECTIONS_OF_NAMES
+            items = {
+                name: kept(item, (*path, str(name)), (has_names or name in words) and not key.startswith(_ARGUMENTS))
+                for name, item in value.items()
+            }
+            return {name: item for name, item in items.items() if item is not _LEFT_OUT}
+        if is_declared and isinstance(value, list) and key not in _ARGUMENTS:
+            entries = [kept(item, (*path, str(index)), True) for index, item in enumerate(value)]
+            return [each for each in entries if each is not _LEFT_OUT]
+        if is_declared and _is_public(key, value, words):
+            return value
+        withheld.append(key if is_declared else ".".join(path[:-1]) or "an unknown section")  # a key is text too
+        return WITHHELD if is_declared and path[0] in _NEED_PLACEHOLDERS and path[-1] != "init_path" else _LEFT_OUT
+
+    return kept(config, (), True), list(dict.fromkeys(withheld))
+
+
+def _is_public(key: str, value: Any, words: set[str]) -> bool:
+    if value in (None, []):
+        return True
+    if key in _ARGUMENTS:
+        return key.endswith("wrappers") and trust.are_standard_wrappers(value)
+    if key == trust.ENV_PATH:
+        return trust.is_registered_id(value)
+    is_word = isinstance(value, str) and (value.lower() in words or key.rpartition(".")[2] in _NAMES)
+    return is_word or isinstance(value, bool | int | float)
+
+
+def _known_words(config: dict[str, Any]) -> set[str]:
+    """The keys, choices and defaults of all settings, with those of the plugins that the config mentions."""
+    words = {"", "cpu", "cuda", "mps", auto.AUTO, WITHHELD.lower(), *parameters.DISTRIBUTIONS}
+    words.update(*map(registry.names, registry.KINDS), _words_of(Config), _words_of(auto.AutoSettings))
+    mentioned = str(config).lower()
+    for kind in ("trainers", "reward_signals"):
+        for name in registry.names(kind):
+            if repr(name) in mentioned or name in registry.own(kind):
+                with contextlib.suppress(UserError):  # the settings of a broken plugin are withheld
+                    words.update(_words_of(registry.load(kind, name).Settings))
+    return words
+
+
+def _words_of(kind: Any) -> Iterator[str]:
+    if isinstance(kind, str):  # a choice of a Literal, or a default
+        yield from (kind, kind.lower())
+    elif isinstance(kind, type) and attrs.has(kind):
+        for field in attrs.fields(attrs.resolve_types(kind)):
+            yield from (field.name, *_words_of(field.type), *_words_of(field.default))
+    else:
+        for each in typing.get_args(kind):
+            yield from _words_of(each)

@@ -1,0 +1,174 @@
+"""Keeps a run from elsewhere from starting programs, importing code or writing outside its folder.
+
+Anything in a run's folder can be forged, so agreement is stored in the user's home folder: one empty file for each
+setting, named by its hash, in a folder named by the hash of the run's path.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rltrain.config import reader, scalars
+from rltrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+CONFIGURATION = "configuration.yaml"  # what a run saves its config as
+ENV_PATH = "env_settings.env_path"
+WITHHELD_ENV = "withheld:"  # the env_path of a run that was published without what its env needs
+_PULLED = "pulled"
+# An id in a registry, such as gym:ALE/Pong-v5. After unity: or pettingzoo:, a lone word is a program or a module.
+_REGISTERED_ID = re.compile(r"(?!unity:|pettingzoo:)\w{2,}:[\w-]*|(gym|pettingzoo):\w+/[\w-]+", re.I | re.A)
+
+
+def is_registered_id(env_path: Any) -> bool:
+    return isinstance(env_path, str) and bool(_REGISTERED_ID.fullmatch(env_path))
+
+
+def are_standard_wrappers(wrappers: Any) -> bool:
+    """Whether all are Gymnasium's own, and none is given text, which could be a path."""
+
+    def is_standard(entry: Any) -> bool:
+        named = entry if isinstance(entry, dict) else {str(entry): None}
+        are_own = all(re.fullmatch(r"gymnasium\.wrappers\.(vector\.)?[A-Z]\w+", name) for name in named)
+        return are_own and not any(_texts(named))
+
+    return isinstance(wrappers, list) and all(map(is_standard, wrappers))
+
+
+def _never(_: Any) -> bool:
+    return False
+
+
+# Each setting that can reach outside the run, and the test for a value that does not.
+_IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
+    ENV_PATH: is_registered_id,
+    "env_settings.env_args": _never,
+    "env_settings.env_kwargs": lambda kwargs: all(re.fullmatch(r"[\w-]*", text) for text in _texts(kwargs)),
+    "env_settings.wrappers": are_standard_wrappers,
+    "env_settings.import_paths": _never,
+    "env_settings.side_channels": _never,
+    "env_settings.bind_address": _never,
+    "checkpoint_settings.results_dir": lambda folder: folder == "results",
+    "checkpoint_settings.export_to": _never,
+    "cluster_settings.ray": _never,
+    "stats_writers": lambda writers: writers == ["tensorboard"],
+}
+
+
+def require_if_stored(config: str | Path | None, given: Iterable[str], playing: bool = False) -> None:
+    """As `require`, for a config that the user has named. Only the one in a run's folder is checked."""
+    file = Path(config or "")
+    if file.name.lower() == CONFIGURATION and (file.with_name("run_logs").is_dir() or any(file.parent.glob("*/*.pt"))):
+        require(file, given, playing)
+
+
+def require(file: Path, given: Iterable[str], playing: bool = False) -> None:
+    """Refuse a run's config if it reaches outside the run in a way that the user has not agreed to.
+
+    `given` are the dotted keys that the user has set instead. `playing` uses only `env_settings`.
+    """
+    if settings := unagreed(file, given, playing):
+        folder = file.parent
+        raise UserError(
+            f"{folder} was not trained in this place, or its {CONFIGURATION} has been edited. These settings can run "
+            f'programs or write files:{listed(settings)}\nIf you trust them, run: rltrain trust "{folder}". '
+            "Or replace them with --env and --set KEY=null."
+        )
+
+
+def unagreed(file: Path, given: Iterable[str], playing: bool = False) -> dict[str, Any]:
+    """Return the settings that need the user's agreement, by dotted key."""
+    folder = file.parent
+    replaced = tuple(f"{key}." for key in given)
+    section = "env_settings." if playing else ""
+    stored = _settings_in(file)
+    used = {key: stored[key] for key in stored if key.startswith(section) and not f"{key}.".startswith(replaced)}
+    if used.get(ENV_PATH) == WITHHELD_ENV:
+        raise UserError(
+            f"{folder} was published without its environment's settings, which its README.md lists. "
+            "Name the environment with --env, and give those with --set."
+        )
+    new = {key: value for key, value in used.items() if not _record(folder, (key, value)).exists()}
+    is_code = ENV_PATH in used and not is_registered_id(used[ENV_PATH])  # then even a plain word can be a command
+    return {
+        key: value for key, value in new.items() if not _IS_HARMLESS[key](value) or (is_code and "env_kwargs" in key)
+    }
+
+
+def agree(folder: Path) -> dict[str, Any]:
+    """Record that the user agrees to the run's present settings, and return them."""
+    settings = _settings_in(folder / CONFIGURATION)
+    _touch(folder, settings.items())
+    return settings
+
+
+def mark_as_pulled(folder: Path) -> None:
+    """Also forget what was agreed for an earlier run in that place."""
+    shutil.rmtree(_records(folder), ignore_errors=True)
+    _touch(folder, [_PULLED])
+
+
+def was_pulled(folder: Path) -> bool:
+    return _record(folder, _PULLED).exists()
+
+
+def refuse_outward_links(folder: Path) -> None:
+    """Training writes through symbolic links, and an archive can hold them."""
+    links = [] if _records(folder).exists() else [*folder.glob("*"), *folder.glob("*/*")]
+    if link := next((each for each in links if not each.resolve().is_relative_to(folder.resolve())), None):
+        raise UserError(
+            f"{link} is a link to {link.resolve()}, outside a run that was not trained in this place. "
+            f'Delete the link, or run: rltrain trust "{folder}"'
+        )
+
+
+def listed(settings: dict[str, Any]) -> str:
+    return "".join(f"\n  {key}: {value!r}" for key, value in settings.items())
+
+
+def _settings_in(file: Path) -> dict[str, Any]:
+    """Those of `_IS_HARMLESS` that the file sets."""
+    tree = scalars.untyped(reader.read_file(file, duplicates=[]))
+    found = {}
+    for key in _IS_HARMLESS:
+        value = tree
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value not in (None, [], {}):
+            found[key] = value
+    return found
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts(item)
+
+
+def _touch(folder: Path, facts: Iterable[object]) -> None:
+    try:
+        _records(folder).mkdir(parents=True, exist_ok=True)
+        for fact in facts:
+            _record(folder, fact).touch()
+    except OSError as error:
+        log.warning("Cannot record that %s is trusted: %s. Set RLTRAIN_HOME to a writable folder.", folder, error)
+
+
+def _record(folder: Path, fact: object) -> Path:
+    return _records(folder) / _digest(fact)
+
+
+def _records(folder: Path) -> Path:
+    home = Path(os.environ.get("RLTRAIN_HOME") or os.path.expanduser("~/.rltrain"))  # noqa: PTH111 - it never raises
+    return home / "trusted" / _digest(os.path.normcase(folder.resolve()))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
