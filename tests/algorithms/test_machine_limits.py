@@ -61,3 +61,12 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_cure(cli, mocker, setting
     assert result.code == 2
     assert "do not fit in memory" in result.err
     assert "Lower hidden_units" in result.err
+
+
+def test_a_million_layers_are_refused_before_any_is_built(cli):
+    assert "must be from 0 to 1000" in cli("check", write_config(network_settings={"num_layers": 10**6})).err
+
+
+def test_an_update_that_runs_out_of_memory_names_the_cure(cli, mocker):
+    mocker.patch("rltrain.optim.optimizer.Adam.minimize", side_effect=lambda *_, **__: torch.empty(10**15))
+    assert "do not fit in memory" in cli(write_config(), *TOY).err

@@ -99,6 +99,27 @@ def test_a_push_publishes_only_the_files_of_a_run(hub, run, cli):
     assert b"a-secret" not in b"".join(hub.repos[REPO].files.values())
 
 
+def test_a_run_without_its_envs_arguments_is_not_played_as_another_game(hub, run, cli):
+    change_config(run, "env_settings", env_kwargs={"sensor": "vector"})
+    assert "env_settings.env_kwargs" in cli("push", run, REPO).err
+    assert b"`env_settings.env_kwargs`" in hub.repos[REPO].files["README.md"]
+    cli("pull", REPO)
+    assert "published without its environment's settings" in cli("eval", PULLED).err
+    assert cli("eval", PULLED, *TOY, "--episodes", 1).code == 0
+    cli("push", run, REPO, "--include", "env_settings.env_kwargs")
+    cli("pull", REPO, "--run-id", "whole")
+    assert cli("eval", "results/whole", "--episodes", 1).code == 0
+
+
+def test_a_pulled_config_runs_nothing_even_if_a_program_names_it(hub, run, cli):
+    change_config(run, "env_settings", env_path="gym:os:mkdir", env_kwargs={"path": "made"})
+    cli("push", run, REPO, "--include", "env_settings.*")
+    cli("pull", REPO)
+    with pytest.raises(rltrain.UserError, match="rltrain trust"):
+        rltrain.train(PULLED / "configuration.yaml", run_id="more")
+    assert not Path("made").exists()
+
+
 def test_a_dry_run_sends_nothing(hub, run, cli):
     assert "Toy/checkpoint.pt" in cli("push", run, REPO, "--dry-run").out
     assert hub.repos == {}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rltrain.config import trust
 from rltrain.config.loading import ConfigSource, Override, auto_override, load_config, override
 from rltrain.envs.opening import EnvSource, is_env_object, split_prefix, without_unused_settings
 from rltrain.envs.side_channels import SideChannels
@@ -58,6 +59,8 @@ def train(
         given.append(override("checkpoint_settings.resume", resume, "resume"))
         given.append(override("checkpoint_settings.initialize_from", None, "resume"))
     loaded = load_config(config, given)
+    if isinstance(config, str | os.PathLike) and trust.was_pulled(Path(config).parent):
+        trust.require_if_stored(config, [*dict(given), *[trust.ENV_PATH] * (env is not None)])
     if side_channels and (is_env_object(env) or split_prefix(loaded.env_settings.env_path)[0] in ("gym", "pettingzoo")):
         raise UserError("side_channels reach only a Unity build or the Editor. Leave them out.")
     return launch(resolve(loaded, given, _unnamed(env), side_channels, from_python=True, callbacks=_checked(callbacks)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 
-from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base import hardware, memory_limit
 from rltrain.config.settings import Config
 from rltrain.dashboard.hook import Dashboard
 from rltrain.envs.base import EnvContext
@@ -53,6 +53,7 @@ def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
         peers = stack.enter_context(ranks.joined()) if plan.has_ranks else None
         if peers:
             plan = attrs.evolve(plan, config=peers.agree_on(plan.config))
+        stack.enter_context(memory_limit.explained())
         stack.enter_context(seeded(plan.config.env_settings.seed))
         store = None if peers and peers.index else RunStore(plan.config)  # the first rank writes for all
         if plan.config.checkpoint_settings.inference:

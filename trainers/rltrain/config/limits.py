@@ -7,6 +7,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_BEHAVIORS = 1000
+MAX_LAYERS = 1000
 MAX_NUMBER_LENGTH = 400
 MAX_FILE_NAME = 255
 MAX_BEHAVIOR_NAME = 225  # leaves room in a file's name for a step and a suffix

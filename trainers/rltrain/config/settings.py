@@ -74,7 +74,7 @@ class CriticSettings:
     """Where a critic's hidden layers differ from those that it would have."""
 
     hidden_units: int | None = positive(None)
-    num_layers: int | None = positive(None)
+    num_layers: int | None = between(1, limits.MAX_LAYERS, None)
     layer_sizes: list[int] | None = _sizes()
     activation: Activation | None = None
 
@@ -94,7 +94,7 @@ class NetworkSettings(Lenient):
 
     normalize: bool = False
     hidden_units: int = positive(128)
-    num_layers: int = at_least(0, 2)  # 0 builds one layer, as in ML-Agents
+    num_layers: int = between(0, limits.MAX_LAYERS, 2)  # 0 builds one layer, as in ML-Agents
     vis_encode_type: str = attrs.field(default="simple", converter=_lowercase)
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"

@@ -11,7 +11,8 @@ from pathlib import Path
 import attrs
 
 from rltrain.algorithms.base import hardware
-from rltrain.config.loading import CONFIGURATION, Override, load_config
+from rltrain.config import trust
+from rltrain.config.loading import CONFIGURATION, Override, load_config, override
 from rltrain.config.settings import Config
 from rltrain.envs.opening import EnvSource
 from rltrain.envs.unity.decoding import version_numbers
@@ -106,7 +107,19 @@ class TrainedRun:
                 log.warning("%s has no %s to name its environment, and there is no --env.", self.name, CONFIGURATION)
             return config
         file = self.folder.configuration
+        overrides = list(overrides)
         config = load_config(file, overrides)
+        given = [*dict(overrides), *[trust.ENV_PATH] * has_env]
+        is_only_a_model = trust.ENV_PATH in given and Path(self.name).is_file()
+        if is_only_a_model and (left_out := trust.unagreed(file, given, playing=True)):
+            log.warning(
+                "These settings of %s are left out, until you run rltrain trust on its folder:%s",
+                file,
+                trust.listed(left_out),
+            )
+            config = load_config(file, [*(override(key, None, str(file)) for key in left_out), *overrides])
+        else:
+            trust.require(file, given, playing=True)
         if not config.behavior_configs and not config.env_settings.env_path and not has_env:
             raise UserError(f"{file} is empty, so the run's environment is not known. Restore it, or pass --env.")
         return config
