@@ -9,6 +9,7 @@ import yaml
 
 from helpers import small
 from rltrain import ActionSpec, StochasticPolicy
+from rltrain.config import trust
 from rltrain.config.settings import NetworkSettings
 from rltrain.export.onnx import to_onnx
 from rltrain_mocks import mock_spec
@@ -59,5 +60,6 @@ def write_mlagents_run(run, accuracies, env_path, *env_args, behavior="Duelist")
         "environment_parameters": {"size": {"curriculum": [first, {"name": "b", "value": 2}]}},
     }
     (Path(run) / "configuration.yaml").write_text(yaml.safe_dump(config))
+    trust.agree(Path(run))  # as its user would, once
     (Path(run) / "run_logs").mkdir()
     (Path(run) / "run_logs/training_status.json").write_text(json.dumps({"size": {"lesson_num": 1}}))

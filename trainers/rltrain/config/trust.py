@@ -22,6 +22,7 @@ CONFIGURATION = "configuration.yaml"  # what a run saves its config as
 ENV_PATH = "env_settings.env_path"
 WITHHELD_ENV = "withheld:"  # the env_path of a run that was published without what its env needs
 _PULLED = "pulled"
+_ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs")
 # An id in a registry, such as gym:ALE/Pong-v5. After unity: or pettingzoo:, a lone word is a program or a module.
 _REGISTERED_ID = re.compile(r"(?!unity:|pettingzoo:)\w{2,}:[\w-]*|(gym|pettingzoo):\w+/[\w-]+", re.I | re.A)
 
@@ -41,6 +42,11 @@ def are_standard_wrappers(wrappers: Any) -> bool:
     return isinstance(wrappers, list) and all(map(is_standard, wrappers))
 
 
+def _are_plain_words(arguments: Any) -> bool:
+    """Whether there is no path, no code, and no flag with one dash, as Unity's own -logFile has."""
+    return all(re.fullmatch(r"((--)?\w[\w-]*)?|-?\d*\.?\d+", text) for text in _texts(arguments))
+
+
 def _never(_: Any) -> bool:
     return False
 
@@ -48,8 +54,8 @@ def _never(_: Any) -> bool:
 # Each setting that can reach outside the run, and the test for a value that does not.
 _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
     ENV_PATH: is_registered_id,
-    "env_settings.env_args": _never,
-    "env_settings.env_kwargs": lambda kwargs: all(re.fullmatch(r"[\w-]*", text) for text in _texts(kwargs)),
+    "env_settings.env_args": _are_plain_words,
+    "env_settings.env_kwargs": _are_plain_words,
     "env_settings.wrappers": are_standard_wrappers,
     "env_settings.import_paths": _never,
     "env_settings.side_channels": _never,
@@ -76,9 +82,9 @@ def require(file: Path, given: Iterable[str], playing: bool = False) -> None:
     if settings := unagreed(file, given, playing):
         folder = file.parent
         raise UserError(
-            f"{folder} was not trained in this place, or its {CONFIGURATION} has been edited. These settings can run "
-            f'programs or write files:{listed(settings)}\nIf you trust them, run: rltrain trust "{folder}". '
-            "Or replace them with --env and --set KEY=null."
+            f"{file} has settings that can run programs or write files, and there is no record that they are yours:"
+            f'{listed(settings)}\nIf you trust them, run: rltrain trust "{folder}"\n'
+            "Or replace them, with --env or --set KEY=null."
         )
 
 
@@ -96,9 +102,7 @@ def unagreed(file: Path, given: Iterable[str], playing: bool = False) -> dict[st
         )
     new = {key: value for key, value in used.items() if not _record(folder, (key, value)).exists()}
     is_code = ENV_PATH in used and not is_registered_id(used[ENV_PATH])  # then even a plain word can be a command
-    return {
-        key: value for key, value in new.items() if not _IS_HARMLESS[key](value) or (is_code and "env_kwargs" in key)
-    }
+    return {key: value for key, value in new.items() if not _IS_HARMLESS[key](value) or (is_code and key in _ARGUMENTS)}
 
 
 def agree(folder: Path) -> dict[str, Any]:
@@ -123,7 +127,7 @@ def refuse_outward_links(folder: Path) -> None:
     links = [] if _records(folder).exists() else [*folder.glob("*"), *folder.glob("*/*")]
     if link := next((each for each in links if not each.resolve().is_relative_to(folder.resolve())), None):
         raise UserError(
-            f"{link} is a link to {link.resolve()}, outside a run that was not trained in this place. "
+            f"{link} is a link to {link.resolve()}, which is outside the run. "
             f'Delete the link, or run: rltrain trust "{folder}"'
         )
 
