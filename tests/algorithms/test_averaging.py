@@ -54,10 +54,10 @@ def test_before_an_update_the_latest_weights_are_shipped():
     assert LATEST not in trainer.state_dict()
 
 
-@pytest.mark.parametrize(("updates", "rate"), [(0, 1), (160, 1), (1600, 0.1), (20_000, 0.008), (800_000, 0.008)])
+@pytest.mark.parametrize(("updates", "rate"), [(8, 1), (160, 1), (1600, 0.1), (20_000, 0.008), (800_000, 0.008)])
 def test_the_average_spans_a_twentieth_of_the_updates_up_to_a_thousand(mocker, updates, rate):
     trainer = fill(nsac(), 20)
-    trainer.gradient_steps = updates
+    trainer.gradient_steps = updates - 8
     average = mocker.spy(trainer, "average_policy")
     for _ in range(8):
         trainer.learn(trainer.sample())
@@ -70,7 +70,7 @@ def test_the_model_and_the_evaluation_have_the_checkpoints_average(cli, mocker):
     config = write_config(trainer_type="nsac", hyperparameters=SMALL, max_steps=400)
     assert cli(config, *TOY, "--set", "evaluation.every_steps=400").code == 0
     shipped = dict(saved().policy().named_parameters())
-    evaluated = dict(playback.call_args.args[3]["Toy"].named_parameters())
+    evaluated = dict(playback.call_args.args[4]["Toy"].named_parameters())
     assert not torch.equal(shipped["head.0.weight"], saved().trainer[LATEST]["head.0.weight"])
     torch.testing.assert_close(evaluated, shipped, rtol=0, atol=0)
     assert_onnx_matches_policy(RUN / "Toy.onnx", saved().policy())

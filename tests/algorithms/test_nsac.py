@@ -10,10 +10,11 @@ import torch
 
 import rltrain
 from helpers import fill, make_trainer
-from rltrain import Status, UserError
+from rltrain import ActionDistribution, ActionSpec, Status, UserError
 from rltrain.algorithms.base import hardware
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
+from rltrain.networks.distributions import Categorical, SquashedGaussian
 from rltrain.networks.whitening import Whitening
 from rltrain.play.actor import Actor
 from rltrain.store import checkpoint
@@ -76,14 +77,65 @@ def test_it_wanders_until_there_is_something_to_learn(reward, episode, wanders):
     assert bool(trainer.policy.is_wandering) == wanders
 
 
-@pytest.mark.parametrize(("wanders", "least", "most"), [(True, 0.5, 0.8), (False, 0, 0)])
-def test_only_a_wandering_agent_holds_its_actions(wanders, least, most):
-    trainer = nsac()
-    trainer.policy.is_wandering.fill_(wanders)
-    buffer = play(trainer, 300).buffer
-    actions = buffer["continuous"][:300, 0]
-    assert least <= np.mean(actions[1:] == actions[:-1]) <= most
-    assert buffer["mask"][np.arange(300), buffer["discrete"][:300, 0]].all()
+def test_an_agent_holds_its_noise_for_a_few_steps_and_keeps_to_the_mask():
+    buffer = play(nsac(), 600, observed=np.zeros_like).buffer  # so only the noise moves an action
+    actions = buffer["continuous"][:600, 0]
+    assert np.mean(actions[1:] == actions[:-1]) == pytest.approx(1 - 1 / 2.35, abs=0.1)  # it lasts 2.35 steps
+    assert buffer["mask"][np.arange(600), buffer["discrete"][:600, 0]].all()
+
+
+def test_held_noise_keeps_the_odds_of_each_action():
+    policy = nsac(mock_spec(ActionSpec(1, (3,)))).policy
+    odds = torch.tensor([0.1, 0.3, 0.6])
+    continuous = SquashedGaussian(torch.full((4000, 1), 0.2), torch.tensor([[0.5]]).log())
+    actions = ActionDistribution(continuous, [Categorical(odds.log().expand(4000, 3))])
+    state = torch.zeros(4000, policy.exploration_size)
+    for _ in range(5):
+        played = policy.training_action(actions, torch.ones(4000, 3), state)
+    torch.testing.assert_close(played.discrete[:, 0].bincount() / 4000, odds, atol=0.03, rtol=0)
+    assert torch.std_mean(played.continuous.atanh()) == pytest.approx((0.5, 0.2), abs=0.03)
+
+
+def test_rescaling_changes_no_value_and_no_action():
+    trainer = play(nsac(), 60, episode=5)
+    batch = trainer.sample()
+    with torch.no_grad():
+        for weight, _ in [*trainer.critic.normalized_layers(), *trainer.policy.normalized_layers()]:
+            weight *= 3
+
+    def outputs():
+        features = trainer.policy.body(batch)
+        unit = trainer.reward_mean_square.sqrt()
+        values = [each(features, batch.action.continuous) * unit for each in (trainer.critic, trainer.target_critic)]
+        return values, trainer.policy(batch).mode().continuous, trainer.log_alpha.exp() * unit
+
+    before, unit = outputs(), float(trainer.reward_mean_square.sqrt())
+    trainer._largest_targets.append(torch.tensor(40.0))
+    trainer._rescale()
+    torch.testing.assert_close(outputs(), before, atol=1e-5, rtol=1e-3)
+    assert float(trainer.reward_mean_square.sqrt()) == pytest.approx(10 * unit)
+    for weight, _ in [*trainer.critic.normalized_layers(), *trainer.policy.normalized_layers()]:
+        assert float(weight.detach().square().sum(dim=-2).mean()) == pytest.approx(1)
+
+
+def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
+    trainer = play(nsac(batch_size=512), 50, reward=lambda values: values * 1e-3)
+    trainer.sample()
+    assert float(play(trainer, 5, reward=np.ones_like).sample().rewards.max()) == pytest.approx(4)
+
+
+def test_moving_the_action_equals_computing_the_first_layer_again():
+    critic = nsac().critic
+    features, (taken, other) = torch.randn(6, critic.weights[0].shape[1] - 2), torch.randn(2, 6, 2)
+    moved = critic.with_action_moved(critic.first_layer(features, taken), other - taken)
+    torch.testing.assert_close(moved, critic.first_layer(features, other))
+
+
+@pytest.mark.parametrize("ticks", [400, 1300])  # before the ring is full, and after
+def test_recent_steps_are_replayed_more_often(ticks):
+    buffer = play(nsac(), ticks, episode=10_000).buffer
+    places = 1 - (ticks - buffer["age"][buffer.sample(20_000, np.random.default_rng(0)).rows]) / buffer.size
+    assert np.mean(places < 0.5) == pytest.approx(0.25 * 0.5 + 0.75 * 0.5**3, abs=0.01)
 
 
 def trained_by_an_update(trainer):
@@ -155,7 +207,7 @@ def test_half_of_each_batch_is_demonstrations_that_outlast_the_ring(network):
 
 
 def test_prioritized_replay_is_refused():
-    with pytest.raises(UserError, match="samples evenly"):
+    with pytest.raises(UserError, match="samples by age"):
         nsac(prioritized_replay=True)
 
 

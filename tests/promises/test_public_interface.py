@@ -28,6 +28,13 @@ TINY = {
 }
 # The changes that CHANGELOG.md gives an upgrade step for.
 ANNOUNCED = {"rltrain.evaluate": ["checkpoint has another default", "deterministic has another default"]}
+# The defaults that CHANGELOG.md lists as changed, by the end of their key.
+NEW_DEFAULTS = {
+    ".save_replay_buffer": True,
+    ".nsac.hyperparameters.learning_rate": 0.0015,
+    ".nsac.hyperparameters.tau": 0.02,
+    ".nsac.hyperparameters.n_step": 3,
+}
 
 
 def recorded(file):
@@ -118,6 +125,7 @@ def test_the_pytest_fixtures_and_the_attributes_of_a_trainer(mock_spec, mock_ste
 @pytest.mark.parametrize("release", RECORDS)
 def test_every_config_key_keeps_its_default(release):
     defaults = flattened(yaml.safe_load((RECORDS[release] / "defaults.yaml").read_text()))
+    defaults |= {key: new for key in defaults for end, new in NEW_DEFAULTS.items() if key.endswith(end)}
     assert changed(defaults, checked(RECORDS[release] / "sections.yaml")) == {}
 
 

@@ -36,7 +36,7 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
     assert tags["Environment/Episode Length"] == [(100, 5), (200, 5), (300, 5)]
     assert tags["Environment/Cumulative Reward"] == [(100, 5), (200, 5), (300, 5)]
     assert json.loads((RUN / "run_logs/training_status.json").read_text())["Toy"]["final_checkpoint"]["steps"] == 300
-    assert torch.load(RUN / "Toy/checkpoint.pt", weights_only=True)["format"] == 2
+    assert torch.load(RUN / "Toy/checkpoint.pt", weights_only=True)["format"] == 3
     assert load_config(RUN / "configuration.yaml").behaviors == load_config("config.yaml").behaviors
     assert code == 0
     assert "Toy: step 200, reward 5.000 (std 0.000)" in out

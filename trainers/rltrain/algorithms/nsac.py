@@ -1,7 +1,8 @@
 """Normalized soft actor-critic: SAC that needs few steps, and one set of hyperparameters for every task.
 
-Observations, rewards and the critics' layers are all normalized, after SimbaV2 (Lee et al., 2025) and RLPD
-(Ball et al., 2023). The discount follows the episodes' length, after TD-MPC2 (Hansen et al., 2024).
+Observations, values, features and weights are all kept at a fixed scale, after SimbaV2 (Lee et al., 2025) and
+Normalize-and-Project (Lyle et al., 2024). The discount follows the episodes' length, after TD-MPC2 (Hansen et al.,
+2024).
 """
 
 import math
@@ -33,22 +34,21 @@ from rltrain import (
 from rltrain.algorithms.base.averaging import AveragingTrainer
 from rltrain.networks.shared_trunk import TrunkPolicy, TwinCritic
 
-DISCRETE_ENTROPY_SHARE = 0.05  # of the entropy of a uniform choice among what is allowed
-LOG_ALPHA_RANGE = (-12, 2)
+CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))  # the target: that of a deviation of 0.15
+DISCRETE_ENTROPY_SHARE = 0.05  # the target, as a share of the entropy of a uniform choice among the allowed actions
+LOG_ALPHA_RANGE = (-14, 2)
 BRANCH_WEIGHT = 0.1  # of a branch's loss, beside that of the continuous actions
-PESSIMISM = 0.5  # how far a target lies from the twins' mean toward their minimum
-WEIGHT_DECAY = 0.5
-DECAYING_UPDATES = 15_000  # decay keeps the first few episodes from being learned by heart, and later only blurs
-BOLD_UPDATES = 5000
-LOWEST_RATE_SHARE = 0.15
+LARGEST_VALUE = 4  # in the critics' unit
+SLOWEST_RESCALING = 0.03  # the share of the way to the measured unit that one rescaling moves
+DECAY_UPDATES = 5000  # the learning rate is divided by sqrt(1 + updates / this)
+LOWEST_RATE_SHARE = 0.1
 SHORTEST_HORIZON = 10  # steps
-REWARD_SCALE_RATE = 0.002
-UPDATES_PER_POLICY_UPDATE = 2
 EPISODES_BEFORE_POLICY = 5  # counted in steps, so that as many agents side by side never wait
 MOST_STEPS_BEFORE_POLICY = 5000
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the shipped policy is averaged
 MOST_AVERAGED_UPDATES = 1000
-UPDATES_PER_AVERAGING = 8
+UPDATES_PER_POLICY_UPDATE = 2
+UPDATES_PER_RESCALING = 8
 UPDATES_PER_WHITENING = 64
 WHITENING_ROWS = 1024
 
@@ -59,9 +59,9 @@ class NSACSettings(OffPolicySettings):
 
     buffer_size: int = positive(200_000)
     buffer_init_steps: int = positive(256)
-    learning_rate: float = positive(2e-3)
-    tau: float = between(0, 1, 0.03)
-    n_step: int = between(1, 1000, 4)
+    learning_rate: float = positive(1.5e-3)
+    tau: float = between(0, 1, 0.02)
+    n_step: int = between(1, 1000, 3)
     init_entcoef: float = positive(0.02)
     critic_units: int = positive(128)
     demo_path: FilePath | None = None
@@ -69,19 +69,21 @@ class NSACSettings(OffPolicySettings):
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         if self.prioritized_replay:
-            raise SettingError("prioritized_replay", "nsac samples evenly. Remove it, or use trainer_type: sac.")
+            raise SettingError("prioritized_replay", "nsac samples by age. Remove it, or use trainer_type: sac.")
 
 
 class NSAC(AveragingTrainer, OffPolicyTrainer):
-    """It wanders until it meets a reward to learn from.
+    """Twin critics and a policy on one trunk, which the critics train.
 
-    The critics train the trunk. Entropy is no part of their target, where it would pay for not finishing.
+    Nothing is trained until the rewards vary. The critics' target has no entropy bonus, which would reward an agent
+    for not finishing.
     """
 
     Settings = NSACSettings
     compilable = True
     replays_demos = True
     scales_rewards = True
+    goes_with_critic = ("reward_mean_square", "log_alpha")
     policy: TrunkPolicy
 
     @classmethod
@@ -95,28 +97,33 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         self.target_critic = self.target_of(self.critic)
         parts = bool(actions.continuous) + len(actions.branches)  # each has its own entropy coefficient
         self.log_alpha = nn.Parameter(torch.full((parts,), math.log(settings.init_entcoef)))
-        self.reward_mean_square = torch.zeros(())
+        self.reward_mean_square = torch.zeros(())  # the square of the critics' unit, in the game's rewards
         self.longest_episode = 0
-        self.gradient_steps = 0  # the updates since it stopped wandering
+        self.gradient_steps = 0  # the updates since the rewards first varied
         step = (settings.learning_rate, settings.max_grad_norm)
         self.optimizer = Adam([*self.critic.parameters(), *self.policy.body.parameters()], *step)
         self.policy_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], *step)
-        self._decaying = [*self.critic.weights, *(each for each in self.policy.head.parameters() if each.dim() == 2)]
+        self.buffer.favors_recent = True
+        self._largest_targets: list[Tensor] = []  # of each update since the last rescaling
 
     def scheduled_learning_rate(self, start: float) -> float:
-        """Bold while there is little to fit, and finer later, however long the run is."""
-        share = (1 + self.gradient_steps / BOLD_UPDATES) ** -0.5
+        """The learning rate decays with the square root of the updates, whatever `max_steps` is."""
+        share = (1 + self.gradient_steps / DECAY_UPDATES) ** -0.5
         return super().scheduled_learning_rate(start) * max(share, LOWEST_RATE_SHARE)
 
     def sample(self) -> Batch:
-        """With rewards on a scale of 1. All signals share one divisor, which keeps their strengths in proportion."""
-        batch = self._draw()
-        self.longest_episode = max(self.longest_episode, int(self.buffer["age"][batch.rows].max()))
-        rewards = self._look_ahead(batch, horizon=max(self.longest_episode / 2, SHORTEST_HORIZON))
-        mean_square = batch.mean(rewards.sum(dim=1).square())
-        self.reward_mean_square.lerp_(mean_square, max(1 / (self.gradient_steps + 1), REWARD_SCALE_RATE))
-        batch["rewards"] = rewards / (self.reward_mean_square.sqrt() + 1e-12)
+        """Returns a batch with rewards in the critics' unit. All signals share it, so their strengths stay in ratio."""
+        batch = super().sample()
+        largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
+        if largest > self._unit:  # at once, as one huge error would stall Adam for thousands of updates
+            self._change_unit(largest)
+        batch["rewards"] = batch.rewards / self._unit.clamp(min=1e-30)
         return batch
+
+    def discounts(self, rows: np.ndarray) -> np.ndarray:
+        """The horizon is half of the longest episode. A signal's `gamma` is the upper limit."""
+        self.longest_episode = max(self.longest_episode, int(self.buffer["age"][rows].max()))
+        return super().discounts(rows).clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
 
     def learn(self, batch: Batch) -> Stats:
         if self.policy.is_wandering and not self._has_something_to_learn(batch):
@@ -125,18 +132,20 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         trunk = self.policy.body
         if trunk.whitening and self.gradient_steps % UPDATES_PER_WHITENING == 0:
             trunk.whitening.update(trunk.senses(self.buffer.sample(WHITENING_ROWS, self.rng).observations)[0])
+
         stats = self.optimizer.minimize(self.loss, batch)
-        if self.gradient_steps % UPDATES_PER_POLICY_UPDATE == 0:
-            rate = self.policy_optimizer.learning_rate = self.optimizer.learning_rate
-            if self._has_seen_several_episodes():
-                stats |= self.policy_optimizer.minimize(self.policy_loss, batch)
-            self.log_alpha.data.clamp_(*LOG_ALPHA_RANGE)
-            for weight in self._decaying if self.gradient_steps < DECAYING_UPDATES else ():
-                weight.data.mul_(1 - UPDATES_PER_POLICY_UPDATE * rate * WEIGHT_DECAY)
-        if self.gradient_steps % UPDATES_PER_AVERAGING == 0:
-            window = min(AVERAGED_SHARE * self.gradient_steps, MOST_AVERAGED_UPDATES)
-            self.average_policy(UPDATES_PER_AVERAGING / max(window, UPDATES_PER_AVERAGING))
+        self._largest_targets.append(stats.pop("largest target"))
+        encoded = Batch(batch.buffer, batch.rows, batch.length, batch.weights)  # the policy's loss reuses this work
+        encoded["features"], encoded["first layer"] = stats.pop("features"), stats.pop("first layer")
+        if self.gradient_steps % UPDATES_PER_POLICY_UPDATE == 0 and self._has_seen_several_episodes():
+            self.policy_optimizer.learning_rate = self.optimizer.learning_rate
+            stats |= self.policy_optimizer.minimize(self.policy_loss, encoded)
+
         self.gradient_steps += 1
+        if self.gradient_steps % UPDATES_PER_RESCALING == 0:
+            self._rescale()
+            window = min(AVERAGED_SHARE * self.gradient_steps, MOST_AVERAGED_UPDATES)
+            self.average_policy(UPDATES_PER_RESCALING / max(window, UPDATES_PER_RESCALING))
         return stats
 
     def loss(self, batch: Batch) -> Loss:
@@ -144,30 +153,32 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
             next_features = self.policy.body(batch.bootstrap)
             continuous, choices, _ = self._act(self.policy.distribution(next_features, batch.bootstrap.mask), batch)
             next_q = TwinCritic.q_of(self.target_critic(next_features, continuous), choices)  # [2, n, signals]
-            target = batch.rewards + batch.discount * next_q.mean(dim=0).lerp(next_q.amin(dim=0), PESSIMISM)
+            target = batch.rewards + batch.discount * torch.minimum(*next_q)
 
+        features = self.policy.body(batch)
+        first_layer = self.critic.first_layer(features, batch.action.continuous)
         taken = flat_actions(batch.action, self.spec.actions)[:, self.spec.actions.continuous :]
-        q = TwinCritic.q_of(self.critic(self.policy.body(batch), batch.action.continuous), taken)
+        q = TwinCritic.q_of(self.critic.later_layers(first_layer), taken)
         value_loss = batch.mean((q - target).square().transpose(0, 1))
-        return value_loss, {"Losses/Value Loss": value_loss}
+        reused = {"features": features, "first layer": first_layer, "largest target": target.sum(dim=1).abs().max()}
+        return value_loss, {"Losses/Value Loss": value_loss} | reused
 
     def policy_loss(self, batch: Batch) -> Loss:
-        """Continuous actions climb Q. Each branch imitates the softmax of its advantages, which never saturates."""
+        """Continuous actions follow the gradient of Q. Each branch imitates the softmax of its advantages."""
         spec = self.spec.actions
         alpha = self.log_alpha.detach().exp()
-        with torch.no_grad():
-            features = self.policy.body(batch)
-        actions = self.policy.distribution(features, batch.mask)
+        actions = self.policy.distribution(batch["features"], batch.mask)
         continuous, choices, entropy = self._act(actions, batch)
-        outputs = self.critic(features, continuous)
-        value = TwinCritic.q_of(outputs, choices.detach()).mean(dim=0)  # [n, signals]
+        first_layer = self.critic.with_action_moved(batch["first layer"], continuous - batch.action.continuous)
+        outputs = self.critic.later_layers(first_layer)
+        value = torch.minimum(*TwinCritic.q_of(outputs, choices.detach()))  # [n, signals]
 
         stats: dict[str, Any] = {"Policy/Entropy": batch.mean(entropy.sum(dim=1))}
         losses = []  # [n] for each part
         wanted_entropies = []
         if spec.continuous:
             losses.append(-value.sum(dim=1) - alpha[0] * entropy[:, 0])
-            wanted_entropies.append(torch.full_like(entropy[:, 0], -spec.continuous))
+            wanted_entropies.append(torch.full_like(entropy[:, 0], spec.continuous * CONTINUOUS_ENTROPY))
             stats["Policy/Continuous Entropy Coeff"] = alpha[0]
         if spec.branches:
             advantages = masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, spec)
@@ -180,17 +191,51 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
             stats["Policy/Discrete Entropy Coeff"] = alphas.mean()
         policy_loss = stats["Losses/Policy Loss"] = batch.mean(sum(losses[1:], losses[0]))
         alpha_loss = batch.mean(self.log_alpha * (entropy.detach() - torch.stack(wanted_entropies, dim=1)))
-        values = value.mean(dim=0) * self.reward_mean_square.sqrt()
+        values = value.mean(dim=0) * self._unit
         stats |= zip(self.signals.tags("Policy/{} Value"), values, strict=True)
         return policy_loss + alpha_loss, stats
 
+    @torch.no_grad()
+    def _rescale(self) -> None:
+        """Restores the scale of the weights and of the values. Neither changes what the networks compute.
+
+        Weights before a layer normalization otherwise grow, which lowers their effective learning rate until learning
+        stalls. The critics' unit follows the largest target.
+        """
+        for weight, bias in (*self.critic.normalized_layers(), *self.policy.normalized_layers()):
+            length = weight.square().sum(dim=-2, keepdim=True).mean(dim=-1, keepdim=True).sqrt()  # of a typical unit
+            weight.div_(length)
+            bias.div_(length)
+
+        measured = torch.stack(self._largest_targets).max() / LARGEST_VALUE
+        self._largest_targets.clear()
+        rate = max(UPDATES_PER_RESCALING / (self.gradient_steps + UPDATES_PER_RESCALING), SLOWEST_RESCALING)
+        growth = (1 + rate * (measured.square() - 1)).sqrt()
+        if self._unit > 0 and growth.isfinite():
+            self._change_unit(self._unit * growth)
+            self.log_alpha.sub_(growth.log())
+        self.log_alpha.clamp_(*LOG_ALPHA_RANGE)
+
+    @property
+    def _unit(self) -> Tensor:
+        """The reward that a critic's output of 1 stands for. It is 0 until the first reward."""
+        return self.reward_mean_square.sqrt()
+
+    @torch.no_grad()
+    def _change_unit(self, unit: Tensor) -> None:
+        """The critics' last layers make up for the change, as in PopArt (van Hasselt et al., 2016)."""
+        for critic in (self.critic, self.target_critic) if self._unit > 0 else ():
+            critic.weights[-1].mul_(self._unit / unit)
+            critic.biases[-1].mul_(self._unit / unit)
+        self.reward_mean_square.copy_(unit.square())
+
     def _has_something_to_learn(self, batch: Batch) -> bool:
-        """Whether some steps pay differently from others, or an ending cuts off what they all pay."""
+        """Whether the rewards differ between steps, or are constant but stop when an episode ends."""
         rewards = self.signals.rewards(batch).sum(dim=1)
         return bool(self.demonstrations or (rewards != rewards[0]).any() or (rewards * batch.terminated).any())
 
     def _has_seen_several_episodes(self) -> bool:
-        """A policy that is fitted to one long episode keeps the pose that it fell into, even on its back."""
+        """The policy waits for several episodes. Fitted to one, it keeps the pose that the agent first fell into."""
         enough = min(EPISODES_BEFORE_POLICY * self.longest_episode, MOST_STEPS_BEFORE_POLICY)
         return bool(self.demonstrations) or self.steps >= enough
 
@@ -204,18 +249,3 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
             entropies.insert(0, -log_prob.sum(dim=1))
         choices = torch.cat([branch.log_probs.exp() for branch in actions.branches] or [batch.mask], dim=1)
         return sample, choices, torch.stack(entropies, dim=1)
-
-    def _look_ahead(self, batch: Batch, horizon: float) -> Tensor:
-        """The [n, signals] discounted rewards of `n_step` steps. It sets the batch's `discount` and `bootstrap`."""
-        steps = self.settings.n_step
-        transitions, batch.related["bootstrap"] = self.buffer.following(batch, steps)
-        exists = np.stack(transitions)[..., None] >= 0  # [steps, n, 1]
-        rows = np.where(exists[..., 0], transitions, batch.rows).ravel()
-        rewards = self.signals.rewards(Batch(self.buffer, rows)).view(steps, len(batch), -1)
-        if self.signals.learn:
-            self._reward_stats = self.signals.per_step_stats(rewards[0])
-        factors = self._discounts(rows).clip(max=1 - 1 / horizon).reshape(rewards.shape)
-        discounts = np.where(exists, factors, 1).cumprod(axis=0)
-        batch["discount"] = discounts[-1]
-        weights = torch.as_tensor(discounts[:-1] * exists[1:], device=self.device)
-        return rewards[0] + (weights * rewards[1:]).sum(dim=0)

@@ -20,6 +20,7 @@ from rltrain.specs import BehaviorSpec, Steps
 log = logging.getLogger(__name__)
 
 FORMAT = 2
+RECENT_SHARE = 0.75  # of the draws, with odds that grow with the square of a row's place in time
 
 
 class ReplayBuffer(AgentBuffer):
@@ -32,7 +33,7 @@ class ReplayBuffer(AgentBuffer):
     def __init__(
         self, spec: BehaviorSpec, capacity: int, memory_size: int = 0, length: int = 1, priority_exponent: float = 0
     ) -> None:
-        self.row_bytes = sum(column.nbytes for column in AgentBuffer(spec, 1, memory_size).columns.values()) + 8
+        self.row_bytes = bytes_per_row(spec, memory_size)
         if self.row_bytes * capacity > (total := machine_memory()):
             raise UserError(
                 f"A replay buffer of {capacity:,} steps needs {self.row_bytes * capacity / 2**30:,.1f} GiB, and this "
@@ -42,6 +43,7 @@ class ReplayBuffer(AgentBuffer):
         self.add_column("slot", dtype=np.int64)
         self.starts = 0  # how many rows a sample can start from
         self.other_shares: list[dict[str, np.ndarray]] = []  # the `contents` of other learners, to be saved with it
+        self.favors_recent = False  # if true, newer rows are drawn more often
         self._length = length
         self._exponent = priority_exponent
         self._head = 0
@@ -59,7 +61,7 @@ class ReplayBuffer(AgentBuffer):
         else:
             starts = np.zeros(0, np.int64)
             while len(starts) < count:
-                candidates = rng.integers(self.size, size=(count + 16) * self.size // self.starts)
+                candidates = self._random_rows((count + 16) * self.size // self.starts, rng)
                 starts = np.append(starts, candidates[self._is_start(candidates)])[:count]
         if self._length == 1:
             return self.batch(starts[:, None], None, weights)
@@ -142,6 +144,14 @@ class ReplayBuffer(AgentBuffer):
         self._relink(kept, size, priorities)
         log.info("Loaded %s steps of replay.", f"{self.size:,}")
 
+    def _random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Drawn evenly or, if `favors_recent`, the newest row ten times as often as the oldest."""
+        rows = rng.integers(self.size, size=count)
+        if self.favors_recent:
+            places = (rng.random(count) ** (1 / 3) * self.size).astype(np.int64)  # from the oldest row on
+            rows = np.where(rng.random(count) < RECENT_SHARE, (self._head + places) % self.size, rows)
+        return rows
+
     def _stored_columns(self) -> dict[str, Any]:
         columns = {name: column[: self.size] for name, column in self.columns.items()}
         if self._priorities:
@@ -198,6 +208,11 @@ def _stacked(shares: list[dict[str, np.ndarray]]) -> dict[str, Any]:
     sizes = [len(each["next"]) for each in shares]
     columns["next"] += (columns["next"] >= 0) * np.repeat(np.cumsum(sizes) - sizes, sizes)
     return columns
+
+
+def bytes_per_row(spec: BehaviorSpec, memory_size: int) -> int:
+    """What one step of replay takes, with its `slot` column."""
+    return sum(column.nbytes for column in AgentBuffer(spec, 1, memory_size).columns.values()) + 8
 
 
 def machine_memory() -> int:

@@ -61,6 +61,10 @@ class Policy(nn.Module):
         features, memory = self.body.step(observations, memory)
         return self.distribution(features, mask), memory
 
+    def training_action(self, actions: ActionDistribution, mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        """The action to play in training. By default, `explore` is applied to a sample."""
+        return self.explore(actions.sample(), mask, state)
+
     def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
         """Noise for training only. `state` is [n, exploration_size], zero at an episode's start; write to it."""
         return action

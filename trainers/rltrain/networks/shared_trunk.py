@@ -12,7 +12,13 @@ from torch.nn import functional
 from rltrain.config.settings import CriticSettings, NetworkSettings
 from rltrain.networks.body import Body
 from rltrain.networks.critics import Critic
-from rltrain.networks.distributions import ActionDistribution, Categorical, SquashedGaussian, masked_branches
+from rltrain.networks.distributions import (
+    ActionDistribution,
+    Categorical,
+    Deterministic,
+    SquashedGaussian,
+    masked_branches,
+)
 from rltrain.networks.layers import activation_layer, linear, side_by_side, standardized
 from rltrain.networks.policy import Policy
 from rltrain.networks.sensors import settings_of_each
@@ -21,7 +27,7 @@ from rltrain.specs import Actions, BehaviorSpec
 
 TWINS = 2
 MOST_WHITENED_INPUTS = 128  # more would cost a decision too much
-LONGEST_HOLD = 10  # steps
+LONGEST_HOLD = 16  # steps
 
 
 class Trunk(Body):
@@ -84,8 +90,8 @@ class TrunkPolicy(Policy):
             hidden += [linear(inputs, width), nn.LayerNorm(width), activation_layer(self.activation_under(settings))]
         outputs = 2 * spec.actions.continuous + sum(spec.actions.branches)
         self.head = nn.Sequential(*hidden, linear(sizes[-1], outputs, gain=0.05))
-        self.exploration_size = 1 + spec.actions.continuous + len(spec.actions.branches)
-        self.register_buffer("is_wandering", torch.tensor(True))
+        self.exploration_size = 1 + spec.actions.continuous + sum(spec.actions.branches)
+        self.register_buffer("is_wandering", torch.tensor(True))  # until the trainer has seen the rewards vary
 
     def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
         actions = self.spec.actions
@@ -98,23 +104,27 @@ class TrunkPolicy(Policy):
         branches = masked_branches(outputs[:, 2 * size :], mask, actions) if actions.branches else []
         return ActionDistribution(continuous, [Categorical(logits) for logits in branches])
 
-    def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        """While wandering, an agent holds each action for a random time (Dabney et al., 2021), and so gets further.
+    def training_action(self, actions: ActionDistribution, mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        """A sample whose noise each agent keeps for a random number of steps, so that it explores further.
 
-        `state` holds the steps that are left, and the action.
+        The odds of k steps fall about as 1/k² (Dabney et al., 2021). `state` holds the steps that are left, Gaussian
+        noise for each continuous action, and Gumbel noise for each choice.
         """
-        size = self.spec.actions.continuous
-        steps = (torch.rand_like(state[:, :1]) + 1 / LONGEST_HOLD).reciprocal()  # mostly few
-        fresh = torch.cat([steps, action.continuous, action.discrete.float()], dim=1)
-        state.copy_(torch.where(self.is_wandering & (state[:, :1] > 0), state, fresh))
-        state[:, :1] -= 1
-        held = state[:, 1 + size :].long()
-        allowed = [
-            mask[:, columns].gather(1, held[:, branch : branch + 1])
-            for branch, columns in enumerate(self.spec.actions.branch_slices)
-        ]
-        discrete = torch.where(side_by_side(allowed) > 0, held, action.discrete) if allowed else held
-        return Actions(state[:, 1 : 1 + size].clone(), discrete)
+        spec = self.spec.actions
+        left, gaussian, gumbel = state[:, :1], state[:, 1 : 1 + spec.continuous], state[:, 1 + spec.continuous :]
+        steps = (torch.rand_like(left) + 1 / LONGEST_HOLD).reciprocal() - 1
+        fresh = [steps, torch.randn_like(gaussian), -torch.empty_like(gumbel).exponential_().clamp(min=1e-20).log()]
+        state.copy_(torch.where(left > 0, state, torch.cat(fresh, dim=1)))
+        left -= 1
+        continuous = None
+        if actions.continuous:
+            continuous = (actions.continuous.mean + gaussian * actions.continuous.log_std.exp()).tanh()
+        branches = zip(actions.branches, spec.branch_slices, strict=True)
+        return Deterministic(continuous, [each.logits + gumbel[:, columns] for each, columns in branches]).mode()
+
+    def normalized_layers(self) -> list[tuple[Tensor, Tensor]]:
+        """The [inputs, units] weight and [1, units] bias of each layer that a layer normalization follows."""
+        return [(each.weight.T, each.bias[None]) for each in self.head[:-1] if isinstance(each, nn.Linear)]
 
 
 class TwinCritic(Critic):
@@ -147,13 +157,30 @@ class TwinCritic(Critic):
 
     def forward(self, features: Tensor, continuous: Tensor) -> Tensor:
         """[2, n, signals, 1 + sum(branches)]: the value, and each choice's advantage."""
-        *layers, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
-        hidden = side_by_side([features, continuous]).expand(TWINS, -1, -1)
-        for weight, bias in layers:
-            hidden = torch.baddbmm(bias, hidden, weight)
+        return self.later_layers(self.first_layer(features, continuous))
+
+    def first_layer(self, features: Tensor, continuous: Tensor) -> Tensor:
+        """[2, n, width] before its normalization."""
+        inputs = side_by_side([features, continuous]).expand(TWINS, -1, -1)
+        return torch.baddbmm(self.biases[0], inputs, self.weights[0])
+
+    def with_action_moved(self, first_layer: Tensor, change: Tensor) -> Tensor:
+        """`first_layer` for an action that differs by [n, continuous] `change`. The features are not read again."""
+        if not (size := change.shape[1]):
+            return first_layer
+        return torch.baddbmm(first_layer, change.expand(TWINS, -1, -1), self.weights[0][:, -size:])
+
+    def later_layers(self, hidden: Tensor) -> Tensor:
+        """The outputs of `forward`, from those of `first_layer`."""
+        for weight, bias in list(zip(self.weights, self.biases, strict=True))[1:]:
             width = hidden.shape[2]
             hidden = self._activation(functional.layer_norm(hidden, (width,), self.gain[:width], self.shift[:width]))
-        return torch.baddbmm(last_bias, hidden, last_weight).reshape(self._shape)
+            hidden = torch.baddbmm(bias, hidden, weight)
+        return hidden.reshape(self._shape)
+
+    def normalized_layers(self) -> list[tuple[Tensor, Tensor]]:
+        """The [2, inputs, units] weight and [2, 1, units] bias of each layer that a layer normalization follows."""
+        return list(zip(self.weights, self.biases, strict=True))[:-1]
 
     @staticmethod
     def q_of(outputs: Tensor, choices: Tensor) -> Tensor:

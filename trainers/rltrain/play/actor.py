@@ -72,10 +72,11 @@ def _decide(
 ) -> dict[str, Tensor]:
     size = policy.body.memory_size
     distribution, memory = policy.step(observations, mask, carried[:, None, :size] if size else None)
-    action = distribution.mode() if deterministic else distribution.sample()
     noise = carried[:, size:]
-    if learning and not deterministic:
-        action = policy.explore(action, mask, noise)
+    if deterministic:
+        action = distribution.mode()
+    else:
+        action = policy.training_action(distribution, mask, noise) if learning else distribution.sample()
 
     outputs = action._asdict()
     if policy.spec.actions.continuous:

@@ -25,7 +25,7 @@ from rltrain.store.files import HELD, SPARE, patiently
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 LATEST = "checkpoint.pt"
 BEST = "best.pt"
 RUN_PARTS = {"random", "lessons", "self_play", "scores"}

@@ -153,6 +153,9 @@ def _take_other_networks(trainer: Trainer, ancestor: Ancestor, grower: Grower | 
             anew.append(name)
     if anew:
         log.info("These do not fit, and start anew: %s.", ", ".join(anew))
+    for name in getattr(trainer, "goes_with_critic", ()) if "critic" not in anew else ():
+        if (own := getattr(trainer, name)).shape == getattr(ancestor.parts.get(name), "shape", None):
+            own.data.copy_(ancestor.parts[name])
 
 
 def _fits(module: nn.Module, state: Any) -> bool:

@@ -54,8 +54,10 @@ class Relay(Policy):
         own, teachers = memory.tensor_split([self.student.body.memory_size], dim=2)
         return own if own.numel() else None, teachers if teachers.numel() else None
 
-    def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        return action if self.stage == Stage.TEACHER_PLAYS else self.student.explore(action, mask, state)
+    def training_action(self, actions: ActionDistribution, mask: Tensor, state: Tensor) -> Actions[Tensor]:
+        if self.stage == Stage.TEACHER_PLAYS:
+            return actions.sample()
+        return self.student.training_action(actions, mask, state)
 
     def to_env_scale(self, continuous: Tensor) -> Tensor:
         return self.student.to_env_scale(continuous)

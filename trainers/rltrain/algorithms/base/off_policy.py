@@ -20,6 +20,11 @@ from rltrain.networks.critics import Network, frozen_copy
 from rltrain.optim.optimizer import Stats
 from rltrain.specs import Status
 
+# A trained critic forgets what a small replay lacks, and its policy collapses. So a run that resumes without its
+# replay takes no update until replay holds this share of all steps so far, or `LONGEST_REFILL` steps.
+REFILL_SHARE = 1 / 3
+LONGEST_REFILL = 25_000
+
 
 @attrs.frozen
 class OffPolicySettings(Hyperparameters):
@@ -31,7 +36,7 @@ class OffPolicySettings(Hyperparameters):
     steps_per_update: float = positive(1.0)
     reward_signal_steps_per_update: float = positive(attrs.Factory(lambda self: self.steps_per_update, True))
     tau: float = between(0, 1, 0.005)
-    save_replay_buffer: bool = False
+    save_replay_buffer: bool = True
     n_step: int = between(1, 1000, 1)
     prioritized_replay: bool = False
     priority_alpha: float = between(0.01, 1, 0.6)
@@ -53,6 +58,7 @@ class OffPolicyTrainer(Trainer):
 
     Settings: ClassVar[Any] = OffPolicySettings
     replays_demos: ClassVar[bool] = False  # if true, half of each batch is from the demos, and none is prioritized
+    goes_with_critic: ClassVar[tuple[str, ...]] = ()  # tensors that `--initialize-from` copies with the critics
     DEBTS: ClassVar = ("_paid_until", "_signal_debt")  # private, but several learners must agree on them
     buffer: ReplayBuffer
 
@@ -81,8 +87,9 @@ class OffPolicyTrainer(Trainer):
 
     def is_ready(self) -> bool:
         settings = self.settings
-        if self._paid_until is None:  # after a resume without replay, the buffer refills first
-            warm_up = min(max(settings.buffer_init_steps, settings.batch_size), settings.buffer_size)
+        if self._paid_until is None:
+            refill = min(REFILL_SHARE * self.steps, LONGEST_REFILL) if self.updates else 0
+            warm_up = min(max(settings.buffer_init_steps, settings.batch_size, refill), settings.buffer_size)
             buffer = self.buffer
             is_warm = buffer.share.whole(buffer.size) >= warm_up or buffer.size == buffer.capacity
             has_waited = self.steps >= min(settings.buffer_init_steps, settings.buffer_size)  # rows outnumber steps
@@ -122,33 +129,30 @@ class OffPolicyTrainer(Trainer):
         self.updates += 1
         return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
 
-    def _draw(self) -> Batch:
-        """Rows of replay, with no targets yet."""
+    def sample(self) -> Batch:
+        """Returns a batch with n-step `rewards`, `discount` and `bootstrap`. Signals compute rewards anew each time."""
         settings = self.settings
         if isinstance(self.buffer, DemoReplayBuffer):
-            return self.buffer.sample_with_demonstrations(settings.batch_size, self.rng)
-        correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
-        return self.buffer.sample(settings.batch_size, self.rng, correction)
-
-    def sample(self) -> Batch:
-        """Signals are asked anew for each batch, since what they pay changes as they learn."""
-        settings = self.settings
-        buffer = self.buffer
-        batch = self._draw()
-        (_, *later), batch.related["bootstrap"] = buffer.following(batch, settings.n_step)
-        rewards = self.signals.rewards(batch)
-        discount = self._discounts(batch.rows)
+            batch = self.buffer.sample_with_demonstrations(settings.batch_size, self.rng)
+        else:
+            correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
+            batch = self.buffer.sample(settings.batch_size, self.rng, correction)
+        transitions, batch.related["bootstrap"] = self.buffer.following(batch, settings.n_step)
+        exists = np.stack(transitions)[..., None] >= 0  # [n_step, n, 1]
+        rows = np.where(exists[..., 0], transitions, batch.rows).ravel()
+        steps = Batch(self.buffer, rows) if settings.n_step > 1 else batch
+        rewards = self.signals.rewards(steps).view(settings.n_step, len(batch), -1)
         if self.signals.learn:
-            self._reward_stats = self.signals.per_step_stats(rewards)  # before later steps are added in
-        for rows in later:
-            exists = (rows >= 0)[:, None]
-            safe_rows = np.where(rows >= 0, rows, batch.rows)
-            weight = torch.as_tensor(discount * exists, device=self.device)
-            rewards += weight * self.signals.rewards(Batch(buffer, safe_rows))
-            discount = np.where(exists, discount * self._discounts(safe_rows), discount)
-        batch["rewards"] = rewards
-        batch["discount"] = discount
+            self._reward_stats = self.signals.per_step_stats(rewards[0])
+        discounts = np.where(exists, self.discounts(rows).reshape(rewards.shape), 1).cumprod(axis=0)
+        weights = torch.as_tensor(discounts[:-1] * exists[1:], device=self.device)
+        batch["rewards"] = rewards[0] + (weights * rewards[1:]).sum(dim=0) if len(weights) else rewards[0]
+        batch["discount"] = discounts[-1]
         return batch
+
+    def discounts(self, rows: np.ndarray) -> np.ndarray:
+        """[n, signals] the discount after the step in each row of replay."""
+        return self.signals.discounts(self.buffer["status"][rows] == Status.TERMINATED)
 
     @property
     def backlog(self) -> int:
@@ -181,6 +185,3 @@ class OffPolicyTrainer(Trainer):
         else:
             for target, source in zip(self._targets, self._sources, strict=True):
                 target.lerp_(source, self.settings.tau)
-
-    def _discounts(self, rows: np.ndarray) -> np.ndarray:
-        return self.signals.discounts(self.buffer["status"][rows] == Status.TERMINATED)
