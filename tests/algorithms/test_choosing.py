@@ -22,9 +22,9 @@ TASKS = [
 ]
 
 
-def chosen(spec, task=None, agents=8, has_groups=False):
+def chosen(spec, task=None, agents=8, has_groups=False, replay_bytes=100 << 20):
     task = {"trainer_type": "ppo"} | (task or {})
-    choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, has_groups)
+    choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, has_groups, replay_bytes)
     return behavior_from_dict(merged(task, choice.settings), "test")
 
 
@@ -52,13 +52,19 @@ def test_a_decision_costs_at_most_twice_that_of_default_ppo(spec, task):
 @pytest.mark.parametrize(("spec", "task"), TASKS)
 def test_replay_stays_within_its_memory(spec, task):
     buffer = trainer_of(spec, chosen(spec, task)).buffer
-    limit = auto.CAMERA_REPLAY_BYTES if CAMERA in spec.observations else auto.REPLAY_BYTES
-    assert buffer.row_bytes * buffer.capacity < 1.05 * limit
+    assert buffer.row_bytes * buffer.capacity <= 100 << 20
+    assert buffer.row_bytes * buffer.capacity > 90 << 20 or buffer.capacity == auto.MOST_REPLAY_STEPS
 
 
-@pytest.mark.parametrize("agents", [1, 8, 30, 500])
-def test_a_tick_owes_few_updates_however_many_agents_play(agents):
-    assert agents / chosen(mock_spec(), agents=agents).hyperparameters.steps_per_update <= auto.MOST_UPDATES_PER_TICK
+@pytest.mark.parametrize(
+    ("milliseconds", "agents", "ratio"), [(2, 1, 1), (2, 8, 1), (16, 1, 1.5), (13, 10, 3), (6, 32, 4), (5, 512, 64)]
+)
+def test_the_ratio_follows_the_time_of_an_update(milliseconds, agents, ratio):
+    assert auto.steps_per_update(milliseconds / 1000, agents) == ratio
+
+
+def test_a_body_with_many_joints_gets_wider_critics():
+    assert [chosen(spec).hyperparameters.critic_units for spec, _ in TASKS[:2]] == [128, 256]
 
 
 @pytest.mark.parametrize("side", [3, 8, 20])

@@ -1,7 +1,6 @@
-"""`--auto`: what it keeps of a config, what wins over it, and how it paces its updates."""
+"""`--auto`: what it keeps of a config, what wins over it, and how it fits the machine."""
 
 import itertools
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +9,14 @@ import yaml
 
 import rltrain
 from helpers import RUN, saved, small, write_config
+from rltrain import ObservationSpec
 from rltrain.config.loading import load_config
+from rltrain.play.rollout import NewBehavior, Rollout
 from rltrain.run.auto import chosen_for
-from rltrain_mocks import MockEnv, mock_spec
+from rltrain.run.learner import Learner
+from rltrain.run.plan import resolve
+from rltrain.run.trainers import Trainers
+from rltrain_mocks import mock_spec
 from rltrain_mocks.suite import write_toy_demo
 
 TOY = ("--env", "toy:hybrid", "--seed", 1)
@@ -125,44 +129,38 @@ def test_a_resume_heeds_edits_to_the_saved_choice(cli):
     assert saved().config.hyperparameters.tau == 0.5
 
 
-class RemoteGame(MockEnv):
-    """Its frames take `frame` seconds, as if in another process."""
-
-    def __init__(self, frame, agents):
-        super().__init__({"Toy": mock_spec("continuous")}, agents)
-        self.frame = frame
-        self.sent = []
-
-    def send(self, actions):
-        super().send(actions)
-        self.sent.append(time.perf_counter())
-
-    def is_ready(self):
-        return time.perf_counter() - self.sent[-1] >= self.frame
-
-    def receive(self):
-        time.sleep(max(0, self.sent[-1] + self.frame - time.perf_counter()))
-        return super().receive()
+def test_it_times_an_update_and_writes_the_ratio_down(cli, mocker):
+    mocker.patch("rltrain.run.timing.time", SimpleNamespace(perf_counter=itertools.count(step=0.09).__next__))
+    result = cli("--auto", "--env", "gym:CartPole-v1", *steps(20))
+    assert "An update takes 45 ms here, so steps_per_update is 4." in result.err
+    assert load_config(RUN / "configuration.yaml").behaviors["Agent"].hyperparameters.steps_per_update == 4
 
 
-def updates_per_step(game, **pace):
-    behavior = small(
-        trainer_type="sac", hyperparameters={"buffer_size": 5000, **pace}, max_steps=40 * len(game._ids["Toy"])
-    )
-    rltrain.train({"behaviors": {"Toy": behavior}, "checkpoint_settings": {"force": True}}, game)
-    return saved().trainer["updates"] / saved().step
+def test_timing_leaves_the_run_as_its_saved_configuration_gives_it(cli):
+    cli("--auto", *TOY, *steps(100))
+    cli(RUN / "configuration.yaml", "--run-id", "again")
+    torch.testing.assert_close(saved(run="results/again").trainer, saved().trainer, rtol=0, atol=0)
+    assert torch.equal(*(saved(run=run).run["random"]["torch"] for run in (RUN, "results/again")))
 
 
-def test_a_slow_game_gets_more_updates_within_the_bounds():
-    bounds = {"steps_per_update": 20, "max_updates_per_step": 0.5}
-    fast = updates_per_step(RemoteGame(0, agents=6), **bounds)
-    slow = updates_per_step(RemoteGame(0.05, agents=6), **bounds)
-    assert 0.8 / 20 <= fast < slow <= 0.5
+def replay_of_cameras(mocker, count, **behavior):
+    """The bytes that each behavior's replay would grow to, on a machine with 1 GiB."""
+    mocker.patch("rltrain.run.trainers.machine_memory", return_value=1 << 30)
+    plan = resolve(load_config({"default_settings": behavior}))
+    learner = Learner(plan, Trainers(plan.config))
+    new = NewBehavior(mock_spec("discrete", [ObservationSpec((3, 20, 20), dtype="uint8")]))
+    for first in range(0, count, 4):
+        learner.admit(Rollout(new_behaviors={f"B{index}": new for index in range(first, first + 4)}))
+    return [each.trainer.buffer.row_bytes * each.trainer.buffer.capacity for each in learner.behaviors.values()]
 
 
-def test_owed_updates_do_not_keep_the_game_waiting(mocker):
-    mocker.patch("rltrain.algorithms.sac.SAC.learn", lambda self, batch: time.sleep(0.01) or {})
-    game = RemoteGame(0, agents=100)  # each tick owes most of a second
-    updates_per_step(game, steps_per_update=1, max_updates_per_step=2)
-    gaps = sorted(after - before for before, after in itertools.pairwise(game.sent))
-    assert 0.04 < gaps[len(gaps) // 2] < 0.1
+def test_all_behaviors_share_one_budget_for_replay(mocker):
+    mocker.patch("rltrain.run.timing.seconds_per_update", return_value=0.01)
+    sizes = replay_of_cameras(mocker, 8, trainer_type="auto")
+    assert 1 << 28 < sum(sizes) <= 1 << 29
+    assert min(sizes) > 10 << 20
+
+
+def test_buffers_that_fit_only_one_by_one_are_refused(mocker):
+    with pytest.raises(rltrain.UserError, match=r"of 3 behaviors need 1\.1 GiB together"):
+        replay_of_cameras(mocker, 4, trainer_type="sac", hyperparameters={"buffer_size": 320_000})

@@ -6,24 +6,22 @@ from typing import Any
 import attrs
 
 from rltrain.config.settings import BehaviorConfig
-from rltrain.experience.buffer import AgentBuffer
+from rltrain.experience.replay import bytes_per_row
 from rltrain.networks.sensors import as_read, settings_of_each
 from rltrain.specs import BehaviorSpec
 
 BATCH_SIZE = 128
 SEQUENCES_PER_BATCH = 8
 MEMORY_SIZE = 64
-MOST_REPLAY_STEPS = 500_000
+MANY_ACTIONS = 6  # continuous ones, as a body with joints has. From here the critics are twice as wide
+SMALLEST_IMAGE = 20  # pixels a side, which the default encoder needs
+MOST_REPLAY_STEPS = 1_000_000
 MOST_SELF_PLAY_STEPS = 100_000  # older steps were played against opponents that are gone
-REPLAY_BYTES = 96 << 20
-CAMERA_REPLAY_BYTES = 1 << 30
+MOST_REPLAY_BYTES = 1 << 30  # of one behavior, as each checkpoint writes them
 GROUP_HORIZON = 64
-# The floor, one update a step, is what the benchmarks measure. Two did a little better in single runs; more is untried.
 MOST_UPDATES_PER_STEP = 2
-MOST_UPDATES_PER_TICK = 16  # of the lightest kind, which keeps the gap between two actions under 100 ms
-# Either of these costs about as much as a whole update on vectors. Each channel of a pixel counts.
-PIXELS_PER_UPDATE = 6000
-ENTITIES_PER_UPDATE = 4
+LEARNING_SECONDS_PER_STEP = 0.01
+LEARNING_SECONDS_PER_TICK = 0.04
 
 
 @attrs.frozen
@@ -34,26 +32,35 @@ class Choice:
     reasons: list[str]
 
 
-def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, has_groups: bool) -> Choice:
-    """`task` is the user's config, of which only what describes the task is read."""
-    return _for_groups(spec, task, agents) if has_groups else _for_individuals(spec, task, agents)
+def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, has_groups: bool, replay_bytes: int) -> Choice:
+    """`task` is the user's config, of which only what describes the task is read. Replay may take `replay_bytes`."""
+    return _for_groups(spec, task, agents) if has_groups else _for_individuals(spec, task, agents, replay_bytes)
 
 
-def _for_individuals(spec: BehaviorSpec, task: BehaviorConfig, agents: int) -> Choice:
+def steps_per_update(update_seconds: float, agents: int) -> float:
+    """The ratio at which learning takes its share of time, and 1 at least.
+
+    It is rounded down to 1, 1.5, 2, 3, 4, 6 and so on, so that most runs on one machine get the same.
+    """
+    exact = max(1, update_seconds / min(LEARNING_SECONDS_PER_STEP, LEARNING_SECONDS_PER_TICK / agents))
+    power = 2.0 ** math.floor(math.log2(exact))
+    return 1.5 * power if exact >= 1.5 * power else power
+
+
+def _for_individuals(spec: BehaviorSpec, task: BehaviorConfig, agents: int, replay_bytes: int) -> Choice:
     batch_size = _batch_size(task)
-    cost = _update_cost(as_read(spec, task.network_settings), batch_size)
-    steps_per_update = math.ceil(cost * max(1, agents / MOST_UPDATES_PER_TICK))
+    row_bytes = bytes_per_row(spec, MEMORY_SIZE if task.network_settings.memory else 0)
+    most_steps = MOST_SELF_PLAY_STEPS if task.self_play else MOST_REPLAY_STEPS
+    fitting_steps = min(replay_bytes, MOST_REPLAY_BYTES) // row_bytes // 100 * 100
     hyperparameters = {
         "batch_size": batch_size,
-        "buffer_size": max(_replay_steps(spec, task), 4 * agents, batch_size),
-        "steps_per_update": steps_per_update,
+        "buffer_size": max(min(most_steps, fitting_steps), 4 * agents, batch_size),
+        "critic_units": 256 if spec.actions.continuous >= MANY_ACTIONS else 128,
+        "steps_per_update": steps_per_update(0.005, agents),  # until an update has been timed
         "max_updates_per_step": MOST_UPDATES_PER_STEP,
     }
     settings = {"trainer_type": "nsac", "hyperparameters": hyperparameters, "network_settings": _network(spec, task)}
-    reasons = [
-        "nsac, which replays each step many times, and scales observations and rewards by itself.",
-        f"From {1 / steps_per_update:.2g} updates a step, up to {MOST_UPDATES_PER_STEP} while the game computes.",
-    ]
+    reasons = ["nsac, which replays each step many times, and scales observations and rewards by itself."]
     if task.demo_paths:
         reasons.append("Half of each batch comes from the demonstrations.")
     if task.behavioral_cloning:  # it follows each update, so whole epochs would freeze the game
@@ -84,24 +91,13 @@ def _network(spec: BehaviorSpec, task: BehaviorConfig) -> dict[str, Any]:
     network: dict[str, Any] = {"normalize": True, "hidden_units": 128, "num_layers": 2}
     given = task.network_settings
     sensors = zip(as_read(spec, given).observations, settings_of_each(spec, given), strict=True)
-    if sides := [min(sensor.shape[1:]) for sensor, own in sensors if sensor.kind == "image" and not own.encoder]:
-        fitting = "simple" if min(sides) >= 20 else "match3" if min(sides) >= 5 else "fully_connected"
-        named = task.network_settings.vis_encode_type
-        network["vis_encode_type"] = fitting if named == "simple" else named
+    for sensor, own in sensors:
+        if sensor.kind != "image" or own.encoder:
+            continue
+        if given.vis_encode_type != "simple":
+            network["vis_encode_type"] = given.vis_encode_type
+        elif min(sensor.shape[1:]) < SMALLEST_IMAGE:
+            network["vis_encode_type"] = "grid"
     if memory := task.network_settings.memory:
         network["memory"] = {"sequence_length": memory.sequence_length, "memory_size": MEMORY_SIZE}
     return network
-
-
-def _update_cost(spec: BehaviorSpec, batch_size: int) -> float:
-    """Roughly, in updates of a small vector task."""
-    pixels = sum(math.prod(sensor.shape) for sensor in spec.observations if sensor.kind == "image")
-    entities = sum(sensor.shape[0] for sensor in spec.observations if sensor.kind == "entities")
-    return max(1, pixels / PIXELS_PER_UPDATE + entities / ENTITIES_PER_UPDATE) * batch_size / BATCH_SIZE
-
-
-def _replay_steps(spec: BehaviorSpec, task: BehaviorConfig) -> int:
-    row_bytes = sum(column.nbytes for column in AgentBuffer(spec, 1, MEMORY_SIZE).columns.values())
-    has_camera = any(sensor.kind == "image" for sensor in spec.observations)
-    most = MOST_SELF_PLAY_STEPS if task.self_play else MOST_REPLAY_STEPS
-    return min(most, round((CAMERA_REPLAY_BYTES if has_camera else REPLAY_BYTES) // row_bytes, -2))

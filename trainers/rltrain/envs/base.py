@@ -76,6 +76,7 @@ class Env(ABC):
 
     restartable = True  # if false, an `EnvError` ends the run
     closes_slowly = False  # if true, `close` is called on a thread, beside those of other instances
+    game_seconds = 0.0  # that a game in another process took over the last step, if the adapter knows
     takes_config_name = False  # if true, its one behavior is named after the config's only behavior
 
     def __init__(self, target: Any, context: EnvContext) -> None:

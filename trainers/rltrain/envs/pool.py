@@ -140,6 +140,11 @@ class EnvPool:
         """Whether `receive` would have to wait."""
         return not all(each.failure or each.env.is_ready() for each in self._instances)
 
+    @property
+    def game_seconds(self) -> float:
+        """How long the game took over its last step. It is 0 for several games, whose steps arrive in any order."""
+        return self._instances[0].env.game_seconds if len(self._instances) == 1 else 0.0
+
     def render(self) -> np.ndarray | None:
         return self._try(self._instances[0], self._instances[0].env.render)
 

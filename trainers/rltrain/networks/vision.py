@@ -21,6 +21,13 @@ def match3(shape: Shape, size: int) -> nn.Module:
     return _encoder(shape, size, _convolutions(shape[0], (35, 3, 1), (144, 3, 1)), smallest=5)
 
 
+def grid(shape: Shape, size: int) -> nn.Module:
+    """rltrain's own, for boards and small grids of any size: one light convolution, as in MinAtar's baselines."""
+    side = min(shape[1:])
+    stages = [(16, 3, 1 if side <= 12 else 2)] if side >= 5 else []
+    return _encoder(shape, size, _convolutions(shape[0], *stages), smallest=1)
+
+
 def fully_connected(shape: Shape, size: int) -> nn.Module:
     return _encoder(shape, size, [], smallest=1)
 

@@ -56,6 +56,7 @@ class Rollout:
     frame: np.ndarray | None = None
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
+    game_seconds: float = 0.0  # as in `EnvPool`. Unlike `env_seconds`, it includes time in which the learner worked
     is_waiting: bool = False  # as in `Tick`
     statistics: str | None = None  # as in `Tick`
 

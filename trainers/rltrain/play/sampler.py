@@ -63,6 +63,7 @@ class LocalSampler(Sampler):
             return Rollout(new_behaviors=new)
         rollout = Rollout(stats=tick.stats, frame=self.envs.render() if task.frames != self._frames else None)
         rollout.is_waiting = tick.is_waiting
+        rollout.game_seconds = self.envs.game_seconds
         self._frames = task.frames
 
         received = time.perf_counter()

@@ -1,22 +1,38 @@
 """Turns `trainer_type: auto` into a whole config: the task, then the choice, then what the user has pinned."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from rltrain.algorithms.auto import choose
+from rltrain.algorithms.auto import choose, steps_per_update
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
-from rltrain.config.settings import BehaviorConfig
+from rltrain.config.settings import BehaviorConfig, TorchSettings
 from rltrain.errors import UserError
 from rltrain.play.rollout import NewBehavior
+from rltrain.run import timing
 from rltrain.store.checkpoint import Checkpoint
 
 
-def chosen_for(new: NewBehavior, task: BehaviorConfig) -> tuple[BehaviorConfig, list[str]]:
-    """With the reasons, for the user."""
-    choice = choose(new.spec, task, new.agents, new.has_groups)
+def chosen_for(new: NewBehavior, task: BehaviorConfig, replay_bytes: int = 0) -> tuple[BehaviorConfig, list[str]]:
+    """Returns the config, and the reasons for the user. Its replay takes `replay_bytes` at most."""
+    choice = choose(new.spec, task, new.agents, new.has_groups, replay_bytes)
     return _combined(task, choice.settings), choice.reasons
+
+
+def with_timed_ratio(
+    config: BehaviorConfig, agents: int, build: Callable[[BehaviorConfig], Any], settings: TorchSettings
+) -> tuple[BehaviorConfig, str]:
+    """Sets `steps_per_update` from the time that an update takes here. Also returns a line for the user."""
+    own = config.hyperparameters
+    rows = 4 * max(own.batch_size, timing.AGENTS * config.network_settings.sequence_length)
+    trial = attrs.evolve(own, buffer_size=rows, buffer_init_steps=rows // 4, max_updates_per_step=1)
+    seconds = timing.seconds_per_update(build(attrs.evolve(config, hyperparameters=trial)), settings)
+    ratio = steps_per_update(seconds, agents)
+    line = f"An update takes {seconds * 1000:.0f} ms here, so steps_per_update is {ratio:g}. Spare time adds updates."
+    timed = attrs.evolve(own, steps_per_update=ratio, reward_signal_steps_per_update=ratio)
+    return attrs.evolve(config, hyperparameters=timed), line
 
 
 def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:

@@ -11,13 +11,13 @@ from rltrain.algorithms.base import hardware
 from rltrain.play.rollout import NewBehavior, Rollout
 from rltrain.play.task import Policies
 from rltrain.run.behavior import Behavior
+from rltrain.run.pacing import WaitBudget
 from rltrain.run.plan import RunPlan
 from rltrain.run.trainers import Trainers
 from rltrain.workers.asynchronous import share_weights
 
 log = logging.getLogger(__name__)
 
-MAX_PAUSE_SECONDS = 0.04  # that paced updates may keep a game waiting
 ASYNCHRONOUS_BACKLOG = 1000  # such workers learn by themselves, and wait only if the run is paused
 
 
@@ -28,6 +28,7 @@ class Learner:
         self.behaviors: dict[str, Behavior] = {}
         self._plan = plan
         self._trainers = trainers
+        self._wait_budget = WaitBudget()
         self._waiting_since: float | None = None
         self._shared: tempfile.TemporaryDirectory[str] | None = None
 
@@ -39,6 +40,7 @@ class Learner:
         if not (names := [name for name in rollout.new_behaviors if name not in self.behaviors]):
             return []
         self._trainers.factory.check_names(names, list(self.behaviors))
+        self._trainers.expect(names)
         new = {name: self._build(name, rollout.new_behaviors[name]) for name in names}
         self.behaviors |= new
         self._waiting_since = None
@@ -53,19 +55,27 @@ class Learner:
                 for owner in (behavior.trainer, behavior.trainer.policy):
                     owner.spec = owner.spec.with_statistics(rollout.statistics)
 
-    def fill_frame(self, is_stepping: Callable[[], bool], env_seconds: float) -> None:
-        """Paced behaviors take the gradient steps that they owe, and more while the game computes its frame.
+    def fill_frame(self, is_stepping: Callable[[], bool], rollout: Rollout) -> None:
+        """Paced behaviors take the updates that are due, and more while the game computes its frame.
 
-        An environment in this process waits for the learner, so they get as long as its last step took.
+        Updates are skipped once the game has waited for its budget. An environment in this process cannot work
+        meanwhile, so the spare time is as long as its last step took.
         """
-        paced = [behavior for behavior in self.behaviors.values() if behavior.is_paced]
+        if not (paced := [behavior for behavior in self.behaviors.values() if behavior.is_paced]):
+            return
+        budget = self._wait_budget
+        budget.add_tick(rollout.game_seconds)
         started = time.perf_counter()
-        while paced:
+        elapsed = overlapped = 0.0
+        while paced and budget.seconds > 0:
+            if is_free := is_stepping():
+                overlapped = elapsed
+            elif elapsed >= budget.seconds:
+                break
+            has_spare_time = is_free or elapsed < rollout.env_seconds
+            paced = [behavior for behavior in paced if behavior.update_once(has_spare_time)]
             elapsed = time.perf_counter() - started
-            is_free = is_stepping()
-            if elapsed > MAX_PAUSE_SECONDS and not is_free:
-                return
-            paced = [behavior for behavior in paced if behavior.update_once(is_free or elapsed < env_seconds)]
+        budget.seconds -= elapsed - overlapped
 
     def is_done(self) -> bool:
         """A resumed behavior that has not appeared again yet is waited for, as long as a silent player would be."""

@@ -44,7 +44,7 @@ class Orchestrator:
             rollout = sampler.collect(self._learner.policies(), self.task)
             sampler.start_step()
             self.learn_from(rollout)  # while the game computes its frame
-            self._learner.fill_frame(sampler.is_stepping, rollout.env_seconds)
+            self._learner.fill_frame(sampler.is_stepping, rollout)
 
     def learn_from(self, rollout: Rollout) -> None:
         if new := self._learner.admit(rollout):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import psutil
 
 from rltrain.algorithms.base import description
 from rltrain.algorithms.base.factory import TrainerFactory
@@ -17,6 +18,7 @@ from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig, Config, NetworkSettings
 from rltrain.errors import UserError
+from rltrain.experience.replay import ReplayBuffer, machine_memory
 from rltrain.networks.policy import Policy
 from rltrain.play.rollout import NewBehavior
 from rltrain.run import auto
@@ -25,6 +27,7 @@ from rltrain.store import initializing, resuming
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
 from rltrain.transfer.inheriting import Heir
+from rltrain.workers import ranks
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,9 @@ class Trainers:
         self.factory = TrainerFactory(config, config.env_settings.seed)
         self.heirs: dict[str, Heir] = {}  # the behaviors that have started from another run
         self._config = config
+        self._replay_budget = min(machine_memory() // 2, psutil.virtual_memory().available)  # in bytes, for all
+        self._replay_allowance = 0  # for each behavior that `--auto` chooses for next
+        self._replay_bytes: dict[str, int] = {}  # by behavior, once its replay is full
         self._settings = config.checkpoint_settings
         self._folder = RunFolder(self._settings.run_dir)
         self.checkpoints = self._folder.checkpoints(self._settings.checkpoint) if self._settings.resume else {}
@@ -48,6 +54,11 @@ class Trainers:
             if behavior.init_path and name not in self.checkpoints:
                 initializing.starting_point(name, behavior.init_path, self._settings)
 
+    def expect(self, names: list[str]) -> None:
+        """Divides the memory for replay among behaviors that appear together. Some is kept for any that come later."""
+        left = max(self._replay_budget - sum(self._replay_bytes.values()), 0)
+        self._replay_allowance = left // (len(names) + len(self._replay_bytes) + 1)
+
     def take(self, name: str, new: NewBehavior) -> tuple[Trainer, Checkpoint | None]:
         """With its checkpoint, if it is resumed."""
         self._folder.check_room_for(name, self.factory.config_of(name).max_steps)
@@ -55,6 +66,7 @@ class Trainers:
             log.info("'%s' does not see %s: no network can read such a space.", name, ", ".join(map(repr, unusable)))
         is_resumed = name in self._waiting
         trainer, saved = self._take_resumed(name, new.spec) if is_resumed else (self._start(name, new), None)
+        self._count_replay(name, trainer)
         log.info("The networks of '%s':%s", name, description.networks_of(trainer))
         for problem in description.unfollowed_settings(trainer):
             log.warning("Behavior '%s': %s", name, problem)
@@ -63,7 +75,7 @@ class Trainers:
     def config_for(self, name: str, new: NewBehavior) -> tuple[BehaviorConfig, list[str]]:
         """With the reasons for what `--auto` chose, if it did."""
         config = self.factory.config_of(name)
-        return auto.chosen_for(new, config) if config.trainer_type == AUTO else (config, [])
+        return auto.chosen_for(new, config, self._replay_allowance) if config.trainer_type == AUTO else (config, [])
 
     def awaited(self) -> list[str]:
         """The resumed behaviors that the config lists and that have steps left, but have not appeared yet."""
@@ -77,6 +89,10 @@ class Trainers:
 
     def _start(self, name: str, new: NewBehavior) -> Trainer:
         config, reasons = self.config_for(name, new)
+        if reasons and self._needs_timing(name, config):
+            trial = functools.partial(self.factory.build, name, new.spec)
+            config, line = auto.with_timed_ratio(config, new.agents, trial, self._config.torch_settings)
+            reasons.insert(1, line)
         if reasons:
             log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
         path = initializing.starting_point(name, config.init_path, self._settings)
@@ -97,6 +113,22 @@ class Trainers:
         if self._settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
         return build(new.spec)
+
+    def _needs_timing(self, name: str, chosen: BehaviorConfig) -> bool:
+        """Not if the user gave the ratio. Nor under `torchrun`, where all ranks must choose alike."""
+        pinned = self.factory.config_of(name).hyperparameters.pinned.get("hyperparameters", {})
+        is_free = pinned.keys().isdisjoint({"steps_per_update", "reward_signal_steps_per_update"})
+        return is_free and isinstance(chosen.hyperparameters, OffPolicySettings) and not ranks.are_launched()
+
+    def _count_replay(self, name: str, trainer: Trainer) -> None:
+        """Refuses buffers that fit in memory one by one, but not together."""
+        if isinstance(buffer := trainer.buffer, ReplayBuffer):
+            self._replay_bytes[name] = buffer.row_bytes * buffer.capacity
+        if (total := sum(self._replay_bytes.values())) > machine_memory():
+            raise UserError(
+                f"The replay buffers of {len(self._replay_bytes)} behaviors need {total / 2**30:,.1f} GiB together, "
+                f"and this machine has {machine_memory() / 2**30:.1f}. Lower their buffer_size, or pass --auto."
+            )
 
     def _with_network_of(self, path: Path, name: str, chosen: BehaviorConfig) -> BehaviorConfig:
         """An on-policy trainer cannot learn from a teacher, so the old network outranks the choice of `--auto`."""

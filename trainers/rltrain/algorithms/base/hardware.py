@@ -87,7 +87,8 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
     cores = min(usable, psutil.cpu_count(logical=False) or 1)
     most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share them
-    return most if _reads_images(trainer) else max(1, min(most, _work(trainer) // WORK_PER_THREAD))
+    largest = max(_work(trainer, part) for part in trainer.parts().values() if isinstance(part, torch.nn.Module))
+    return most if _has_heavy_encoder(trainer) else max(1, min(most, largest // WORK_PER_THREAD))
 
 
 def image_precision(trainer: Trainer, settings: TorchSettings) -> str:
@@ -122,7 +123,7 @@ def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = 
 def compiles_acting(trainer: Trainer, settings: TorchSettings) -> bool:
     """Unasked, the trainer must be compilable as well as its policy, since it can change anything in that."""
     wanted = settings.compile == "true" or (settings.compile == "auto" and declares_compilable(trainer))
-    return wanted and trainer.device.type == "cpu" and not _reads_images(trainer)
+    return wanted and trainer.device.type == "cpu" and not _has_heavy_encoder(trainer)
 
 
 def declares_compilable(trainer: Trainer) -> bool:
@@ -190,15 +191,21 @@ def _reads_images(trainer: Trainer) -> bool:
     return any(sensor.kind == "image" for sensor in _sensors(trainer))
 
 
+def _has_heavy_encoder(trainer: Trainer) -> bool:
+    """Whether convolutions do far more work than the count of their weights shows."""
+    senses = trainer.policy.body.senses
+    return any(senses.encoder_names[int(index)] not in ("grid", "fully_connected") for index in senses.images)
+
+
 def _is_light(trainer: Trainer) -> bool:
-    return not _reads_images(trainer) and _work(trainer) * _passes(trainer) < MAX_COMPILED_WORK
+    return not _has_heavy_encoder(trainer) and _work(trainer, trainer.policy) * _passes(trainer) < MAX_COMPILED_WORK
 
 
 def _is_worth_a_gpu(trainer: Trainer) -> bool:
     """All that learns counts, as critics can be far larger than their policy."""
     trained = {parameter for optimizer in trainer.optimizers() for parameter in optimizer.parameters}
     work = sum(each.numel() for each in trained) * trainer.settings.batch_size
-    return _reads_images(trainer) or work * _passes(trainer) >= MIN_GPU_WORK
+    return _has_heavy_encoder(trainer) or work * _passes(trainer) >= MIN_GPU_WORK
 
 
 def _passes(trainer: Trainer) -> int:
@@ -206,5 +213,5 @@ def _passes(trainer: Trainer) -> int:
     return max(1, sum(sensor.shape[0] for sensor in _sensors(trainer) if sensor.kind == "entities"))
 
 
-def _work(trainer: Trainer) -> int:
-    return sum(each.numel() for each in trainer.policy.parameters()) * trainer.settings.batch_size
+def _work(trainer: Trainer, network: torch.nn.Module) -> int:
+    return sum(each.numel() for each in network.parameters()) * trainer.settings.batch_size

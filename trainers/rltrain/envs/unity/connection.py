@@ -111,6 +111,7 @@ class Connection(RemoteEnv):
             if self.context.stop.is_set():
                 raise Stopped from None
             return None
+        self.game_seconds = self._server.game_seconds
         if len(data) > MAX_STEP_BYTES:
             raise RltrainError(
                 f"{self._name} sent a step of {len(data) >> 20} MiB, and the limit is {MAX_STEP_BYTES >> 20} MiB. "

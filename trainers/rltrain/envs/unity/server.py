@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import socket
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,6 +35,8 @@ class Server:
         self.requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None from the end on
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.game_seconds = 0.0  # from the last reply to the request after it
+        self._replied_at = time.perf_counter()
         self._on_request = on_request
         self._caller = self._previous_caller = self._dismissed = ""  # the addresses of their connections
         self._hosts = [address] if address else _loopback_hosts()
@@ -93,12 +96,14 @@ class Server:
             return GOODBYE
         self._previous_caller = self._caller
         self._caller = caller
+        self.game_seconds = time.perf_counter() - self._replied_at
         self.requests.put(request)
         self._on_request()
         reply = self._replies.get()
         if reply is None:
             self.say_goodbye()
             return GOODBYE
+        self._replied_at = time.perf_counter()
         self._taken.put(None)
         return reply
 

@@ -1,0 +1,45 @@
+"""Limits how long updates keep a game waiting, for each frame that it renders."""
+
+from collections import deque
+
+import numpy as np
+
+WAIT_PER_FRAME = 0.04  # seconds
+LARGEST_OVERRUN = 0.5  # seconds
+TICKS_PER_ESTIMATE = 256
+LONGEST_BURST = 25  # ticks. At Unity's default time scale, a frame has 17 at most
+SHORTEST_RENDER = 0.002  # seconds
+
+
+class WaitBudget:
+    """The seconds that the game may still be kept waiting. Each tick adds its share of a frame's allowance.
+
+    Unity runs several physics steps back to back, and then renders one frame. An update that overruns the budget is
+    paid for by skipping updates in the next ticks.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._ticks_per_frame = 1
+        self._durations: deque[float] = deque()
+
+    def add_tick(self, game_seconds: float) -> None:
+        """`game_seconds` is how long the game took over the tick, or 0 if that is not known."""
+        self._durations.append(game_seconds)
+        if len(self._durations) == TICKS_PER_ESTIMATE:
+            self._ticks_per_frame = ticks_per_frame(np.array(self._durations))
+            self._durations.clear()
+        # A pause, such as a slow first update, is not paid for beyond a few frames.
+        balance = max(self.seconds, -LARGEST_OVERRUN) + WAIT_PER_FRAME / self._ticks_per_frame
+        self.seconds = min(balance, WAIT_PER_FRAME)
+
+
+def ticks_per_frame(durations: np.ndarray) -> int:
+    """The period with which slow ticks recur, by autocorrelation. It is 1 if they do not recur, or hardly differ."""
+    low, high = np.quantile(durations, [0.25, 0.96])
+    if high - low < SHORTEST_RENDER:
+        return 1
+    centered = durations.clip(low, high) - durations.clip(low, high).mean()
+    correlations = np.correlate(centered, centered, "full")[len(centered) :][:LONGEST_BURST] / centered.dot(centered)
+    is_period = correlations > 0.3 + max(correlations[0], 0)  # a slow drift raises the first lags alike
+    return int(is_period.argmax()) + 1
