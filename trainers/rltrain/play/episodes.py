@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from rltrain.envs.measures import Measures
+from rltrain.envs.measures import OWN_RETURN, Measures
 from rltrain.play.rollout import Block
 from rltrain.specs import Status, Steps, with_room_for
 
@@ -69,8 +69,14 @@ class EpisodeTracker:
         is_decided = last.status == Status.TERMINATED
         if last.group.any():
             is_decided &= (last.group == 0) | ~np.isin(last.group, groups_still_playing)
+        returns = ended[:, _REWARD] + last.reward
+        measures = [None] * len(last) if last.measures is None else last.measures.tolist()
+        for row, own in enumerate(measures):
+            if own and OWN_RETURN in own:
+                returns[row] = own[OWN_RETURN]
+                measures[row] = {name: value for name, value in own.items() if name != OWN_RETURN}
         return FinishedEpisodes(
-            ended[:, _REWARD] + last.reward,
+            returns,
             ended[:, _GROUP_REWARD] + last.group_reward,
             ended[:, _LENGTH],
             ended[:, _NUMBER].astype(np.int64),
@@ -78,7 +84,7 @@ class EpisodeTracker:
             last.reward + last.group_reward,
             last.status == Status.TERMINATED,
             np.where(is_decided, (np.sign(last.reward + last.group_reward) + 1) / 2, np.nan),
-            [None] * len(last) if last.measures is None else last.measures.tolist(),
+            measures,
         )
 
     def unfinished(self) -> dict[int, float]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rltrain.config.settings import Config, EnvSettings, EvaluationSettings
-from rltrain.envs.base import EnvContext, Stopped
+from rltrain.envs.base import EnvContext, Stopped, seed_global_generators
 from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.envs.unity.decoding import version_numbers
 from rltrain.errors import RltrainError, UserError, did_you_mean
@@ -124,23 +124,17 @@ def separate_sampler(config: Config, env: EnvSource, stop: threading.Event, **co
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """A random stream of its own, after which the earlier one goes on where it was."""
+    """Seeds torch, `random` and `np.random`, and restores their states afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with (
         torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []),
         torch.random.fork_rng(devices=[0], enabled=torch.mps.is_available(), device_type="mps"),
     ):
         torch.manual_seed(seed)
-        yield
-
-
-@contextlib.contextmanager
-def apart_from_training(seed: int) -> Iterator[None]:
-    """As `seeded`, and restores the global generators too, which an env in this process may draw from."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with seeded(seed):
+        seed_global_generators(seed + 2**31)  # beyond the seeds that training's environments get
+        try:
             yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

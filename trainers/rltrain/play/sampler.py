@@ -42,7 +42,8 @@ class LocalSampler(Sampler):
         self._actors: dict[str, Actor] = {}
         self._policies: dict[str, Policy] = {}  # that the actors were made for
         self._parameters: Mapping[str, Distribution] = {}
-        self._resets = -1
+        self._adapted: dict[str, object] = {}  # by behavior, what the environments last took from its policy
+        self._resets: int | None = None
         self._frames = 0
         self._held: Tick | None = None  # until each of its behaviors has a policy
         self._actions: dict[str, Actions[np.ndarray]] | None = None
@@ -56,6 +57,7 @@ class LocalSampler(Sampler):
 
     def collect(self, policies: Policies, task: Task) -> Rollout:
         started = time.perf_counter()
+        self._adapt_envs(policies, task)
         tick = self._held or self._receive(task)
         new = {name: self._new_behavior(name, steps) for name, steps in tick.steps.items() if name not in policies}
         self._held = tick if new else None
@@ -63,6 +65,7 @@ class LocalSampler(Sampler):
             return Rollout(new_behaviors=new)
         rollout = Rollout(stats=tick.stats, frame=self.envs.render() if task.frames != self._frames else None)
         rollout.is_waiting = tick.is_waiting
+        rollout.statistics = tick.statistics
         rollout.game_seconds = self.envs.game_seconds
         self._frames = task.frames
 
@@ -94,6 +97,25 @@ class LocalSampler(Sampler):
 
     def close(self) -> None:
         self.envs.close()
+
+    def _adapt_envs(self, policies: Policies, task: Task) -> None:
+        """Give Python envs their wrappers' saved statistics, whenever training or another stored policy takes over."""
+        for name, acting in policies.items():
+            if not (trained := acting.policy.spec.spaces):
+                continue
+            state = acting.learning or (trained.action, trained.statistics)
+            if self._adapted.get(name) != state:
+                self._adapted[name] = state
+                if self.envs.adapt_to_policy(trained, acting.learning):
+                    self._restart_episodes(task)
+
+    def _restart_episodes(self, task: Task) -> None:
+        """A held tick is discarded, as its observations are on the earlier scale. Its agents count as dropped."""
+        stale = self._held or Tick()
+        self._resets = None
+        self._held = tick = self._receive(task)
+        for name, slots in [*stale.dropped.items(), *((name, steps.agent) for name, steps in stale.steps.items())]:
+            tick.dropped[name] = np.union1d(slots, tick.dropped.get(name, slots))
 
     def _receive(self, task: Task) -> Tick:
         if task.parameters != self._parameters:

@@ -26,7 +26,7 @@ from rltrain.play.task import Task
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
 from rltrain.store.files import SPARE, write_for_user
-from rltrain.store.folder import RunFolder
+from rltrain.store.folder import RunFolder, folder_name
 from rltrain.tools.models import BareModel, MlAgentsCheckpoint, Model, from_file, in_folder
 
 log = logging.getLogger(__name__)
@@ -94,10 +94,15 @@ class TrainedRun:
                     log.warning("If Unity package 2.x is to run '%s', its buffer sensor needs --unity-version.", name)
             if out:
                 path = out if out.suffix == ".onnx" else RunFolder(out).model_of(name)
-            if env_values and path != out:
-                path = path.with_suffix(".env.onnx")  # beside the one that training keeps up to date
-            write_for_user(path, _with_env_values(policy, model) if env_values else to_onnx(policy))
-            yield path
+            if not env_values:
+                write_for_user(path, to_onnx(policy))
+                yield path
+                continue
+            for agent, data in _with_env_values(policy, model).items():
+                # Beside the model that training keeps up to date, unless --out names the file.
+                own = path.with_suffix(f"{agent}{'' if path == out else '.env'}.onnx")
+                write_for_user(own, data)
+                yield own
 
     def config(self, overrides: Iterable[Override] = (), has_env: bool = False) -> Config:
         """Outside a run, the defaults, which play in the Editor. mlagents-learn saves none until its end."""
@@ -192,7 +197,8 @@ def playing(config: Config, env: EnvSource, stop: threading.Event, render: bool 
         yield sampler
 
 
-def _with_env_values(policy: Policy, model: Model) -> bytes:
+def _with_env_values(policy: Policy, model: Model) -> dict[str, bytes]:
+    """The models, by what each adds to the file's name: `.AGENT` if the agents' spaces differ, or else nothing."""
     from rltrain.export.env_values import with_env_values  # here, as it imports Gymnasium
 
     if not policy.spec.spaces:
@@ -200,7 +206,9 @@ def _with_env_values(policy: Policy, model: Model) -> bytes:
             f"--env-values needs the spaces of a Gymnasium or PettingZoo env, and {model.file} holds none. "
             "If it was trained on one, resume its run for a step more, which stores them."
         )
-    return with_env_values(to_onnx(policy), policy.spec.spaces)
+    by_suffix = {f".{folder_name(agent)}": own for agent, own in policy.spec.spaces.by_agent().items()}
+    plain = to_onnx(policy)
+    return {suffix: with_env_values(plain, own) for suffix, own in (by_suffix or {"": policy.spec.spaces}).items()}
 
 
 def _run_at(path: Path) -> RunFolder:

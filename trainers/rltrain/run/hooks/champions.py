@@ -15,7 +15,7 @@ from rltrain.envs.opening import split_prefix
 from rltrain.errors import RltrainError, first_line
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.matches import Arena, Sides
-from rltrain.play.playback import apart_from_training, separate_sampler
+from rltrain.play.playback import seeded, separate_sampler
 from rltrain.play.rollout import Block, Rollout
 from rltrain.play.task import Task
 from rltrain.run.behavior import Behavior
@@ -137,7 +137,7 @@ class Champions(Hook):
             return self._by_ladder(behavior, current, best)
         games = int(np.clip(episodes // 20, FEWEST_GAMES, MOST_GAMES))
         try:
-            with apart_from_training(self._plan.config.env_settings.seed + behavior.steps):
+            with seeded(self._plan.config.env_settings.seed + behavior.steps):
                 arena = self._opened()
                 holder = {each.name: each.trainer.policy for each in self._behaviors} | {behavior.name: best.policy()}
                 challenger = holder | {behavior.name: current.policy()}

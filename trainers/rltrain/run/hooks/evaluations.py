@@ -23,7 +23,7 @@ from rltrain.networks.policy import Policy
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.evaluation import Score, evaluate
 from rltrain.play.measures import warn_of_absent
-from rltrain.play.playback import Playback, apart_from_training, can_start_envs, separate_sampler
+from rltrain.play.playback import Playback, can_start_envs, seeded, separate_sampler
 from rltrain.play.recording import record_gif
 from rltrain.play.rollout import Block, NewBehavior, Rollout
 from rltrain.play.sampler import LocalSampler, Sampler
@@ -294,7 +294,7 @@ class Evaluations(Hook):
         self.activity = activity
         started = time.monotonic()
         try:
-            with apart_from_training(config.env_settings.seed + self._count):
+            with seeded(config.env_settings.seed + self._count):
                 if not (borrows or render in self._samplers):
                     self._open(render)
                 sampler: Sampler = self.training if borrows else self._samplers[render][0]
