@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -26,14 +27,16 @@ from rltrain.play.actor import Actor
 from rltrain.specs import Actions, BehaviorSpec, Steps
 from rltrain.store import checkpoint
 from rltrain_mocks.brains import MockEnv, check_actions, mock_spec, mock_steps
-from rltrain_mocks.toy import BEHAVIOR, ToyTask
+from rltrain_mocks.toy import BEHAVIOR, DelayedRewardTask, ToyTask
 
 PASS_MARK = 0.8  # of a best return of 1, where ignoring the cue gives at most 0.5
 COMPARED_STEPS = 1500  # enough for acting and updates to be replayed many times
+# Sums of several rewards would hide the bootstrap, and a slow critic would need many more steps.
+FOR_BOOTSTRAPS: dict[str, Any] = {"n_step": 1, "tau": 0.05, "critic_learning_rate": 0.02}
 
 
 def conformance(trainer_type: str, steps: int = 6000, **hyperparameters: Any) -> type:
-    """A pytest class. `steps` and `hyperparameters` are what the trainer gets to learn the toy task with."""
+    """A pytest class. `steps` and `hyperparameters` are what the trainer gets to learn the toy tasks with."""
     return type("Conformance", (_Suite,), {"trainer_type": trainer_type, "steps": steps, "overrides": hyperparameters})
 
 
@@ -48,6 +51,19 @@ class _Suite:
         task = functools.partial(ToyTask, self._actions)
         run = self._train(tmp_path, task, self.steps)
         assert rltrain.evaluate(run, task)[BEHAVIOR].mean >= PASS_MARK
+
+    def test_waits_for_a_delayed_reward(self, tmp_path: Path) -> None:
+        if not self._trainer.needs_env:
+            pytest.skip("it learns from no reward")
+        task = functools.partial(DelayedRewardTask, self._actions)
+        forced = {
+            key: value for key, value in FOR_BOOTSTRAPS.items() if key in attrs.fields_dict(self._trainer.Settings)
+        }
+        run = self._train(tmp_path, task, self.steps // 2, **forced)
+        assert rltrain.evaluate(run, task(is_sharp=True), episodes=16)[BEHAVIOR].mean == 1, (
+            "It takes a small reward at once over a larger one later. Check that its target adds the discounted "
+            "value of the next step, and adds none at a true end."
+        )
 
     def test_survives_irregular_agents_and_exports(self, tmp_path: Path) -> None:
         spec = mock_spec(self._actions, ["vector", (1,)])
@@ -109,7 +125,14 @@ class _Suite:
         return next(kind for kind in ("hybrid", "continuous", "discrete") if kind in self._trainer.action_kinds)
 
     def _train(
-        self, folder: Path, env: Any, steps: int, seed: int = 0, resume: bool = False, compiling: str = "auto"
+        self,
+        folder: Path,
+        env: Any,
+        steps: int,
+        seed: int = 0,
+        resume: bool = False,
+        compiling: str = "auto",
+        **forced: Any,
     ) -> Path:
         settings: dict[str, Any] = {"batch_size": 64, "buffer_size": 128, "learning_rate": 3e-3}
         if issubclass(self._trainer, rltrain.OffPolicyTrainer):
@@ -118,7 +141,7 @@ class _Suite:
             settings["demo_path"] = str(write_toy_demo(folder / "toy.demo", self._actions))
         behavior = {
             "trainer_type": self.trainer_type,
-            "hyperparameters": settings | self.overrides,
+            "hyperparameters": settings | self.overrides | forced,
             "network_settings": {"hidden_units": 32},
             "max_steps": steps,
         }

@@ -87,3 +87,44 @@ class ToyTask(Env):
             images = shown.reshape(count, 1, 2, 2).repeat(3, axis=1).repeat(10, axis=2).repeat(10, axis=3)
             return (images * 255).astype(np.uint8) if self._sensor == "image" else images
         return shown
+
+
+class DelayedRewardTask(Env):
+    """The first action either ends the episode for `QUICK_REWARD`, or waits one more step for a reward of 1.
+
+    A cue says which action waits. Q-learning prefers to wait only if it bootstraps, with the right sign. An ending
+    shows the first observation again, so a bootstrap across it makes the short episodes worth more.
+
+    A continuous action sets the chance of each choice, which gives a critic a slope. If `is_sharp`, its sign decides.
+    """
+
+    QUICK_REWARD = 0.6
+
+    def __init__(self, target: str = "discrete", context: EnvContext | None = None, is_sharp: bool = False) -> None:
+        super().__init__(target, context or EnvContext())
+        self._spec = self.specs[BEHAVIOR] = mock_spec(target, [(3,)])
+        self._spread = 0 if is_sharp else 1
+        self._rng = np.random.default_rng(self.context.seed)
+        self._cues = np.arange(16) % 2
+        self._is_waiting = np.zeros(16, bool)
+
+    def reset(self) -> Tick:
+        self._is_waiting[:] = False
+        return Tick({BEHAVIOR: self._deciding()})
+
+    def step(self, actions: Mapping[str, Actions[np.ndarray]]) -> Tick:
+        continuous, discrete = actions[BEHAVIOR]
+        thresholds = self._rng.uniform(-self._spread, self._spread, len(self._cues))
+        choices = discrete[:, -1] if discrete.size else continuous[:, 0] > thresholds
+        rewards = np.where(self._is_waiting, 1, self.QUICK_REWARD)
+        self._is_waiting = ~self._is_waiting & (choices == self._cues)
+        endings = self._deciding()[~self._is_waiting]
+        endings.reward[:] = rewards[~self._is_waiting]
+        endings.status[:] = Status.TERMINATED
+        return Tick({BEHAVIOR: Steps.join([endings, self._deciding()])})
+
+    def _deciding(self) -> Steps:
+        count = len(self._cues)
+        shown = np.eye(3, dtype=np.float32)[np.where(self._is_waiting, 2, self._cues)]
+        mask = np.ones((count, sum(self._spec.actions.branches)), bool)
+        return Steps(np.arange(count), [shown], mask, np.zeros(count, np.float32), np.zeros(count, np.int8))

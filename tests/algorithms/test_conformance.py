@@ -1,5 +1,6 @@
 """Every built-in trainer passes the suite that plugin authors get."""
 
+import numpy as np
 import pytest
 
 import rltrain_mocks
@@ -25,3 +26,15 @@ def test_no_built_in_is_left_out():
         each.name for each in registry.survey() if each.kind == "trainers" and each.package.startswith("rltrain ")
     }
     assert built_in == {suite.trainer_type for name, suite in globals().items() if name.startswith("Test")}
+
+
+@pytest.mark.parametrize(
+    ("going_on", "at_the_end"), [(0, 0), (-0.99, 0), (0.99, 0.99)], ids=["zero", "negated", "across endings"]
+)
+def test_a_broken_bootstrap_fails(going_on, at_the_end, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        "rltrain.rewards.base.RewardSignals.discounts",
+        lambda _, is_true_end: np.where(is_true_end, at_the_end, going_on)[:, None].astype(np.float32),
+    )
+    with pytest.raises(AssertionError, match="small reward at once"):
+        TestDDPG().test_waits_for_a_delayed_reward(tmp_path)
