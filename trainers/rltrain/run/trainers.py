@@ -112,6 +112,8 @@ class Trainers:
             return heir.trainer
         if self._settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
+        elif self._settings.initialize_from:
+            initializing.announce_new_behavior(name, self.factory.known_names, self._settings)
         return build(new.spec)
 
     def _needs_timing(self, name: str, chosen: BehaviorConfig) -> bool:

@@ -1,6 +1,7 @@
 """Starts a trainer from the networks of another run: `--initialize-from` and `init_path`."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +48,31 @@ def without_outranked_init_paths(config: Config) -> Config:
 
 
 def starting_point(behavior: str, init_path: str | None, settings: CheckpointSettings) -> Path | None:
-    """The file or behavior's folder that `init_path` or `--initialize-from` names."""
+    """The file or behavior's folder that `init_path` or `--initialize-from` names. None for a new behavior."""
     run = run_to_start_from(settings) if settings.initialize_from else None
+    is_bare_name = "/" not in (init_path or "")
+    if run and behavior not in run.behaviors() and is_bare_name:
+        return None
     if init_path:
-        is_bare_name = "/" not in init_path
         path = run.of(behavior) / init_path if run and is_bare_name else Path(init_path).expanduser()
         if not path.exists():
             raise UserError(f"init_path of '{behavior}': there is no checkpoint at {path}.")
         return path
-    if run and behavior not in run.behaviors():
-        raise UserError(
-            f"--initialize-from: {run.path} has no checkpoint of '{behavior}'. "
-            f"{did_you_mean(behavior, run.behaviors())} init_path can name any checkpoint for one behavior."
-        )
     return run.of(behavior) if run else None
+
+
+def announce_new_behavior(behavior: str, known: Collection[str], settings: CheckpointSettings) -> None:
+    """For one that `--initialize-from` lacks. If it lacks all `known` ones, that is a renaming or the wrong run."""
+    run = run_to_start_from(settings)
+    problem = f"--initialize-from: {run.path} has no checkpoint of '{behavior}'"
+    unused = [name for name in run.behaviors() if name not in known]
+    cure = "If it was renamed, name its old checkpoint in its init_path."
+    if unused == run.behaviors():
+        raise UserError(
+            f"{problem}, or of any other behavior here. {did_you_mean(behavior, unused)} {cure} "
+            "If that run's behaviors appear later, list them in the config."
+        )
+    log.warning("%s, so that behavior starts untrained.%s", problem, f" {cure}" * bool(unused))
 
 
 def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: Path, which: str) -> Heir:

@@ -26,6 +26,7 @@ class TrainerFactory:
     """The device and the demos are checked when this is made, before any environment starts."""
 
     def __init__(self, config: Config, seed: int) -> None:
+        self.known_names: list[str] = []  # of the behaviors that the config lists, or that have appeared
         self._config = config
         self._seed = seed
         self._image_order = config.env_settings.float_image_order
@@ -40,6 +41,7 @@ class TrainerFactory:
     def check_names(self, new: list[str], known: list[str]) -> None:
         """A typo in a behavior's name must not pass unseen, even where the defaults cover it."""
         listed = self._config.behaviors
+        self.known_names = [*listed, *known, *new]
         for name in new:
             if name in listed or (self._config.default_settings and not listed):
                 continue
