@@ -40,6 +40,7 @@ class Ending:
     score: float | None = None
     problem: str | None = None
     start_error: RltrainError | None = None  # if it failed before its first step
+    is_unscorable: bool = False  # it trained to its end, and there was nothing to score
 
 
 class TrainingProcess:
@@ -117,5 +118,11 @@ def _ending_of(scoring: Scoring) -> Ending:
     if scoring.was_cut_short:
         return Ending("interrupted")
     if (score := scoring.score()) is None:
-        return Ending("failed", problem="It has no score: no episode ended, or no step was held out.")
+        problem = (
+            "It has no score, as no episode ended. Give the agent a Max Step in Unity, set the environment parameter "
+            "max_episode_steps, or raise the trials' steps."
+            if scoring.plays
+            else "It has no score, as no step was held out. Raise held_out, or give a demo with more episodes."
+        )
+        return Ending("failed", problem=problem, is_unscorable=True)
     return Ending("complete", score) if math.isfinite(score) else Ending("failed", problem=f"Its score is {score}.")

@@ -11,7 +11,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
-from rltrain.errors import EnvError
+from rltrain.errors import EnvError, UserError
 from rltrain.tuning.ledger import HEARTBEAT_SECONDS
 from rltrain.tuning.phases import Job, Phase
 from rltrain.tuning.process import Ending, Report, TrainingProcess
@@ -122,6 +122,8 @@ class Runner:
             if not run.job.is_draw or isinstance(error, EnvError) or self._failed_starts >= MOST_FAILED_STARTS:
                 raise error  # no draw is to blame, so every run would fail alike
             ending = attrs.evolve(ending, outcome="invalid")
+        if ending.is_unscorable and not any(each.score is not None for each in self._phase.ledger.entries()):
+            raise UserError(f"The search stops after {run.job.name}, as trials cannot be ranked. {ending.problem}")
         self._phase.ledger.end(run.job.trial, ending)
         self._runs.remove(run)
         run.process.close()

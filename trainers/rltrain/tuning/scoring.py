@@ -53,6 +53,11 @@ class Scoring(Hook):
     def was_cut_short(self) -> bool:
         return not self.has_begun or not all(behavior.is_finished for behavior in self._episodes)
 
+    @property
+    def plays(self) -> bool:
+        """Whether episodes give the score, and not held-out steps."""
+        return all(behavior.trainer.needs_env for behavior in self._episodes)
+
     def score(self) -> float | None:
         scores = [score for behavior in self._episodes if (score := self._score_of(behavior)) is not None]
         return statistics.fmean(scores) if scores else None
