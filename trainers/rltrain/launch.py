@@ -134,7 +134,7 @@ def _hooks(
     players = learners * _players_per_learner(config)
     evaluations = Evaluations(plan, trainers, store, summaries, saving, stop, players)
     stack.callback(evaluations.close)
-    diagnostics = Diagnostics(config, curriculum, self_play)
+    diagnostics = Diagnostics(config, trainers.heirs, curriculum, self_play)
     summaries.listeners.append(diagnostics.on_summary)
     champions = stack.enter_context(contextlib.closing(Champions(plan, self_play, saving, stop, players)))
     hooks += [saving, Waiting(saving), champions, HealthChecks(list(config.behaviors)), diagnostics, evaluations]

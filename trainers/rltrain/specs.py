@@ -101,6 +101,10 @@ class BehaviorSpec:
         shapes, other_shapes = ([sensor.shape for sensor in spec.observations] for spec in (self, other))
         return shapes == other_shapes and self.actions == other.actions
 
+    def advice(self, for_unity: str, for_python: str) -> str:
+        """The wording of a message that suits this kind of environment."""
+        return for_unity if self.unity_version else for_python
+
     def with_statistics(self, statistics: str | None) -> BehaviorSpec:
         """A copy whose `spaces`, if it has any, hold these."""
         return attrs.evolve(self, spaces=self.spaces and attrs.evolve(self.spaces, statistics=statistics))

@@ -23,6 +23,9 @@ SLOWEST_TIME_SCALE = 10
 USUAL_TIME_SCALE = 20
 USUAL_AGENTS = 8
 SECONDS_PER_AGENT = 5e-5  # what one more agent adds to a tick, on the wire and in the policy
+RAREST_DEATH = 0.03  # as a share of episodes. An untrained policy that moves little seldom reaches an edge
+# The checks that hold for any policy. To the others, a solved game looks broken: each episode is alike.
+FOR_ANY_POLICY = ("blank_camera", "unscaled_observation", "reward_scale")
 
 Fault = tuple[str, str]  # a code and a message
 
@@ -73,7 +76,10 @@ def _sensor_faults(
         return
     if spec.kind == "image":
         if sensor.is_constant.all():
-            cure = "Cameras cannot render under --no-graphics. Otherwise, check the Camera Sensor's Camera."
+            cure = survey.spec.advice(
+                "Cameras cannot render under --no-graphics. Otherwise, check the Camera Sensor's Camera.",
+                "Check that the env draws it anew at each step.",
+            )
             yield "blank_camera", None, f"Every frame of {spec} is the same. {cure}"
         return
     if spec.kind == "vector" and not sensor.is_rays:
@@ -82,11 +88,12 @@ def _sensor_faults(
     is_normalized = spec.kind == "vector" and (config.network_settings.normalize or config.trainer_type == AUTO)
     if not is_normalized and (large := np.flatnonzero(size > LARGEST_INPUT).tolist()):
         cure = "Set normalize: true under network_settings, or divide" if spec.kind == "vector" else "Divide"
+        place = survey.spec.advice("CollectObservations", "the env")
         yield (
             "unscaled_observation",
             large,
             f"The inputs {_listed(large)} of {spec} reach {size.max():.3g}, and nothing normalizes them. {cure} "
-            "them by their range in CollectObservations. Positions are best given relative to the agent.",
+            f"them by their range in {place}. Positions are best given relative to the agent.",
         )
 
 
@@ -100,14 +107,19 @@ def _constant_inputs(sensor: SensorRange, survey: Survey) -> Iterator[tuple[str,
     trailing = list(range(written, size)) if has_varied or is_unity else []
     messages = []
     if trailing:
+        cure = survey.spec.advice(
+            f"If CollectObservations writes only {written}, set Space Size in Behavior Parameters to that",
+            f"If the env fills only {written}, shrink its observation_space to that",
+        )
         messages.append(
-            f"The last {len(trailing)} of the {size} inputs of {sensor.spec} are always 0. If CollectObservations "
-            f"writes only {written}, set Space Size in Behavior Parameters to that, or add what is missing."
+            f"The last {len(trailing)} of the {size} inputs of {sensor.spec} are always 0. {cure}, or add what is "
+            "missing."
         )
     if constant:
+        place = survey.spec.advice("CollectObservations", "the env's reset and step")
         messages.append(
             f"The inputs {_listed(constant)} of {sensor.spec} never changed in {survey.steps:,} steps. Unless they "
-            "change later in an episode, look in CollectObservations for a value that is cached or never set."
+            f"change later in an episode, look in {place} for a value that is cached or never set."
         )
     if messages:
         yield "constant_observation", constant + trailing, " ".join(messages)
@@ -116,20 +128,24 @@ def _constant_inputs(sensor: SensorRange, survey: Survey) -> Iterator[tuple[str,
 def _episode_faults(survey: Survey) -> Iterator[Fault]:
     lengths = survey.of_episodes("length")
     if not len(lengths) and survey.ticks >= ENDLESS_TICKS:
+        cure = survey.spec.advice(
+            "Set Max Step on the Agent, and call EndEpisode when it wins or loses.",
+            "Set the environment parameter max_episode_steps, and return terminated when the agent wins or loses.",
+        )
         yield (
             "endless_episode",
-            f"No episode ended in {survey.ticks:,} decisions. Set Max Step on the Agent, and call EndEpisode when it "
-            "wins or loses. Until then, no reward is reported.",
+            f"No episode ended in {survey.ticks:,} decisions. {cure} Until then, no reward is reported.",
         )
     # One choice that earns more or less is a task of its own kind.
     is_a_choice = np.ptp(survey.of_episodes("total")) > 0 if len(lengths) else False
     was_cut = survey.of_episodes("is_terminated") == 0
     if len(lengths) >= FEWEST_EPISODES and ((lengths <= 2) & (was_cut | (not is_a_choice))).mean() > 0.9:
-        yield (
-            "instant_episode",
-            f"Episodes end after {np.median(lengths):.0f} decisions. Check that OnEpisodeBegin resets whatever calls "
-            "EndEpisode, and that Max Step is many times the Decision Requester's Decision Period.",
+        cure = survey.spec.advice(
+            "Check that OnEpisodeBegin resets whatever calls EndEpisode, and that Max Step is many times the Decision "
+            "Requester's Decision Period.",
+            "Check that reset clears whatever ends an episode, and that the time limit is long enough.",
         )
+        yield "instant_episode", f"Episodes end after {np.median(lengths):.0f} decisions. {cure}"
 
 
 def _no_reward(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
@@ -137,8 +153,9 @@ def _no_reward(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     lengths = survey.of_episodes("length")
     if not len(rewards) or np.ptp(rewards) > 0 or (len(lengths) < FEWEST_EPISODES and survey.ticks < ENDLESS_TICKS):
         return
+    check = survey.spec.advice("Check that AddReward is reached.", "Check the reward that step returns.")
     cure = (
-        "Check that AddReward is reached. If the goal is too hard to meet by chance, reward getting closer, "
+        f"{check} If the goal is too hard to meet by chance, reward getting closer, "
         "start nearer with a curriculum, or add a demo."
     )
     if not rewards[0]:
@@ -152,16 +169,18 @@ def _dying_pays(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     lengths = survey.of_episodes("length")
     if died.sum() < FEWEST_EPISODES or not len(survey.living_rewards) or survey.rewards.max() > 0:
         return
-    if died.mean() < 0.2 or np.median(lengths[died]) > 300:  # an end that is so hard to come by is the goal
+    if died.mean() < RAREST_DEATH or np.median(lengths[died]) > 300:  # an end so hard to come by is the goal
         return
     gamma = config.reward_signals["extrinsic"].gamma
     steps = lengths[~died].max() if not died.all() else ENDLESS_TICKS
     living = survey.living_rewards.mean() * (gamma ** np.arange(steps)).sum()
     if living < (dying := survey.of_episodes("last_reward")[died].mean()):
+        fine = f"{1.5 * living:.2g}"
+        cure = survey.spec.advice(f"call AddReward({fine}) before that EndEpisode", f"pay {fine} on that last step")
         yield (
             "dying_pays",
             f"Ending an episode earns {dying:.3g}, staying alive about {living:.3g}, and no step paid above 0. If such "
-            f"an end is a failure, call AddReward({1.5 * living:.2g}) before that EndEpisode, or lower the penalty.",
+            f"an end is a failure, {cure}, or lower the penalty.",
         )
 
 
@@ -174,10 +193,11 @@ def _reward_scale(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     largest = np.append(sizes, np.abs(survey.of_episodes("total") * signal.strength)).max()
     is_large = sizes.max() >= LARGEST_REWARD or sizes.mean() >= LARGEST_USUAL_REWARD
     if is_large or (largest < SMALLEST_RETURN and survey.episode_count):
+        source = survey.spec.advice("is passed to AddReward", "step returns")
         yield (
             "reward_scale",
-            f"One step pays up to {sizes.max():.3g}, and {config.trainer_type} is tuned to about 1. Scale what is "
-            f"passed to AddReward, set strength: {signal.strength / (sizes.max() if is_large else largest):.1g} under "
+            f"One step pays up to {sizes.max():.3g}, and {config.trainer_type} is tuned to about 1. Scale what "
+            f"{source}, set strength: {signal.strength / (sizes.max() if is_large else largest):.1g} under "
             "reward_signals.extrinsic, or pass --auto.",
         )
 
@@ -192,11 +212,11 @@ def _short_horizon(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     gamma = config.reward_signals["extrinsic"].gamma
     soonest = survey.of_episodes("length")[is_paid].min()
     if gamma**soonest < FAINTEST_DISCOUNT:
+        cure = survey.spec.advice("raise the Decision Requester's Decision Period", "repeat each action for some steps")
         yield (
             "short_horizon",
             f"The reward comes after {soonest:.0f} decisions at the soonest, and gamma {gamma:g} leaves "
-            f"{gamma**soonest:.1g} of it. Set gamma: {1 - 1 / soonest:.4g} under reward_signals.extrinsic, or raise "
-            "the Decision Requester's Decision Period.",
+            f"{gamma**soonest:.1g} of it. Set gamma: {1 - 1 / soonest:.4g} under reward_signals.extrinsic, or {cure}.",
         )
 
 

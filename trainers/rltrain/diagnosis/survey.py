@@ -69,7 +69,7 @@ class Survey:
 
     def add(self, steps: Steps, episodes: FinishedEpisodes | None, other_agents: int = 0) -> None:
         self.ticks += 1
-        self.steps += len(steps)
+        self.steps += len(steps) - steps.endings
         self.most_agents = max(self.most_agents, len(steps) - steps.endings + other_agents)
         self._chunk.append(steps)
         if episodes:

@@ -22,7 +22,11 @@ SUMMARIES_WITHOUT_A_WINNER = 3
 class Course:
     """One behavior's episodes and summaries since its start or its last new lesson."""
 
-    def __init__(self, config: BehaviorConfig, actions: ActionSpec, step: int) -> None:
+    def __init__(
+        self, config: BehaviorConfig, actions: ActionSpec, step: int, is_trained: bool = False, is_unity: bool = True
+    ) -> None:
+        self._is_trained = is_trained or step > 0
+        self._is_unity = is_unity
         self._config = config
         self._actions = actions
         self._first_step = step
@@ -76,7 +80,7 @@ class Course:
         uniform = sum(map(math.log, self._actions.branches))
         floor = COLLAPSED_GAUSSIAN if self._actions.continuous else COLLAPSED_SHARE * uniform
         has_improved = reward > np.mean(self._first_returns) + 0.5 * np.std(self._first_returns)
-        if scalars["Policy/Entropy"] < floor and not has_improved and not self._first_step:
+        if scalars["Policy/Entropy"] < floor and not has_improved and not self._is_trained:
             yield (
                 "entropy_collapse",
                 f"It has stopped exploring, at an entropy of {scalars['Policy/Entropy']:.2g}, and earns no more than "
@@ -106,17 +110,19 @@ class Course:
 
     def _self_play(self, scalars: Mapping[str, float], teams: int, has_episodes: bool) -> Iterator[Fault]:
         if teams < 2:
+            team = "Team Id in Behavior Parameters" if self._is_unity else "team in env_settings.agents"
             yield (
                 "self_play_one_team",
                 "self_play is on, but all agents are of one team, so there is no opponent. Give the other side "
-                "another Team Id in Behavior Parameters.",
+                f"another {team}.",
             )
             return
         has_winner = scalars.get("Self-play/Draw Rate", 1) < 1
         self._winnerless_summaries = 0 if has_winner else self._winnerless_summaries + has_episodes
         if self._winnerless_summaries >= SUMMARIES_WITHOUT_A_WINNER:
+            how = "Just before EndEpisode, call SetReward with" if self._is_unity else "As the last reward, return"
             yield (
                 "self_play_no_winner",
-                "No game has had a winner, so the ELO cannot move. Just before EndEpisode, call SetReward with a "
+                f"No game has had a winner, so the ELO cannot move. {how} a "
                 "positive number for the winner and a negative one for the loser. A time-out is not rated.",
             )

@@ -80,10 +80,13 @@ class Screen:
                 del self._still_images[index]
             elif self._ticks >= STILL_TICKS:
                 del self._still_images[index]
-                log.warning(
-                    "Behavior '%s', sensor %d (%s): the image has not changed in %d steps. "
+                cure = self._spec.advice(
                     "Cameras cannot render under --no-graphics; run without it, or under Xvfb.",
-                    *(self._name, index, self._spec.observations[index], STILL_TICKS),
+                    "Check that the env draws it anew at each step.",
+                )
+                log.warning(
+                    "Behavior '%s', sensor %d (%s): the image has not changed in %d steps. %s",
+                    *(self._name, index, self._spec.observations[index], STILL_TICKS, cure),
                 )
 
 

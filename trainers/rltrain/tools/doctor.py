@@ -55,15 +55,16 @@ def examine(config: Config, steps: int | None) -> tuple[list[Finding], dict[str,
         sampler.envs.set_parameters(Curriculum(config).values)
         play.run(sampler.envs, steps)
     if (seen := play.steps + play.skipped.total()) < scene.FEWEST_STEPS:
-        raise RltrainError(f"{seen} steps are too few to judge a scene by. Let it play {scene.FEWEST_STEPS} or more.")
+        raise RltrainError(
+            f"{seen} steps are too few to judge an environment by. Let it play {scene.FEWEST_STEPS} or more."
+        )
     findings = []
     for name, survey in play.surveys.items():
         behavior = config.behaviors.get(name) or config.default_settings
         if behavior is None:
             hint = did_you_mean(name, config.behaviors)
-            message = (
-                f"The config has no entry of this name. It must be the Behavior Name in Behavior Parameters. {hint}"
-            )
+            origin = survey.spec.advice("the Behavior Name in Behavior Parameters", "the name that the env gives")
+            message = f"The config has no entry of this name. It must be {origin}. {hint}"
             findings.append(Finding("unknown_behavior", name, None, None, message))
         findings += scene.scene_findings(name, survey, behavior or behavior_from_dict({}, ""))
     for name, count in play.skipped.items():

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rltrain.config.settings import Config
 from rltrain.diagnosis import scene
@@ -26,9 +26,9 @@ SURVEY_TICKS = 2500
 
 
 class Diagnostics(Hook):
-    """Each finding is logged once, and stays in `findings`."""
+    """Each finding is logged once, and stays in `findings`. `heirs` are the behaviors that start from another run."""
 
-    def __init__(self, config: Config, curriculum: Curriculum, self_play: SelfPlay) -> None:
+    def __init__(self, config: Config, heirs: Collection[str], curriculum: Curriculum, self_play: SelfPlay) -> None:
         self.findings: list[Finding] = []
         self._config = config
         self._curriculum = curriculum
@@ -36,6 +36,8 @@ class Diagnostics(Hook):
         self._behaviors: dict[str, Behavior] = {}
         self._surveys: dict[str, Survey] = {}
         self._surveying: set[str] = set()
+        self._heirs = heirs
+        self._trained: set[str] = set()  # the behaviors that had learned before this start
         self._courses: dict[str, Course] = {}
         self._lessons = curriculum.values
         self._started = 0.0
@@ -46,6 +48,8 @@ class Diagnostics(Hook):
             self._behaviors[behavior.name] = behavior
             self._surveys[behavior.name] = Survey(behavior.trainer.spec)
             self._surveying.add(behavior.name)
+            if behavior.trainer.updates or behavior.name in self._heirs:
+                self._trained.add(behavior.name)
             self._start_course(behavior)
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
@@ -72,11 +76,17 @@ class Diagnostics(Hook):
             self._report(Finding(code, name, None, None, message) for code, message in faults)
 
     def _start_course(self, behavior: Behavior) -> None:
-        self._courses[behavior.name] = Course(behavior.config, behavior.trainer.spec.actions, behavior.steps)
+        spec = behavior.trainer.spec
+        self._courses[behavior.name] = Course(
+            behavior.config, spec.actions, behavior.steps, behavior.name in self._trained, bool(spec.unity_version)
+        )
 
     def _end_survey(self, behavior: Behavior, survey: Survey) -> None:
         self._surveying.remove(behavior.name)
-        self._report(scene.scene_findings(behavior.name, survey, behavior.config))
+        findings = scene.scene_findings(behavior.name, survey, behavior.config)
+        self._report(
+            each for each in findings if behavior.name not in self._trained or each.code in scene.FOR_ANY_POLICY
+        )
         if not self._surveying:
             seconds_per_tick = (time.perf_counter() - self._started) / survey.ticks
             self._report(scene.speed_findings(self._surveys, self._config, seconds_per_tick))
