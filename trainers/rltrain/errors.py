@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import logging
 import sys
 from collections.abc import Iterable
@@ -25,6 +26,20 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.65):
         return f"Did you mean '{by_lowercase[nearest[0]]}'?"
     return f"The choices are: {', '.join(sorted(by_lowercase.values())) or 'none'}."
+
+
+def how_to_install(extra: str) -> str:
+    """A sentence with the command that adds one of rltrain's extras to the running Python."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    has_pip = importlib.util.find_spec("pip")  # an environment that uv has made lacks it
+    command = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
+    return f"Install rltrain's '{extra}' extra with: {command} \"rltrain[{extra}]\""
+
+
+def score_text(value: float, beside: float | None = None) -> str:
+    """Three decimals, or three significant digits below 0.01. A spread goes by the mean that it stands `beside`."""
+    size = max(abs(value), abs(beside or 0))
+    return f"{value:z.3g}" if 0 < size < 0.01 else f"{value:z.3f}"
 
 
 def first_line(error: BaseException) -> str:

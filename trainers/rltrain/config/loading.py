@@ -10,6 +10,7 @@ import yaml
 
 from rltrain import registry
 from rltrain.config import arguments, auto, legacy, limits, old_parameters, reader, scalars, trust
+from rltrain.config.parameters import STEP_LIMIT
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
 from rltrain.config.structure import ConfigError, blaming, blaming_entry, key_in, section, structure, trainer_of
@@ -45,6 +46,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     elif duplicates:
         raise duplicates[0]
     old_parameters.refuse_if_present(tree)
+    parameters = tree.get("environment_parameters")
     for path, value in overrides:
         for names in _targets(tree, path):
             tree = _with_override(tree, path, names, value)
@@ -60,6 +62,8 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
             trust.require(own, dict(overrides))
             return load_config(own, overrides)
     _check_names(config, tree)
+    if parameters or (isinstance(source, str | Path) and Path(source).name == CONFIGURATION):
+        _warn_of_new_parameters(tree, parameters if isinstance(parameters, dict) else {})
     return config
 
 
@@ -212,6 +216,14 @@ def _inherit(defaults: Tree, own: Tree) -> Tree:
         known = attrs.fields_dict(trainer_of(own)[1].Settings)
         defaults = defaults | {"hyperparameters": {key: shared[key] for key in shared if key in known}}
     return merged(defaults, own)
+
+
+def _warn_of_new_parameters(tree: Tree, known: Tree) -> None:
+    """A game ignores a parameter that it does not know, so an override with a typo would pass unseen."""
+    for name in tree.get("environment_parameters") or ():
+        if name not in known and name != STEP_LIMIT:
+            hint = did_you_mean(name, known) if known else "It has none."
+            name.warn(f"is no environment parameter of this config. It has no effect unless the game reads it. {hint}")
 
 
 def _check_names(config: Config, tree: Tree) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 
 from rltrain.config.fields import Lenient, SettingError, at_least
 
+STEP_LIMIT = "max_episode_steps"  # the one parameter that rltrain applies to a Python env itself
+
 
 @attrs.frozen
 class Constant:

@@ -11,7 +11,7 @@ from importlib import resources
 from typing import Any
 
 from rltrain.dashboard.board import COMMANDS, Board
-from rltrain.errors import RltrainError, UserError
+from rltrain.errors import RltrainError, UserError, how_to_install
 
 try:
     import flask
@@ -19,7 +19,7 @@ try:
 
     PLOTLY = resources.files("plotly") / "package_data" / "plotly.min.js"
 except ImportError as error:
-    raise UserError("--dashboard needs rltrain's 'dashboard' extra. Install it.") from error
+    raise UserError(f"--dashboard needs Flask and Plotly. {how_to_install('dashboard')}") from error
 
 POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
 FAREWELL_SECONDS = 1.0

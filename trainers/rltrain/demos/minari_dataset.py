@@ -3,7 +3,7 @@
 import numpy as np
 
 from rltrain.demos.recording import Recording
-from rltrain.errors import UserError
+from rltrain.errors import UserError, how_to_install
 from rltrain.specs import Actions, Status, Steps
 
 
@@ -17,7 +17,7 @@ def read(dataset_id: str) -> list[Recording]:
 
         dataset = minari.load_dataset(dataset_id)
     except ImportError as error:
-        raise UserError(f"Minari datasets need rltrain's 'minari' extra. Install it. ({error})") from error
+        raise UserError(f"This demo needs Minari ({error}). {how_to_install('minari')}") from error
     except (FileNotFoundError, ValueError) as error:
         raise UserError(
             f"The Minari dataset '{dataset_id}' cannot be loaded. Fetch it with 'minari download'. ({error})"

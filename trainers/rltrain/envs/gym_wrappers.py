@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rltrain.config.parameters import Distribution
+from rltrain.config.parameters import STEP_LIMIT, Distribution
 from rltrain.envs import returns
 from rltrain.envs.frames import Frames
 from rltrain.envs.measures import packed
-from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
+from rltrain.envs.parameters import ParameterDraws
 from rltrain.envs.returns import MASK_KEY, MASK_METHOD, call_step
 from rltrain.envs.running_statistics import wrappers_of
 from rltrain.envs.spaces import ObservationCodec, branches_of

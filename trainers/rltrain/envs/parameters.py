@@ -6,8 +6,6 @@ import numpy as np
 
 from rltrain.config.parameters import Distribution
 
-STEP_LIMIT = "max_episode_steps"  # the one parameter that the adapter applies itself
-
 
 class ParameterDraws:
     """A random stream for each parameter, so that adding one leaves the others' draws alone."""

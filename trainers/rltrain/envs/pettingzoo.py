@@ -16,15 +16,16 @@ import attrs
 import numpy as np
 
 from rltrain.config.arguments import for_call
+from rltrain.config.parameters import STEP_LIMIT
 from rltrain.config.settings import AgentRole, EnvSettings
 from rltrain.envs import imports, returns, wrapping
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
 from rltrain.envs.frames import Frames
 from rltrain.envs.measures import Measures, as_column, measures_in
-from rltrain.envs.parameters import STEP_LIMIT, ParameterDraws
+from rltrain.envs.parameters import ParameterDraws
 from rltrain.envs.space_json import to_json
 from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
-from rltrain.errors import UserError, did_you_mean
+from rltrain.errors import UserError, did_you_mean, how_to_install
 from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
@@ -302,7 +303,7 @@ def _make(target: str, context: EnvContext) -> Any:
     try:
         import pettingzoo  # noqa: F401
     except ImportError as error:
-        raise UserError("PettingZoo envs need rltrain's 'pettingzoo' extra. Install it.") from error
+        raise UserError(f"This env needs PettingZoo. {how_to_install('pettingzoo')}") from error
     try:
         make = _constructor(target, context.settings)
         kwargs = for_call(context.settings.env_kwargs, "env_settings.env_kwargs.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.errors import UserError
+from rltrain.errors import UserError, how_to_install
 from rltrain.export import metadata
 from rltrain.export.model_file import read_unity_graph
 from rltrain.export.onnx import has_channel_last_entities
@@ -43,7 +43,7 @@ class OnnxPolicy(Policy):
         try:
             import onnxruntime
         except ImportError as error:
-            raise UserError("Playing an ONNX file needs rltrain's 'onnxruntime' extra. Install it.") from error
+            raise UserError(f"Playing an ONNX file needs onnxruntime. {how_to_install('onnxruntime')}") from error
         # Sessions would share one seed, and two players would then draw the same numbers.
         onnxruntime.set_seed(int(torch.randint(2**31, ())))
         options = onnxruntime.SessionOptions()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 import attrs
 
 from rltrain.envs.measures import SUCCESS, Measures
+from rltrain.errors import score_text
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.measures import Names, RecordedStat, Stats
 from rltrain.play.playback import EpisodeLimit, Playback
@@ -34,7 +35,8 @@ class Score:
         return Score(statistics.fmean(rewards), std, _student_t(count - 1) * std / math.sqrt(count), count)
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f} +/- {self.ci95:.3f} (95%), std {self.std:.3f}, over {self.episodes} episodes"
+        mean, ci95, std = (score_text(each, self.mean) for each in (self.mean, self.ci95, self.std))
+        return f"{mean} +/- {ci95} (95%), std {std}, over {self.episodes} episodes"
 
 
 def _student_t(freedom: int) -> float:

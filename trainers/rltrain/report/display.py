@@ -10,6 +10,7 @@ import attrs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TextColumn
 
+from rltrain.errors import score_text
 from rltrain.report import stats
 
 REFRESH_SECONDS = 0.5
@@ -58,7 +59,7 @@ class Display:
         self._refreshed = time.monotonic()
         for name, task in self._tasks.items() if self._is_drawn else ():
             standing = standings[name]
-            reward = [] if standing.reward is None else [f"reward {standing.reward:.3f}"]
+            reward = [] if standing.reward is None else [f"reward {score_text(standing.reward)}"]
             details = "  ".join([f"{standing.steps:,}", *reward, *_outlook(standing)])
             with contextlib.suppress(OSError):
                 self._bars.update(task.id, completed=standing.steps, details=details, refresh=self._is_terminal)
@@ -68,11 +69,13 @@ class Display:
     def summary(self, behavior: str, standing: Standing, summary: stats.Summary, notes: list[str]) -> None:
         parts = [f"{behavior}: step {summary.step:,}"]
         if (rewards := summary.histograms.get(stats.REWARD)) is not None:
-            parts.append(f"reward {rewards.mean():.3f} (std {rewards.std():.3f})")
+            parts.append(f"reward {score_text(rewards.mean())} (std {score_text(rewards.std(), rewards.mean())})")
         elif self._tasks[behavior].fields["plays"]:
             parts.append("no episode has ended")
         shown = {"group reward": stats.GROUP_REWARD, "ELO": stats.ELO, **stats.HELD_OUT}
-        parts += [f"{label} {summary.scalars[tag]:.3f}" for label, tag in shown.items() if tag in summary.scalars]
+        parts += [
+            f"{label} {score_text(summary.scalars[tag])}" for label, tag in shown.items() if tag in summary.scalars
+        ]
         if skipped := summary.scalars.get(stats.SKIPPED):
             parts.append(f"{skipped:,.0f} skipped for NaN or inf")
         say(", ".join([*parts, *_outlook(standing), *notes]))

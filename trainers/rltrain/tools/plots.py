@@ -13,7 +13,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from rltrain.errors import UserError, did_you_mean
+from rltrain.errors import UserError, did_you_mean, how_to_install
 from rltrain.report.history import read_scalars
 from rltrain.store.files import write_for_user
 from rltrain.tools import run_records
@@ -124,7 +124,7 @@ def _picture(found: list[Curve], tag: str, kind: str) -> bytes:
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter
     except ImportError as error:
-        raise UserError("Pictures need rltrain's 'plot' extra. Install it, or pass --out curves.csv.") from error
+        raise UserError(f"Pictures need Matplotlib; --out curves.csv does not. {how_to_install('plot')}") from error
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         labels = _labels(found)
         columns = 3 if max(map(len, labels)) <= 28 else 2

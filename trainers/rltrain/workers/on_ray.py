@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 from rltrain.config.settings import LOCAL_RAY
-from rltrain.errors import EnvError, RltrainError, UserError
+from rltrain.errors import EnvError, RltrainError, UserError, how_to_install
 from rltrain.workers.processes import QUIT_SECONDS
 from rltrain.workers.worker import Worker
 
@@ -130,5 +130,5 @@ def _import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise UserError('--ray needs Ray. In a clone of rltrain, run: pip install ".[ray]"') from error
+        raise UserError(f"--ray needs Ray. {how_to_install('ray')}") from error
     return ray

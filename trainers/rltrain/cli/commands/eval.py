@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from rltrain.cli import flags
-from rltrain.errors import UserError
+from rltrain.errors import UserError, score_text
 
 PATIENCE = 10_000  # ticks for an episode with the likeliest actions, which can get an agent stuck for good
 
@@ -98,7 +98,8 @@ def _rank(arguments: Namespace) -> None:
         favored = (SUCCESS, settings and settings.score_by)
         measures = list(dict.fromkeys(key for each in own for key in each.score.measures if key in favored))
         rows = [
-            [str(each.checkpoint), f"{each.step or 0:,}", f"{each.score.mean:.3f}", f"{each.score.ci95:.3f}"]
+            [str(each.checkpoint), f"{each.step or 0:,}"]
+            + [score_text(value, each.score.mean) for value in (each.score.mean, each.score.ci95)]
             + [f"{each.score.measures[key]:.4g}" if key in each.score.measures else "-" for key in measures]
             for each in own
         ]

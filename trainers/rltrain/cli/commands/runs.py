@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from rltrain.errors import score_text
 from rltrain.tools.tables import aligned
 
 MOST_SETTINGS = 6  # in a row of the table; the JSON has all
@@ -33,8 +34,8 @@ def run(arguments: Namespace) -> None:
         "State": [row.state for row in rows],
         "Steps": [f"{row.steps:,}" for row in rows],
         "Model's step": ["" if row.model_step is None else f"{row.model_step:,}" for row in rows],
-        "Model's score": ["" if row.model_score is None else f"{row.model_score:.3f}" for row in rows],
-        "Best score": ["" if row.best_score is None else f"{row.best_score:.3f}" for row in rows],
+        "Model's score": ["" if row.model_score is None else score_text(row.model_score) for row in rows],
+        "Best score": ["" if row.best_score is None else score_text(row.best_score) for row in rows],
         "ELO": ["" if row.elo is None else f"{row.elo:.0f}" for row in rows],
         "Time": ["" if row.seconds is None else str(datetime.timedelta(seconds=round(row.seconds))) for row in rows],
         "Settings that differ": [_listed(row.settings, [each.settings for each in rows]) for row in rows],

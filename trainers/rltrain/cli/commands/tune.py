@@ -11,7 +11,7 @@ import attrs
 from rltrain.cli import flags
 from rltrain.config import trust
 from rltrain.config.loading import override
-from rltrain.errors import UserError
+from rltrain.errors import UserError, how_to_install
 
 if TYPE_CHECKING:
     from rltrain.tuning.search import Result
@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     if not importlib.util.find_spec("optuna"):
-        raise UserError("tune needs rltrain's 'tune' extra. Install it.")
+        raise UserError(f"tune needs Optuna. {how_to_install('tune')}")
     file = Path(arguments.config)
     out = arguments.out
     if out and (out.is_dir() or out.resolve() == file.resolve()):

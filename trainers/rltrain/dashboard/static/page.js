@@ -126,8 +126,9 @@ async function drawBehavior(behavior, place, status) {
   find(".trainer", section).textContent = behavior.trainer;
   const { left, when } = outlook(behavior, status);
   const { step, score } = behavior.model ?? {};
+  const reward = behavior.curves.Reward?.at(-1)[1] ?? undefined;
   const figures = {
-    reward: number(behavior.curves.Reward?.at(-1)[1], 2) ?? "–",
+    reward: (Math.abs(reward) < 0.1 ? String(Number(reward.toPrecision(3))) : number(reward, 2)) ?? "–",
     model: behavior.model ? `${score === null ? "not evaluated" : Number(score.toPrecision(4))}, step ${number(step)}` : undefined,
     elo: number(behavior.curves.ELO?.at(-1)[1], 0),
     steps: `${number(behavior.steps)} of ${number(behavior.max_steps)}`,

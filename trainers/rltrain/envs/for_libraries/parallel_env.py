@@ -10,13 +10,13 @@ from rltrain.envs.base import ActionsByBehavior, Tick
 from rltrain.envs.for_libraries.game import Game
 from rltrain.envs.for_libraries.naming import Naming, Side, survey
 from rltrain.envs.for_libraries.translation import Translation
-from rltrain.errors import UserError
+from rltrain.errors import UserError, how_to_install
 from rltrain.specs import Status, Steps
 
 try:
     from pettingzoo import ParallelEnv
 except ImportError as error:
-    raise UserError("unity_parallel_env needs rltrain's 'pettingzoo' extra. Install it.") from error
+    raise UserError(f"unity_parallel_env needs PettingZoo. {how_to_install('pettingzoo')}") from error
 
 ByAgent = dict[str, Any]
 

@@ -11,7 +11,7 @@ from rltrain.errors import UserError
 try:
     from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 except ImportError as error:
-    raise UserError("for_sb3 needs stable-baselines3. Install it.") from error
+    raise UserError("for_sb3 needs stable-baselines3. Install it with: pip install stable-baselines3") from error
 
 
 def as_vec_env(env: VectorEnv) -> VecEnv:

@@ -13,7 +13,7 @@ import yaml
 
 from rltrain.config.loading import CONFIGURATION
 from rltrain.config.publishing import public
-from rltrain.errors import first_line
+from rltrain.errors import first_line, how_to_install
 from rltrain.report.stats import StatsWriter, Summary
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Tracker(StatsWriter):
             self.library = importlib.import_module(self.name)
             self.prepare()
         except Exception as error:
-            self._warn(f"cannot be loaded. Install rltrain's '{self.name}' extra", error)
+            self._warn(f"cannot be loaded. {how_to_install(self.name)}", error)
         else:
             self._thread.start()
 

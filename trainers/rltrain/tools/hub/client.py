@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-from rltrain.errors import RltrainError, UserError, first_line
+from rltrain.errors import RltrainError, UserError, first_line, how_to_install
 
 try:
     import huggingface_hub
     from huggingface_hub import errors
 except ImportError as error:
-    raise UserError("push and pull need rltrain's 'hub' extra. Install it.") from error
+    raise UserError(f"push and pull need huggingface-hub. {how_to_install('hub')}") from error
 
 _LOG_IN = "Log in with 'hf auth login', or set HF_TOKEN"
 
