@@ -124,7 +124,8 @@ class TrunkPolicy(Policy):
 
     def normalized_layers(self) -> list[tuple[Tensor, Tensor]]:
         """The [inputs, units] weight and [1, units] bias of each layer that a layer normalization follows."""
-        return [(each.weight.T, each.bias[None]) for each in self.head[:-1] if isinstance(each, nn.Linear)]
+        *hidden, _ = (each for each in self.head if isinstance(each, nn.Linear))
+        return [(each.weight.T, each.bias[None]) for each in hidden]
 
 
 class TwinCritic(Critic):

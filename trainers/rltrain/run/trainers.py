@@ -31,6 +31,8 @@ from rltrain.workers import ranks
 
 log = logging.getLogger(__name__)
 
+GAME_SETTINGS = {("env_settings", key) for key in ("env_args", "env_kwargs", "wrappers")}
+
 
 class Trainers:
     """Checkpoints are put into their trainers when this is made, so a misfit shows before any environment starts."""
@@ -45,6 +47,8 @@ class Trainers:
         self._settings = config.checkpoint_settings
         self._folder = RunFolder(self._settings.run_dir)
         self.checkpoints = self._folder.checkpoints(self._settings.checkpoint) if self._settings.resume else {}
+        changed = changes.since(self._folder.configuration, config) if self.checkpoints else []
+        self._is_another_game = any(path[:2] in GAME_SETTINGS for path, _, _ in changed)
         self._waiting = {
             name: self._resume(saved, saved.spec)
             for name, saved in self.checkpoints.items()
@@ -161,7 +165,10 @@ class Trainers:
         log.info("Resuming '%s' from step %s.%s", name, f"{saved.step:,}", changed and f" What has changed:{changed}")
         replay = self._folder.replay_of(name)
         if getattr(trainer.settings, "save_replay_buffer", False) and replay.exists():
-            trainer.buffer.load(replay)
+            if self._is_another_game:
+                log.info("The saved replay of '%s' is left out, as it may hold the rewards of the old settings.", name)
+            else:
+                trainer.buffer.load(replay)
         return trainer, saved
 
 
