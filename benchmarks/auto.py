@@ -1,30 +1,34 @@
-"""What `--auto` needs to learn, against ML-Agents 1.1.0.
+"""What `--auto` needs to learn: against ML-Agents 1.1.0 on small games, against PPO on large ones, and on public tasks.
 
-    python benchmarks/auto.py PART [GAME ...] [--mlagents-learn PATH] [--cap 20]
+    python benchmarks/auto.py PART [GAME ...] [--seeds 1 2 3] [--mlagents-learn PATH] [--cap 20]
 
-`steps`, `lasting`, `memory`, `mujoco` and `teams` fix the update ratio, so a busy machine does not change them. Run
-nothing beside `clock`. `peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the
-tables, and draws docs/auto.png. Runs are kept in the results folder; delete auto.json there to make them anew.
+`steps`, `lasting`, `memory` and `teams` fix the update ratio, so a busy machine does not change them. Run nothing
+beside `clock`, `large` and `public`, which leave it to the clock. `public` needs mujoco, box2d, minigrid and minatar.
+`peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the tables, and draws
+docs/auto.png. Runs are kept in the results folder; delete auto.json there to make them anew.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 import peers
 import yaml
-from harness import RESULTS, REWARD, ROOT, SEEDS, STANDIN, curve, rltrain, spread
+from harness import RESULTS, ROOT, SEEDS, STANDIN, curve, rltrain, spread
 from matplotlib.figure import Figure
 from speed import free_port
 from yardstick import play
 
 from rltrain.algorithms.auto import MOST_REPLAY_STEPS
 from rltrain_mocks.player.games import GAMES, HELD_OUT
+from rltrain_mocks.player.large import LARGE_SCENES
 
 KEPT = RESULTS / "auto.json"
 AUTO = [sys.executable, "-m", "rltrain", "--auto"]
@@ -34,8 +38,18 @@ FRAME_MS = 9
 PEERS = ("ppo", "sac", "default")
 PACE_STEPS = 2048  # over which the peer's pace is timed. Its first update, at 10,240, is left out, in its favor.
 SMALL_VECTOR_GAMES = ("reach", "drive", "jump", "shoot", "push")
-MUJOCO = {"Hopper": 2800, "Walker2d": 3900, "HalfCheetah": 8100}
-MUJOCO_STEPS = 100_000
+MOST_LARGE_STEPS = {"auto": 400_000, "ppo": 2_000_000}
+TASKS = ROOT / "benchmarks" / "tasks.py"
+PUBLIC = {  # the env, its copies, and the steps
+    "Humanoid": ("Humanoid-v4", 10, 200_000),
+    "Ant": ("Ant-v4", 1, 100_000),
+    "HalfCheetah": ("HalfCheetah-v4", 1, 100_000),
+    "LunarLander": ("LunarLander-v3", 1, 40_000),
+    "LunarLander-long": ("LunarLander-v3", 1, 200_000),
+    "DoorKey-6x6": ("minigrid:MiniGrid-DoorKey-6x6-v0", 1, 40_000),
+    "DoorKey-8x8": ("minigrid:MiniGrid-DoorKey-8x8-v0", 1, 200_000),
+    "Breakout": (f"{TASKS}:breakout", 1, 60_000),
+}
 
 
 def kept() -> dict[str, dict]:
@@ -91,17 +105,33 @@ def settle_peers(game: str, options: argparse.Namespace) -> None:
             peers.settle(options.mlagents_learn, game, config, cap)
 
 
-def mujoco(task: str, options: argparse.Namespace) -> None:
+def public(task: str, options: argparse.Namespace) -> None:
+    """Scores the model that the run ships, with no setting but the steps."""
+    env, copies, steps = PUBLIC[task]
+
     def train(seed: int) -> dict:
         run = RESULTS / f"auto-{task}-{seed}"
-        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, *ONE_UPDATE_A_STEP]
-        flags += ["--set", f"behaviors.*.max_steps={MUJOCO_STEPS}", "--set", "behaviors.*.summary_freq=5000"]
-        rltrain("--auto", "--env", f"gym:{task}-v5", *flags)
-        (score,) = json.loads(rltrain("eval", run, "--json", "--episodes", 10)).values()
-        return {"return": score["mean"], "curve": [[each.step, each.value] for each in curve(run / "Agent")]}
+        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", copies]
+        started = time.monotonic()
+        rltrain("--auto", "--env", f"gym:{env}", *flags, "--set", f"behaviors.*.max_steps={steps}")
+        seconds = round(time.monotonic() - started)
+        (score,) = json.loads(rltrain("eval", run, "--json", "--episodes", 20)).values()
+        points = [[each.step, each.value] for each in curve(run / "Agent")]
+        return {"return": score["mean"], "seconds": seconds, "curve": points}
 
     for seed in options.seeds:
-        once(f"mujoco {task} {seed}", train, seed)
+        once(f"public {task} {seed}", train, seed)
+
+
+def large(scene: str, options: argparse.Namespace) -> None:
+    """`--auto` and rltrain's PPO with Unity's settings for the scene, with slow frames."""
+    (ppo,) = yaml.safe_load((ROOT / "config" / "ppo" / f"StandIn{scene.title()}.yaml").read_text())[
+        "behaviors"
+    ].values()
+    task = {"max_steps": ppo["max_steps"], "network_settings": {"memory": ppo["network_settings"].get("memory")}}
+    for seed in options.seeds:
+        for name, program, behavior in (("auto", AUTO, task), ("ppo", AUTO[:-1], ppo)):
+            once(f"large-{name} {scene} {seed}", play, program, scene, behavior, seed, MOST_LARGE_STEPS[name], FRAME_MS)
 
 
 def teams(scene: str, options: argparse.Namespace) -> None:
@@ -166,11 +196,14 @@ def report() -> None:
     print("Not learned:", [key for key, run in to_the_goal.items() if not run["learned"]])
     vector_runs = [run for key, run in kept().items() if "peak MiB" in run and not {"steer", "pace"} & {*key.split()}]
     print("Peak MiB on vector games:", max(run["peak MiB"] for run in vector_runs))
-    for task, target in MUJOCO.items():
-        if runs := runs_of("mujoco", task):
-            evaluated = spread([run["return"] for run in runs])
-            late = spread([last_tenth(run["curve"]) for run in runs])
-            print(f"{task}: {evaluated} evaluated, {late} in the last tenth of training, for {target:,}")
+    for scene, name in itertools.product(LARGE_SCENES, MOST_LARGE_STEPS):
+        if runs := runs_of(f"large-{name}", scene):
+            figures = ", ".join(f"{spread([run[each] for run in runs])} {each}" for each in ("steps", "seconds"))
+            print(f"{scene}, {name}: {figures}; {sum(run['learned'] for run in runs)} of {len(runs)} learned")
+    for task in PUBLIC:
+        if runs := runs_of("public", task):
+            figures = ", ".join(f"{each} {spread([run[each] for run in runs])}" for each in ("return", "seconds"))
+            print(f"{task}: {figures}, over {len(runs)} seeds")
     draw(ROOT / "docs" / "auto.png")
 
 
@@ -186,11 +219,10 @@ def draw(path: Path) -> None:
         _plot(axes, runs_of("steps", game), "rltrain --auto", "#1f6feb")
         axes.axhline(GAMES[game].goal, color="black", linewidth=0.6, linestyle="--")
         axes.set(title=game + " (held out)" * (game in HELD_OUT), xscale="log", xlabel="steps", ylabel="return")
-    tasks = {task: target for task, target in MUJOCO.items() if runs_of("mujoco", task)}
-    for axes, (task, target) in zip(panels[len(GAMES) :], tasks.items(), strict=False):
-        _plot(axes, runs_of("mujoco", task), None, "#1f6feb")
-        axes.axhline(target, color="black", linewidth=0.6, linestyle="--")
-        axes.set(title=task, xlabel="steps", ylabel=REWARD.partition("/")[2].lower())
+    tasks = [task for task in PUBLIC if runs_of("public", task)][: len(panels) - len(GAMES) - 1]
+    for axes, task in zip(panels[len(GAMES) :], tasks, strict=False):
+        _plot(axes, runs_of("public", task), None, "#1f6feb")
+        axes.set(title=task, xlabel="steps", ylabel="return")
     for axes in panels[len(GAMES) + len(tasks) :]:
         axes.axis("off")
     panels[-1].legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="center")
@@ -211,7 +243,8 @@ def main() -> None:
         "memory": memory,
         "clock": clock,
         "peers": settle_peers,
-        "mujoco": mujoco,
+        "public": public,
+        "large": large,
         "teams": teams,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -227,7 +260,7 @@ def main() -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
     if options.part == "report":
         return report()
-    subjects = {"mujoco": MUJOCO, "teams": ("group", "duel"), "memory": ("walk",)}
+    subjects = {"public": PUBLIC, "large": LARGE_SCENES, "teams": ("group", "duel"), "memory": ("walk",)}
     for game in options.games or subjects.get(options.part, GAMES):
         parts[options.part](game, options)
     return None

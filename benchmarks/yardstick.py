@@ -1,5 +1,6 @@
 """Trains on one of the stand-in player's games until it is learned, and measures any trainer in one way."""
 
+import bisect
 import contextlib
 import statistics
 import tempfile
@@ -13,6 +14,7 @@ from speed import free_port
 
 from rltrain_mocks.player.games import GAMES
 from rltrain_mocks.player.games.base import EPISODE
+from rltrain_mocks.player.large import LARGE_SCENES
 
 AGENTS = 8
 STRETCH = 30  # episodes
@@ -21,11 +23,20 @@ CURVE_POINTS = 25
 Episode = tuple[int, float]  # the steps of all agents when it ended, and its return
 
 
-def stretches(episodes: list[Episode]) -> list[Episode]:
-    """For each run of consecutive episodes, the step at its middle and its mean return."""
-    returns = [value for _, value in episodes]
-    starts = range(len(episodes) - STRETCH + 1)
-    return [(episodes[start + STRETCH // 2][0], statistics.fmean(returns[start : start + STRETCH])) for start in starts]
+def stretches(episodes: list[Episode], first: int, span: int) -> list[Episode]:
+    """The step at the middle, and the mean return, of each stretch that starts at the episode `first` or later.
+
+    A stretch is `STRETCH` consecutive episodes, or as many more as cover `span` steps.
+    """
+    found = []
+    for start in range(first, len(episodes)):
+        covering = bisect.bisect_left(episodes, episodes[start][0] + span, key=lambda episode: episode[0]) + 1
+        end = max(start + STRETCH, covering if span else 0)
+        if end > len(episodes):
+            break
+        middle = episodes[start][0] + span // 2 if end > start + STRETCH else episodes[start + STRETCH // 2][0]
+        found.append((middle, statistics.fmean(value for _, value in episodes[start:end])))
+    return found
 
 
 def play(program: list, game: str, behavior: dict, seed: int, cap: int, frame_ms: float = 0, stop: bool = True) -> dict:
@@ -34,14 +45,18 @@ def play(program: list, game: str, behavior: dict, seed: int, cap: int, frame_ms
     `steps` and `seconds` are those to the middle of the first stretch that averages the goal, and from the launch.
     If it was not `learned`, they are those to the middle of the last stretch.
     """
+    scene = (GAMES | LARGE_SCENES)[game]
+    agents = getattr(scene, "areas", AGENTS)
+    # In a large scene, wins end far sooner than time-outs. A stretch must be long enough to hold both.
+    span = agents * scene.max_decisions if game in LARGE_SCENES else 0
     with tempfile.TemporaryDirectory() as name, (Path(name) / "output").open("w") as output:
         folder = Path(name)
-        (folder / "config.yaml").write_text(yaml.safe_dump({"behaviors": {GAMES[game].behavior: behavior}}))
+        (folder / "config.yaml").write_text(yaml.safe_dump({"behaviors": {scene.behavior: behavior}}))
         flags = ["--results-dir", folder, "--run-id", "run", "--seed", seed, "--base-port", free_port()]
-        flags += ["--env", STANDIN, "--env-args", "--scene", game, "--agents", AGENTS, "--frame-ms", frame_ms]
+        flags += ["--env", STANDIN, "--env-args", "--scene", game, "--agents", agents, "--frame-ms", frame_ms]
         trainer = psutil.Popen(list(map(str, [*program, folder / "config.yaml", *flags])), stdout=output, stderr=output)
         try:
-            return _watch(trainer, folder, GAMES[game].goal, cap, stop)
+            return _watch(trainer, folder, scene.goal, span, cap, stop)
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 for process in [*trainer.children(recursive=True), trainer]:
@@ -49,7 +64,7 @@ def play(program: list, game: str, behavior: dict, seed: int, cap: int, frame_ms
             trainer.wait()
 
 
-def _watch(trainer: psutil.Popen, folder: Path, goal: float, cap: int, stop: bool) -> dict:
+def _watch(trainer: psutil.Popen, folder: Path, goal: float, span: int, cap: int, stop: bool) -> dict:
     started = time.time()
     log = folder / "run" / "run_logs" / "Player-0.log"
     episodes: list[Episode] = []
@@ -67,7 +82,7 @@ def _watch(trainer: psutil.Popen, folder: Path, goal: float, cap: int, stop: boo
         for _, step, value in (line.split() for line in lines if line.startswith(f"{EPISODE} ")):
             episodes.append((int(step), float(value)))
             seconds[int(step)] = time.time() - started
-        fresh = stretches(episodes[len(curve) :])
+        fresh = stretches(episodes, len(curve), span)
         curve += fresh
         reached = reached or next((step for step, mean in fresh if mean >= goal), None)
     steps = reached or curve[-1][0]
@@ -76,7 +91,7 @@ def _watch(trainer: psutil.Popen, folder: Path, goal: float, cap: int, stop: boo
     return {
         "learned": reached is not None,
         "steps": steps,
-        "seconds": round(seconds[steps], 1),
+        "seconds": round(next(second for step, second in seconds.items() if step >= steps), 1),
         "seconds a step": (seconds[episodes[-1][0]] - seconds[episodes[0][0]]) / (episodes[-1][0] - episodes[0][0]),
         "peak MiB": round(peak / 2**20),
         "curve": [[step, float(f"{mean:.3g}")] for step, mean in shown],
