@@ -17,7 +17,7 @@ def test_an_evaluation_counts_its_episodes_and_steps():
     with separate_sampler(
         load_config(write_config()), lambda: MockEnv({"Toy": mock_spec()}), threading.Event()
     ) as sampler:
-        playback = WatchedPlayback(activity, sampler, {"Toy": make_trainer("ppo").policy}, Task(), True)
+        playback = WatchedPlayback(activity, lambda: False, sampler, {"Toy": make_trainer("ppo").policy}, Task(), True)
         evaluate(playback, 7, activity.note_progress)
     assert activity.ticks > 1
     assert str(activity) == f"Evaluating: 7 of 7 episodes, {activity.ticks} steps played."
