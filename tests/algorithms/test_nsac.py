@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rltrain
-from helpers import fill, make_trainer
+from helpers import batch_of, fill, make_trainer
 from rltrain import ActionDistribution, ActionSpec, Status, UserError
 from rltrain.algorithms.base import hardware
 from rltrain.demos.demonstrations import Demonstrations
@@ -122,6 +122,15 @@ def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
     trainer = play(nsac(batch_size=512), 50, reward=lambda values: values * 1e-3)
     trainer.sample()
     assert float(play(trainer, 5, reward=np.ones_like).sample().rewards.max()) == pytest.approx(4)
+
+
+@pytest.mark.parametrize(("continuous", "value"), [(0, 5), (1, 4)])
+def test_the_target_takes_the_best_allowed_choice_and_leans_to_the_lower_twin(continuous, value):
+    trainer = nsac(mock_spec(ActionSpec(continuous, (3,))))
+    trainer.target_critic.weights[-1].zero_()
+    trainer.target_critic.biases[-1].copy_(torch.tensor([[[1.0, 4, 3, 50]], [[2, 1, 6, 50]]]))  # V, then advantages
+    batch = batch_of(trainer, 1, mask=[[1, 1, 0]])  # the second choice has the best mean. Its twins say 4 and 8
+    assert float(trainer._value(batch)) == pytest.approx(value)
 
 
 def test_moving_the_action_equals_computing_the_first_layer_again():

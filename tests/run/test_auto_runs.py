@@ -3,6 +3,8 @@
 import itertools
 from types import SimpleNamespace
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -83,6 +85,23 @@ def test_a_misspelled_pin_is_refused_before_the_editor_is_asked_for(cli):
 def test_from_python():
     rltrain.train(env="gym:CartPole-v1", auto=True, overrides={"behaviors.*.max_steps": 20})
     assert saved("Agent").config.trainer_type == "nsac"
+
+
+class Symbols(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (7, 7, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample() % 10, {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+def test_a_small_grid_of_codes_is_standardized_as_a_vector_also_after_a_resume():
+    for count, resume in ((20, False), (40, True)):
+        rltrain.train(env=Symbols, auto=True, resume=resume, overrides={"behaviors.*.max_steps": count})
+        assert saved("Agent").policy().body.normalizer.moments["0"].count > count
 
 
 def test_at_a_fixed_ratio_the_saved_configuration_repeats_the_run(cli):

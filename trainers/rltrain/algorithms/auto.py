@@ -5,9 +5,9 @@ from typing import Any
 
 import attrs
 
-from rltrain.config.settings import BehaviorConfig
+from rltrain.config.settings import BehaviorConfig, SensorSettings
 from rltrain.experience.replay import bytes_per_row
-from rltrain.networks.sensors import as_read, settings_of_each
+from rltrain.networks.sensors import as_read, key_of, settings_of_each
 from rltrain.specs import BehaviorSpec
 
 BATCH_SIZE = 128
@@ -91,12 +91,16 @@ def _network(spec: BehaviorSpec, task: BehaviorConfig) -> dict[str, Any]:
     network: dict[str, Any] = {"normalize": True, "hidden_units": 128, "num_layers": 2}
     given = task.network_settings
     sensors = zip(as_read(spec, given).observations, settings_of_each(spec, given), strict=True)
-    for sensor, own in sensors:
+    for index, (sensor, own) in enumerate(sensors):
         if sensor.kind != "image" or own.encoder:
             continue
+        is_small = min(sensor.shape[1:]) < SMALLEST_IMAGE
         if given.vis_encode_type != "simple":
             network["vis_encode_type"] = given.vis_encode_type
-        elif min(sensor.shape[1:]) < SMALLEST_IMAGE:
+        elif is_small and spec.spaces and own == SensorSettings():
+            # The bytes in a Python env's small grid are usually codes, such as 0 to 10, and would look nearly black.
+            network.setdefault("sensors", {})[key_of(spec, index)] = {"kind": "vector"}
+        elif is_small:
             network["vis_encode_type"] = "grid"
     if memory := task.network_settings.memory:
         network["memory"] = {"sequence_length": memory.sequence_length, "memory_size": MEMORY_SIZE}

@@ -19,6 +19,7 @@ from rltrain import (
     Batch,
     BehaviorConfig,
     BehaviorSpec,
+    Deterministic,
     FilePath,
     Loss,
     OffPolicySettings,
@@ -150,10 +151,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
 
     def loss(self, batch: Batch) -> Loss:
         with torch.no_grad():
-            next_features = self.policy.body(batch.bootstrap)
-            continuous, choices, _ = self._act(self.policy.distribution(next_features, batch.bootstrap.mask), batch)
-            next_q = TwinCritic.q_of(self.target_critic(next_features, continuous), choices)  # [2, n, signals]
-            target = batch.rewards + batch.discount * torch.minimum(*next_q)
+            target = batch.rewards + batch.discount * self._value(batch.bootstrap)
 
         features = self.policy.body(batch)
         first_layer = self.critic.first_layer(features, batch.action.continuous)
@@ -181,7 +179,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
             wanted_entropies.append(torch.full_like(entropy[:, 0], spec.continuous * CONTINUOUS_ENTROPY))
             stats["Policy/Continuous Entropy Coeff"] = alpha[0]
         if spec.branches:
-            advantages = masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, spec)
+            advantages = self._advantages(outputs, batch)
             alphas = alpha[-len(spec.branches) :]
             for index, branch in enumerate(actions.branches):
                 best = (advantages[index] / alphas[index]).softmax(dim=1)
@@ -194,6 +192,30 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         values = value.mean(dim=0) * self._unit
         stats |= zip(self.signals.tags("Policy/{} Value"), values, strict=True)
         return policy_loss + alpha_loss, stats
+
+    def _value(self, batch: Batch) -> Tensor:
+        """[n, signals] the target critics' Q, for a sampled continuous action and each branch's best choice.
+
+        A policy exploits the errors in Q through its continuous actions, so with those the lower twin counts alone.
+        """
+        spec = self.spec.actions
+        features = self.policy.body(batch)
+        continuous = features[:, :0]
+        if spec.continuous:
+            gaussian: Any = self.policy.distribution(features, batch.mask).continuous
+            continuous = gaussian.sample()
+        outputs = self.target_critic(features, continuous)
+        choices = batch.mask  # of width 0, if there are no branches
+        if spec.branches:
+            best = Deterministic(branches=self._advantages(outputs, batch)).mode()
+            choices = flat_actions(best, attrs.evolve(spec, continuous=0))
+        twins = TwinCritic.q_of(outputs, choices)  # [2, n, signals]
+        lower = torch.minimum(*twins)
+        return lower if spec.continuous else (lower + twins.mean(dim=0)) / 2
+
+    def _advantages(self, outputs: Tensor, batch: Batch) -> list[Tensor]:
+        """[n, choices] for each branch, from a critic's outputs: the twins' mean, summed over signals, and masked."""
+        return masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, self.spec.actions)
 
     @torch.no_grad()
     def _rescale(self) -> None:

@@ -52,7 +52,8 @@ def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
 def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
     settings = merged(attrs.asdict(task) | {"hyperparameters": {}, "network_settings": {}}, choice)
     settings["network_settings"]["deterministic"] = task.network_settings.deterministic
-    settings["network_settings"]["sensors"] = attrs.asdict(task.network_settings)["sensors"]
+    if own_sensors := attrs.asdict(task.network_settings)["sensors"]:
+        settings["network_settings"]["sensors"] = (choice["network_settings"].get("sensors") or {}) | own_sensors
     if demo_path := task.hyperparameters.demo_path:
         if choice["trainer_type"] == "poca":
             raise UserError(
