@@ -307,3 +307,14 @@ def test_nothing_about_the_run_is_served_without_the_token(spawn):
     assert run.popen.poll() is None
     assert status("api/stop", "POST", X_Token=token) == 202
     assert run.finish() == 0
+
+
+def test_a_killed_run_shows_no_pace_and_no_end_time(spawn, page):
+    run = spawn(write_config(max_steps=10**9, summary_freq=10**6), "--dashboard", "--env", "toy:hybrid")
+    page.goto(url_of(run))
+    page.locator("dd.when").wait_for()
+    run.end()
+    see(page, "#status", "offline")
+    page.locator("dd.when").wait_for(state="hidden")
+    assert page.is_hidden("dd.pace")
+    assert page.title() == "ppo · offline · rltrain"

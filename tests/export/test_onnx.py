@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rltrain
-from helpers import RUN, answer_with, make_trainer, saved, small, write_config
+from helpers import RUN, answer_with, make_trainer, saved, shipped, small, write_config
 from rltrain import ActionSpec, ObservationSpec, UserError, registry
 from rltrain.export.onnx import UNITY_OPERATORS, ExportError, to_onnx
 from rltrain_mocks import mock_spec
@@ -73,7 +73,7 @@ def test_every_combination_updates_resumes_and_exports(mock_env, trainer, action
         updates.append(saved().trainer["updates"])
     assert updates[0] < updates[1] < updates[2]
     assert saved().trainer["optimizer"]["counts"][1] == 0, "a gradient was not finite"
-    assert_onnx_matches_policy(RUN / "Toy.onnx", saved().policy())
+    assert_onnx_matches_policy(RUN / "Toy.onnx", shipped().policy())
 
 
 @pytest.mark.parametrize("encoder", ["simple", "nature_cnn", "resnet", "match3", "fully_connected"])

@@ -137,7 +137,7 @@ def test_the_tutorial_works_as_written(tmp_path, use, cli):
     Path("awr.py").unlink()
     use(tmp_path / "site")
     assert cli(*re.search(r"^rltrain (awr.yaml .*)", page, re.M)[1].split()).code == 0
-    assert rltrain.evaluate("results/awr")["Cue"].mean > 0.9
+    assert rltrain.evaluate("results/awr", deterministic=True)["Cue"].mean > 0.9
     assert Path("results/awr/Cue.onnx").exists()
     assert "5 passed" in run_pytest("test_awr.py", tmp_path / "site")
 

@@ -152,6 +152,13 @@ def test_the_best_model_outlives_rotation_and_resume_but_not_a_rollback(monkeypa
     assert (RUN / "Toy/abandoned-1/best.onnx").read_bytes() == best
 
 
+def test_without_evaluations_the_last_model_ships_again(monkeypatch):
+    script_weights(monkeypatch, good_until(100))
+    train()
+    train(overrides=RESUME | {"evaluation.automatic": False}, max_steps=220)
+    assert MODEL.read_bytes() == last_model() != BEST.read_bytes()
+
+
 def test_a_model_of_an_earlier_lesson_does_not_ship(monkeypatch):
     script_weights(monkeypatch, good_until(100))
     criteria = {"measure": "progress", "behavior": "Toy", "threshold": 0.9}

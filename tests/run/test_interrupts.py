@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from helpers import RUN, SCRIPT, is_gone, saved, wait_until, write_config
+from helpers import RUN, SCRIPT, is_gone, saved, shipped, wait_until, write_config
 from rltrain.store.folder import RunFolder
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
@@ -35,7 +35,7 @@ def test_a_signal_saves_exports_and_closes_everything(spawn, standin, number, ki
     assert "Traceback" not in run.output
     (name,) = RunFolder(RUN).behaviors()
     assert f"Saved '{name}' at step {saved(name).step:,}" in run.output
-    assert_onnx_matches_policy(RUN / f"{name}.onnx", saved(name).policy())
+    assert_onnx_matches_policy(RUN / f"{name}.onnx", shipped(name).policy())
     wait_until(lambda: all(map(is_gone, children)), 10)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rltrain
-from helpers import ROOT, RUN, SCRIPT, TOY, contents, longer, saved, scalars, small, write_config
+from helpers import ROOT, RUN, SCRIPT, TOY, contents, longer, saved, scalars, shipped, small, write_config
 from rltrain.store import checkpoint
 from rltrain_mocks import mock_spec
 from rltrain_mocks.suite import assert_onnx_matches_policy
@@ -107,7 +107,7 @@ def test_a_checkpoint_runs_no_code_and_a_newer_format_is_refused(cli):
 def test_a_run_of_format_1_still_opens_whole(cli):
     shutil.copytree(ROOT / "tests/fixtures/format-1", RUN)
     for name, step in json.loads((RUN / "steps.json").read_text()).items():
-        assert_onnx_matches_policy(RUN / f"{name}.onnx", saved(name).policy())
+        assert_onnx_matches_policy(RUN / f"{name}.onnx", shipped(name).policy())
         assert json.loads(cli("inspect", RUN / name / "checkpoint.pt", "--json").out)["step"] == step
     code, _, err = cli(RUN / "configuration.yaml", "--env", "rltrain-standin", *longer(400))
     assert code == 0

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import rltrain
-from helpers import RUN, free_port, saved, small, wait_until
+from helpers import RUN, free_port, saved, scalars, small, wait_until
 from rltrain import EnvContext, EnvError, UserError
 from rltrain.config.loading import load_config
 from rltrain.config.parameters import Constant
@@ -330,3 +330,23 @@ def test_without_keep_alive_stop_ends_the_run(port, person):
         envs.reset()
         with pytest.raises(Stopped):
             envs.step({})
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_evaluations_play_in_the_editor_and_give_way_to_a_stop(port, person, mocker, caplog, threaded):
+    mocker.patch("rltrain.run.hooks.evaluations.FEWEST_STEPS_APART", 1)
+
+    def work():
+        first = Play(port, "--delay", 3)
+        while first.log.count("reset") < 1:  # the first evaluation has begun
+            first.step(1)
+        first.step(2).stop()
+        wait_until(saved_step)
+        return Play(port, "--delay", 3).until_told_to_quit()
+
+    done = person(work)
+    train(port, small(max_steps=600, summary_freq=200, threaded=threaded))
+    done.result()
+    assert "The Editor has stopped or paused" in caplog.text
+    assert saved("Cue").run["result"]["episodes"] == 20
+    assert {length for _, length in scalars(RUN / "Cue")["Environment/Episode Length"]} == {4}

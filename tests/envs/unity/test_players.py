@@ -36,7 +36,7 @@ def test_the_irregular_scene_is_learned_without_one_wrong_reply(cli, standin, pl
     flags = ["--num-envs", players, "--seed", 1, "--max-lifetime-restarts", 0, "--env-args", "--scene", "irregular"]
     assert cli(config, "--env", standin, *flags).code == 0
     assert all("the trainer said goodbye" in player_log(index) for index in range(players))
-    scores = rltrain.evaluate(RUN)
+    scores = rltrain.evaluate(RUN, deterministic=True)
     assert min(scores["Picker"].mean, scores["Steerer"].mean) > 0.8  # untrained, 0.4
     assert 0 < scalars(RUN / "Steerer")["Scene/Pickers"][-1][1] <= 12
 

@@ -143,11 +143,14 @@ class Evaluations(Hook):
     def after_rollout(self, rollout: Rollout) -> None:
         if not rollout.blocks or self.training.is_waiting:
             return
-        is_periodic = self._plan.config.evaluation.every_steps
+        settings = self._plan.config.evaluation
+        is_periodic = settings.every_steps
         automatic = []
         for behavior, schedule in self._schedules.items():
             if schedule.summaries.is_due() and not is_periodic:
                 behavior.scores.track_training(behavior.steps)
+            if not (is_periodic or settings.automatic or behavior in self._saving.judged_by_games):
+                behavior.scores.is_behind_best = False  # no later evaluation would correct it
             if schedule.is_urgent or (schedule.automatic.is_due() and not is_periodic and self._can_afford_one()):
                 automatic += [behavior] * (not behavior.is_finished)  # a finished one is evaluated at the end
                 schedule.is_urgent = False
@@ -275,9 +278,9 @@ class Evaluations(Hook):
 
     def _borrows(self, is_automatic: bool) -> bool:
         """Whether to play in training's environments. Once training has ended, that saves starting others."""
-        if is_automatic:
-            return not self._has_own_envs or (self._ended_at is not None and self._plan.sampling == "local")
-        return not self._can_start_envs() and self._plan.sampling not in ("asynchronous", "offline")
+        if self._plan.sampling in ("asynchronous", "offline"):  # such workers would learn from it, or there are none
+            return False
+        return (self._ended_at is not None or not self._has_own_envs) if is_automatic else not self._can_start_envs()
 
     def _must_stop(self) -> bool:
         """After Ctrl-C, the last evaluation gets a few seconds."""
