@@ -124,13 +124,13 @@ def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
     assert float(play(trainer, 5, reward=np.ones_like).sample().rewards.max()) == pytest.approx(4)
 
 
-@pytest.mark.parametrize(("continuous", "value"), [(0, 5), (1, 4)])
-def test_the_target_takes_the_best_allowed_choice_and_leans_to_the_lower_twin(continuous, value):
+@pytest.mark.parametrize("continuous", [0, 1])
+def test_the_target_takes_the_best_allowed_choice_and_the_lower_twin(continuous):
     trainer = nsac(mock_spec(ActionSpec(continuous, (3,))))
     trainer.target_critic.weights[-1].zero_()
     trainer.target_critic.biases[-1].copy_(torch.tensor([[[1.0, 4, 3, 50]], [[2, 1, 6, 50]]]))  # V, then advantages
     batch = batch_of(trainer, 1, mask=[[1, 1, 0]])  # the second choice has the best mean. Its twins say 4 and 8
-    assert float(trainer._value(batch)) == pytest.approx(value)
+    assert float(trainer._value(batch)) == pytest.approx(4)
 
 
 def test_moving_the_action_equals_computing_the_first_layer_again():

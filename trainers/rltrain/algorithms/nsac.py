@@ -194,10 +194,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         return policy_loss + alpha_loss, stats
 
     def _value(self, batch: Batch) -> Tensor:
-        """[n, signals] the target critics' Q, for a sampled continuous action and each branch's best choice.
-
-        A policy exploits the errors in Q through its continuous actions, so with those the lower twin counts alone.
-        """
+        """[n, signals] the lower Q of the target twins, for a sampled continuous action and each best choice."""
         spec = self.spec.actions
         features = self.policy.body(batch)
         continuous = features[:, :0]
@@ -209,9 +206,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         if spec.branches:
             best = Deterministic(branches=self._advantages(outputs, batch)).mode()
             choices = flat_actions(best, attrs.evolve(spec, continuous=0))
-        twins = TwinCritic.q_of(outputs, choices)  # [2, n, signals]
-        lower = torch.minimum(*twins)
-        return lower if spec.continuous else (lower + twins.mean(dim=0)) / 2
+        return torch.minimum(*TwinCritic.q_of(outputs, choices))
 
     def _advantages(self, outputs: Tensor, batch: Batch) -> list[Tensor]:
         """[n, choices] for each branch, from a critic's outputs: the twins' mean, summed over signals, and masked."""
