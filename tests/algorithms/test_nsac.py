@@ -122,6 +122,7 @@ def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
     trainer = play(nsac(batch_size=512), 50, reward=lambda values: values * 1e-3)
     trainer.sample()
     assert float(play(trainer, 5, reward=np.ones_like).sample().rewards.max()) == pytest.approx(4)
+    assert trainer.log_alpha.exp().tolist() == pytest.approx([0.002] * len(trainer.log_alpha))
 
 
 @pytest.mark.parametrize("continuous", [0, 1])

@@ -230,7 +230,6 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         growth = (1 + rate * (measured.square() - 1)).sqrt()
         if self._unit > 0 and growth.isfinite():
             self._change_unit(self._unit * growth)
-            self.log_alpha.sub_(growth.log())
         self.log_alpha.clamp_(*LOG_ALPHA_RANGE)
 
     @property
@@ -240,10 +239,17 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
 
     @torch.no_grad()
     def _change_unit(self, unit: Tensor) -> None:
-        """The critics' last layers make up for the change, as in PopArt (van Hasselt et al., 2016)."""
-        for critic in (self.critic, self.target_critic) if self._unit > 0 else ():
-            critic.weights[-1].mul_(self._unit / unit)
-            critic.biases[-1].mul_(self._unit / unit)
+        """The critics' last layers make up for the change, as in PopArt (van Hasselt et al., 2016).
+
+        So do the entropy coefficients, up to tenfold. A larger jump is the first real reward after a tiny time penalty,
+        and agents should go on exploring after it.
+        """
+        if self._unit > 0:
+            growth = unit / self._unit
+            for critic in (self.critic, self.target_critic):
+                critic.weights[-1].div_(growth)
+                critic.biases[-1].div_(growth)
+            self.log_alpha.sub_(growth.clamp(max=10).log())
         self.reward_mean_square.copy_(unit.square())
 
     def _has_something_to_learn(self, batch: Batch) -> bool:
