@@ -60,16 +60,17 @@ def test_a_clearly_better_earlier_model_ships_and_all_agree(monkeypatch, capsys,
         assert MODEL.read_bytes() == BEST.read_bytes()
 
 
-def test_the_last_model_ships_unless_it_is_clearly_worse(monkeypatch):
+@pytest.mark.parametrize(("first_scale", "best_score"), [(1.01, 2.02), (5.0, 2)], ids=["a small lead", "luck"])
+def test_the_last_model_ships_unless_it_is_clearly_worse(monkeypatch, first_scale, best_score):
     script_weights(monkeypatch, good_until(300))
-    monkeypatch.setattr(Lever, "scale", 1.01)
+    monkeypatch.setattr(Lever, "scale", first_scale)
 
-    class Easing(rltrain.Callback):
+    class AfterTheFirstEvaluation(rltrain.Callback):
         def on_best(self, behavior, step, path):
             Lever.scale = 1.0
 
-    train(callbacks=[Easing()], max_steps=300)
-    assert saved(which="best").step == 100
+    train(callbacks=[AfterTheFirstEvaluation()], max_steps=300)
+    assert (saved(which="best").step, score_of("best.pt")) == (100, pytest.approx(best_score))
     assert MODEL.read_bytes() == last_model()
 
 
@@ -126,19 +127,6 @@ def test_a_score_from_training_episodes_of_an_earlier_release_is_measured_again(
     train(overrides=RESUME)
     assert (saved(which="best").step, score_of("best.pt")) == (100, 2)
     assert MODEL.read_bytes() == BEST.read_bytes()
-
-
-def test_a_lucky_score_does_not_ship_a_model_nor_stay_the_best(monkeypatch):
-    script_weights(monkeypatch, good_until(300))
-    monkeypatch.setattr(Lever, "scale", 5.0)
-
-    class EndOfLuck(rltrain.Callback):
-        def on_best(self, behavior, step, path):
-            Lever.scale = 1.0
-
-    train(callbacks=[EndOfLuck()], max_steps=300)
-    assert saved(which="best").run["scores"]["best"] == 2
-    assert MODEL.read_bytes() == last_model()
 
 
 def test_the_best_model_outlives_rotation_and_resume_but_not_a_rollback(monkeypatch):
