@@ -49,8 +49,8 @@ log = logging.getLogger(__name__)
 
 # Automatic evaluations come at summaries, while they have cost no more than a share of training.
 SHARE = 0.05
-FREE_TICKS = 5000  # on top of that, on a Python env's own copies, so that a short run has some too
-FREE_SECONDS = 1.0
+FREE_TICKS = 1000  # on top of that, on a Python env's own copies, so that a short run has some too
+FREE_SECONDS = 0.25
 FEWEST_STEPS_APART = 2000
 MOST_EPISODES = 100
 LEAST_PATIENCE = 2000  # ticks without an ending, after which episodes count as far as they have come
