@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rltrain
-from helpers import batch_of, fill, make_trainer
+from helpers import batch_of, fill, make_trainer, shipped
 from rltrain import ActionDistribution, ActionSpec, Status, UserError
 from rltrain.algorithms.base import hardware
 from rltrain.demos.demonstrations import Demonstrations
@@ -240,7 +240,7 @@ def test_the_critics_teach_the_trunk_and_it_exports(options, network):
     task = functools.partial(ToyTask, "discrete", **options)
     run = rltrain.train({"behaviors": {"Toy": behavior}, "env_settings": {"seed": 0}}, task)
     assert rltrain.evaluate(run, task)["Toy"].mean > 0.8
-    assert_onnx_matches_policy(run / "Toy.onnx", checkpoint.load(run / "Toy").policy())
+    assert_onnx_matches_policy(run / "Toy.onnx", shipped().policy())
 
 
 @pytest.mark.parametrize("network", [{}, MEMORY])

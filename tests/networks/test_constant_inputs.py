@@ -70,6 +70,14 @@ def test_an_input_that_comes_alive_fades_in(normalize):
     assert gate.gain.tolist() == [1, 1, 1, 0]
 
 
+def test_the_averaged_policy_and_a_resumed_one_hide_it_too():
+    trainer = watch(trainer_of("nsac"), 10)
+    trainer.average_policy(1)
+    resumed = trainer_of("nsac")
+    resumed.load_state_dict(trainer.state_dict())
+    assert effect(trainer.shipped_policy(), [0, 0, 1, 1]) == effect(resumed.policy, [0, 0, 1, 1]) == 0
+
+
 def test_a_stored_model_with_a_tiny_deviation_loses_that_input():
     state = watch(trainer_of("nsac"), 10).policy.state_dict()
     policy = trainer_of("nsac").policy

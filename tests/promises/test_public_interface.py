@@ -27,7 +27,11 @@ TINY = {
     "score_episodes": 4,
 }
 # The changes that CHANGELOG.md gives an upgrade step for.
-ANNOUNCED = {"rltrain.evaluate": ["checkpoint has another default", "deterministic has another default"]}
+ANNOUNCED = {
+    "rltrain.evaluate": ["checkpoint has another default", "deterministic has another default"],
+    "rltrain.OffPolicySettings": ["save_replay_buffer has another default"],
+    "rltrain.OffPolicyTrainer.Settings": ["save_replay_buffer has another default"],
+}
 # The defaults that CHANGELOG.md lists as changed, by the end of their key.
 NEW_DEFAULTS = {
     ".save_replay_buffer": True,

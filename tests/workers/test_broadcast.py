@@ -61,7 +61,8 @@ def test_between_updates_only_the_normalizer_travels_and_a_slow_worker_misses_no
     fill(trainer, 70).update()
     assert send() >= {name for name, _ in trainer.policy.named_parameters()}
     fill(trainer, 70)
-    assert send() - {"progress"} == {name for name in names if "normalizer" in name}
+    moving = {name for name in names if ".moments." in name or name.endswith("gates.0.count")}
+    assert send() - {"progress"} == moving
     slow.catch_up()
     for listener in (quick, slow):
         torch.testing.assert_close(listener.acting.policy.state_dict(), trainer.policy.state_dict(), rtol=0, atol=0)

@@ -31,7 +31,7 @@ def test_one_machine_imports_no_ray(spawn):
     assert spawn(write_config(), "--env", "toy:hybrid", prelude=prelude).finish() == 0
     run = spawn(write_config(), "--env", "toy:hybrid", "--ray", "--force", prelude=prelude)
     assert run.finish() == 2
-    assert 'pip install ".[ray]"' in run.output
+    assert '"rltrain[ray]"' in run.output
 
 
 def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spawn, own_network):

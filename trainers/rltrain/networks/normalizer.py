@@ -87,11 +87,16 @@ class Normalizer(nn.Module):
 
 
 def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Adds gates to a state of ML-Agents, or of format 1 or 2. They hide only inputs that its moments show constant."""
+    """Adds gates to a state of ML-Agents, or of format 1 or 2. They hide only inputs that its moments show constant.
+
+    A gate that has seen data stays as it is, so that loading only the weights changes no gate.
+    """
     for key, gate in normalizer.gates.items():
-        moments = {name: state.get(f"{prefix}moments.{key}.{name}") for name in ("mean", "std")}
-        first, gain = torch.zeros_like(gate.first), torch.ones_like(gate.gain)
-        if (mean := moments["mean"]) is not None and (std := moments["std"]) is not None:
-            first, gain = mean, exceeds_rounding(std, mean).float()
-        for name, values in {"count": torch.full_like(gate.count, SETTLED_COUNT), "first": first, "gain": gain}.items():
+        added = gate.state_dict()
+        if f"{prefix}gates.{key}.count" not in state and not gate.count.any():
+            added["count"] = torch.full_like(gate.count, SETTLED_COUNT)
+            if (std := state.get(f"{prefix}moments.{key}.std")) is not None:
+                added["first"] = state[f"{prefix}moments.{key}.mean"]
+                added["gain"] = exceeds_rounding(std, added["first"]).float()
+        for name, values in added.items():
             state.setdefault(f"{prefix}gates.{key}.{name}", values)
