@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pettingzoo
 import pytest
+import torch
 from gymnasium import spaces, wrappers
 from gymnasium.vector import SyncVectorEnv
 
@@ -12,7 +13,7 @@ import rltrain
 from helpers import actions, small
 from playing import pool
 from rltrain.envs.space_json import from_json
-from rltrain.envs.spaces import ActionCodec
+from rltrain.envs.spaces import ActionCodec, with_usable_bounds
 
 CONFIG = {"behaviors": {"Toy": small(max_steps=8)}}
 
@@ -67,7 +68,7 @@ def test_agents_that_share_a_behavior_keep_their_own_spaces(cli):
 )
 def test_odd_bounds(low, high, dtype, expected):
     box = spaces.Box(np.array([low], dtype), np.array([high], dtype), dtype=dtype)
-    values = ActionCodec(box).to_batch(actions([[-1], [0], [1]], [[]] * 3))
+    values = ActionCodec(with_usable_bounds(box)).to_batch(actions([[-1], [0], [1]], [[]] * 3))
     assert values[:, 0].tolist() == expected
 
 
@@ -95,3 +96,41 @@ def test_a_model_that_was_trained_without_bounds_keeps_its_scale():
     run = rltrain.train(CONFIG, unbounded)
     now, before = (rltrain.evaluate(run, env, episodes=1)["Toy"].mean for env in (clipped, unbounded))
     assert now == before
+
+
+@pytest.mark.parametrize("is_clipped", [True, False])
+@pytest.mark.parametrize("has_spaces", [True, False])
+def test_a_stored_run_keeps_the_scale_that_it_was_trained_on(monkeypatch, is_clipped, has_spaces):
+    """Earlier releases scaled to the declared bounds: to 1 under ClipAction, and to 1e30 for that bound."""
+    taken = []
+
+    def make():
+        bound = 1000 if is_clipped else 1e30
+        env = wrappers.TransformAction(pendulum(), lambda each: taken.append(each) or each, spaces.Box(-bound, bound))
+        return wrappers.ClipAction(env) if is_clipped else env
+
+    def has_earlier_scale():
+        largest = np.abs(taken).max()
+        taken.clear()
+        return largest <= 1 if is_clipped else largest > 1e20
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("rltrain.envs.gym.with_usable_bounds", lambda space: space)
+        earlier.setattr("rltrain.envs.gym_wrappers.effective_action_space", lambda env: env.action_space)
+        run = rltrain.train(CONFIG, make)
+    assert has_earlier_scale()
+    if has_spaces:
+        rltrain.train(CONFIG, make, run_id="heir", overrides={"checkpoint_settings.initialize_from": run.name})
+        assert has_earlier_scale()
+    else:
+        data = torch.load(file := run / "Toy" / "checkpoint.pt")
+        torch.save(data | {"format": 1, "spec": data["spec"] | {"spaces": None}}, file)
+    for steps in (100, 200):
+        rltrain.evaluate(run, make, episodes=1, deterministic=False)
+        assert has_earlier_scale()
+        rltrain.train(CONFIG, make, resume=True, overrides={"behaviors.Toy.max_steps": steps})
+        assert has_earlier_scale()
+    rltrain.evaluate(run / "Toy.onnx", make, episodes=1, deterministic=False)
+    assert has_earlier_scale()
+    rltrain.train(CONFIG, make, run_id="new")
+    assert not has_earlier_scale()

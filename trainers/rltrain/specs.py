@@ -81,6 +81,8 @@ class EnvSpaces:
     agents: tuple[tuple[str, str, str], ...] = ()
     # Of the env's normalizing wrappers, as `envs/running_statistics.py` writes them. They change during training.
     statistics: str | None = attrs.field(default=None, eq=False)
+    # A Gymnasium env's action space as declared. Under ClipAction, or with huge bounds, `action` has other bounds.
+    declared_action: str | None = attrs.field(default=None, eq=False)
 
     def by_agent(self) -> dict[str, EnvSpaces]:
         """Empty if all agents have the same spaces."""
@@ -108,6 +110,13 @@ class BehaviorSpec:
     def with_statistics(self, statistics: str | None) -> BehaviorSpec:
         """A copy whose `spaces`, if it has any, hold these."""
         return attrs.evolve(self, spaces=self.spaces and attrs.evolve(self.spaces, statistics=statistics))
+
+    def with_action_scale_of(self, trained: BehaviorSpec) -> BehaviorSpec:
+        """A policy that learned on the declared bounds keeps them. So does one that stored no spaces."""
+        own = self.spaces
+        if not (own and own.declared_action) or (trained.spaces and trained.spaces.action != own.declared_action):
+            return self
+        return attrs.evolve(self, spaces=attrs.evolve(own, action=own.declared_action))
 
     def can_share_arrays_with(self, other: BehaviorSpec) -> bool:
         return self.fits(other) and all(

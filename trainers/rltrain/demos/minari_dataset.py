@@ -10,7 +10,7 @@ from rltrain.specs import Actions, Status, Steps
 def read(dataset_id: str) -> list[Recording]:
     # Imported here, so that a Unity run does not wait for Gymnasium to load.
     from rltrain.envs.gym import BEHAVIOR
-    from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
+    from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, with_usable_bounds
 
     try:
         import minari
@@ -24,7 +24,7 @@ def read(dataset_id: str) -> list[Recording]:
         ) from error
 
     observations = ObservationCodec(dataset.observation_space)
-    actions = ActionCodec(dataset.action_space)
+    actions = ActionCodec(with_usable_bounds(dataset.action_space))
     spec = behavior_spec(observations, actions)
     recordings = []
     for episode in dataset.iterate_episodes():

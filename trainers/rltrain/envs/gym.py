@@ -14,8 +14,8 @@ from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Tick, ta
 from rltrain.envs.gym_copies import Target, open_copies
 from rltrain.envs.measures import as_column, measures_of_copy
 from rltrain.envs.returns import MASK_KEY
-from rltrain.envs.space_json import from_json
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, is_bounded
+from rltrain.envs.space_json import to_json
+from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, with_usable_bounds
 from rltrain.errors import UserError
 from rltrain.specs import EnvSpaces, Status, Steps
 
@@ -34,8 +34,10 @@ class GymEnv(RemoteEnv):
         vector = self._copies.vector
         self._autoreset = _autoreset_mode(vector)
         self._observations = ObservationCodec(vector.single_observation_space)
-        self._actions_codec = ActionCodec(self._copies.action_space)
-        self.specs[BEHAVIOR] = behavior_spec(self._observations, self._actions_codec)
+        self._actions_codec = self._usable_actions = ActionCodec(with_usable_bounds(self._copies.action_space))
+        self.specs[BEHAVIOR] = behavior_spec(
+            self._observations, self._actions_codec, self._copies.declared_action_space
+        )
         self._agents = np.arange(vector.num_envs)
         self._all_allowed = np.ones((len(self._agents), sum(self._actions_codec.spec.branches)), bool)
         self._deciding: np.ndarray | None = None  # [n] bool, if some copies spend the next step resetting
@@ -47,7 +49,6 @@ class GymEnv(RemoteEnv):
         if statistics := self._copies.statistics():  # from here on, the copies share them
             self._copies.load_statistics(statistics, frozen=False)
         self._has_statistics = bool(statistics)
-        self._declared_actions = self._actions_codec
 
     @classmethod
     def instance_count(cls, settings: EnvSettings) -> int:
@@ -59,10 +60,10 @@ class GymEnv(RemoteEnv):
         self._unsent_parameters = parameters  # a worker cannot be called in the middle of a step
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
-        self._actions_codec = self._declared_actions
-        if not (is_learning or is_bounded(actions := from_json(trained.action))):
-            own = ActionCodec(actions)  # a model that was trained without bounds keeps its scale
-            self._actions_codec = own if own.spec == self._actions_codec.spec else self._actions_codec
+        self._actions_codec = self._usable_actions
+        declared = self._copies.declared_action_space
+        if trained.action == to_json(declared) != to_json(self._usable_actions.space):
+            self._actions_codec = ActionCodec(declared)  # the policy keeps the scale that it has learned on
         self._next_report = 0 if is_learning and self._has_statistics else math.inf
         self._unsent_statistics = (trained.statistics, not is_learning) if trained.statistics else None
         return bool(self._unsent_statistics)

@@ -38,8 +38,12 @@ class Copies:
 
     def __init__(self, vector: VectorEnv) -> None:
         self.vector: Any = vector
-        self.action_space = effective_action_space(vector)
+        self.declared_action_space = vector.single_action_space
+        self.action_space = self._effective_action_space()
         self._statistics = RunningStatistics(vector)
+
+    def _effective_action_space(self) -> gymnasium.Space:
+        return self.vector.get_attr("effective_action_space")[0]
 
     def statistics(self) -> str | None:
         return self._statistics.to_json() if self._statistics else None
@@ -92,11 +96,14 @@ class _ReadyMade(Copies):
         )
         if type(inner) is SyncVectorEnv and has_own_spaces:
             self._checked = [(Checked if vector is inner else CheckedUnderWrappers)(env) for env in inner.envs]
-            self.action_space = self._checked[0].action_space
+            self.action_space = self._checked[0].effective_action_space
         if callable(method := getattr(vector, returns.MASK_METHOD, getattr(inner, returns.MASK_METHOD, None))):
             self._masks = method
         elif not self._checked and _copies_have(inner, returns.MASK_METHOD):
             self._masks = functools.partial(inner.call, returns.MASK_METHOD)
+
+    def _effective_action_space(self) -> gymnasium.Space:
+        return effective_action_space(self.vector)
 
     def reset(self, seed: int | None) -> Any:
         with self._checking():

@@ -42,7 +42,7 @@ class Checked(gymnasium.Wrapper):
         super().__init__(env)
         codec = ObservationCodec(env.observation_space)
         self.observation_space = codec.space
-        self.action_space = effective_action_space(env)
+        self.effective_action_space = effective_action_space(env)
         self._checked_copy = codec.checked_copy
         self._branches = () if codec.holds_mask else branches_of(env.action_space)  # that need a mask in `info`
         method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None

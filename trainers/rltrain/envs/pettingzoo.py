@@ -24,7 +24,7 @@ from rltrain.envs.frames import Frames
 from rltrain.envs.measures import Measures, as_column, measures_in
 from rltrain.envs.parameters import ParameterDraws
 from rltrain.envs.space_json import to_json
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, with_usable_bounds
 from rltrain.errors import UserError, did_you_mean, how_to_install
 from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
@@ -232,7 +232,7 @@ class PettingZooEnv(Env):
     def _meet(self, name: Any) -> _Agent:
         behavior, role = self._role_of(name)
         observations = ObservationCodec(self._env.observation_space(name))
-        actions = ActionCodec(self._env.action_space(name))
+        actions = ActionCodec(with_usable_bounds(self._env.action_space(name)))
         spec = behavior_spec(observations, actions)
         if behavior not in self.specs:
             self.specs[behavior] = self._with_each_agents_spaces(behavior, spec)
@@ -257,7 +257,11 @@ class PettingZooEnv(Env):
         """One network can serve agents with other bounds, but a trained policy then has to know which one it plays."""
         env = self._env
         agents = tuple(
-            (str(name), to_json(ObservationCodec(env.observation_space(name)).space), to_json(env.action_space(name)))
+            (
+                str(name),
+                to_json(ObservationCodec(env.observation_space(name)).space),
+                to_json(with_usable_bounds(env.action_space(name))),
+            )
             for name in dict.fromkeys([*getattr(env, "possible_agents", ()), *env.agents])
             if self._role_of(name)[0] == behavior
         )

@@ -30,6 +30,7 @@ NO_LIMIT = 1e18
 NO_LIMIT_EITHER_WAY = 1e10  # as MuJoCo bounds a control that has no range
 
 _LARGEST = {"float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}  # of the types that end below NO_LIMIT
+_OPEN_SIDES = "The action space %s has open sides, which get a range 2 wide. For another, declare bounds."
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 Path = tuple[str | int, ...]
@@ -253,36 +254,50 @@ class ActionCodec:
         return flat_mask(given, self.spec.branches)
 
 
-def behavior_spec(observations: ObservationCodec, actions: ActionCodec) -> BehaviorSpec:
-    """With the env's own spaces, so that a trained policy can be used without the env."""
+def behavior_spec(observations: ObservationCodec, actions: ActionCodec, declared: Any = None) -> BehaviorSpec:
+    """With the env's own spaces, so that a trained policy can be used without the env.
+
+    `declared` is the action space as the env declares it, which may have other bounds than that of `actions`.
+    """
     own = EnvSpaces(to_json(observations.space), to_json(actions.space), tuple(map(name_of, observations.unusable)))
+    own = attrs.evolve(own, declared_action=None if declared is None else to_json(declared))
     return BehaviorSpec(observations.specs, actions.spec, spaces=own)
 
 
-def _closed_sides(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """Where `low` and `high` are real bounds. Envs write their type's largest number, or 1e30, for no limit."""
-    low = box.low.astype(np.float64)
-    high = box.high.astype(np.float64)
-    largest = _LARGEST.get(box.dtype.name, NO_LIMIT)
+def with_usable_bounds(space: spaces.Space) -> spaces.Space:
+    """Envs write their type's largest number, or 1e30, for no limit. Such a side gets the range of an open one."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_usable_bounds(child)) for key, child in space.spaces.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(with_usable_bounds, space.spaces))
+    if not isinstance(space, spaces.Box):
+        return space
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    largest = _LARGEST.get(space.dtype.name, NO_LIMIT)
     is_wide_open = (low <= -NO_LIMIT_EITHER_WAY) & (high >= NO_LIMIT_EITHER_WAY)
-    return box.bounded_below & (low > -largest) & ~is_wide_open, box.bounded_above & (high < largest) & ~is_wide_open
-
-
-def is_bounded(space: spaces.Space) -> bool:
-    return all(np.all(_closed_sides(leaf)) for _, leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
+    huge_low = space.bounded_below & ((low <= -largest) | is_wide_open)
+    huge_high = space.bounded_above & ((high >= largest) | is_wide_open)
+    if not (huge_low | huge_high).any():
+        return space
+    log.warning(_OPEN_SIDES, space)
+    low, high = _range(space, space.bounded_below & ~huge_low, space.bounded_above & ~huge_high)
+    return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype.type)
 
 
 def bounds_of(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """What -1 and 1 stand for."""
-    has_low, has_high = _closed_sides(box)
+    return _range(box, box.bounded_below, box.bounded_above)
+
+
+def _range(box: spaces.Box, has_low: np.ndarray, has_high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     high = box.high.astype(np.float64)
     low = np.where(has_low, box.low.astype(np.float64), np.where(has_high, high - 2, -1))
     return low, np.where(has_high, high, low + 2)
 
 
 def _box_decoder(box: spaces.Box, start: int) -> Callable[[Actions[np.ndarray]], np.ndarray]:
-    if not is_bounded(box):
-        log.warning("The action space %s has open sides, which get a range 2 wide. For another, declare bounds.", box)
+    if not box.is_bounded():
+        log.warning(_OPEN_SIDES, box)
     low, high = bounds_of(box)
     middle = (high + low) / 2
     half_range = (high - low) / 2

@@ -87,13 +87,15 @@ class Checkpoint:
         return cattrs.structure(self.settings["network_settings"], NetworkSettings)
 
     def spec_for(self, live: BehaviorSpec) -> BehaviorSpec:
-        """The environment's spec, with each sensor on the scale that these networks know."""
+        """The environment's spec, with each sensor and action on the scale that these networks know."""
         if not self.spec.fits(live):
             table = self.spec.beside(live, ("checkpoint", "environment"))
             raise UserError(
                 f"The sensors or actions of '{self.behavior}' have changed since its checkpoint. "
                 f"Change them back, or keep the agent under a new --run-id with --initialize-from.\n{table}"
             )
+        if self.spec.spaces or self.format == 1:  # or it has learned from demos alone
+            live = live.with_action_scale_of(self.spec)
         live = live.with_statistics(self.spec.spaces.statistics if self.spec.spaces else None)
         pairs = zip(live.observations, self.spec.observations, strict=True)
         return attrs.evolve(live, observations=tuple(attrs.evolve(new, scale=old.scale) for new, old in pairs))

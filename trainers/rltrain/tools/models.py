@@ -84,7 +84,11 @@ class OwnCheckpoint(Model):
         return self._saved.spec
 
     def policy(self, live: BehaviorSpec | None = None) -> Policy:
-        return self._saved.policy()
+        saved = self._saved
+        if live and saved.format == 1 and not saved.spec.spaces:  # it holds no spaces to show its actions' scale
+            spaces = live.with_action_scale_of(saved.spec).spaces
+            saved = attrs.evolve(saved, spec=attrs.evolve(saved.spec, spaces=spaces))
+        return saved.policy()
 
     def _weights(self) -> Mapping[str, Tensor]:
         return self._saved.trainer.get("policy", {})

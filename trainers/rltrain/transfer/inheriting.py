@@ -50,6 +50,7 @@ class Heir:
 def inherit(ancestor: Ancestor, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> Heir:
     """Raises `Misfit` if the policy can be neither grown nor taught."""
     network = config.network_settings
+    spec = spec.with_action_scale_of(ancestor.spec) if ancestor.spec.spaces else spec
     read = as_read(spec, network)
     matched = match(as_read(ancestor.spec, ancestor.network), read, config.init_map)
     trainer = build(_on_known_scales(spec, read, matched.new))
