@@ -8,6 +8,7 @@ import torch
 from helpers import make_trainer
 from rltrain.export.onnx import to_onnx
 from rltrain.networks.gate import InputGate
+from rltrain.networks.normalizer import RunningMoments
 from rltrain.networks.whitening import Whitening
 from rltrain.play.actor import Actor
 from rltrain_mocks import mock_spec, mock_steps
@@ -89,6 +90,15 @@ def test_a_stored_model_without_statistics_keeps_all_inputs_when_it_trains_on():
     trainer = trainer_of(normalize=False)
     trainer.policy.load_state_dict({k: each for k, each in trainer.policy.state_dict().items() if ".gates." not in k})
     assert watch(trainer, 2).policy.body.normalizer.gates["0"].gain.tolist() == [1] * 4
+
+
+def test_a_stored_model_with_moments_for_an_empty_sensor_loads():
+    spec = mock_spec("continuous", [(4,), (0,)])
+    stored, policy = (make_trainer("ppo", spec, network_settings={"normalize": True}).policy for _ in range(2))
+    stored.body.normalizer.moments["0"].mean.fill_(3)
+    stored.body.normalizer.moments["1"] = RunningMoments(0)
+    policy.load_state_dict(stored.state_dict())
+    assert policy.body.normalizer.moments["0"].mean.tolist() == [3] * 4
 
 
 def test_an_input_that_varies_for_one_learner_is_open_for_all():

@@ -67,6 +67,7 @@ class Normalizer(nn.Module):
         self.sensors = [int(key) for key in sizes if enabled or is_gated]  # those that `update` reads
         self._scales = {index: sensor.scale for index, sensor in enumerate(spec.observations) if sensor.scale != 1}
         self.register_load_state_dict_pre_hook(_add_missing_gates)
+        self.register_load_state_dict_pre_hook(_drop_empty_moments)
 
     def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
         scaled = [values.float().div_(255) if values.dtype == torch.uint8 else values for values in observations]
@@ -84,6 +85,13 @@ class Normalizer(nn.Module):
             moments.update(observations[int(key)], is_settled.get(key))
         for key, gate in self.gates.items():
             gate.update(observations[int(key)])
+
+
+def _drop_empty_moments(_normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Formats 1 and 2 hold moments for a sensor without values."""
+    empty = tuple(name.removesuffix("mean") for name in state if name.endswith(".mean") and not state[name].numel())
+    for name in [each for each in state if each.startswith(f"{prefix}moments.") and each.startswith(empty)]:
+        del state[name]
 
 
 def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
