@@ -90,6 +90,8 @@ def test_no_function_runs_a_strangers_code(unzip, code):
         ("env_settings", "env_args", ["--save-to", "../notes"]),
         ("env_settings", "env_kwargs", {"log": {"to": ["../notes.txt"]}}),
         ("env_settings", "wrappers", [{"gymnasium.wrappers.RecordVideo": {"video_folder": "videos"}}]),
+        ("env_settings", "wrappers", [{"gymnasium.wrappers.RecordVideo": {"video_folder": {"$bytes": [118]}}}]),
+        ("env_settings", "env_kwargs", {"log": {"$path": ["results", "notes"]}}),
         ("env_settings", "import_paths", ["results/theirs"]),
         ("env_settings", "side_channels", ["mine:Channel"]),
         ("env_settings", "bind_address", "127.0.0.1"),

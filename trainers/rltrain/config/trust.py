@@ -150,8 +150,11 @@ def _settings_in(file: Path) -> dict[str, Any]:
 
 
 def _texts(value: Any) -> Iterator[str]:
+    """Bytes and paths are stored as numbers and as single words, so their markers count as text."""
     if isinstance(value, str):
         yield value
+    if isinstance(value, dict):
+        yield from value.keys() & {"$bytes", "$path"}
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _texts(item)
 
