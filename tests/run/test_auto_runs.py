@@ -183,3 +183,8 @@ def test_all_behaviors_share_one_budget_for_replay(mocker):
 def test_buffers_that_fit_only_one_by_one_are_refused(mocker):
     with pytest.raises(rltrain.UserError, match=r"of 3 behaviors need 1\.1 GiB together"):
         replay_of_cameras(mocker, 4, trainer_type="sac", hyperparameters={"buffer_size": 320_000})
+
+
+def test_buffers_that_will_never_fill_are_not_refused(mocker):
+    sizes = replay_of_cameras(mocker, 4, trainer_type="sac", max_steps=1000, hyperparameters={"buffer_size": 320_000})
+    assert len(sizes) == 4

@@ -43,7 +43,7 @@ class Trainers:
         self._config = config
         self._replay_budget = min(machine_memory() // 2, psutil.virtual_memory().available)  # in bytes, for all
         self._replay_allowance = 0  # for each behavior that `--auto` chooses for next
-        self._replay_bytes: dict[str, int] = {}  # by behavior, once its replay is full
+        self._replay_bytes: dict[str, int] = {}  # by behavior, the most that its replay will hold
         self._settings = config.checkpoint_settings
         self._folder = RunFolder(self._settings.run_dir)
         self.checkpoints = self._folder.checkpoints(self._settings.checkpoint) if self._settings.resume else {}
@@ -129,7 +129,7 @@ class Trainers:
     def _count_replay(self, name: str, trainer: Trainer) -> None:
         """Refuses buffers that fit in memory one by one, but not together."""
         if isinstance(buffer := trainer.buffer, ReplayBuffer):
-            self._replay_bytes[name] = buffer.row_bytes * buffer.capacity
+            self._replay_bytes[name] = buffer.row_bytes * min(buffer.capacity, trainer.config.max_steps)
         if (total := sum(self._replay_bytes.values())) > machine_memory():
             raise UserError(
                 f"The replay buffers of {len(self._replay_bytes)} behaviors need {total / 2**30:,.1f} GiB together, "
