@@ -27,6 +27,14 @@ def test_replay_is_left_out_if_the_game_has_other_settings(cli):
     assert (np.load(REPLAY)["next"] >= 0).sum() == saved().step - before
 
 
+def test_that_replay_does_not_come_back_after_a_kill(cli, mocker):
+    cli(write_config(trainer_type="sac", hyperparameters=SETTINGS, max_steps=100), *TOY)
+    assert REPLAY.exists()
+    mocker.patch("rltrain.store.saver.Saver._save_replay")  # as if killed before the next save
+    assert cli(*longer(200), "--set", "env_settings.env_kwargs.delay=1").code == 0
+    assert not REPLAY.exists()
+
+
 @pytest.mark.parametrize(
     ("steps", "buffer_size", "refill"), [(3000, 50_000, 1500), (3000, 1000, 1000), (900_000, 50_000, 25_000)]
 )

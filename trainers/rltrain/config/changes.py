@@ -10,6 +10,7 @@ from rltrain.config.settings import Config
 from rltrain.errors import UserError
 
 Change = tuple[tuple[str, ...], Any, Any]  # a key's path, what it was, and what it is now
+GAME_SETTINGS = {("env_settings", key) for key in ("env_args", "env_kwargs", "wrappers")}
 
 
 def between(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
@@ -34,6 +35,11 @@ def since(file: Path, config: Config) -> list[Change]:
     found = between(old, scalars.untyped(reader.read_text(to_yaml(config), "")))
     ignored = ("behaviors", "default_settings", "checkpoint_settings")
     return [change for change in found if change[0][0] not in ignored and change[0][-1] != "seed"]
+
+
+def alter_the_game(changes: Iterable[Change]) -> bool:
+    """Whether the rewards in a saved replay may be out of date."""
+    return any(path[:2] in GAME_SETTINGS for path, _, _ in changes)
 
 
 def listed(changes: Iterable[Change]) -> str:

@@ -31,8 +31,6 @@ from rltrain.workers import ranks
 
 log = logging.getLogger(__name__)
 
-GAME_SETTINGS = {("env_settings", key) for key in ("env_args", "env_kwargs", "wrappers")}
-
 
 class Trainers:
     """Checkpoints are put into their trainers when this is made, so a misfit shows before any environment starts."""
@@ -48,7 +46,7 @@ class Trainers:
         self._folder = RunFolder(self._settings.run_dir)
         self.checkpoints = self._folder.checkpoints(self._settings.checkpoint) if self._settings.resume else {}
         changed = changes.since(self._folder.configuration, config) if self.checkpoints else []
-        self._is_another_game = any(path[:2] in GAME_SETTINGS for path, _, _ in changed)
+        self._is_another_game = changes.alter_the_game(changed)
         self._waiting = {
             name: self._resume(saved, saved.spec)
             for name, saved in self.checkpoints.items()

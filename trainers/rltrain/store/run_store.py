@@ -179,8 +179,10 @@ class RunStore:
     def _begin(self) -> None:
         """The start has worked. Only now is anything from an earlier run replaced."""
         folder = self._folder
-        if self._settings.resume and (changed := changes.listed(changes.since(folder.configuration, self._config))):
-            log.info("What has changed since the last start:%s", changed)
+        if self._settings.resume and (changed := changes.since(folder.configuration, self._config)):
+            log.info("What has changed since the last start:%s", changes.listed(changed))
+            if changes.alter_the_game(changed):  # the next start could not tell that it is out of date
+                remove(map(folder.replay_of, folder.behaviors()))
         if self._erases:
             self._erase()
         else:
