@@ -25,7 +25,7 @@ from rltrain import Batch, ObservationSpec, registry
 from rltrain.config.loading import load_config
 from rltrain.launch import launch
 from rltrain.play.actor import Actor
-from rltrain.play.rollout import Block, Rollout
+from rltrain.play.sampler import Block, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.plan import resolve
@@ -154,7 +154,7 @@ def ingest() -> None:
         config["cluster_settings"] = {"workers": count}
         config["checkpoint_settings"] = {"results_dir": str(RESULTS), "run_id": "ingest", "force": True}
         (path := RESULTS / "ingest.yaml").write_text(yaml.safe_dump(config))
-        with mock.patch("rltrain.run.sampling.ThisMachine", lambda: host), contextlib.redirect_stdout(io.StringIO()):
+        with mock.patch("rltrain.launch.ThisMachine", lambda: host), contextlib.redirect_stdout(io.StringIO()):
             launch(resolve(load_config(path)), hooks)
 
     rates = []

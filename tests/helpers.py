@@ -17,7 +17,7 @@ import consoles
 from rltrain import Actions, Batch, registry
 from rltrain.config.loading import behavior_from_dict
 from rltrain.play.actor import Actor
-from rltrain.store import checkpoint, shipping
+from rltrain.store import checkpoint
 from rltrain_mocks import mock_spec, mock_steps
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -95,7 +95,7 @@ def saved(behavior="Toy", run=RUN, which="latest"):
 
 def shipped(behavior="Toy"):
     """The checkpoint that `<Behavior>.onnx` is of."""
-    return checkpoint.Checkpoint.from_data(*shipping.find(RUN / behavior))
+    return checkpoint.Checkpoint.from_data(*checkpoint.find_shipped(RUN / behavior))
 
 
 def scalars(folder):

@@ -25,7 +25,7 @@ from rltrain.export.runtime import OnnxPolicy
 from rltrain.optim import compiler
 from rltrain.play.actor import Actor
 from rltrain.specs import Actions, BehaviorSpec, Steps
-from rltrain.store import checkpoint, shipping
+from rltrain.store import checkpoint
 from rltrain_mocks.brains import MockEnv, check_actions, mock_spec, mock_steps
 from rltrain_mocks.toy import BEHAVIOR, DelayedRewardTask, ToyTask
 
@@ -70,7 +70,7 @@ class _Suite:
         env = functools.partial(MockEnv, {BEHAVIOR: spec})
         run = self._train(tmp_path, env, 600)
         assert rltrain.evaluate(run, env, episodes=20, deterministic=False)[BEHAVIOR].episodes == 20
-        shipped = checkpoint.Checkpoint.from_data(*shipping.find(run / BEHAVIOR))
+        shipped = checkpoint.Checkpoint.from_data(*checkpoint.find_shipped(run / BEHAVIOR))
         assert_onnx_matches_policy(run / f"{BEHAVIOR}.onnx", shipped.policy())
 
     def test_resumes(self, tmp_path: Path) -> None:

@@ -12,7 +12,7 @@ import rltrain
 from helpers import ROOT, small
 from rltrain.config.loading import load_config, to_yaml
 from rltrain.report.history import read_scalars
-from rltrain.tools.hub.pushing import files_to_publish
+from rltrain.tools.hub import files_to_publish
 
 SECRET = "h4nter2"
 

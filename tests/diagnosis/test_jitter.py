@@ -1,7 +1,7 @@
 import numpy as np
 
 from rltrain import ObservationSpec
-from rltrain.diagnosis.survey import SensorRange
+from rltrain.diagnosis.scene import SensorRange
 
 
 def test_an_input_that_varies_only_by_rounding_counts_as_constant():

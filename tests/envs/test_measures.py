@@ -17,7 +17,7 @@ from rltrain import Score
 from rltrain.config.loading import behavior_from_dict
 from rltrain.envs import measures
 from rltrain.envs.measures import measures_in, measures_of_copy
-from rltrain.play.measures import MAX_NAMES, Names
+from rltrain.play.episodes import MAX_NAMES, Names
 from rltrain.run.scores import Scores
 from rltrain_mocks import ToyTask
 from toy_envs import Squad

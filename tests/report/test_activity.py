@@ -6,8 +6,8 @@ from helpers import make_trainer, write_config
 from rltrain.config.loading import load_config
 from rltrain.play.evaluation import evaluate
 from rltrain.play.playback import separate_sampler
-from rltrain.play.task import Task
-from rltrain.run.activity import Activity, WatchedPlayback
+from rltrain.play.sampler import Task
+from rltrain.run.hooks.evaluations import Activity, WatchedPlayback
 from rltrain_mocks import MockEnv, mock_spec
 
 

@@ -8,9 +8,8 @@ import pytest
 from helpers import make_trainer
 from rltrain import Summary
 from rltrain.report.display import Display
-from rltrain.run import clock
 from rltrain.run.behavior import Behavior
-from rltrain.run.gauge import Gauge
+from rltrain.run.hooks.summaries import Gauge
 
 
 class Run:
@@ -18,7 +17,7 @@ class Run:
 
     def __init__(self, monkeypatch, **settings):
         self.now = 0
-        monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr("rltrain.run.scores.time", SimpleNamespace(monotonic=lambda: self.now))
         self.behavior = Behavior("Toy", make_trainer("ppo", max_steps=100_000, **settings))
         self.gauge = Gauge(self.behavior)
 

@@ -12,9 +12,9 @@ from helpers import RUN, saved, small
 from players import make_guess
 from quiz import Duel
 from rltrain.algorithms.ppo import PPO
+from rltrain.play import ratings
 from rltrain.play.matches import Sides
-from rltrain.run import ladder
-from rltrain.run.hooks.champions import Champions
+from rltrain.run.hooks.best_by_games import BestByGames
 
 PERIOD = 400
 # The reward peaks in the second period, against weak opponents. Strength does in the fourth.
@@ -84,7 +84,7 @@ def test_matches_leave_the_weights_as_they_would_be(mocker, capsys):
     scout = mocker.spy(Sides, "scout")
     with_matches = weights("with")
     assert scout.call_count == 1
-    mocker.patch.object(Champions, "_judge")
+    mocker.patch.object(BestByGames, "_judge")
     torch.testing.assert_close(weights("without"), with_matches, rtol=0, atol=0)
 
 
@@ -94,9 +94,9 @@ def test_with_one_team_the_reward_decides(capsys):
 
 
 def test_the_ladder_sees_through_a_sides_advantage_and_keeps_old_ratings(mocker):
-    mocker.patch.object(ladder, "OPEN_SNAPSHOTS", 8)
+    mocker.patch.object(ratings, "OPEN_SNAPSHOTS", 8)
     true = 300 * np.sin(np.arange(30) / 6)
-    rungs = ladder.Ladder()
+    rungs = ratings.Ladder()
     for number in range(1, 30):
         team = number // 5 % 2
         for opponent in range(max(number - 4, 0), number + 1):

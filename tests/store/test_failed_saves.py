@@ -42,7 +42,7 @@ def test_a_full_disk_keeps_earlier_checkpoints_whole(cli, spawn):
 
 
 def test_a_failing_export_is_reported_at_the_start_and_never_ends_training(cli, mocker):
-    mocker.patch("rltrain.store.exporter.to_onnx", side_effect=ExportError("No such operator."))
+    mocker.patch("rltrain.store.saver.to_onnx", side_effect=ExportError("No such operator."))
     code, out, err = cli(write_config(max_steps=100), *SCRIPT)
     assert code == 0
     assert err.count("cannot be exported: No such operator.") == 4  # at the start, the save, and twice with its score

@@ -11,7 +11,7 @@ import rltrain
 from helpers import TOY, longer, saved, small, write_config
 from rltrain import ActionSpec, BehaviorSpec
 from rltrain.transfer import handover
-from rltrain.transfer.relay import Stage
+from rltrain.transfer.handover import Stage
 from rltrain_mocks.brains import MockEnv
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.transfer.growing import Misfit
-from rltrain.transfer.inheriting import Ancestor, inherit
+from rltrain.transfer.warm_start import Ancestor, inherit
 
 TRAINERS = ["ppo", "poca", "a2c", "a3c", "a2s", "reinforce", "bc", "sac", "nsac", "ddpg", "d4pg", "dqn"]
 AGENTS = 8

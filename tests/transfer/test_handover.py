@@ -5,8 +5,7 @@ import pytest
 
 from helpers import make_trainer
 from rltrain.transfer import handover
-from rltrain.transfer.handover import Handover, Teacher
-from rltrain.transfer.relay import Stage
+from rltrain.transfer.handover import Handover, Stage, Teacher
 
 # Two such sets of 20 episodes differ by 0.32 in one standard error: sqrt(2 * (20 / 19) / 20).
 RETURNS = np.tile([-1.0, 1.0], 10)

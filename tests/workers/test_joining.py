@@ -11,8 +11,7 @@ from rltrain.experience.groups import GroupBuffer
 from rltrain.experience.replay import ReplayBuffer
 from rltrain.experience.rollout import RolloutBuffer
 from rltrain.play.episodes import EpisodeTracker
-from rltrain.play.rollout import Block, Rollout
-from rltrain.play.task import ActingPolicy
+from rltrain.play.sampler import ActingPolicy, Block, Rollout
 from rltrain.specs import Decisions
 from rltrain.workers.joining import join, side_by_side
 from rltrain.workers.shards import Shard

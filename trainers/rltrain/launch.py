@@ -1,6 +1,7 @@
 """Carries out a plan: builds the learner, the hooks and the sampler that it calls for, and runs the loop."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Sequence
@@ -9,38 +10,41 @@ from pathlib import Path
 import attrs
 
 from rltrain.algorithms.base import hardware, memory_limit
+from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.config.settings import Config
 from rltrain.dashboard.hook import Dashboard
 from rltrain.envs.base import EnvContext
+from rltrain.envs.opening import open_envs
 from rltrain.errors import show_messages
 from rltrain.play.playback import seeded
-from rltrain.play.sharing import SharedSampler
+from rltrain.play.sampler import LocalSampler, OfflineSampler, Sampler, SharedSampler
 from rltrain.report.display import say
 from rltrain.run.hook import Hook
+from rltrain.run.hooks.best_by_games import BestByGames
 from rltrain.run.hooks.callbacks import Callbacks
-from rltrain.run.hooks.champions import Champions
 from rltrain.run.hooks.curriculum import Curriculum
-from rltrain.run.hooks.diagnostics import Diagnostics
+from rltrain.run.hooks.diagnostics import Diagnostics, HealthChecks
 from rltrain.run.hooks.evaluations import Evaluations
-from rltrain.run.hooks.health import HealthChecks
-from rltrain.run.hooks.inheritance import Inheritance
-from rltrain.run.hooks.saving import Saving
+from rltrain.run.hooks.saving import Saving, Waiting
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.hooks.stop_rules import StopRules
-from rltrain.run.hooks.summaries import Summaries
-from rltrain.run.hooks.timers import Timers
-from rltrain.run.hooks.waiting import Waiting
+from rltrain.run.hooks.summaries import Summaries, Timers
+from rltrain.run.hooks.warm_starts import WarmStarts
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.run.learner import Learner
 from rltrain.run.orchestrator import Orchestrator
 from rltrain.run.plan import RunPlan
 from rltrain.run.ranks.loop import RankOrchestrator
-from rltrain.run.sampling import open_sampler
 from rltrain.run.trainers import Trainers
 from rltrain.store.folder import RunFolder
 from rltrain.store.run_store import RunStore
 from rltrain.tools import inference
 from rltrain.workers import ranks
+from rltrain.workers.background import BackgroundSampler
+from rltrain.workers.on_ray import RayCluster
+from rltrain.workers.processes import ThisMachine
+from rltrain.workers.supervisor import Supervisor
+from rltrain.workers.worker import pack_setup
 
 log = logging.getLogger(__name__)
 
@@ -127,16 +131,16 @@ def _hooks(
     self_play = SelfPlay(config.env_settings.seed)
     curriculum = Curriculum(config, trainers.checkpoints.values())
     summaries = stack.enter_context(contextlib.closing(Summaries(store, config.stats_writers, curriculum)))
-    hooks: list[Hook] = [Inheritance(trainers.heirs), self_play, curriculum, summaries]
+    hooks: list[Hook] = [WarmStarts(trainers.warm_starts), self_play, curriculum, summaries]
     if not store:
         return hooks
     saving = Saving(store, hooks)
     players = learners * _players_per_learner(config)
     evaluations = Evaluations(plan, trainers, store, summaries, saving, stop, players)
     stack.callback(evaluations.close)
-    diagnostics = Diagnostics(config, trainers.heirs, curriculum, self_play)
+    diagnostics = Diagnostics(config, trainers.warm_starts, curriculum, self_play)
     summaries.listeners.append(diagnostics.on_summary)
-    champions = stack.enter_context(contextlib.closing(Champions(plan, self_play, saving, stop, players)))
+    champions = stack.enter_context(contextlib.closing(BestByGames(plan, self_play, saving, stop, players)))
     hooks += [saving, Waiting(saving), champions, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
     if config.dashboard_port is not None:
         from rltrain.dashboard.server import serving  # it needs an extra
@@ -161,3 +165,23 @@ def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
             "'%s' is already at step %s, so there is nothing to train. To go on, raise max_steps.%s",
             *(name, f"{saved.step:,}", f" {saver.exporter.describe()}".rstrip()),
         )
+
+
+def open_sampler(plan: RunPlan, context: EnvContext, factory: TrainerFactory, learners: int) -> Sampler:
+    """`context` is that of its first environment. Each of the run's `learners` opens one."""
+    config = plan.config
+    if plan.sampling == "offline":
+        return OfflineSampler(factory.specs_of_demos())
+    if plan.sampling in ("local", "thread"):
+        sampler = LocalSampler(open_envs(config, plan.env, context))
+        sampler.envs.reports_waiting = True
+        return sampler if plan.sampling == "local" else BackgroundSampler(sampler, shares=learners)
+
+    learns = plan.sampling == "asynchronous"
+    count = context.settings.num_envs if learns else config.cluster_settings.worker_count or 1
+    if learns:
+        context = attrs.evolve(context, settings=attrs.evolve(context.settings, num_envs=1, subprocesses=False))
+    contexts = [context.for_instance(index * context.settings.num_envs) for index in range(count)]
+    host = RayCluster(config.cluster_settings.ray) if config.cluster_settings.ray else ThisMachine()
+    setup_for = functools.partial(pack_setup, config, plan.env, learns=learns)
+    return Supervisor(host, setup_for, contexts, shares=1 if learns else learners * count)

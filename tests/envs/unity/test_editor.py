@@ -18,7 +18,7 @@ from rltrain.config.loading import load_config
 from rltrain.config.parameters import Constant
 from rltrain.envs.base import Stopped
 from rltrain.envs.opening import open_envs
-from rltrain.run.hooks.waiting import Waiting
+from rltrain.run.hooks.saving import Waiting
 from rltrain_mocks.player.academy import Academy, Quit
 from rltrain_mocks.player.cues import Reader
 from rltrain_mocks.player.main import SCENES, parse

@@ -21,7 +21,7 @@ from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.ranks import loop, replica
 from rltrain.run.ranks.news import Moments
 from rltrain.transfer import handover
-from rltrain.transfer.relay import Stage
+from rltrain.transfer.handover import Stage
 from rltrain_mocks import MockEnv, ToyTask, mock_spec
 from thread_ranks import on_ranks
 

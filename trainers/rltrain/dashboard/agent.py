@@ -8,17 +8,17 @@ import numpy as np
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.experience.batch import Batch
 from rltrain.experience.buffer import AgentBuffer
-from rltrain.play import recording
-from rltrain.play.rollout import Block
+from rltrain.play import capture
+from rltrain.play.sampler import Block
 
 
 def picture(rendering: np.ndarray | None, block: Block) -> bytes | None:
     """A PNG, for the block's first deciding agent."""
     assert block.steps
-    frame = recording.frame_in(rendering, block, block.steps.endings)
+    frame = capture.frame_in(rendering, block, block.steps.endings)
     if frame is None:
         return None
-    recording.enlarged(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
+    capture.enlarged(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
 

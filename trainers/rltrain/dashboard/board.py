@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from rltrain.diagnosis.finding import Finding
+from rltrain.diagnosis.scene import Finding
 from rltrain.run.hooks.evaluations import Evaluations
 
 JOBS = ("save", "evaluate", "gif")

@@ -8,9 +8,8 @@ import attrs
 
 from rltrain.dashboard.board import Board, Outcome
 from rltrain.errors import RltrainError
-from rltrain.run.activity import Cancelled
 from rltrain.run.behavior import Behavior
-from rltrain.run.hooks.evaluations import Evaluations
+from rltrain.run.hooks.evaluations import Cancelled, Evaluations
 from rltrain.run.hooks.saving import Saving
 
 PAUSED_POLL_SECONDS = 0.1

@@ -22,7 +22,7 @@ def last_words(error: BaseException | None, behaviors: Iterable[Behavior], run: 
         if behavior.steps not in saved:
             rest = f" There is a checkpoint from step {max(saved):,}." if saved else ""
             outcome.errors.append(f"{subject} was not saved.{rest}")
-        elif model := saving.exporter_of(behavior).describe():
+        elif model := saving.saver_of(behavior).describe():
             outcome.successes.append(f"Saved {subject}. {model}")
         else:
             outcome.successes.append(f"Saved {subject} as {saved[behavior.steps]}.")

@@ -20,8 +20,7 @@ from rltrain.dashboard.controls import Controls
 from rltrain.dashboard.curves import LOSSES, Curves
 from rltrain.dashboard.ending import last_words
 from rltrain.play.evaluation import Score
-from rltrain.play.rollout import Block, Rollout
-from rltrain.play.task import Task
+from rltrain.play.sampler import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.curriculum import Curriculum
@@ -162,7 +161,7 @@ class Dashboard(Hook):
     def _describe(self, behavior: Behavior) -> dict[str, Any]:
         scores = behavior.scores
         standing = self._gauges[behavior].read()
-        model = self._saving.exporter_of(behavior).shipped
+        model = self._saving.saver_of(behavior).shipped
         return {
             "name": behavior.name,
             "trainer": behavior.config.trainer_type,

@@ -11,10 +11,9 @@ import attrs
 
 from rltrain.envs.measures import SUCCESS, Measures
 from rltrain.errors import score_text
-from rltrain.play.episodes import EpisodeTracker
-from rltrain.play.measures import Names, RecordedStat, Stats
+from rltrain.play.episodes import EpisodeTracker, Names, RecordedStat, Stats
 from rltrain.play.playback import EpisodeLimit, Playback
-from rltrain.play.rollout import Block
+from rltrain.play.sampler import Block
 
 
 @attrs.frozen

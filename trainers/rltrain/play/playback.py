@@ -18,9 +18,7 @@ from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.envs.unity.decoding import version_numbers
 from rltrain.errors import RltrainError, UserError, did_you_mean
 from rltrain.networks.policy import Policy
-from rltrain.play.rollout import Rollout
-from rltrain.play.sampler import LocalSampler, Sampler
-from rltrain.play.task import ActingPolicy, Task
+from rltrain.play.sampler import ActingPolicy, LocalSampler, Rollout, Sampler, Task
 from rltrain.specs import BehaviorSpec
 
 EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not those it trained on

@@ -1,19 +1,115 @@
 """The interface through which a run gets experience, and the sampler that plays in this process."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+import attrs
 import numpy as np
 
+from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.parameters import Distribution
-from rltrain.envs.base import Tick
+from rltrain.envs.base import Aggregation, Tick
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import RltrainError, UserError
 from rltrain.networks.policy import Policy
 from rltrain.play.actor import Actor
-from rltrain.play.rollout import Block, NewBehavior, Rollout
-from rltrain.play.task import ActingPolicy, Policies, Task
 from rltrain.specs import Actions, BehaviorSpec, Decisions, Steps
+
+
+@attrs.frozen(eq=False)
+class ActingPolicy:
+    """A policy, and how it is to act."""
+
+    policy: Policy
+    revision: Any = None  # changes whenever its weights do, so that copies can be kept up to date
+    deterministic: bool = False
+    learning: bool = False  # if true, it explores, and its log-probabilities are kept
+    compiled: bool = False
+    steps: int = 0
+    updates: int = 0
+    is_finished: bool = False
+    backlog: int = 1024  # how many steps may be sampled ahead of the learner
+    shared_weights: Path | None = None  # of an asynchronous trainer
+
+
+Policies = Mapping[str, ActingPolicy]  # by behavior
+
+
+@attrs.frozen(eq=False)
+class Task:
+    """What the environments should be playing now. A sampler compares it with the one that it had before."""
+
+    parameters: Mapping[str, Distribution] = attrs.Factory(dict)
+    learning_team: int | None = None
+    opponents: Policies = attrs.Factory(dict)  # they play every other team
+    version: int = 0  # rises with each lesson and learning team, so that earlier episodes can be told apart
+    resets: int = 0  # one more resets every environment
+    frames: int = 0  # one more asks for a frame
+
+
+@attrs.frozen
+class NewBehavior:
+    """A behavior as its first tick shows it. It waits for a policy."""
+
+    spec: BehaviorSpec
+    teams: tuple[int, ...] = (0,)
+    agents: int = 1
+    has_groups: bool = False
+
+
+@attrs.define(eq=False)
+class Block:
+    """One behavior in one tick. In self-play, `steps` has only the learning team's rows."""
+
+    behavior: str
+    steps: Steps | None = None
+    decisions: Decisions | None = None
+    dropped: np.ndarray | None = None  # slots, as in `Tick`
+    skipped: np.ndarray | None = None
+    updates: float = 0  # that the acting policy had had; a mean, if there were several
+    task_version: int = 0
+    opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
+    learned: tuple[int, dict[str, float]] | None = None  # from a worker that learns: steps, and stats
+    ticks: int = 1  # how many it stands for, where those of several samplers are joined
+
+    def show_to(self, trainer: Trainer) -> None:
+        for slots in (self.dropped, self.skipped):
+            if slots is not None:
+                trainer.forget(slots)
+        if self.learned:
+            trainer.advance(self.learned[0])
+            trainer.updates += bool(self.learned[1])
+        elif self.steps:
+            trainer.observe(self.steps, self.decisions)
+
+
+@attrs.define(eq=False)
+class Rollout:
+    """The experience of one tick or, from a sampler that plays on by itself, of several."""
+
+    blocks: list[Block] = attrs.Factory(list)
+    stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)
+    new_behaviors: dict[str, NewBehavior] = attrs.Factory(dict)
+    frame: np.ndarray | None = None
+    env_seconds: float = 0.0
+    acting_seconds: float = 0.0
+    game_seconds: float = 0.0  # as in `EnvPool`. Unlike `env_seconds`, it includes time in which the learner worked
+    is_waiting: bool = False  # as in `Tick`
+    statistics: str | None = None  # as in `Tick`
+
+    def extend(self, other: Rollout) -> None:
+        self.blocks += other.blocks
+        self.stats += other.stats
+        self.new_behaviors |= other.new_behaviors
+        self.frame = self.frame if other.frame is None else other.frame
+        self.env_seconds += other.env_seconds
+        self.acting_seconds += other.acting_seconds
+        self.is_waiting |= other.is_waiting
+        self.statistics = other.statistics or self.statistics
 
 
 class Sampler:
@@ -188,3 +284,62 @@ def require_fit(name: str, model: BehaviorSpec, env: BehaviorSpec) -> None:
     if not model.fits(env):
         table = model.beside(env, ("model", "environment"))
         raise UserError(f"The model of '{name}' does not fit this environment. Use the one it was trained in.\n{table}")
+
+
+FIRST_EVALUATION = 1 << 40  # the task versions from here on are those of evaluations
+
+
+class Interrupted(RltrainError):
+    """An evaluation has to hand the environments back to training."""
+
+
+def evaluation_task(training: Task, number: int) -> Task:
+    """Training's parameters without its opponents. The environments reset at a switch to this task, and back."""
+    return Task(training.parameters, version=FIRST_EVALUATION + number, resets=-2 - number, frames=training.frames)
+
+
+class SharedSampler(Sampler):
+    """Wraps training's sampler. Training never gets an evaluation's steps, nor an evaluation training's."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.is_broken = False  # a call has raised, so the environments are gone or hung
+        self.is_waiting = False  # the Editor is stopped or paused
+        self._sampler = sampler
+        self._evaluation: Task | None = None  # the one that the environments play
+        self._version = 0  # of training's task
+        self._kept = Rollout()  # for training, from the ticks of an evaluation
+
+    def collect(self, policies: Policies, task: Task) -> Rollout:
+        is_evaluation = task.version >= FIRST_EVALUATION
+        if is_evaluation or not self.is_waiting:  # a waiting Editor cannot be reset yet
+            self._evaluation = task if is_evaluation else None
+        if not is_evaluation:
+            self._version = task.version
+        self.is_broken = True
+        rollout = self._sampler.collect(policies, self._evaluation or task)
+        self.is_broken = False
+        self.is_waiting = rollout.is_waiting or (self.is_waiting and not rollout.blocks)
+
+        for block in rollout.blocks:
+            if block.task_version < FIRST_EVALUATION:
+                self._kept.blocks.append(block)
+            elif block.dropped is not None:  # the episodes that the evaluation's reset has cut short
+                self._kept.blocks.append(Block(block.behavior, dropped=block.dropped, task_version=self._version))
+        self._kept.new_behaviors |= rollout.new_behaviors
+        if not is_evaluation:
+            rollout.blocks, rollout.new_behaviors = self._kept.blocks, self._kept.new_behaviors
+            self._kept = Rollout()
+        elif rollout.is_waiting or rollout.new_behaviors:
+            self.start_step()
+            raise Interrupted("The Editor has stopped or paused." if rollout.is_waiting else "A new behavior appeared.")
+        else:
+            rollout.blocks = [block for block in rollout.blocks if block.task_version == task.version]
+        return rollout
+
+    def start_step(self) -> None:
+        self.is_broken = True
+        self._sampler.start_step()
+        self.is_broken = False
+
+    def is_stepping(self) -> bool:
+        return self._sampler.is_stepping()

@@ -10,7 +10,7 @@ from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig, TorchSettings
 from rltrain.errors import UserError
-from rltrain.play.rollout import NewBehavior
+from rltrain.play.sampler import NewBehavior
 from rltrain.run import timing
 from rltrain.store.checkpoint import Checkpoint
 

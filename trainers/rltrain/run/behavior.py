@@ -13,16 +13,13 @@ from rltrain.algorithms.base.off_policy import OffPolicyTrainer
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig
 from rltrain.networks.precision import images_in
-from rltrain.play.episodes import EpisodeTracker, FinishedEpisodes
-from rltrain.play.measures import Names, Stats, warn_of_absent
-from rltrain.play.rollout import Block
-from rltrain.play.task import ActingPolicy, Task
+from rltrain.play.episodes import EpisodeTracker, FinishedEpisodes, Names, Stats, warn_of_absent
+from rltrain.play.sampler import ActingPolicy, Block, Task
 from rltrain.report import stats
 from rltrain.rewards.base import REWARD_TAG
 from rltrain.run.scores import FEWEST_EPISODES, Scores
 from rltrain.store.checkpoint import Checkpoint
-from rltrain.transfer.handover import Handover
-from rltrain.transfer.relay import Stage
+from rltrain.transfer.handover import Handover, Stage
 
 EXTRINSIC_REWARD = REWARD_TAG.format("Extrinsic")
 MEASURE_TAG = "Info/{}"

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.algorithms.base import hardware
-from rltrain.play.rollout import NewBehavior, Rollout
-from rltrain.play.task import Policies
+from rltrain.play.sampler import NewBehavior, Policies, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.pacing import WaitBudget
 from rltrain.run.plan import RunPlan

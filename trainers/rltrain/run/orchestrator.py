@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from rltrain.envs.base import Stopped
 from rltrain.errors import RltrainError
-from rltrain.play.rollout import Rollout
-from rltrain.play.sampler import Sampler
-from rltrain.play.task import Task
+from rltrain.play.sampler import Rollout, Sampler, Task
 from rltrain.run.hook import Hook
 from rltrain.run.learner import Learner
 

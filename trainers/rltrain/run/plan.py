@@ -18,7 +18,7 @@ from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
 from rltrain.play.playback import can_start_envs
 from rltrain.report.callback import Callback
-from rltrain.store.initializing import without_outranked_init_paths
+from rltrain.store.loader import without_outranked_init_paths
 from rltrain.workers import ranks
 
 log = logging.getLogger(__name__)

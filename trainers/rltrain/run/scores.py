@@ -1,21 +1,47 @@
 """How well a behavior is doing: its scores, whether its best model is clearly better, and whether to stop."""
 
+import contextlib
 import logging
 import math
 import statistics
+import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltrain.config.settings import BehaviorConfig
+from rltrain.play.episodes import StatByEpisode, Stats
 from rltrain.play.evaluation import Score
-from rltrain.play.measures import StatByEpisode, Stats
-from rltrain.run.clock import Clock
-from rltrain.store.shipping import Result
+from rltrain.store.checkpoint import Result
 
 log = logging.getLogger(__name__)
+
+
+class Clock:
+    """Counts the seconds since it was made, without those in which it was paused."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._paused_at: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (time.monotonic() if self._paused_at is None else self._paused_at) - self._started
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        if self._paused_at is not None:  # inside another pause
+            yield
+            return
+        self._paused_at = began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._started += time.monotonic() - began
+            self._paused_at = None
+
 
 FEWEST_EPISODES = 10  # that training must have finished before anything is concluded from them
 LATEST_EPISODES = 20  # of training, that stand in for weights that have not been evaluated

@@ -20,13 +20,13 @@ from rltrain.config.settings import BehaviorConfig, Config, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer, machine_memory
 from rltrain.networks.policy import Policy
-from rltrain.play.rollout import NewBehavior
+from rltrain.play.sampler import NewBehavior
 from rltrain.run import auto
 from rltrain.specs import BehaviorSpec
-from rltrain.store import initializing, resuming
+from rltrain.store import loader
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
-from rltrain.transfer.inheriting import Heir
+from rltrain.transfer.warm_start import WarmStart
 from rltrain.workers import ranks
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Trainers:
 
     def __init__(self, config: Config) -> None:
         self.factory = TrainerFactory(config, config.env_settings.seed)
-        self.heirs: dict[str, Heir] = {}  # the behaviors that have started from another run
+        self.warm_starts: dict[str, WarmStart] = {}  # the behaviors that have started from another run
         self._config = config
         self._replay_budget = min(machine_memory() // 2, psutil.virtual_memory().available)  # in bytes, for all
         self._replay_allowance = 0  # for each behavior that `--auto` chooses for next
@@ -54,7 +54,7 @@ class Trainers:
         }
         for name, behavior in config.behaviors.items():
             if behavior.init_path and name not in self.checkpoints:
-                initializing.starting_point(name, behavior.init_path, self._settings)
+                loader.starting_point(name, behavior.init_path, self._settings)
 
     def expect(self, names: list[str]) -> None:
         """Divides the memory for replay among behaviors that appear together. Some is kept for any that come later."""
@@ -97,7 +97,7 @@ class Trainers:
             reasons.insert(1, line)
         if reasons:
             log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
-        path = initializing.starting_point(name, config.init_path, self._settings)
+        path = loader.starting_point(name, config.init_path, self._settings)
         if path and reasons and not isinstance(config.hyperparameters, OffPolicySettings):
             config = self._with_network_of(path, name, config)
         given = self.factory.config_of(name).network_settings
@@ -108,14 +108,16 @@ class Trainers:
                 )
         build = functools.partial(self.factory.build, name, config=config)
         if path:
-            heir = self.heirs[name] = initializing.initialized(build, new.spec, config, path, self._settings.checkpoint)
-            if heir.teacher and self._settings.inference:
+            start = self.warm_starts[name] = loader.initialized(
+                build, new.spec, config, path, self._settings.checkpoint
+            )
+            if start.teacher and self._settings.inference:
                 raise UserError(f"{config.trainer_type} must first learn from {path}. Play that with its own config.")
-            return heir.trainer
+            return start.trainer
         if self._settings.resume:
             log.warning("'%s' has no checkpoint yet, and starts from step 0.", name)
         elif self._settings.initialize_from:
-            initializing.announce_new_behavior(name, self.factory.known_names, self._settings)
+            loader.announce_new_behavior(name, self.factory.known_names, self._settings)
         return build(new.spec)
 
     def _needs_timing(self, name: str, chosen: BehaviorConfig) -> bool:
@@ -136,7 +138,7 @@ class Trainers:
 
     def _with_network_of(self, path: Path, name: str, chosen: BehaviorConfig) -> BehaviorConfig:
         """An on-policy trainer cannot learn from a teacher, so the old network outranks the choice of `--auto`."""
-        network = initializing.network_of(path, self._settings.checkpoint)
+        network = loader.network_of(path, self._settings.checkpoint)
         network["deterministic"] = chosen.network_settings.deterministic
         network["sensors"] = attrs.asdict(chosen.network_settings)["sensors"] or network["sensors"]
         if network["memory"] and chosen.network_settings.memory:
@@ -149,7 +151,7 @@ class Trainers:
         build = functools.partial(self.factory.build, saved.behavior, spec)
         config = self.factory.config_of(saved.behavior)
         trainer = build(auto.chosen_before(saved, config) if config.trainer_type == AUTO else config)
-        resumed = resuming.resume(trainer, saved, build)
+        resumed = loader.resume(trainer, saved, build)
         _require_same_meaning(saved, trainer.policy)
         return trainer, resumed
 
@@ -158,7 +160,7 @@ class Trainers:
         spec = saved.spec_for(live)
         if spec != trainer.spec or spec.spaces != trainer.spec.spaces:  # such as another compression, or other bounds
             trainer, saved = self._resume(self.checkpoints[name], spec)
-        resuming.restore_torch_random_state(saved, trainer.device)
+        loader.restore_torch_random_state(saved, trainer.device)
         changed = changes.listed(changes.between(self.checkpoints[name].settings, attrs.asdict(trainer.config)))
         log.info("Resuming '%s' from step %s.%s", name, f"{saved.step:,}", changed and f" What has changed:{changed}")
         replay = self._folder.replay_of(name)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import logging
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store.files import HELD, SPARE, patiently
 
 log = logging.getLogger(__name__)
+
 
 FORMAT = 3
 LATEST = "checkpoint.pt"
@@ -174,7 +177,7 @@ def find(folder: Path, which: str = "latest") -> tuple[dict[str, Any], Path]:
 
 
 def _latest_files(folder: Path) -> list[Path]:
-    """The further one first. The spare is written while another program holds `checkpoint.pt`."""
+    """The further one first. The spare is written while another program holds `pt`."""
 
     def step_of(path: Path) -> int:
         try:
@@ -188,3 +191,35 @@ def _latest_files(folder: Path) -> list[Path]:
 
 def load(folder: Path, which: str = "latest") -> Checkpoint:
     return Checkpoint.from_data(*find(folder, which))
+
+
+# Keys in the `run` part of a checkpoint.
+RESULT = "result"
+SHIPS_BEST = "ships_best"  # if true, best.pt is clearly better than this checkpoint, and ships in its place
+
+
+@attrs.frozen
+class Result:
+    """The score of one set of weights. The true mean is within ± `ci95` at 95% confidence."""
+
+    score: float
+    ci95: float
+    episodes: int
+    name: str = "score"  # or the measure that `score_by` names
+
+    @staticmethod
+    def stored_in(run: Mapping[str, Any]) -> Result | None:
+        """From the `run` part of a checkpoint. None if its weights were not evaluated."""
+        return Result(**run[RESULT]) if run.get(RESULT) else None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.score:.4g} +/- {self.ci95:.2g} over {self.episodes} episodes"
+
+
+def find_shipped(folder: Path) -> tuple[dict[str, Any], Path]:
+    """The data and the file of the checkpoint that ships: the latest one, unless the best is clearly better."""
+    data, path = find(folder)
+    if data.get("run", {}).get(SHIPS_BEST) and (best := folder / BEST).exists():
+        with contextlib.suppress(DamagedCheckpoint):
+            return read_data(best), best
+    return data, path

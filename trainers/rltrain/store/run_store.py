@@ -18,7 +18,6 @@ from rltrain.config.loading import to_yaml
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.errors import RltrainError, UserError
 from rltrain.store.checkpoint import Checkpoint
-from rltrain.store.exporter import Exporter, check_project_folder
 from rltrain.store.files import (
     EARLIER,
     UNFINISHED,
@@ -32,8 +31,8 @@ from rltrain.store.files import (
     write_whole,
 )
 from rltrain.store.folder import RunFolder, check_path_length, has_checkpoint, own_files
-from rltrain.store.initializing import run_to_start_from
-from rltrain.store.saver import Saver
+from rltrain.store.loader import run_to_start_from
+from rltrain.store.saver import Exporter, Saver, check_project_folder
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,7 @@ import torch
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import Config
 from rltrain.diagnosis import scene
-from rltrain.diagnosis.finding import Finding
-from rltrain.diagnosis.survey import Survey
+from rltrain.diagnosis.scene import Finding, Survey
 from rltrain.envs.base import Stopped, Tick
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import RltrainError, did_you_mean
@@ -24,7 +23,7 @@ from rltrain.play.playback import separate_sampler
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.specs import Actions, ActionSpec
-from rltrain.tools.progress import progress_bar
+from rltrain.tools.terminal import progress_bar
 
 SECONDS = 30
 ENOUGH_STEPS = 100_000

@@ -11,9 +11,7 @@ from rltrain.networks.policy import Policy
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.evaluation import Score
 from rltrain.play.playback import Playback, separate_sampler
-from rltrain.play.rollout import NewBehavior
-from rltrain.play.sampler import LocalSampler
-from rltrain.play.task import Task
+from rltrain.play.sampler import LocalSampler, NewBehavior, Task
 from rltrain.report.display import say
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.plan import RunPlan

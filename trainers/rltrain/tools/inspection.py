@@ -8,7 +8,7 @@ from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import widest_spec
 from rltrain.errors import UserError
 from rltrain.specs import BehaviorSpec
-from rltrain.store import checkpoint, shipping
+from rltrain.store import checkpoint
 from rltrain.store.folder import RunFolder
 
 
@@ -60,13 +60,13 @@ def _checkpoint(path: Path) -> dict[str, Any]:
         steps = [int(value) for value in data.get("global_step", {}).values()]
         return {"kind": "ML-Agents checkpoint", "step": steps[0] if steps else None, "parts": list(data)}
     saved = checkpoint.Checkpoint.from_data(data, path)
-    result = shipping.Result.stored_in(saved.run)
+    result = checkpoint.Result.stored_in(saved.run)
     return {
         "kind": "checkpoint",
         "format": data["format"],
         "behavior": saved.behavior,
         "step": saved.step,
-        "score": (result and result.score) if shipping.RESULT in saved.run else saved.run["scores"].get("score"),
+        "score": (result and result.score) if checkpoint.RESULT in saved.run else saved.run["scores"].get("score"),
         "best_score": best if math.isfinite(best := saved.run["scores"]["best"]) else None,
         **({"score_by": measure} if (measure := saved.run["scores"].get("by")) else {}),
         "trainer_type": saved.settings["trainer_type"],

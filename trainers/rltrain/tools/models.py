@@ -24,7 +24,7 @@ from rltrain.export.runtime import OnnxPolicy
 from rltrain.networks.policy import Policy
 from rltrain.play.sampler import require_fit
 from rltrain.specs import BehaviorSpec
-from rltrain.store import checkpoint, mlagents_import, mlagents_layout, shipping
+from rltrain.store import checkpoint, mlagents
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
 from rltrain.transfer.growing import Misfit
@@ -119,7 +119,7 @@ class MlAgentsCheckpoint(Model):
         spec = checkpoint.as_formerly_decoded(live) if live else self._with_goals(self.spec, config)
         with torch.random.fork_rng(devices=[]):
             trainer = registry.load("trainers", config.trainer_type)(spec, config)
-        mlagents_import.load(trainer, {"Policy": self._policy_state}, self.file)
+        mlagents.load(trainer, {"Policy": self._policy_state}, self.file)
         return trainer.policy
 
     def _weights(self) -> Mapping[str, Tensor]:
@@ -131,9 +131,9 @@ class MlAgentsCheckpoint(Model):
 
     def _config(self) -> BehaviorConfig:
         """From the weights, as a run that was killed has no configuration. Playing needs no large buffer."""
-        mlagents_import.require_readable({"Policy": self._policy_state}, self.file)
+        mlagents.require_readable({"Policy": self._policy_state}, self.file)
         try:
-            config = mlagents_layout.config_of(self._policy_state)
+            config = mlagents.config_of(self._policy_state)
         except Misfit as error:
             raise UserError(f"{self.file} holds no policy that can be read: {error}. Play its .onnx file.") from error
         sizes = attrs.evolve(config.hyperparameters, buffer_size=config.hyperparameters.batch_size)
@@ -178,8 +178,8 @@ def from_checkpoint(file: Path, onnx: Path, data: dict[str, Any]) -> Model:
 
 def in_folder(folder: Path, which: str | None = None) -> Model:
     """From a behavior's folder: `latest`, `best` or a step, and by default the model that ships."""
-    data, file = checkpoint.find(folder, which) if which else shipping.find(folder)
-    if which is None or (which == "latest" and file == shipping.find(folder)[1]):
+    data, file = checkpoint.find(folder, which) if which else checkpoint.find_shipped(folder)
+    if which is None or (which == "latest" and file == checkpoint.find_shipped(folder)[1]):
         return from_checkpoint(file, folder.parent / f"{folder.name}.onnx", data)
     return from_checkpoint(file, _onnx_of(file, data), data)
 
@@ -199,7 +199,7 @@ def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
     folder = file.absolute().parent
     if file.name != checkpoint.LATEST:
         return file.with_suffix(".onnx")
-    if data.get("run", {}).get(shipping.SHIPS_BEST):
+    if data.get("run", {}).get(checkpoint.SHIPS_BEST):
         return file.with_name(f"{folder.name}-{data['step']}.onnx")
     return folder.parent / f"{folder.name}.onnx"
 

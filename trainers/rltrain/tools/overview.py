@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,87 @@ from urllib.parse import unquote
 import attrs
 import filelock
 
+from rltrain.config import reader, scalars
+from rltrain.config.loading import CONFIGURATION
 from rltrain.errors import UserError
 from rltrain.report import stats
 from rltrain.report.history import events_in
-from rltrain.store import checkpoint, shipping
-from rltrain.store.folder import RunFolder
+from rltrain.store import checkpoint
+from rltrain.store.folder import RunFolder, own_files
 from rltrain.store.run_store import LOCK
-from rltrain.tools import run_records
 from rltrain.tools.inspection import inspect
-from rltrain.tools.progress import progress_bar
+from rltrain.tools.terminal import progress_bar
 
 log = logging.getLogger(__name__)
+
+
+_EVENT_FILE = r"events\.out\.tfevents\.(\d+(\.\d{6}(?=\.\d+$))?)"
+
+
+def runs_in(path: Path) -> list[Path]:
+    """`path` if it is a run, or else all the runs below it."""
+    if not path.is_dir():
+        raise UserError(f"{path} is no folder. Give a run's folder, or one that holds runs, such as results.")
+    if not (found := list(_runs_below(path))):
+        raise UserError(f"{path} holds no run: nothing in it has a {CONFIGURATION}, checkpoints or curves.")
+    return found[:1] if found[0] == path else found
+
+
+def behavior_folders(run: Path) -> list[Path]:
+    return [each for each in RunFolder(run).behavior_folders() if own_files(each)]
+
+
+def settings_of(run: Path) -> dict[str, Any]:
+    """Empty if there are none, as `mlagents-learn` writes them only at its end."""
+    file = run / CONFIGURATION
+    try:
+        settings = scalars.untyped(reader.read_file(file)) if file.is_file() else {}
+    except UserError as error:
+        log.warning("%s", error)
+        return {}
+    sections = [settings.get(key) for key in ("behaviors", "default_settings", "env_settings", "checkpoint_settings")]
+    return settings if all(isinstance(each, dict | None) for each in sections) else {}
+
+
+def recipe_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """Less what only says where a run is, and less all seeds."""
+    start = (settings.get("checkpoint_settings") or {}).get("initialize_from")
+    recipe = _without({"seed", "base_port", "dashboard_port", "debug"}, settings | {"checkpoint_settings": None})
+    if kwargs := (settings.get("env_settings") or {}).get("env_kwargs"):  # a seed in there may choose the level
+        recipe["env_settings"]["env_kwargs"] = kwargs
+    return recipe | {"checkpoint_settings": {"initialize_from": start}}
+
+
+def seed_of(settings: dict[str, Any]) -> int | None:
+    """None where `mlagents-learn` drew one, as it does not save that."""
+    seed = (settings.get("env_settings") or {}).get("seed")
+    return seed if isinstance(seed, int) and seed >= 0 else None
+
+
+def starts_in(*folders: Path) -> list[float]:
+    """When training began, each time, in these behaviors' folders. Each start opens an event file, named by it."""
+    names = (file.name for folder in folders for file in folder.glob("events.out.*"))
+    return sorted(float(match[1]) for name in names if (match := re.match(_EVENT_FILE, name)))
+
+
+def _runs_below(path: Path) -> Iterator[Path]:
+    try:
+        behaviors = behavior_folders(path)
+        inside = [each for each in sorted(path.iterdir()) if each.is_dir() and not each.name.startswith(".")]
+    except PermissionError:
+        return
+    if behaviors or (path / CONFIGURATION).is_file():
+        yield path
+    for each in inside:
+        if each not in behaviors and (not each.is_symlink() or (each / CONFIGURATION).is_file()):
+            yield from _runs_below(each)
+
+
+def _without(keys: set[str], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _without(keys, item) for key, item in tree.items() if key not in keys}
+    return [_without(keys, item) for item in tree] if isinstance(tree, list) else tree
+
 
 Settings = dict[tuple[str, ...], Any]  # by each key's path
 SECTION = "set"  # the value of a key that has keys of its own
@@ -48,7 +119,7 @@ class Row:
 
 
 def overview(path: Path) -> list[Row]:
-    runs = run_records.runs_in(path)
+    runs = runs_in(path)
     found: list[tuple[Row, Settings]] = []
     with progress_bar("Reading runs") as show:
         for number, run in enumerate(runs):
@@ -59,12 +130,12 @@ def overview(path: Path) -> list[Row]:
 
 
 def _rows_of(run: Path, name: str) -> Iterator[tuple[Row, Settings]]:
-    saved = run_records.settings_of(run)
-    shared = run_records.recipe_of(saved)
+    saved = settings_of(run)
+    shared = recipe_of(saved)
     listed = shared.pop("behaviors", None) or {}
     defaults = shared.pop("default_settings", None) or {}
-    seed = {("env_settings", "seed"): run_records.seed_of(saved)} if saved else {}
-    if not (folders := run_records.behavior_folders(run)):
+    seed = {("env_settings", "seed"): seed_of(saved)} if saved else {}
+    if not (folders := behavior_folders(run)):
         yield Row(name, None, "running" if _is_running(run) else "empty"), {}
     for folder in folders:
         own = listed.get(unquote(folder.name)) or defaults
@@ -102,10 +173,10 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | None) -> Row:
 def _shipped(folder: Path) -> tuple[int | None, float | None]:
     """The step and the score of the model that ships."""
     try:
-        data, _ = shipping.find(folder)
+        data, _ = checkpoint.find_shipped(folder)
     except UserError:
         return None, None
-    result = shipping.Result.stored_in(data.get("run", {}))
+    result = checkpoint.Result.stored_in(data.get("run", {}))
     return data.get("step"), result.score if result else None
 
 
@@ -119,7 +190,7 @@ def _facts(file: Path) -> dict[str, Any]:
 
 def _seconds(folder: Path, times: list[float], timers: Path) -> float | None:
     """From each start to its last summary. The timers are exact, but know only the last start."""
-    starts = run_records.starts_in(folder)
+    starts = starts_in(folder)
     spans = [
         max((time - start for time in times if start <= time < end), default=0.0)
         for start, end in itertools.pairwise([*starts, math.inf])

@@ -11,10 +11,10 @@ from pathlib import Path
 import attrs
 
 from rltrain.config.settings import Config
+from rltrain.play.episodes import warn_of_absent
 from rltrain.play.evaluation import Score, evaluate
-from rltrain.play.measures import warn_of_absent
 from rltrain.play.playback import can_start_envs
-from rltrain.tools.progress import progress_bar
+from rltrain.tools.terminal import progress_bar
 from rltrain.tools.trained import TrainedRun, playing
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from rltrain.play import ratings
 from rltrain.play.matches import AWAY, HOME, Arena, NoSides, Player, Sides
 from rltrain.play.sampler import require_fit
 from rltrain.run.interrupts import stop_on_signals
-from rltrain.tools.progress import progress_bar
+from rltrain.tools.terminal import progress_bar
 from rltrain.tools.trained import ALL, TrainedRun, playing
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,7 @@ from rltrain.export.onnx import to_onnx
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.networks.policy import Policy
 from rltrain.play.playback import Playback, no_model_of, seeded, separate_sampler
-from rltrain.play.sampler import LocalSampler
-from rltrain.play.task import Task
+from rltrain.play.sampler import LocalSampler, Task
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
 from rltrain.store.files import SPARE, write_for_user

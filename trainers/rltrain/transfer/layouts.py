@@ -1,10 +1,14 @@
 """What the inputs and outputs of each layer stand for, in the old network and in the new one."""
 
+from __future__ import annotations
+
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 from rltrain.networks.attention import ENTITY_SIZE, EntityEncoder
@@ -16,10 +20,134 @@ from rltrain.networks.memory import GRU, LSTM
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.networks.shared_trunk import Trunk, TwinCritic
+from rltrain.networks.whitening import RIDGE, Whitening
 from rltrain.specs import BehaviorSpec, ObservationSpec
-from rltrain.transfer.axes import Axis
-from rltrain.transfer.matching import NEW, Match, width_of
-from rltrain.transfer.normalized import normalized_layers, whitening_mix
+from rltrain.transfer.matching import NEW, Match, Sources, width_of
+
+MARGIN = 0.01  # by which a new choice scores below the mean of its branch, so that it wins no tie
+
+
+@attrs.frozen(eq=False)
+class Axis:
+    """Each position's old one. A new input has no weight, and a new output is random unless it is listed here."""
+
+    sources: Sources
+    old_size: int
+    blends: dict[int, list[int]] = attrs.Factory(dict)  # new outputs that are the mean of these old ones
+    idle: list[int] = attrs.Factory(list)  # new outputs that depend on no input
+    mix: Tensor | None = None  # as an input: the weights of its first old positions are multiplied by this matrix
+
+    @staticmethod
+    def units(old_size: int, size: int) -> Axis:
+        return Axis([index if index < old_size else NEW for index in range(size)], old_size)
+
+    @staticmethod
+    def repeated_units(old_size: int, size: int) -> Axis:
+        """For outputs that are normalized together: whole copies leave their mean and variance as they were."""
+        return Axis([index % old_size for index in range(size)], old_size)
+
+    @staticmethod
+    def actions(sources: Sources, old_size: int) -> Axis:
+        return Axis(sources, old_size, idle=[index for index, source in enumerate(sources) if source == NEW])
+
+    @staticmethod
+    def joined(parts: list[Axis], starts: list[int], old_size: int) -> Axis:
+        """`starts` says where each part began in the old axis, whose order may have been another."""
+        whole = Axis([], old_size)
+        for part, start in zip(parts, starts, strict=True):
+            here = len(whole)
+            whole.sources.extend(NEW if source == NEW else start + source for source in part.sources)
+            whole.blends.update({here + index: [start + each for each in olds] for index, olds in part.blends.items()})
+            whole.idle.extend(here + index for index in part.idle)
+        return whole
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __add__(self, other: Axis) -> Axis:
+        both = Axis.joined([self, other], [0, self.old_size], self.old_size + other.old_size)
+        return attrs.evolve(both, mix=self.mix)
+
+    def __mul__(self, count: int) -> Axis:
+        return self.within(Axis.units(count, count))
+
+    def within(self, outer: Axis) -> Axis:
+        """The flattened [outer, self]. All that lies under a new outer position is idle."""
+        absent = Axis.actions([NEW] * len(self), 0)
+        parts = [absent if source == NEW else self for source in outer.sources]
+        return Axis.joined(parts, [source * self.old_size for source in outer.sources], outer.old_size * self.old_size)
+
+
+def grown_weight(old: Tensor, fresh: Tensor, outputs: Axis, inputs: Axis) -> Tensor:
+    """Both are [outputs, inputs, ...]."""
+    sources = torch.tensor(inputs.sources, dtype=torch.int64)
+    if inputs.mix is not None:
+        mixed, rest = old.movedim(1, -1).tensor_split([len(inputs.mix)], dim=-1)
+        old = torch.cat([(mixed.double() @ inputs.mix).to(old.dtype), rest], dim=-1).movedim(-1, 1)
+    widened = old.new_zeros((len(old), *fresh.shape[1:]))
+    widened[:, sources != NEW] = old[:, sources[sources != NEW]]
+    grown = grown_values(widened, fresh, outputs, margin=0)
+    grown[outputs.idle] = 0
+    return grown
+
+
+def grown_values(old: Tensor, fresh: Tensor, outputs: Axis, margin: float = MARGIN) -> Tensor:
+    """Both are [outputs, ...], such as a bias."""
+    sources = torch.tensor(outputs.sources, dtype=torch.int64)
+    grown = fresh.clone()
+    grown[sources != NEW] = old[sources[sources != NEW]]
+    for index, olds in outputs.blends.items():
+        grown[index] = old[olds].mean(dim=0) - margin
+    return grown
+
+
+def whitening_of(policy: Policy) -> Whitening | None:
+    return getattr(policy.body, "whitening", None)
+
+
+def whitening_mix(senses: Axis, old: Policy, new: Policy) -> Tensor | None:
+    """The part of the old whitening that the layers after it must take over, if inputs or the whitening are gone."""
+    if not (whitening := whitening_of(old)):
+        return None
+    matrix = whitening.matrix.cpu().double().T
+    if not whitening_of(new):
+        return matrix
+    kept = [source for source in senses.sources if source != NEW]
+    if len(kept) == len(matrix):
+        return None
+    mix = torch.zeros_like(matrix)
+    mix[:, kept] = matrix[:, kept] @ matrix[kept][:, kept].inverse()
+    return mix
+
+
+def grown_whitening(old: Tensor, senses: Axis) -> dict[str, Tensor]:
+    """From its old matrix. New inputs pass through, and the correlation is one that gives that matrix again."""
+    identity = torch.eye(len(senses))
+    sources = torch.tensor(senses.sources)
+    is_kept = sources != NEW
+    matrix = torch.where(is_kept[:, None] & is_kept, old[sources][:, sources], identity)
+    return {"matrix": matrix, "correlation": (matrix.double() @ matrix.double()).inverse().float() - RIDGE * identity}
+
+
+def normalized_layers(network: nn.Module) -> list[tuple[str, str]]:
+    """The name of each linear layer that a `LayerNorm` follows, with that one's."""
+    return [
+        (layer, norm)
+        for (layer, first), (norm, second) in pairwise(network.named_modules())
+        if isinstance(first, nn.Linear) and isinstance(second, nn.LayerNorm) and second.elementwise_affine
+    ]
+
+
+def even_out(grown: Mapping[str, Tensor], layer: str, norm: str, old_size: int) -> None:
+    """Units past the last whole copy become the mean of the old ones, and all are scaled to keep the variance."""
+    size = len(grown[f"{norm}.weight"])
+    copied = size // old_size * old_size
+    scale = math.sqrt(size / copied)
+    for name in {f"{layer}.weight", f"{layer}.bias"} & grown.keys():
+        grown[name][copied:] = grown[name][:old_size].mean(dim=0)
+        grown[name].mul_(scale)
+    grown[f"{norm}.weight"].div_(scale)
+    grown[f"{norm}.bias"][copied:] = torch.linspace(0.1, 1, size - copied)  # so that they are active, and differ
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import attrs
 
 from rltrain.envs.base import Stopped
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block, Rollout
+from rltrain.play.sampler import Block, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.scores import FEWEST_EPISODES

@@ -15,9 +15,7 @@ from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import Config
 from rltrain.envs.pool import EnvPool
-from rltrain.play.rollout import Rollout
-from rltrain.play.sampler import LocalSampler
-from rltrain.play.task import Policies, Task
+from rltrain.play.sampler import LocalSampler, Policies, Rollout, Task
 
 ALIGNMENT = 64  # bytes
 

@@ -4,9 +4,7 @@ import threading
 from collections import Counter, deque
 
 from rltrain.algorithms.base import hardware
-from rltrain.play.rollout import Rollout
-from rltrain.play.sampler import LocalSampler, Sampler
-from rltrain.play.task import Policies, Task
+from rltrain.play.sampler import LocalSampler, Policies, Rollout, Sampler, Task
 from rltrain.workers.broadcast import Broadcast, WeightReceiver, WeightSender
 
 HANDOVER_SECONDS = 0.05  # each handover copies the weights that have changed, so ticks are bundled

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rltrain.networks.policy import Policy
-from rltrain.play.task import ActingPolicy, Policies, Task
+from rltrain.play.sampler import ActingPolicy, Policies, Task
 
 Role = tuple[str, bool]  # a behavior, and whether this is its opponent
 

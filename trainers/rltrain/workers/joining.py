@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.play.rollout import Block
-from rltrain.play.task import Policies
+from rltrain.play.sampler import Block, Policies
 from rltrain.specs import Actions, Decisions, Steps
 
 TICKS_PER_BACKLOG = 8  # at least. An update can only follow a whole tick, so a wider one would overfill the buffer.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rltrain.play.rollout import Block, Rollout
+from rltrain.play.sampler import Block, Rollout
 from rltrain.workers.joining import JoinedBlock
 
 

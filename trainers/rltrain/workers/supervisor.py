@@ -14,9 +14,7 @@ import cloudpickle
 from rltrain.envs.base import EnvContext
 from rltrain.envs.restarts import RestartBudget
 from rltrain.errors import EnvError
-from rltrain.play.rollout import Rollout
-from rltrain.play.sampler import Sampler
-from rltrain.play.task import Policies, Task
+from rltrain.play.sampler import Policies, Rollout, Sampler, Task
 from rltrain.workers.broadcast import WeightSender
 from rltrain.workers.joining import JoinedBlock, side_by_side
 from rltrain.workers.shards import Shard

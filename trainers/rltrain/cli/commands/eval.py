@@ -47,7 +47,7 @@ def _as_json(score: Any) -> dict[str, Any]:
 def _score(arguments: Namespace) -> None:
     from rltrain.play.evaluation import evaluate
     from rltrain.play.playback import has_deterministic_inference
-    from rltrain.tools.progress import progress_bar
+    from rltrain.tools.terminal import progress_bar
     from rltrain.tools.trained import TrainedRun, playing
 
     trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint, arguments.onnx)
@@ -79,7 +79,7 @@ def _score(arguments: Namespace) -> None:
 def _rank(arguments: Namespace) -> None:
     from rltrain.envs.measures import SUCCESS
     from rltrain.tools.ranking import rank
-    from rltrain.tools.tables import aligned
+    from rltrain.tools.terminal import aligned
     from rltrain.tools.trained import TrainedRun
 
     history = TrainedRun.history(arguments.run_dir, arguments.onnx)

@@ -21,10 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from rltrain.tools import experiments, plots, run_records
+    from rltrain.tools import overview, plots
 
-    runs = {run.resolve(): run for path in arguments.runs for run in run_records.runs_in(path)}
-    groups = experiments.grouped(list(runs.values()), arguments.group)
+    runs = {run.resolve(): run for path in arguments.runs for run in overview.runs_in(path)}
+    groups = plots.grouped(list(runs.values()), arguments.group)
     files = plots.plot(groups, arguments.tag, arguments.out)
     if arguments.json:
         print(json.dumps({"files": files, "groups": groups}, default=str))

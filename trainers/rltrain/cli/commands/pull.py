@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from rltrain.tools.hub.pulling import pull
+    from rltrain.tools.hub import pull
 
     run_id = arguments.run_id or arguments.repo_id.rpartition("/")[2]
     place = [

@@ -21,13 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from rltrain.config.loading import CONFIGURATION
-    from rltrain.tools.hub import pushing
+    from rltrain.tools import hub
 
-    files = pushing.files_to_publish(arguments.run_dir, arguments.repo_id, arguments.include)
+    files = hub.files_to_publish(arguments.run_dir, arguments.repo_id, arguments.include)
     if arguments.dry_run:
         print(files[CONFIGURATION].decode())
         for name, data in sorted(files.items()):
             print(f"{len(data):>13,}  {name}")
         return
     message = arguments.commit_message or "Push a run with rltrain"
-    print(pushing.push(files, arguments.repo_id, message, arguments.private))
+    print(hub.push(files, arguments.repo_id, message, arguments.private))

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from rltrain.demos import demo_file
-    from rltrain.play.recording import record_episodes, record_gif
+    from rltrain.play.capture import record_episodes, record_gif
     from rltrain.store.files import write_for_user
     from rltrain.tools.trained import TrainedRun, only_behavior
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from rltrain.errors import score_text
-from rltrain.tools.tables import aligned
+from rltrain.tools.terminal import aligned
 
 MOST_SETTINGS = 6  # in a row of the table; the JSON has all
 LONGEST_VALUE = 32

@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from rltrain.cli import flags
-from rltrain.tools.tables import aligned
+from rltrain.tools.terminal import aligned
 
 
 def add_arguments(parser: ArgumentParser) -> None:

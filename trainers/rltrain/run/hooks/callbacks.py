@@ -8,7 +8,7 @@ from typing import Any
 
 from rltrain.envs.base import Stopped
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block, Rollout
+from rltrain.play.sampler import Block, Rollout
 from rltrain.report.callback import Callback
 from rltrain.report.stats import Summary
 from rltrain.run.behavior import Behavior

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -20,18 +21,22 @@ from rltrain.envs.measures import SUCCESS
 from rltrain.envs.opening import is_env_object, split_prefix
 from rltrain.errors import RltrainError, UserError, first_line
 from rltrain.networks.policy import Policy
-from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.capture import record_gif
+from rltrain.play.episodes import FinishedEpisodes, warn_of_absent
 from rltrain.play.evaluation import Score, evaluate
-from rltrain.play.measures import warn_of_absent
 from rltrain.play.playback import Playback, can_start_envs, seeded, separate_sampler
-from rltrain.play.recording import record_gif
-from rltrain.play.rollout import Block, NewBehavior, Rollout
-from rltrain.play.sampler import LocalSampler, Sampler
-from rltrain.play.sharing import SharedSampler, evaluation_task
-from rltrain.play.task import Task
+from rltrain.play.sampler import (
+    Block,
+    LocalSampler,
+    NewBehavior,
+    Rollout,
+    Sampler,
+    SharedSampler,
+    Task,
+    evaluation_task,
+)
 from rltrain.report.display import say
 from rltrain.report.stats import EVALUATION_REWARD, Summary
-from rltrain.run.activity import Activity, Cancelled, WatchedPlayback
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
@@ -41,11 +46,62 @@ from rltrain.run.plan import RunPlan
 from rltrain.run.scores import FEWEST_EPISODES, NO_SCORE
 from rltrain.run.trainers import Trainers
 from rltrain.specs import BehaviorSpec
-from rltrain.store.checkpoint import Checkpoint
+from rltrain.store.checkpoint import Checkpoint, Result
 from rltrain.store.run_store import RunStore
-from rltrain.store.shipping import Result
 
 log = logging.getLogger(__name__)
+
+
+class Cancelled(RltrainError):
+    """The user has given up on an evaluation or a recording. Training goes on."""
+
+
+@attrs.define(eq=False)
+class Activity:
+    """An evaluation of so many `episodes` or, without them, a recording of one `behavior`."""
+
+    episodes: int | None = None
+    behavior: str | None = None
+    ticks: int = 0
+    episodes_done: int = 0  # by the behavior that has fewest
+    is_cancelled: bool = False
+
+    @property
+    def status(self) -> str:
+        return "evaluating" if self.episodes else "recording"
+
+    def __str__(self) -> str:
+        subject = "Evaluating" if self.episodes else f"Recording {self.behavior}"
+        if not self.ticks:
+            return f"{subject}: starting its environment."
+        episodes = f"{self.episodes_done} of {self.episodes} episodes, " if self.episodes else ""
+        return f"{subject}: {episodes}{self.ticks:,} steps played."
+
+    def note_tick(self, ticks: int = 1) -> None:
+        if self.is_cancelled:
+            raise Cancelled(f"The {'evaluation' if self.episodes else 'recording'} was cancelled.")
+        self.ticks += ticks
+
+    def note_progress(self, share: float) -> None:
+        self.episodes_done = round(share * (self.episodes or 0))
+
+
+class WatchedPlayback(Playback):
+    """Tells `activity` of each tick, and raises `Stopped` once `must_stop` returns true."""
+
+    def __init__(self, activity: Activity, must_stop: Callable[[], bool], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._activity = activity
+        self._must_stop = must_stop
+
+    def _is_stopped(self) -> bool:
+        return self._must_stop()
+
+    def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
+        for rollout in super().ticks(with_frames):
+            self._activity.note_tick(max(len(rollout.blocks) // len(self.policies), 1))
+            yield rollout
+
 
 # Automatic evaluations come at summaries, while they have cost no more than a share of training.
 SHARE = 0.05
@@ -177,7 +233,7 @@ class Evaluations(Hook):
         except (Exception, SystemExit) as error:  # the run is saved, so this is no reason for it to fail
             log.warning("The last weights could not be evaluated: %s", first_line(error))
         for behavior in self._schedules:
-            if text := self._saving.exporter_of(behavior).describe():
+            if text := self._saving.saver_of(behavior).describe():
                 say(text)
 
     def evaluate(self, behaviors: Sequence[Behavior], is_automatic: bool = False) -> dict[str, Score]:

@@ -1,5 +1,6 @@
 """When a behavior is saved: at its interval, by the clock, after an evaluation, and at the end."""
 
+import contextlib
 import copy
 import logging
 import time
@@ -12,17 +13,15 @@ import numpy as np
 
 from rltrain.errors import RltrainError, UserError
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block, Rollout
+from rltrain.play.sampler import Block, Rollout
 from rltrain.report.display import say
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.scores import NO_SCORE
-from rltrain.store import resuming
-from rltrain.store.checkpoint import Checkpoint
-from rltrain.store.exporter import Exporter
+from rltrain.store import loader
+from rltrain.store.checkpoint import RESULT, SHIPS_BEST, Checkpoint, Result
 from rltrain.store.run_store import RunStore
-from rltrain.store.saver import SaveError, Saver, require_sound
-from rltrain.store.shipping import RESULT, SHIPS_BEST, Result
+from rltrain.store.saver import Exporter, SaveError, Saver, require_sound
 
 log = logging.getLogger(__name__)
 
@@ -156,7 +155,7 @@ class Saving(Hook):
         """Whether its current weights have a score."""
         return self._entries[behavior].evaluated == (behavior.steps, behavior.trainer.revision)
 
-    def exporter_of(self, behavior: Behavior) -> Exporter:
+    def saver_of(self, behavior: Behavior) -> Exporter:
         return self._entries[behavior].saver.exporter
 
     def best_of(self, behavior: Behavior) -> Checkpoint | None:
@@ -194,7 +193,7 @@ class Saving(Hook):
 
     def _checkpoint(self, behavior: Behavior) -> Checkpoint:
         trainer = behavior.trainer
-        run: dict[str, Any] = {"random": resuming.random_state(trainer), "scores": behavior.scores.state_dict()}
+        run: dict[str, Any] = {"random": loader.random_state(trainer), "scores": behavior.scores.state_dict()}
         result = self._entries[behavior].result if self.is_evaluated(behavior) else None
         run |= {RESULT: result and attrs.asdict(result), SHIPS_BEST: behavior.scores.ships_best(result is not None)}
         for hook in self._hooks:
@@ -202,3 +201,32 @@ class Saving(Hook):
         settings = attrs.asdict(trainer.config)
         saved = Checkpoint(behavior.name, trainer.steps, trainer.spec, settings, trainer.state_dict(), run)
         return copy.deepcopy(saved) if trainer.asynchronous else saved  # its workers go on writing
+
+
+class Waiting(Hook):
+    """Saves when the wait begins, as the Editor may never come back. The wait is not training time."""
+
+    def __init__(self, saving: Saving) -> None:
+        self._saving = saving
+        self._behaviors: list[Behavior] = []
+        self._is_waiting = False
+        self._paused_clocks = contextlib.ExitStack()
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        self._behaviors += behaviors
+
+    def after_rollout(self, rollout: Rollout) -> None:
+        if self._is_waiting and rollout.blocks:
+            self._is_waiting = False
+            self._paused_clocks.close()
+        elif rollout.is_waiting and not self._is_waiting:
+            self._is_waiting = True
+            self._saving.listeners.append(_say_saved)
+            for behavior in self._behaviors:
+                self._paused_clocks.enter_context(behavior.scores.clock.paused())
+                self._saving.save_latest(behavior)
+            self._saving.listeners.remove(_say_saved)
+
+
+def _say_saved(behavior: str, step: int, path: Path) -> None:
+    say(f"Saved '{behavior}' at step {step:,}.")

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from rltrain.algorithms.base.factory import seed_of
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block
-from rltrain.play.task import ActingPolicy, Task
+from rltrain.play.ratings import Ladder
+from rltrain.play.sampler import ActingPolicy, Block, Task
 from rltrain.report import stats
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
-from rltrain.run.ladder import Ladder
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from rltrain.play.rollout import Rollout
+from rltrain.play.sampler import Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.curriculum import Curriculum

@@ -2,21 +2,78 @@
 
 import contextlib
 import logging
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rltrain import registry
+from rltrain.envs.opening import split_prefix
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block, Rollout
-from rltrain.report.display import Display
+from rltrain.play.sampler import Block, Rollout
+from rltrain.report.display import Display, Standing, say
 from rltrain.report.stats import StatsWriter, Summary
 from rltrain.run.behavior import Behavior
-from rltrain.run.gauge import Gauge
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
+
+# The pace is taken since the last mark but one. Marks lie as far apart as the run is old, within these seconds.
+SHORTEST_SPAN = 1
+LONGEST_SPAN = 600
+
+
+class _Mark(NamedTuple):
+    """The step count at a moment of training time."""
+
+    seconds: float
+    steps: int
+
+
+class Gauge:
+    """The terminal and the dashboard both read it, so they agree."""
+
+    def __init__(self, behavior: Behavior) -> None:
+        self._behavior = behavior
+        self._clock = behavior.scores.clock
+        self._marks = deque([_Mark(self._clock.seconds, behavior.steps)], maxlen=2)
+        self._episode_ends = deque[int](maxlen=behavior.config.score_episodes)  # in steps
+
+    def note_episodes(self, count: int) -> None:
+        self._episode_ends.extend([self._behavior.steps] * count)
+
+    def tick(self) -> None:
+        last = self._marks[-1].seconds
+        if self._clock.seconds - last >= min(max(last, SHORTEST_SPAN), LONGEST_SPAN):
+            self._marks.append(_Mark(self._clock.seconds, self._behavior.steps))
+
+    def read(self) -> Standing:
+        behavior = self._behavior
+        mark = self._marks[0]
+        pace = (behavior.steps - mark.steps) / max(self._clock.seconds - mark.seconds, 1e-3)
+        rules = behavior.config.stop
+        may_end_sooner = not behavior.is_finished and (rules.reward is not None or rules.steps_without_improvement)
+        return Standing(behavior.steps, self._reward(), pace, self._seconds_left(pace), bool(may_end_sooner))
+
+    def _reward(self) -> float | None:
+        """Of the last `summary_freq` steps, as in a summary. A fixed number of long episodes would span the run."""
+        ends = self._episode_ends
+        count = sum(ends[-1] - end < self._behavior.config.summary_freq for end in ends)
+        return self._behavior.scores.mean_of_last(count)
+
+    def _seconds_left(self, pace: float) -> float | None:
+        if self._behavior.is_finished:
+            return 0
+        config = self._behavior.config
+        limits = []
+        if pace:
+            limits.append((config.max_steps - self._behavior.steps) / pace)
+        if config.stop.minutes is not None:
+            limits.append(max(60 * config.stop.minutes - self._clock.seconds, 0))
+        return min(limits, default=None)
 
 
 class Summaries(Hook):
@@ -89,3 +146,50 @@ class Summaries(Hook):
 
     def _refresh(self) -> None:
         self._display.refresh({behavior.name: gauge.read() for behavior, gauge in self.gauges.items()})
+
+
+class Timers(Hook):
+    """Its clock leaves out the wait for the first connection, and for a stopped or paused Editor."""
+
+    def __init__(self, store: RunStore, env_path: str | None) -> None:
+        self._store = store
+        self._env_path = env_path
+        self._behaviors: list[Behavior] = []
+        self._seconds = {"env": 0.0, "inference": 0.0}
+        self._started = 0.0
+
+    def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
+        self._started = self._started or time.perf_counter()
+        self._behaviors += behaviors
+
+    def after_rollout(self, rollout: Rollout) -> None:
+        if not rollout.is_waiting:
+            self._seconds["env"] += rollout.env_seconds
+        elif self._started:
+            self._started += rollout.env_seconds
+        self._seconds["inference"] += rollout.acting_seconds
+
+    def finish(self) -> None:
+        if not self._behaviors:
+            return
+        total = time.perf_counter() - self._started
+        seconds = self._seconds | {"update": sum(behavior.update_seconds for behavior in self._behaviors)}
+        children = {name: {"total": spent, "count": 1, "self": spent} for name, spent in seconds.items()}
+        own = total - sum(seconds.values())
+        timers = {"name": "root", "total": total, "count": 1, "self": max(own, 0), "children": children}
+        self._store.write_log("timers.json", timers)  # in ML-Agents' shape
+        shares = ", ".join(f"{name} {spent / total:.0%}" for name, spent in seconds.items())
+        cure = self._cure(largest=max(seconds, key=seconds.__getitem__))
+        say(f"Time: {total:.1f} s. {shares}{' (they overlap)' * (own < 0)}. To go faster: {cure}")
+
+    def _cure(self, largest: str) -> str:
+        adapter, target = split_prefix(self._env_path)
+        if largest == "update":
+            return "a larger batch_size, fewer updates, or a GPU for images."
+        if largest == "inference":
+            return "more agents or --num-envs, so that each forward pass serves more."
+        if adapter != "unity":
+            return "raise --num-envs, with env_settings.subprocesses if each step is slow."
+        if target is None:
+            return "train a build, with --env and --num-envs."
+        return "more agents in the scene, a higher --num-envs with threaded: true, or --no-graphics."

@@ -16,8 +16,7 @@ from rltrain.experience.share import Share
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.optim.sharing import Averager
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block
-from rltrain.play.task import Task
+from rltrain.play.sampler import Block, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every
 from rltrain.run.ranks.learned import adopt, learned_state

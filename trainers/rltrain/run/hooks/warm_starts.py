@@ -8,23 +8,23 @@ import torch
 
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.rollout import Block
+from rltrain.play.sampler import Block
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
-from rltrain.transfer.handover import Handover
-from rltrain.transfer.inheriting import Heir
-from rltrain.transfer.relay import Stage
+from rltrain.transfer.handover import Handover, Stage
+from rltrain.transfer.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
+
 
 MEASURED_STEPS = 10_000
 
 
-class Inheritance(Hook):
-    """`heirs` are the behaviors that `--initialize-from` or `init_path` has started."""
+class WarmStarts(Hook):
+    """`warm_starts` are the behaviors that `--initialize-from` or `init_path` has started."""
 
-    def __init__(self, heirs: Mapping[str, Heir]) -> None:
-        self._heirs = heirs
+    def __init__(self, warm_starts: Mapping[str, WarmStart]) -> None:
+        self._warm_starts = warm_starts
         self._behaviors: list[Behavior] = []
         self._moments: dict[Behavior, dict[int, RunningMoments]] = {}  # of the new values, by sensor
 
@@ -32,14 +32,14 @@ class Inheritance(Hook):
         self._behaviors += behaviors
         for behavior in behaviors:
             trainer = behavior.trainer
-            heir = self._heirs.get(behavior.name, Heir(trainer))
-            if heir.teacher:
-                behavior.handover = Handover(behavior.name, trainer, heir.teacher)
+            start = self._warm_starts.get(behavior.name, WarmStart(trainer))
+            if start.teacher:
+                behavior.handover = Handover(behavior.name, trainer, start.teacher)
                 log.info("%s: the old policy plays first, and the new one learns to act like it.", behavior.name)
             elif behavior.resumed and (state := behavior.resumed.run.get("handover")):
                 behavior.handover = Handover.resumed(behavior.name, trainer, state)
-            normalized = heir.new_values.keys() & map(int, trainer.policy.body.normalizer.moments)
-            self._moments[behavior] = {index: RunningMoments(len(heir.new_values[index])) for index in normalized}
+            normalized = start.new_values.keys() & map(int, trainer.policy.body.normalizer.moments)
+            self._moments[behavior] = {index: RunningMoments(len(start.new_values[index])) for index in normalized}
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if behavior.handover and episodes:
@@ -68,7 +68,7 @@ class Inheritance(Hook):
     def _measure_new_values(self, behavior: Behavior, observations: Sequence[Any]) -> None:
         """A sensor has one count of samples. Under the old run's, a new value would take as long to find its scale."""
         for index, measured in self._moments[behavior].items():
-            columns = self._heirs[behavior.name].new_values[index]
+            columns = self._warm_starts[behavior.name].new_values[index]
             measured.update(torch.from_numpy(observations[index][:, columns]))
             moments = behavior.trainer.policy.body.normalizer.moments[str(index)]
             for name in ("mean", "variance", "std"):

@@ -16,8 +16,7 @@ from rltrain.errors import RltrainError, first_line
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.matches import Arena, Sides
 from rltrain.play.playback import seeded, separate_sampler
-from rltrain.play.rollout import Block, Rollout
-from rltrain.play.task import Task
+from rltrain.play.sampler import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
@@ -26,6 +25,7 @@ from rltrain.run.plan import RunPlan
 from rltrain.store.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
+
 
 FEWEST_GAMES = 20  # of a match, on each side
 MOST_GAMES = 100
@@ -47,7 +47,7 @@ class _Contest:
 
 
 @attrs.define(eq=False)
-class Champions(Hook):
+class BestByGames(Hook):
     """The current policy plays the best one on environments of their own. Without those, the ladder rates both.
 
     Neither touches what training plays, or its random state.

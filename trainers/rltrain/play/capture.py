@@ -11,7 +11,7 @@ from PIL import Image
 from rltrain.demos.recording import Recording
 from rltrain.errors import UserError
 from rltrain.play.playback import EpisodeLimit, Playback
-from rltrain.play.rollout import Block, Rollout
+from rltrain.play.sampler import Block, Rollout
 from rltrain.specs import Actions, BehaviorSpec, Steps
 
 MAX_FRAMES = 600

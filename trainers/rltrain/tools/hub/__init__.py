@@ -1,1 +1,0 @@
-"""Runs on the Hugging Face Hub. It needs the `hub` extra."""
