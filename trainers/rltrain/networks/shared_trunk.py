@@ -188,4 +188,4 @@ class TwinCritic(Critic):
         """[2, n, signals] from its outputs. `choices` is [n, sum(branches)]: one-hot, or a policy's probabilities."""
         if not choices.shape[1]:
             return outputs.squeeze(3)
-        return (outputs * functional.pad(choices, (1, 0), value=1.0)[:, None]).sum(dim=3)
+        return (outputs * torch.cat([torch.ones_like(choices[:, :1]), choices], dim=1)[:, None]).sum(dim=3)

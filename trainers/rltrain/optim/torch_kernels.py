@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rltrain.optim.calls import Call, Kernel
 
@@ -24,6 +23,8 @@ def run_in_torch(call: Call) -> Kernel:
         return _run(operator, *args, **kwargs)
     if call.name in _DRAWS and not kwargs.get("generator"):
         return _run(_DRAWS[call.name], result)
+    if call.name == "relu":  # whose own `out` form fills a new tensor, and copies that
+        return _run(torch.clamp_min, *args, 0, out=result)
     # Given `out`, a loss such as `mse_loss` resizes it to hold the terms before it reduces them.
     if call.name.endswith("_loss") or not isinstance(result, Tensor) or not (variant := _out_variant(operator)):
         return _run(_copy_results, call)
@@ -72,6 +73,6 @@ def _copy_results(call: Call) -> None:
     if isinstance(fresh, Tensor):
         call.result.copy_(fresh)
     else:
-        for target, source in zip(tree_leaves(call.result), tree_leaves(fresh), strict=True):
+        for target, source in zip(call.result, fresh, strict=True):
             if isinstance(target, Tensor):
                 target.copy_(source)
