@@ -56,7 +56,7 @@ def test_the_dqn_plugin_passes_the_conformance_suite(examples):
     Path("test_it.py").write_text(
         'import rltrain_mocks\nTestDQN = rltrain_mocks.conformance("dqn", exploration_initial_eps=1)'
     )
-    assert "5 passed" in run_pytest("test_it.py", examples)
+    assert "6 passed" in run_pytest("test_it.py", examples)
 
 
 def test_the_dqn_plugin_learns_to_stay_alive(examples, use):
@@ -139,7 +139,7 @@ def test_the_tutorial_works_as_written(tmp_path, use, cli):
     assert cli(*re.search(r"^rltrain (awr.yaml .*)", page, re.M)[1].split()).code == 0
     assert rltrain.evaluate("results/awr", deterministic=True)["Cue"].mean > 0.9
     assert Path("results/awr/Cue.onnx").exists()
-    assert "5 passed" in run_pytest("test_awr.py", tmp_path / "site")
+    assert "6 passed" in run_pytest("test_awr.py", tmp_path / "site")
 
 
 def test_built_ins_import_only_public_names_and_each_other():

@@ -276,7 +276,8 @@ def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, f
     mocker.patch.object(Scores, "reason_to_stop", stop_a_while_after_the_restart)
     config = write_config("3DBall", max_steps=10**9, threaded=threaded)
     faulty = ["--env-args", "--fault", fault, "--fault-step", 5, "--fault-once", Path("once").absolute()]
-    code, _, err = cli(config, "--env", standin, "--num-envs", 2, "--timeout-wait", 5, *faulty)
+    flags = ["--num-envs", 2, "--timeout-wait", 5, "--set", "evaluation.automatic=false"]  # which starts a player too
+    code, _, err = cli(config, "--env", standin, *flags, *faulty)
     assert code == 0
     assert err.count("Restarting it") == 1
     assert err.count("connected, with") == 3

@@ -202,7 +202,7 @@ def test_auto_chooses_for_the_agents_of_all_ranks(train, mocker):
     mocker.patch.dict("helpers.SMALL", {"max_steps": 330}, clear=True)
     learners = trainers(train([ToyTask(agents=20), ToyTask(agents=30)], trainer_type="auto"))
     assert_identical(learners)
-    assert learners[0].settings.steps_per_update == 4  # for 50 agents, at 16 updates a tick
+    assert learners[0].settings.steps_per_update == 6  # for 50 agents, at 8 updates a tick
 
 
 def test_ranks_clone_demonstrations_and_hand_an_agent_over(train):

@@ -30,7 +30,7 @@ class InputGate(nn.Module):
         """[n, size]. A hidden input reads as it did in training: as 0 if standardized, or else as its first value."""
         if are_standardized:
             return values * self.gain
-        return torch.addcmul(self.first * (1 - self.gain), values, self.gain)
+        return torch.addcmul(self.first - self.first * self.gain, values, self.gain)
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
@@ -40,7 +40,7 @@ class InputGate(nn.Module):
         gain = self.gain * ~is_new
         has_varied = (gain > 0) | exceeds_rounding((values - self.first).abs().amax(dim=0), self.first)
         self.gain.copy_((gain + has_varied * len(values) / self.count.clamp(1, LONGEST_FADE)).clamp(max=1))
-        self.count += len(values)
+        self.count.add_(len(values))
 
     def merge(self, states: Sequence[dict[str, Tensor]]) -> None:
         """Takes the state of several learners' gates. An input that varies for one of them is open for all."""

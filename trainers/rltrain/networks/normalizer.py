@@ -41,7 +41,7 @@ class RunningMoments(nn.Module):
         mean, variance = self.mean.cpu().double(), self.variance.cpu().double()
         deviations = values.cpu().double() - mean
         shift, spread = deviations.mean(dim=0), deviations.square().mean(dim=0)
-        self.count += len(values)
+        self.count.add_(len(values))
         weight = torch.full_like(mean, len(values) / int(self.count))
         if is_settled is not None:
             limit = LARGEST_GROWTH * variance / spread
