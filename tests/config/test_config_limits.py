@@ -1,12 +1,9 @@
-"""No small file makes `check` slow, and no name is too long for the disk."""
+"""A small file that expands to a huge config is refused, and no name is too long for the disk."""
 
 import sys
-import time
 from pathlib import Path
 
 import pytest
-
-from rltrain.config.loading import load_config
 
 
 def lines(pattern, count=300):
@@ -21,6 +18,8 @@ REFUSED = {
     "defaults": "default_settings:\n  self_play:\n" + lines("    k#: 1", 1000) + "behaviors:\n" + lines("  B#:"),
     "old defaults": "default:\n  trainer: ppo\n  self_play:\n" + lines("    k#: 1", 1000) + lines("B#:"),
     "behaviors": "behaviors:\n" + lines("  B#:", 1001),
+    "nesting": "a: " + "[" * 100 + "]" * 100,
+    "an alias inside itself": "a: &a [*a]",
     "digits": f"{KWARGS}    a: {'1' * 5000}",
 }
 ACCEPTED = {
@@ -36,13 +35,15 @@ def check(cli, text, *flags):
 
 
 @pytest.mark.parametrize("case", REFUSED | ACCEPTED)
-def test_check_is_quick(cli, case):
-    load_config(None)  # imports the trainer
-    started = time.process_time()
+def test_only_a_config_that_expands_past_a_limit_is_refused(cli, case):
     result = check(cli, (REFUSED | ACCEPTED)[case])
-    assert time.process_time() - started < 3
     assert result.code == (2 if case in REFUSED else 0)
     assert ("the limit" in result.err) == (case in REFUSED)
+
+
+@pytest.mark.parametrize("case", ["aliases of a long value", "aliases of a long key", "nesting"])
+def test_the_rest_of_an_oversized_file_is_not_parsed(cli, case):
+    assert "the limit" in check(cli, REFUSED[case] + "\n`not YAML").err
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from helpers import write_config
 from rltrain import OnPolicySettings, Range, SearchRanges, UserError, positive, registry
 from rltrain.config.loading import behavior_from_dict, parse_override
-from rltrain.config.tuning import TuningSettings
+from rltrain.config.settings import TuningSettings
 from rltrain.tuning.space import Space
 from rltrain.tuning.subject import Subject
 

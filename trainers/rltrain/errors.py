@@ -1,4 +1,4 @@
-"""What the user is told: errors without a traceback, which name a cause and a cure, and the log."""
+"""The errors that are shown without a traceback, helpers for their messages, and the setup of logging."""
 
 import contextlib
 import difflib
@@ -9,11 +9,11 @@ from collections.abc import Iterable
 
 
 class RltrainError(Exception):
-    """Something went wrong outside the program. Exit code 1."""
+    """A failure that is not a bug in rltrain, such as a full disk. The command exits with code 1."""
 
 
 class UserError(RltrainError):
-    """A config, flag or file is wrong. Exit code 2."""
+    """A config, flag or file is wrong. The command exits with code 2."""
 
 
 class EnvError(RltrainError):
@@ -21,7 +21,7 @@ class EnvError(RltrainError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them when none is near."""
+    """Return a sentence that suggests the closest choice, or lists all choices if none is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.65):
         return f"Did you mean '{by_lowercase[nearest[0]]}'?"
@@ -29,26 +29,29 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def how_to_install(extra: str) -> str:
-    """A sentence with the command that adds one of rltrain's extras to the running Python."""
+    """Return a sentence with the command that installs one of rltrain's extras into the running Python."""
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    has_pip = importlib.util.find_spec("pip")  # an environment that uv has made lacks it
+    has_pip = importlib.util.find_spec("pip")  # uv's environments have no pip
     command = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
     return f"Install rltrain's '{extra}' extra with: {command} \"rltrain[{extra}]\""
 
 
 def score_text(value: float, beside: float | None = None) -> str:
-    """Three decimals, or three significant digits below 0.01. A spread goes by the mean that it stands `beside`."""
+    """Format a score with three decimals, or with three significant digits if it is below 0.01.
+
+    For a standard deviation, pass the mean as `beside`, so that both get the same format.
+    """
     size = max(abs(value), abs(beside or 0))
     return f"{value:z.3g}" if 0 < size < 0.01 else f"{value:z.3f}"
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, whose text may run to pages."""
+    """Return the first line of an error's text. A library's error may run to pages."""
     return str(error).strip().partition("\n")[0][:300]
 
 
 class _ToStderr(logging.Handler):
-    """Looks `sys.stderr` up each time, as the progress bar swaps it to keep messages above itself."""
+    """Logs to the current `sys.stderr`, which the progress bar replaces to keep messages above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -57,7 +60,7 @@ class _ToStderr(logging.Handler):
 
 
 def show_messages(debug: bool = False) -> None:
-    """A program that has set up logging for itself keeps its own handlers."""
+    """Send rltrain's log to stderr, unless the calling program has set up logging itself."""
     logger = logging.getLogger("rltrain")
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     if not logger.hasHandlers():

@@ -1,7 +1,7 @@
 """Finds trainers, reward signals, encoders, env adapters and stats writers by entry point.
 
-Built-ins take the same route as plugins. Only what is asked for is imported, so a broken plugin
-harms no run that does not name it.
+Built-ins load the same way as plugins. Only the requested entry is imported, so a broken plugin affects only the runs
+that use it.
 """
 
 import functools
@@ -23,7 +23,7 @@ _CHOSEN_BY: dict[Kind, str] = {
     "envs": "--env",
     "stats_writers": "'stats_writers'",
 }
-# What an entry must be, and the attributes that show it. The base classes are in layers above this one.
+# For each kind: what an entry must be, and the attributes that are checked. The base classes cannot be imported here.
 _SHAPES: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "trainers": ("a subclass of rltrain.Trainer", ("Settings", "make_policy", "asynchronous", "needs_env")),
     "reward_signals": ("a subclass of rltrain.RewardSignal", ("Settings",)),
@@ -46,7 +46,7 @@ class Plugin:
 
 @functools.cache
 def _entry_points(kind: Kind, *search_path: str) -> dict[str, list[metadata.EntryPoint]]:
-    """By name. `search_path` keys the cache, so that a folder that joins `sys.path` later is searched too."""
+    """Return the entry points by name. `search_path` is only a cache key, so that `sys.path` may change."""
     claims: dict[str, list[metadata.EntryPoint]] = {}
     for entry in metadata.entry_points(group=f"rltrain.{kind}"):
         claims.setdefault(entry.name.lower(), []).append(entry)
@@ -62,16 +62,16 @@ def names(kind: Kind) -> list[str]:
 
 
 def own(kind: Kind) -> list[str]:
-    """The names that come with rltrain, and so can be loaded without importing anyone's plugin."""
+    """List the names that come with rltrain. Loading them imports no plugin."""
     claims = _entry_points(kind, *sys.path)
     return [name for name in names(kind) if all(entry.module.startswith("rltrain.") for entry in claims[name])]
 
 
 def load(kind: Kind, name: str) -> Any:
-    """The object that is registered under `name`, in any letter case."""
+    """Import and return the object that is registered under `name`, in any letter case."""
     claims = _entry_points(kind, *sys.path).get(name.lower(), [])
     if not claims:
-        raise UserError(f"No {_noun(kind)} is named '{name}'. {_cure(kind, name)}")
+        raise UserError(f"No {_noun(kind)} is named '{name}'. {_hint_for_unknown(kind, name)}")
     if len(claims) > 1:
         packages = " and ".join(sorted(map(_package, claims)))
         raise UserError(f"The {_noun(kind)} name '{name}' is claimed by {packages}. Uninstall all but one.")
@@ -88,8 +88,14 @@ def load(kind: Kind, name: str) -> Any:
     return loaded
 
 
+def check(kind: Kind, name: str) -> None:
+    """Raise UserError if `name` cannot be loaded. A built-in is known to work, and so is not imported."""
+    if name.lower() not in own(kind):
+        load(kind, name)
+
+
 def _flaw(kind: Kind, loaded: Any) -> str | None:
-    """What would crash a run later on, perhaps only at its first save, and the cure."""
+    """Describe a mistake in a plugin that would crash a run later, with its fix. Returns None if there is none."""
     expected, attributes = _SHAPES[kind]
     if not callable(loaded) or not all(hasattr(loaded, each) for each in attributes):
         return f"is not {expected}. Make the entry point name one, as module:name."
@@ -107,14 +113,14 @@ def _noun(kind: Kind) -> str:
     return kind.removesuffix("s").replace("_", " ")
 
 
-def _cure(kind: Kind, name: str) -> str:
+def _hint_for_unknown(kind: Kind, name: str) -> str:
     if other := next((each for each in KINDS if name.lower() in names(each)), None):
         return f"That {_noun(other)} is chosen by {_CHOSEN_BY[other]}. The choices here are: {', '.join(names(kind))}."
     return f"{did_you_mean(name, names(kind))} If it comes from a plugin, install that package."
 
 
 def survey() -> list[Plugin]:
-    """Everything that is registered, each tried by importing it."""
+    """Try to load every registered entry, and list the results."""
     found = []
     for kind in KINDS:
         for name, claims in sorted(_entry_points(kind, *sys.path).items()):

@@ -1,4 +1,4 @@
-"""What environments and trainers exchange: the shape of a behavior, and one tick of its agents."""
+"""The data that environments and trainers exchange: a behavior's sensors and actions, and its agents' steps."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ class ObservationSpec:
 
     shape: tuple[int, ...]
     name: str = ""
-    dtype: Literal["float32", "uint8"] = "float32"  # uint8 is for images, and stands for 0 to 1
+    dtype: Literal["float32", "uint8"] = "float32"  # uint8 is for images; 0 to 255 means 0 to 1
     is_goal: bool = False
-    scale: float = 1.0  # networks multiply it by this. See `checkpoint.as_formerly_decoded`
-    # In a Python env's own space, before it was flattened or its channels were moved.
+    scale: float = 1.0  # a factor that networks apply, for policies trained on an older decoding
+    # The shape in a Python env's own space, before flattening or moving the channels.
     declared_shape: tuple[int, ...] | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def kind(self) -> Literal["vector", "entities", "image"]:
-        """By the number of axes."""
+        """The kind of sensor, which follows from the number of axes."""
         return ("vector", "entities", "image")[len(self.shape) - 1]
 
     def __str__(self) -> str:
@@ -38,29 +38,30 @@ class ObservationSpec:
 
 @attrs.frozen
 class ActionSpec:
-    """A number of continuous actions, and the size of each discrete branch."""
+    """The number of continuous actions, and the size of each discrete branch."""
 
     continuous: int = 0
     branches: tuple[int, ...] = ()
 
     @property
     def kind(self) -> ActionKind:
+        """Whether the actions are continuous, discrete or both."""
         if self.continuous and self.branches:
             return "hybrid"
         return "continuous" if self.continuous else "discrete"
 
     @property
     def flat_size(self) -> int:
-        """The width of an action with each branch one-hot."""
+        """The length of an action vector in which each branch is one-hot."""
         return self.continuous + sum(self.branches)
 
     @property
     def branch_slices(self) -> list[slice]:
-        """Where each branch lies in an array that holds all branches side by side."""
+        """The columns of each branch, in an array that holds all branches side by side."""
         return [slice(start, end) for start, end in pairwise(accumulate(self.branches, initial=0))]
 
     def idle(self, mask: np.ndarray) -> Actions[np.ndarray]:
-        """Zeros and each branch's first allowed choice, for agents that need an action but get no say."""
+        """Return a default action for each row of `mask`: zeros, and each branch's first allowed choice."""
         discrete = np.zeros((len(mask), len(self.branches)), np.int64)
         for branch, columns in enumerate(self.branch_slices):
             discrete[:, branch] = mask[:, columns].argmax(axis=1)
@@ -72,20 +73,20 @@ class ActionSpec:
 
 @attrs.frozen
 class EnvSpaces:
-    """A Gymnasium or PettingZoo env's own spaces, as `envs/space_json.py` writes them."""
+    """A Gymnasium or PettingZoo env's own spaces, as JSON from `spaces.to_json`."""
 
     observation: str
     action: str
     unusable: tuple[str, ...] = ()  # the names of the observation's parts that became no sensor
     # PettingZoo agents that share a behavior but not their spaces: each one's name, observation and action.
     agents: tuple[tuple[str, str, str], ...] = ()
-    # Of the env's normalizing wrappers, as `envs/running_statistics.py` writes them. They change during training.
+    # The running statistics of the env's normalizing wrappers, as JSON. They change during training.
     statistics: str | None = attrs.field(default=None, eq=False)
     # A Gymnasium env's action space as declared. Under ClipAction, or with huge bounds, `action` has other bounds.
     declared_action: str | None = attrs.field(default=None, eq=False)
 
     def by_agent(self) -> dict[str, EnvSpaces]:
-        """Empty if all agents have the same spaces."""
+        """Return each agent's spaces by its name, or an empty dict if all agents have the same."""
         return {name: EnvSpaces(observation, action) for name, observation, action in self.agents}
 
 
@@ -104,15 +105,15 @@ class BehaviorSpec:
         return shapes == other_shapes and self.actions == other.actions
 
     def advice(self, for_unity: str, for_python: str) -> str:
-        """The wording of a message that suits this kind of environment."""
+        """Pick the message that suits this behavior's kind of environment."""
         return for_unity if self.unity_version else for_python
 
     def with_statistics(self, statistics: str | None) -> BehaviorSpec:
-        """A copy whose `spaces`, if it has any, hold these."""
+        """Return a copy with these wrapper statistics in its `spaces`, if it has any."""
         return attrs.evolve(self, spaces=self.spaces and attrs.evolve(self.spaces, statistics=statistics))
 
     def with_action_scale_of(self, trained: BehaviorSpec) -> BehaviorSpec:
-        """A policy that learned on the declared bounds keeps them. So does one that stored no spaces."""
+        """Return a copy with the env's declared action bounds, if `trained` used those or stored no spaces."""
         own = self.spaces
         if not (own and own.declared_action) or (trained.spaces and trained.spaces.action != own.declared_action):
             return self
@@ -124,7 +125,7 @@ class BehaviorSpec:
         )
 
     def beside(self, other: BehaviorSpec, titles: tuple[str, str]) -> str:
-        """A table of both specs, sensor by sensor, with the differences marked."""
+        """Format both specs as a table, sensor by sensor, with the differences marked."""
         rows = [("", *titles, False)]
         for index in range(max(len(self.observations), len(other.observations))):
             pair = [spec.observations[index : index + 1] for spec in (self, other)]
@@ -147,7 +148,7 @@ class Actions(NamedTuple, Generic[Array]):
 
 
 class Decisions(NamedTuple):
-    """What a policy chose for the deciding rows of one `Steps`."""
+    """A policy's output for the deciding rows of one `Steps`."""
 
     action: Actions[np.ndarray]  # on the model's scale
     env_continuous: np.ndarray  # [n, continuous], as the environment gets it
@@ -163,8 +164,8 @@ class Status(IntEnum):
     """Why an agent has a row in `Steps`: it wants an action, or its episode has ended."""
 
     DECIDING = 0
-    TERMINATED = 1  # a true end: nothing follows
-    TRUNCATED = 2  # a time limit: the value of what would have followed still counts
+    TERMINATED = 1  # a terminal state: no reward follows
+    TRUNCATED = 2  # a time limit: the value of the final observation is bootstrapped
 
 
 def _zeros(dtype: Any) -> Any:
@@ -173,13 +174,13 @@ def _zeros(dtype: Any) -> Any:
 
 @attrs.define(eq=False)
 class Steps:
-    """One behavior's reporting agents in one tick, a row each.
+    """One tick of one behavior, with a row for each agent that wants an action or has ended an episode.
 
-    Endings come first, with their final observation, so an agent that ends and restarts in one
-    tick has two rows. Rewards belong to the agent's previous action.
+    Rows that end an episode come first, and hold its final observation. An agent that ends and restarts in one tick has
+    two rows. Rewards belong to the agent's previous action.
     """
 
-    agent: np.ndarray  # [n] int64: any id in an adapter, a dense slot from `EnvPool` on
+    agent: np.ndarray  # [n] int64: any id from an env; `EnvPool` replaces it with a dense slot
     observations: list[np.ndarray]  # [n, *shape] per sensor
     mask: np.ndarray  # [n, sum(branches)] bool, True = allowed
     reward: np.ndarray  # [n] float32
@@ -194,7 +195,7 @@ class Steps:
 
     @property
     def endings(self) -> int:
-        """How many of the first rows end an episode."""
+        """The number of rows that end an episode. They are the first rows."""
         return int(np.count_nonzero(self.status))
 
     def __getitem__(self, rows: slice | np.ndarray) -> Steps:
@@ -212,7 +213,7 @@ class Steps:
 
     @staticmethod
     def join(parts: Sequence[Steps]) -> Steps:
-        """All rows of `parts`: first the endings, then the decisions, each in the order given."""
+        """Concatenate `parts`, with all endings before all decisions and otherwise in the order given."""
         if len(parts) == 1:
             return parts[0]
         joined = Steps.concatenate(parts)
@@ -233,18 +234,18 @@ class Steps:
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:
-    """For an image of [H, W], [H, W, C], [C, H, W] or a stack of those. The shorter end holds the channels."""
+    """Guess the layout of an [H, W], [H, W, C] or [C, H, W] image, or of a stack: C is the shorter end."""
     return len(shape) > 2 and shape[-1] <= shape[-3]
 
 
 def as_image_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """The (C, H, W) of such an image. A stack adds channels."""
+    """Return an image's shape as (C, H, W). The frames of a stack become channels."""
     height, width = shape[-3:-1] if has_channels_last(shape) else shape[-2:]
     return math.prod(shape) // (height * width), height, width
 
 
 def with_room_for(slots: np.ndarray, array: np.ndarray, fill: float = 0) -> np.ndarray:
-    """`array`, lengthened with `fill` if one of `slots` lies beyond its end."""
+    """Return `array`, extended with `fill` if one of `slots` is beyond its end."""
     needed = int(slots.max(initial=-1)) + 1
     if needed <= len(array):
         return array

@@ -36,7 +36,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 
 @attrs.frozen
 class _Reference:
-    """A Python object that a run could not store. Only an enum's member can be found again, by these names."""
+    """The name of a Python object that a run could not store. Only an enum member can be restored from it."""
 
     module: str
     kind: str
@@ -55,7 +55,7 @@ class _Reference:
 
 
 def read(node: Any) -> Any:
-    """Return the value of a config node: a Python caller's own object, or what the YAML spells."""
+    """Return the value of a config node: the object that a Python caller gave, or else the parsed YAML."""
     if isinstance(node, Text | list | dict) and hasattr(node, "given"):
         return node.given
     if isinstance(node, list):
@@ -69,11 +69,13 @@ def read(node: Any) -> Any:
             raise ValueError("it must stand alone, and hold a list")
         return _BUILDERS[marker](read(node[marker]))
     except (TypeError, ValueError, IndexError, OverflowError) as error:
-        raise ValueError(f"cannot read {marker}: {error}. A tuple, for one, is written {{$tuple: [3, 4]}}.") from error
+        raise ValueError(
+            f"cannot read {marker}: {error}. For example, a tuple is written {{$tuple: [3, 4]}}."
+        ) from error
 
 
 def _read_key(key: Text) -> Any:
-    """As a value is read, but the words yes, no, on and off stay text."""
+    """Read a key like a value, except that the words yes, no, on and off stay text."""
     if key.quoted or hasattr(key, "given"):
         return read(key)
     if key.lower() in ("yes", "no", "on", "off"):

@@ -1,4 +1,4 @@
-"""`trainer_type: auto`, as it stands in a config until the behavior's first tick decides it."""
+"""The settings of `trainer_type: auto`, from loading a config until the first observations decide the trainer."""
 
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -10,19 +10,19 @@ from rltrain.config.reader import Text, Tree, merged
 
 AUTO = "auto"
 FLAG = "--auto"
-CHOSEN = ("hyperparameters", "network_settings", "time_horizon", "reward_signals")  # where a choice has a say
-# ML-Agents' defaults are meant for runs of a hundred times the steps.
+CHOSEN = ("hyperparameters", "network_settings", "time_horizon", "reward_signals")  # the sections that --auto sets
+# ML-Agents' defaults for these suit runs with a hundred times as many steps.
 _DEFAULTS = {"summary_freq": "2000", "checkpoint_interval": "50000"}
 
 
 @attrs.frozen
 class AutoSettings:
-    """All that is left of `hyperparameters:`."""
+    """The `hyperparameters:` section of a behavior whose trainer is not chosen yet."""
 
-    batch_size: ClassVar[float] = float("inf")  # no sequence is too long yet
+    batch_size: ClassVar[float] = float("inf")  # so that any sequence_length passes validation
 
     demo_path: FilePath | None = None
-    pinned: dict[str, Any] = attrs.Factory(dict)  # a behavior's settings that win over the choice
+    pinned: dict[str, Any] = attrs.Factory(dict)  # the user's settings, which override the automatic ones
 
 
 class Auto:
@@ -36,7 +36,7 @@ def is_auto(behavior: Any) -> bool:
 
 
 def as_task(behavior: Tree, override_sources: Collection[str]) -> Tree:
-    """Without the file's hyperparameters. What came from `override_sources`, such as `--set`, is pinned."""
+    """Drop the file's hyperparameters, and pin the values that came from `override_sources`, such as `--set`."""
     given = behavior.get("hyperparameters")
     own_keys = attrs.fields_dict(AutoSettings)
     kept = {key: value for key, value in given.items() if key in own_keys} if isinstance(given, dict) else {}

@@ -1,4 +1,4 @@
-"""What differs between two sets of settings."""
+"""Finds and describes the differences between two configs."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,9 +14,10 @@ GAME_SETTINGS = {("env_settings", key) for key in ("env_args", "env_kwargs", "wr
 
 
 def between(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
-    """A section or plain key that `old` lacks is one that a later release has added, and is no change.
+    """Yield each setting that differs between two configs, given as plain data.
 
-    The keys in `env_kwargs` are the user's own, so each of them counts.
+    A section or key that `old` lacks was added by a later release, and is not a change. Keys under `env_kwargs` and
+    named entries, such as a new reward signal, always count.
     """
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
@@ -27,7 +28,7 @@ def between(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
 
 
 def since(file: Path, config: Config) -> list[Change]:
-    """Since a run saved `file`, outside the behaviors' own settings, which their checkpoints hold."""
+    """List the changes since a run saved `file`. Behaviors are left out, as their checkpoints hold their settings."""
     try:
         old = scalars.untyped(reader.read_file(file))
     except UserError:
@@ -38,7 +39,7 @@ def since(file: Path, config: Config) -> list[Change]:
 
 
 def alter_the_game(changes: Iterable[Change]) -> bool:
-    """Whether the rewards in a saved replay may be out of date."""
+    """Whether the changes affect the env, so that the rewards in a saved replay buffer may be outdated."""
     return any(path[:2] in GAME_SETTINGS for path, _, _ in changes)
 
 

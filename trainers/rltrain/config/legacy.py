@@ -1,12 +1,14 @@
-"""Rewrites what older ML-Agents releases accepted into today's keys."""
+"""Converts the config formats of older ML-Agents releases to today's."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import attrs
+import yaml
 
-from rltrain.config import limits, scalars
-from rltrain.config.reader import Text, Tree, merged
+from rltrain.config import scalars
+from rltrain.config.reader import Budget, Text, Tree, merged
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.config.structure import blaming, key_in, section, trainer_of
 from rltrain.errors import UserError
@@ -30,24 +32,26 @@ _MOVED = {
 }
 _SWITCHES = {"use_recurrent": "network_settings.memory", "use_curiosity": "reward_signals.curiosity"}
 _WITHOUT_EFFECT = {"batches_per_epoch", "num_update", "summary_path", "model_path", "brain_to_imitate"}
+_SECTIONS = ("curriculum", "parameter_randomization")  # in 0.17; before that, each was a separate file
+_CRITERIA = ("measure", "min_lesson_length", "signal_smoothing")
 
 
 def is_legacy(tree: Tree) -> bool:
-    """Until 2020, behaviors stood at the top level, with flat keys and a `default:` entry."""
+    """Whether `tree` is in the format from before 2020: behaviors at the top level, with flat keys."""
     if set(tree) & set(attrs.fields_dict(Config)):
         return False
     return any(isinstance(entry, dict) and "trainer" in entry for entry in tree.values())
 
 
 def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
-    """Unity's own files of that time repeat keys, so that is no error here."""
+    """Convert a config from before 2020. `duplicates` only warn, because Unity's own files repeated keys."""
     default = section(tree.get("default"))
     behaviors = {}
     remarks = [f"{error} The later one is used." for error in duplicates]
-    budget = limits.Budget()
+    budget = Budget()
     for name, entry in tree.items():
         with blaming(name):
-            own = {key: key for key in section(entry)}  # so that an error blames the line that wins
+            own = {key: key for key in section(entry)}  # so that errors name the behavior's line, not the default's
             flat = {own.get(key, key): value for key, value in (default | section(entry)).items()}
             budget.spend_on(flat)
             if flat.get("trainer") in ("imitation", "online_bc"):
@@ -72,7 +76,7 @@ def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
 
 
 def _behavior(flat: Tree) -> tuple[Tree, list[Text]]:
-    """With the keys that its trainer has no use for. The old trainers ignored those."""
+    """Convert one behavior's flat keys. Also returns the keys that its trainer ignores."""
     if flat.get("trainer") == "offline_bc":
         flat = flat | {"trainer": flat["trainer"].reworded("bc")}
     hyperparameters = attrs.fields_dict(trainer_of({Text("trainer_type"): flat.get("trainer")})[1].Settings)
@@ -106,7 +110,7 @@ def _nested(key: Text, path: str, value: Any) -> Tree:
 
 
 def without_deprecated_keys(behavior: Tree, warn: bool) -> Tree:
-    """Drops `framework`, and reads a signal's `encoding_size` as its `hidden_units`."""
+    """Drop `framework`, and read a reward signal's `encoding_size` as its `hidden_units`."""
     behavior = dict(behavior)
     notices = []
     if "framework" in behavior:
@@ -119,8 +123,58 @@ def without_deprecated_keys(behavior: Tree, warn: bool) -> Tree:
                 key = key_in(signal, "encoding_size")
                 signals[name] = rest = {other: value for other, value in signal.items() if other != key}
                 if signal[key] is not None:
-                    notices.append((key, "is deprecated. Use network_settings.hidden_units, which wins."))
+                    notices.append((key, "is deprecated. Use network_settings.hidden_units, which overrides it."))
                     signals[name] = _nested(key, "network_settings.hidden_units", signal[key]) | rest
     for key, notice in notices if warn else []:
         key.warn(notice)
     return behavior
+
+
+def refuse_old_parameters(tree: Tree) -> None:
+    """Raise UserError for a curriculum or sampler of ML-Agents 0.17 or earlier, showing today's form."""
+    unknown = {key: entry for key, entry in tree.items() if key not in attrs.fields_dict(Config)}
+    if _is_curriculum(unknown):  # a JSON file, which is named after its behavior
+        first = next(iter(unknown))
+        unknown = {first.reworded(Path(first.source).stem): unknown}
+    parameters: dict[str, Any] = {}
+    places = []
+    for key, entry in unknown.items():
+        with blaming(key):
+            for name, each in (section(entry) if key in _SECTIONS else {key: entry}).items():
+                if found := _as_parameters(name, each):
+                    parameters.update(found)
+                    places.append(key.where)
+    if parameters:
+        today = yaml.safe_dump({"environment_parameters": parameters}, sort_keys=False, default_flow_style=None)
+        raise UserError(
+            f"{places[0]}: this is a curriculum or sampler of ML-Agents 0.17 or earlier. "
+            f"Put this in its place, in the config that has your behaviors:\n\n{today}"
+        )
+
+
+def _is_curriculum(entry: Any) -> bool:
+    return isinstance(entry, dict) and "thresholds" in entry and "parameters" in entry
+
+
+def _as_parameters(name: str, entry: Any) -> dict[str, Any]:
+    if _is_curriculum(entry):
+        old = scalars.untyped(entry)
+        return {key: {"curriculum": _lessons(str(name), old, key)} for key in section(old["parameters"])}
+    if isinstance(entry, dict) and "sampler-type" in entry:
+        old = scalars.untyped(entry)
+        kind = str(old.pop("sampler-type")).replace("_", "")
+        return {str(name): {"sampler_type": kind, "sampler_parameters": old}}
+    return {}
+
+
+def _lessons(behavior: str, old: dict[str, Any], parameter: str) -> list[dict[str, Any]]:
+    values = old["parameters"][parameter]
+    thresholds = old["thresholds"]
+    if not (isinstance(values, list) and isinstance(thresholds, list) and len(values) == len(thresholds) + 1):
+        raise ValueError(f"in this old curriculum, '{parameter}' needs a list of one more value than 'thresholds'.")
+    shared = {"behavior": behavior} | {key: old[key] for key in _CRITERIA if key in old}
+    ending = [
+        {"value": value, "completion_criteria": shared | {"threshold": threshold}}
+        for value, threshold in zip(values, thresholds, strict=False)
+    ]
+    return [*ending, {"value": values[-1]}]

@@ -1,4 +1,4 @@
-"""From a file, flags and `--set` to one `Config`, and back to YAML."""
+"""Loads a `Config` from a file, flags and `--set`, and writes one back as YAML."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ import attrs
 import yaml
 
 from rltrain import registry
-from rltrain.config import arguments, auto, legacy, limits, old_parameters, reader, scalars, trust
+from rltrain.config import arguments, auto, fields, legacy, reader, scalars, trust
 from rltrain.config.parameters import STEP_LIMIT
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
@@ -25,9 +25,9 @@ Override = tuple[Text, Any]  # a dotted path, and the tree to put there
 
 
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
-    """Read a YAML file, or the same data as a dict.
+    """Load a config from a YAML file or a dict, and apply `overrides` in order.
 
-    With neither, a resumed run keeps its own config, and a new one gets the defaults.
+    If `source` is None, a resumed run uses its saved config, and a new run uses the defaults.
     """
     overrides = list(overrides)
     duplicates: list[UserError] = []
@@ -45,7 +45,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         tree = legacy.converted(tree, duplicates)
     elif duplicates:
         raise duplicates[0]
-    old_parameters.refuse_if_present(tree)
+    legacy.refuse_old_parameters(tree)
     parameters = tree.get("environment_parameters")
     for path, value in overrides:
         for names in _targets(tree, path):
@@ -56,8 +56,10 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
-        place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # it has its own weights by now
-        if own.exists():  # it holds what --auto chose, which the user may have edited
+        place.append(
+            override("checkpoint_settings.initialize_from", None, "--resume")
+        )  # the run has its own weights by now
+        if own.exists():  # the saved config holds what --auto chose, which the user may have edited
             overrides = [*place, *(each for each in overrides if each[0].source != auto.FLAG)]
             trust.require(own, dict(overrides))
             return load_config(own, overrides)
@@ -76,7 +78,7 @@ def auto_override() -> Override:
 
 
 def parse_override(assignment: str) -> Override:
-    """`a.b.c=value`, where the value is YAML."""
+    """Parse `a.b.c=value`, where the value is YAML."""
     path, equals, value = assignment.partition("=")
     if not equals or not path.strip():
         raise UserError(f"--set {assignment}: write it as --set section.key=value.")
@@ -89,7 +91,7 @@ def behavior_from_dict(data: Mapping[str, Any], source: str) -> BehaviorConfig:
 
 
 def to_data(config: Config) -> dict[str, Any]:
-    """The config as dicts, lists and scalars."""
+    """Return the config as plain dicts, lists and scalars."""
     env = config.env_settings
     env_kwargs = {name: arguments.to_plain(value) for name, value in env.env_kwargs.items()}
     plain = attrs.evolve(env, env_kwargs=env_kwargs, wrappers=list(map(_plain_wrapper, env.wrappers)))
@@ -111,7 +113,7 @@ def to_yaml(config: Config) -> str:
         text = yaml.dump(data, Dumper=_QuickDumper, sort_keys=False, allow_unicode=True)
     except UnicodeEncodeError:  # libyaml cannot write a path whose bytes are not UTF-8
         text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-    return text.replace(_NO_BREAK_SPACE, r"\xA0")  # the reader takes a bare one for a space
+    return text.replace(_NO_BREAK_SPACE, r"\xA0")  # the reader turns an unescaped one into a space
 
 
 def made_deterministic(config: Config) -> Config:
@@ -124,15 +126,15 @@ def made_deterministic(config: Config) -> Config:
 
 
 def missing_files(config: Config) -> list[str]:
-    """The demos and checkpoints that the config names, and that are not there."""
+    """List the demos and checkpoints that the config names, but that do not exist."""
     paths = config.demo_paths
-    if not config.checkpoint_settings.initialize_from:  # under that, init_path may be a bare file name
+    if not config.checkpoint_settings.initialize_from:  # with initialize_from, init_path may be a bare file name
         paths |= {behavior.init_path for behavior in config.behavior_configs if behavior.init_path}
     return sorted(path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists()))
 
 
 def _targets(tree: Tree, path: Text) -> list[list[str]]:
-    """`behaviors.*` covers those that go by `default_settings` too."""
+    """Split an override's dotted path into keys. `behaviors.*` also applies to `default_settings`."""
     names = path.split(".")
     listed = tree.get("behaviors")
     listed = listed if isinstance(listed, dict) else {}
@@ -145,7 +147,7 @@ def _targets(tree: Tree, path: Text) -> list[list[str]]:
 
 
 def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
-    """`*` stands for every key of a section."""
+    """Return a copy of `tree` with `value` at the keys `names`. `*` matches every key of a section."""
     if not names:
         return value
     if isinstance(tree, list) and names[0].isdigit() and int(names[0]) < len(tree):
@@ -174,7 +176,7 @@ def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
 
 
 def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
-    """Each behavior laid over `default_settings`. Converted files have been through that already."""
+    """Merge `default_settings` into each behavior, unless the legacy conversion has done so."""
     tree = dict(tree)
     defaults = {}
     if tree.get("default_settings") is not None:
@@ -184,15 +186,17 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
             defaults = merged(defaults, {Text("reward_signals"): {Text("extrinsic"): {}}})
         tree["default_settings"] = defaults
     behaviors = {}
-    budget = limits.Budget()
+    budget = reader.Budget()
     with blaming(key_in(tree, "behaviors")):
         listed = section(tree.get("behaviors"))
-        if len(listed) > limits.MAX_BEHAVIORS:
-            raise ValueError(f"has more than {limits.MAX_BEHAVIORS:,}, the limit. Let default_settings cover them.")
+        if len(listed) > fields.MAX_BEHAVIORS:
+            raise ValueError(f"has more than {fields.MAX_BEHAVIORS:,}, the limit. Let default_settings cover them.")
         for name, entry in listed.items():
             with blaming_entry(name, entry, BehaviorConfig):
-                as_a_folder = FORBIDDEN_IN_NAMES.sub(r"%X\g<0>", name)  # which writes such a character as %XX
-                limits.check_length(as_a_folder, limits.MAX_BEHAVIOR_NAME, "a behavior's name")
+                as_a_folder = FORBIDDEN_IN_NAMES.sub(
+                    r"%X\g<0>", name
+                )  # a folder's name escapes such a character as %XX
+                fields.check_length(as_a_folder, fields.MAX_BEHAVIOR_NAME, "a behavior's name")
                 own = legacy.without_deprecated_keys(section(entry), not was_legacy)
                 behaviors[name] = own if was_legacy else _inherit(defaults, own)
                 budget.spend_on(behaviors[name])
@@ -219,7 +223,7 @@ def _inherit(defaults: Tree, own: Tree) -> Tree:
 
 
 def _warn_of_new_parameters(tree: Tree, known: Tree) -> None:
-    """A game ignores a parameter that it does not know, so an override with a typo would pass unseen."""
+    """Warn of an override that adds an environment parameter. A game would ignore a misspelled one."""
     for name in tree.get("environment_parameters") or ():
         if name not in known and name != STEP_LIMIT:
             hint = did_you_mean(name, known) if known else "It has none."
@@ -229,7 +233,7 @@ def _warn_of_new_parameters(tree: Tree, known: Tree) -> None:
 def _check_names(config: Config, tree: Tree) -> None:
     with blaming(key_in(tree, "stats_writers")):
         for writer in config.stats_writers:
-            registry.load("stats_writers", writer)
+            registry.check("stats_writers", writer)
     for key in tree.get("environment_parameters") or ():
         parameter = config.environment_parameters[key]
         if parameter.curriculum[-1].completion_criteria:
@@ -243,11 +247,11 @@ def _check_names(config: Config, tree: Tree) -> None:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes an object that came from Python, such as in a plugin's settings, as its description."""
+    """Writes an arbitrary Python object, such as one in a plugin's settings, as its `repr`."""
 
 
 class _QuickDumper(yaml.CSafeDumper):
-    """The same, by libyaml."""
+    """The same as `_Dumper`, on the faster libyaml."""
 
 
 def _represent_text(dumper: Any, text: str) -> Any:

@@ -1,4 +1,4 @@
-"""The `environment_parameters:` section: samplers, and the lessons that order them."""
+"""The `environment_parameters:` section: constants, random samplers and curricula."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Constant:
 
 @attrs.frozen
 class Uniform:
-    """Any value of a range, each as likely as the others."""
+    """A uniform distribution over one range."""
 
     min_value: float = 0.0
     max_value: float = 1.0
@@ -88,7 +88,7 @@ DISTRIBUTIONS = {kind.__name__.lower(): kind for kind in (Constant, Uniform, Gau
 
 @attrs.frozen
 class Sampler:
-    """A distribution, with the name that a config gives its kind."""
+    """A distribution, with its `sampler_type` as the config names it."""
 
     sampler_type: str
     sampler_parameters: Distribution
@@ -96,7 +96,7 @@ class Sampler:
 
 @attrs.frozen
 class CompletionCriteria(Lenient):
-    """When a lesson ends: once a behavior's measure is above the threshold."""
+    """Ends a lesson once a behavior's measure is above the threshold."""
 
     behavior: str
     measure: Literal["progress", "reward", "group_reward"] = "reward"
@@ -112,7 +112,7 @@ class CompletionCriteria(Lenient):
 
 @attrs.frozen
 class Lesson:
-    """A parameter's value, until the criteria are met."""
+    """One stage of a curriculum: the parameter's value until the criteria are met."""
 
     value: Sampler
     name: str = ""
@@ -121,7 +121,7 @@ class Lesson:
 
 @attrs.frozen
 class Parameter:
-    """A list of lessons. A plain value or sampler is a list of one."""
+    """One environment parameter, as a list of lessons. A plain value or sampler is a single lesson."""
 
     curriculum: list[Lesson]
 

@@ -1,4 +1,4 @@
-"""Reduces a config to the settings that cannot hold a secret, before it leaves this machine."""
+"""Removes every setting that could hold a secret from a config, before it is uploaded."""
 
 import contextlib
 import fnmatch
@@ -14,12 +14,12 @@ from rltrain.config.settings import Config
 from rltrain.errors import UserError
 
 WITHHELD = "WITHHELD"
-# The user's own arguments. Even their keys and numbers can be secret.
+# Free-form arguments, in which even keys and numbers can be secret.
 _ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs", "env_settings.wrappers")
-# The names of behaviors, sensors, parameters, agents and measures are in the models and the curves anyway.
+# Names of behaviors, sensors, parameters, agents and measures are public: models and curves show them anyway.
 _SECTIONS_OF_NAMES = ("behaviors", "sensors", "init_map", "environment_parameters", "agents", "reward_signals")
 _NAMES = ("behavior", "score_by", "was", "trainer_type", "vis_encode_type", "encoder")
-# A setting in these can be required, so a placeholder stands for it. Any other is left out.
+# A withheld setting in these sections may be required, so it gets a placeholder. Elsewhere it is left out.
 _NEED_PLACEHOLDERS = ("behaviors", "default_settings", "environment_parameters")
 _LEFT_OUT = object()
 
@@ -49,7 +49,9 @@ def public(config: dict[str, Any], included: Sequence[str] = ()) -> tuple[dict[s
             return [each for each in entries if each is not _LEFT_OUT]
         if is_declared and _is_public(key, value, words):
             return value
-        withheld.append(key if is_declared else ".".join(path[:-1]) or "an unknown section")  # a key is text too
+        withheld.append(
+            key if is_declared else ".".join(path[:-1]) or "an unknown section"
+        )  # an unknown key may be secret
         return WITHHELD if is_declared and path[0] in _NEED_PLACEHOLDERS and path[-1] != "init_path" else _LEFT_OUT
 
     return kept(config, (), True), list(dict.fromkeys(withheld))
@@ -67,7 +69,7 @@ def _is_public(key: str, value: Any, words: set[str]) -> bool:
 
 
 def _known_words(config: dict[str, Any]) -> set[str]:
-    """The keys, choices and defaults of all settings, with those of the plugins that the config mentions."""
+    """Collect the keys, choices and defaults of all settings, including those of the config's plugins."""
     words = {"", "cpu", "cuda", "mps", auto.AUTO, WITHHELD.lower(), *parameters.DISTRIBUTIONS}
     words.update(*map(registry.names, registry.KINDS), _words_of(Config), _words_of(auto.AutoSettings))
     mentioned = str(config).lower()

@@ -17,12 +17,15 @@ import chardet
 import numpy as np
 import yaml
 
-from rltrain.config.limits import MAX_BYTES, MAX_DEPTH, Budget
 from rltrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Tree = dict[Any, Any]  # keys are Text; values are Tree, list, Text or None
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 _CODE_PAGES = ("cp1252", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")  # what Windows calls ANSI, by region
@@ -33,7 +36,7 @@ _DELIBERATE_ESCAPE = re.compile(r"\\(\\|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-F
 
 
 class Text(str):
-    """A key or scalar as it was written."""
+    """A key or scalar as it was written, with its file and line for error messages."""
 
     source: str
     line: int | None  # None if it is not from a file
@@ -53,31 +56,54 @@ class Text(str):
         return f"{self.source}, line {self.line}" if self.line else self.source
 
     def reworded(self, text: str) -> Text:
-        """Other words, blamed on the same line."""
+        """Return other text with the same file and line."""
         return Text(text, self.source, self.line)
 
     def warn(self, remark: str) -> None:
-        """Once, however often the key is used."""
+        """Log a warning about this key, at most once."""
         if not self.has_warned:
             self.has_warned = True
             log.warning("%s: '%s' %s", self.where, self, remark)
 
 
 class _Section(dict[Any, Any]):
-    """A mapping from a Python caller. An override that changes it leaves a plain dict."""
+    """A mapping that a Python caller gave. `given` is the original, and is lost if an override changes it."""
 
     given: Any
 
 
 class _Items(list[Any]):
-    """A sequence from a Python caller, or one that a file tags as a tuple."""
+    """A YAML list, or a sequence that a Python caller gave. `given` is the original."""
 
     given: Any
     is_tuple = False
 
 
+class Budget:
+    """Limits the size of a config with its aliases and defaults expanded, which can multiply a small file."""
+
+    def __init__(self) -> None:
+        self._values = 0
+        self._characters = 0
+
+    def spend_on(self, tree: Any, depth: int = 0) -> None:
+        """Count `tree` and all that it contains. Raises ValueError once a limit is passed."""
+        self._values += 1
+        self._characters += sum(map(len, tree)) if isinstance(tree, dict) else len(tree) if isinstance(tree, str) else 0
+        if depth > MAX_DEPTH:
+            raise ValueError(f"nested deeper than {MAX_DEPTH} levels, the limit.")
+        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            limit = f"{MAX_VALUES:,} values" if self._values > MAX_VALUES else f"{MAX_BYTES >> 20} MiB of text"
+            raise ValueError(f"with aliases and defaults written out, this is more than {limit}, the limit.")
+        for item in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+            self.spend_on(item, depth + 1)
+
+
 def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
-    """A key that stands twice is an error, unless there is a list for those. Then the later one wins."""
+    """Read a config file in any common encoding.
+
+    A duplicate key raises UserError. If `duplicates` is given, the error is appended to it, and the later key wins.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -93,27 +119,26 @@ def read_file(path: Path, duplicates: list[UserError] | None = None) -> Tree:
 
 
 def read_text(text: str, source: str, from_file: bool = False, duplicates: list[UserError] | None = None) -> Any:
+    """Parse YAML text. `source` names it in messages, which give line numbers if it is `from_file`."""
     try:
-        node = yaml.compose(text, _Composer)
+        node: Any = _Loader(text, source, from_file, duplicates).get_single_node()
     except yaml.MarkedYAMLError as error:
         raise UserError(_syntax_message(error, source)) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: this is not text. Save the file as UTF-8.") from error
-    except ValueError as error:
-        raise UserError(f"{source}: {error}") from error
-    return node and _TreeBuilder(source, from_file, duplicates).build(node)
+    return node and node.tree
 
 
 def from_python(value: Any, source: str) -> Any:
-    """The tree that Python data would give if it were written as YAML. Other objects pass through.
+    """Convert Python data to the tree that the same data would give as YAML. Other objects pass through.
 
-    Each node keeps its original in `given`, for the arguments that are passed on to an env.
+    Each node keeps its original value in `given`, for the arguments that are passed on to an env.
     """
     node: Any
     plain = value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        # By its text, a float32's 0.1 stays 0.1.
+        # Converting through text keeps a float32's 0.1 from becoming 0.10000000149.
         plain = float(str(value)) if value.dtype.kind == "f" else value.item()
     if isinstance(value, Mapping):
         node = _Section((_key_from_python(key, source), from_python(item, source)) for key, item in value.items())
@@ -137,14 +162,14 @@ def _key_from_python(key: Any, source: str) -> Text:
 
 
 def merged(base: Any, override: Any) -> Any:
-    """`override` laid over `base`, section by section."""
+    """Merge `override` into `base` recursively, and return the result."""
     if not (isinstance(base, dict) and isinstance(override, dict)):
         return override
     return _replaced(base, {key: merged(base.get(key), value) for key, value in override.items()})
 
 
 def _replaced(*layers: Tree) -> Tree:
-    """Like `|`, but the winning key keeps its own line."""
+    """Merge dicts like `|`, but keep the later key object, so that errors name its line."""
     tree: Tree = {}
     for layer in layers:
         for key, value in layer.items():
@@ -155,16 +180,16 @@ def _replaced(*layers: Tree) -> Tree:
 
 def _decoded(data: bytes, path: Path) -> str:
     found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False)
-    encoding = found["encoding"] or "utf-8"  # it names none for binary data, which YAML then refuses
+    encoding = found["encoding"] or "utf-8"  # None for binary data, which YAML then refuses
     text = data.decode(encoding, errors="replace")
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a config copied from a web page
-    if encoding in _CODE_PAGES and _BEYOND_ASCII_OUTSIDE_COMMENTS.search(text):  # a short name fits several
+    if encoding in _CODE_PAGES and _BEYOND_ASCII_OUTSIDE_COMMENTS.search(text):  # the guess may be wrong
         log.warning("%s is read as %s. If a name in it comes out wrong, save the file as UTF-8.", path, encoding)
     return text
 
 
 def _keep_backslashes(match: re.Match[str]) -> str:
-    """In "demos\\new.demo" a user means a folder, where YAML would see a line break."""
+    """Single-quote a Windows path such as "demos\\new.demo", in which YAML would read a line break."""
     key, path = match.groups()
     if "\\" not in _DELIBERATE_ESCAPE.sub("", path):
         return match[0]
@@ -183,91 +208,70 @@ def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
     return f"{where}: this is not valid YAML ({error.problem}). Check the indentation, colons and quotes."
 
 
-class _Composer(yaml.SafeLoader):
-    """Stops at a limit, and does not parse the rest of the file first."""
+class _Loader(yaml.SafeLoader):
+    """Gives each YAML node its `tree` as soon as it is parsed, so that an oversized file is refused early."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, source: str, from_file: bool, duplicates: list[UserError] | None) -> None:
         super().__init__(text)
-        self._budget = Budget()
-        self._depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        is_key = isinstance(parent, yaml.MappingNode) and index is None
-        self._budget.spend(0 if is_key else 1, 0)
-        if self._depth > MAX_DEPTH:
-            raise ValueError(f"nested deeper than {MAX_DEPTH} levels, the limit.")
-        self._depth += 1
-        is_tagged_as_text = getattr(self.peek_event(), "tag", None) == _TAG + "str"
-        node: Any = super().compose_node(parent, index)
-        if is_tagged_as_text:
-            node.style = "'"
-        self._depth -= 1
-        return node
-
-
-class _TreeBuilder:
-    """Turns YAML's nodes into a tree, with aliases and merges expanded."""
-
-    def __init__(self, source: str, from_file: bool, duplicates: list[UserError] | None) -> None:
         self._source = source
         self._from_file = from_file
         self._duplicates = duplicates
         self._budget = Budget()
-        self._texts: dict[yaml.Node, Text] = {}
+        self._depth = 0
 
-    def build(self, node: yaml.Node, depth: int = 0) -> Any:
-        self._spend(node, 1, 0)
-        if depth > MAX_DEPTH:
-            raise self._error(node, f"nested deeper than {MAX_DEPTH} levels, the limit")
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        is_quoted = bool(getattr(event, "style", None)) or getattr(event, "tag", None) == _TAG + "str"
+        line = event.start_mark.line + 1 if self._from_file else None
+        text = Text(getattr(event, "value", ""), self._source, line, is_quoted)
+        try:
+            if isinstance(event, yaml.AliasEvent):
+                node: Any = super().compose_node(parent, index)
+                if not hasattr(node, "tree"):
+                    raise ValueError("an alias inside its own section would nest forever, past the limit.")
+                self._budget.spend_on(node.tree, self._depth)
+            else:
+                if not (is_key and isinstance(event, yaml.ScalarEvent)):
+                    self._budget.spend_on(text, self._depth)
+                self._depth += 1
+                node = super().compose_node(parent, index)
+                self._depth -= 1
+                node.text = text
+                node.tree = self._tree_of(node)
+            if is_key and not isinstance(node, yaml.ScalarNode):
+                raise ValueError("a key must be a plain name.")
+        except ValueError as error:
+            raise UserError(f"{text.where}: {error}") from error
+        return node
+
+    def _tree_of(self, node: Any) -> Any:
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag == _TAG + "null" else self._text(node)
+            return None if node.tag == _TAG + "null" else node.text
         if isinstance(node, yaml.SequenceNode):
-            items = _Items(self.build(item, depth + 1) for item in node.value)
+            items = _Items(item.tree for item in node.value)
             items.is_tuple = node.tag == _TAG + "python/tuple"
             return items
-        mapping = self._mapping(node, depth)
-        if node.tag.startswith(_TAG + "python/"):  # how old ML-Agents releases wrote their defaultdict
-            return mapping.get("dictitems", {}) if {"dictitems", "args"} & set(mapping) else mapping
+        mapping = self._mapping(node)
+        if node.tag.startswith(_TAG + "python/") and {"dictitems", "args"} & set(mapping):
+            return mapping.get("dictitems", {})  # old ML-Agents releases saved a defaultdict
         return mapping
 
-    def _mapping(self, node: yaml.Node, depth: int) -> Tree:
-        own: Tree = {}
-        keys: dict[str, Text] = {}
-        parents: list[Tree] = []
+    def _mapping(self, node: Any) -> Tree:
+        own: dict[str, Tree] = {}  # a dict of one entry for each key
+        parents: list[Any] = []
         for key_node, value_node in node.value:
-            if not isinstance(key_node, yaml.ScalarNode):
-                raise self._error(key_node, "a key must be a plain name")
-            key = self._text(key_node)
-            value = self.build(value_node, depth + 1)
+            key, value = key_node.text, value_node.tree
             if key_node.tag == _TAG + "merge":
-                for parent in value if isinstance(value, list) else [value]:
-                    if not isinstance(parent, dict):
-                        raise self._error(key_node, "'<<' needs the alias of a section")
-                    parents.append(parent)
+                added = value if isinstance(value, list) else [value]
+                if not all(isinstance(parent, dict) for parent in added):
+                    raise UserError(f"{key.where}: '<<' needs the alias of a section.")
+                parents += added
                 continue
-            if key in own:
-                error = self._error(key_node, f"'{key}' is already set at {keys[key].where}. Keep only one")
+            for earlier in own.pop(key, ()):
+                error = UserError(f"{key.where}: '{key}' is already set at {earlier.where}. Keep only one.")
                 if self._duplicates is None:
                     raise error
                 self._duplicates.append(error)
-                del own[key]
-            own[key] = value
-            keys[key] = key
-        return _replaced(*reversed(parents), own)
-
-    def _text(self, node: yaml.Node) -> Text:
-        self._spend(node, 0, len(node.value))
-        if node not in self._texts:
-            line = node.start_mark.line + 1 if self._from_file else None
-            self._texts[node] = Text(node.value, self._source, line, quoted=bool(getattr(node, "style", None)))
-        return self._texts[node]
-
-    def _spend(self, node: yaml.Node, values: int, characters: int) -> None:
-        try:
-            self._budget.spend(values, characters)
-        except ValueError as error:
-            raise self._error(node, str(error).removesuffix(".")) from None
-
-    def _error(self, node: yaml.Node, problem: str) -> UserError:
-        line = f", line {node.start_mark.line + 1}" if self._from_file else ""
-        return UserError(f"{self._source}{line}: {problem}.")
+            own[key] = {key: value}
+        return _replaced(*reversed(parents), *own.values())

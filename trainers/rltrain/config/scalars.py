@@ -1,4 +1,4 @@
-"""What a piece of text means as a number, a truth value, a choice or a path."""
+"""Converts a config's text to numbers, booleans, choices and paths. Each function raises ValueError if it cannot."""
 
 import contextlib
 import math
@@ -8,22 +8,15 @@ from typing import Any
 
 import yaml
 
-from rltrain.config import limits
+from rltrain.config import fields
 from rltrain.config.reader import Text
 from rltrain.errors import did_you_mean
 
+MAX_NUMBER_LENGTH = 400
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][+-]?\d{1,3})?")
 _NOT_TEXT: dict[type, str] = {dict: "a section", list: "a list", type(None): "nothing"}
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 
 
 def text(value: Any) -> str:
@@ -38,8 +31,8 @@ def _number(value: Any) -> Decimal:
     if not _NUMBER.fullmatch(written):
         cure = "Write numbers without commas, as in 0.99 or 500000." if "," in written else ""
         raise ValueError(f"'{written}' is not a number. {cure}".strip())
-    if len(written) > limits.MAX_NUMBER_LENGTH:
-        raise ValueError(f"a number may have {limits.MAX_NUMBER_LENGTH} characters, the limit. Is this text? Quote it.")
+    if len(written) > MAX_NUMBER_LENGTH:
+        raise ValueError(f"a number may have {MAX_NUMBER_LENGTH} characters, the limit. Is this text? Quote it.")
     return Decimal(written.replace("_", ""))
 
 
@@ -60,10 +53,10 @@ def real(value: Any) -> float:
 
 
 def truth(value: Any) -> bool:
-    try:
-        return _TRUTH[text(value).strip().lower()]
-    except KeyError:
-        raise ValueError(f"must be true or false, not '{value}'.") from None
+    word = text(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError(f"must be true or false, not '{value}'.")
+    return word in _TRUE
 
 
 def choice(value: Any, choices: tuple[str, ...]) -> str:
@@ -75,12 +68,12 @@ def choice(value: Any, choices: tuple[str, ...]) -> str:
 
 def path(value: Any) -> str:
     written = text(value).replace("\\", "/")
-    limits.check_path(written)
+    fields.check_path(written)
     return written
 
 
 def untyped(value: Any) -> Any:
-    """Plain Python data with text keys, for a part of a config that has no declared types."""
+    """Convert a part of a config that has no declared types to plain Python data with text keys."""
     if isinstance(value, dict):
         return {str(key): untyped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -91,16 +84,16 @@ def untyped(value: Any) -> Any:
         return str(value)
     if _NUMBER.fullmatch(value):
         return int(_number(value)) if value.lstrip("+-").replace("_", "").isdigit() else real(value)
-    return _as_yaml_reads(str(value)) if len(value) <= limits.MAX_NUMBER_LENGTH else str(value)
+    return _as_yaml_reads(str(value)) if len(value) <= MAX_NUMBER_LENGTH else str(value)
 
 
 def looks_like_number(word: str) -> bool:
-    """Whether `untyped` reads it as a number if it has no quotes. YAML itself takes 1e4 and 08 for text."""
+    """Whether `untyped` reads an unquoted `word` as a number. PyYAML reads 1e4 and 08 as text."""
     return bool(_NUMBER.fullmatch(word))
 
 
 def _as_yaml_reads(word: str) -> Any:
-    """Truth values, and YAML's other ways to write a number, such as 0x1F and .inf. The rest, like 16:9, is text."""
+    """Read booleans and YAML's other number forms, such as 0x1F and .inf. The rest, like 16:9, is text."""
     tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, word, (True, False))
     if tag.endswith((":bool", ":int", ":float")) and ":" not in word:
         with contextlib.suppress(ValueError):

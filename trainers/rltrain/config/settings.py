@@ -1,4 +1,4 @@
-"""The config's sections, with ML-Agents' keys and defaults. An algorithm's own stand in its file."""
+"""The config's sections, with ML-Agents' keys and defaults. Each algorithm defines its own hyperparameters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
-from rltrain.config import limits
+from rltrain.config import fields
 from rltrain.config.fields import (
     FilePath,
     Lenient,
@@ -21,17 +21,12 @@ from rltrain.config.fields import (
     positive,
 )
 from rltrain.config.parameters import Parameter
-from rltrain.config.tuning import TuningSettings
 
 # What Windows forbids in a file name. Refusing it everywhere keeps run folders portable.
 FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
 LOCAL_RAY = "local"
 
 Activation = Literal["swish", "relu", "leaky_relu", "elu", "tanh"]
-
-
-def _lowercase(name: str) -> str:
-    return name.lower()
 
 
 def _sizes() -> Any:
@@ -43,7 +38,7 @@ def _sizes() -> Any:
 
 
 def _without_final_slash(name: str) -> FilePath:
-    """A shell's tab completion leaves one."""
+    """Remove the slash that a shell's tab completion adds."""
     return FilePath(name.rstrip("/") or name)
 
 
@@ -62,7 +57,7 @@ class MemorySettings(Lenient):
 
 @attrs.frozen
 class SensorSettings:
-    """How networks read one sensor, where its name, shape and type should not decide."""
+    """Overrides how networks read one sensor. By default, the sensor's name, shape and type decide."""
 
     kind: Literal["vector", "image", "entities", "goal", "ignore"] | None = None
     encoder: str | None = None  # for an image, in place of `vis_encode_type`
@@ -71,16 +66,16 @@ class SensorSettings:
 
 @attrs.frozen
 class CriticSettings:
-    """Where a critic's hidden layers differ from those that it would have."""
+    """Overrides the critic's hidden layers. By default, they are the same as the policy's."""
 
     hidden_units: int | None = positive(None)
-    num_layers: int | None = between(1, limits.MAX_LAYERS, None)
+    num_layers: int | None = between(1, fields.MAX_LAYERS, None)
     layer_sizes: list[int] | None = _sizes()
     activation: Activation | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.layer_sizes and (self.hidden_units or self.num_layers):
-            raise SettingError("layer_sizes", "takes the place of hidden_units and num_layers. Remove those, or it.")
+            raise SettingError("layer_sizes", "takes the place of hidden_units and num_layers. Use one or the other.")
 
     def widths(self, otherwise: list[int]) -> list[int]:
         if self.hidden_units or self.num_layers:
@@ -94,8 +89,8 @@ class NetworkSettings(Lenient):
 
     normalize: bool = False
     hidden_units: int = positive(128)
-    num_layers: int = between(0, limits.MAX_LAYERS, 2)  # 0 builds one layer, as in ML-Agents
-    vis_encode_type: str = attrs.field(default="simple", converter=_lowercase)
+    num_layers: int = between(0, fields.MAX_LAYERS, 2)  # 0 builds one layer, as in ML-Agents
+    vis_encode_type: str = attrs.field(default="simple", converter=lambda name: name.lower())
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
@@ -112,12 +107,12 @@ class NetworkSettings(Lenient):
 
     @property
     def widths(self) -> list[int]:
-        """Of each hidden layer."""
+        """The size of each hidden layer."""
         return self.layer_sizes or [self.hidden_units] * max(self.num_layers, 1)
 
     @property
     def for_critic(self) -> NetworkSettings:
-        """The same, with the critic's hidden layers."""
+        """A copy of these settings with the `critic` section applied."""
         if self.critic is None:
             return self
         activation = self.critic.activation or self.activation
@@ -126,7 +121,7 @@ class NetworkSettings(Lenient):
 
 @attrs.frozen
 class Hyperparameters:
-    """What every trainer's `hyperparameters:` section has."""
+    """The keys that every trainer's `hyperparameters:` section has."""
 
     batch_size: int = positive(1024)
     buffer_size: int = positive(10240)
@@ -140,13 +135,13 @@ class Hyperparameters:
         if self.batch_size > self.buffer_size:
             raise SettingError(
                 "batch_size",
-                f"{self.batch_size} is above buffer_size ({self.buffer_size}). Lower it, or raise that.",
+                f"{self.batch_size} is above buffer_size ({self.buffer_size}). Lower it, or raise buffer_size.",
             )
 
 
 @attrs.frozen
 class RewardSignalSettings:
-    """What every entry of `reward_signals:` has."""
+    """The keys that every entry of `reward_signals:` has."""
 
     gamma: float = between(0, 1, 0.99)
     strength: float = 1.0
@@ -159,7 +154,7 @@ class RewardSignalSettings:
 
 @attrs.frozen
 class BehavioralCloningSettings(Lenient):
-    """Imitation of a demo, beside the trainer's own updates."""
+    """Imitation of a demo, in addition to the trainer's own updates."""
 
     demo_path: FilePath
     steps: int = at_least(0, 0)
@@ -183,33 +178,33 @@ class SelfPlaySettings(Lenient):
 
 @attrs.frozen
 class StopSettings:
-    """Reasons for a behavior to finish before `max_steps`."""
+    """Conditions that finish a behavior before `max_steps`."""
 
     reward: float | None = None
     minutes: float | None = positive(None)
     steps_without_improvement: int | None = positive(None)
-    score: float | None = None  # as `reward`, for whatever `score_by` names
+    score: float | None = None  # like `reward`, for the measure that `score_by` names
 
     def __attrs_post_init__(self) -> None:
         if self.score is not None and self.reward is not None:
-            raise SettingError("score", "does the work of 'reward'. Keep only one.")
+            raise SettingError("score", "and 'reward' set the same limit. Keep only one.")
 
 
 @attrs.frozen
 class EvaluationSettings:
-    """The evaluations during training, which score the models and so decide which one ships."""
+    """Evaluations during training. Their scores decide which model is kept as the run's result."""
 
     every_steps: int | None = positive(None)
     episodes: int = positive(20)
     deterministic: bool = True  # whether a Python env gets the likeliest actions
     gif_every_steps: int | None = positive(None)
-    deterministic_inference: bool = False  # whether a Unity game will have that box ticked
-    automatic: bool = True  # evaluate at the end, and without every_steps, as often as costs little
+    deterministic_inference: bool = False  # whether the Unity game will use Deterministic Inference
+    automatic: bool = True  # evaluate at the end and, without every_steps, whenever it is cheap
 
 
 @attrs.frozen
 class InitChange:
-    """One entry of `init_map:`: how a sensor, or a list of actions, differs from that of the run to start from."""
+    """One entry of `init_map:`. It says how a sensor or the actions differ from those of the earlier run."""
 
     was: str | None = None  # the sensor's old name
     is_new: bool = False
@@ -266,14 +261,14 @@ class BehaviorConfig:
 
     @property
     def demo_paths(self) -> list[str]:
-        """Every `demo_path`, whichever section it stands in."""
+        """The `demo_path` of every section that has one."""
         sections = [self.hyperparameters, self.behavioral_cloning, *self.reward_signals.values()]
         return sorted({path for section in sections if (path := getattr(section, "demo_path", None))})
 
 
 @attrs.frozen
 class AgentRole:
-    """Who the PettingZoo agents whose names match a pattern are."""
+    """The behavior, team and group of the PettingZoo agents whose names match a pattern."""
 
     behavior: str | None = None
     team: int = at_least(0, 0)
@@ -323,7 +318,7 @@ class EnvSettings:
 
 @attrs.frozen
 class EngineSettings:
-    """What a Unity player is told about its window and its clock."""
+    """The window and time settings that are sent to a Unity player."""
 
     width: int = positive(84)
     height: int = positive(84)
@@ -349,7 +344,7 @@ class CheckpointSettings:
     inference: bool = False
     results_dir: FilePath = FilePath("results")
     save_every_minutes: float = at_least(0, 5.0)  # between the numbered checkpoints; 0 turns it off
-    export_to: FilePath | None = None  # a folder that gets each behavior's model to ship
+    export_to: FilePath | None = None  # a folder that gets a copy of each behavior's final model
 
     def __attrs_post_init__(self) -> None:
         if any(not part or FORBIDDEN_IN_NAMES.search(part) for part in self.run_id.split("/")):
@@ -359,7 +354,7 @@ class CheckpointSettings:
                 "Use letters, digits, '-' and '_'; --results-dir chooses another place.",
             )
         try:
-            limits.check_path(self.run_dir.as_posix())
+            fields.check_path(self.run_dir.as_posix())
         except ValueError as error:
             raise SettingError("run_id", f"with results_dir, {error}") from error
 
@@ -395,8 +390,29 @@ class ClusterSettings:
 
 
 @attrs.frozen
+class TuningSettings:
+    """What `rltrain tune` searches, for how long, and how it confirms the result."""
+
+    behavior: str | None = None
+    trials: int = positive(30)
+    steps: int | None = positive(None)  # of each trial; None for max_steps
+    prune: bool = True
+    finalists: int = positive(3)
+    seeds: int = between(0, 1000, 3)
+    default_ranges: bool = True
+    ranges: dict[str, Any] = attrs.Factory(dict)
+
+    def __attrs_post_init__(self) -> None:
+        self.own_ranges()
+
+    def own_ranges(self) -> SearchRanges:
+        """Return the parsed `ranges`, by dotted path within the behavior."""
+        return dict(fields.read_ranges(self.ranges))
+
+
+@attrs.frozen
 class Config:
-    """A whole run."""
+    """All settings of a run."""
 
     default_settings: BehaviorConfig | None = None
     behaviors: dict[str, BehaviorConfig] = attrs.Factory(dict)

@@ -1,4 +1,4 @@
-"""The cattrs converter that turns a tree into settings, and blames a line when it cannot."""
+"""Converts a parsed config to settings classes with cattrs. Errors give the line, and suggest a fix."""
 
 import contextlib
 import types
@@ -10,27 +10,68 @@ import attrs
 import cattrs
 
 from rltrain import registry
-from rltrain.config import arguments, auto, hints, scalars
+from rltrain.config import arguments, auto, scalars
 from rltrain.config.fields import FilePath, Lenient, SettingError
 from rltrain.config.parameters import DISTRIBUTIONS, Constant, Lesson, Parameter, Sampler
 from rltrain.config.reader import Text, Tree
-from rltrain.config.settings import BehaviorConfig, EnvSettings, NetworkSettings, RewardSignalSettings
-from rltrain.errors import UserError
+from rltrain.config.settings import (
+    BehaviorConfig,
+    Config,
+    EnvSettings,
+    Hyperparameters,
+    MemorySettings,
+    NetworkSettings,
+    RewardSignalSettings,
+)
+from rltrain.errors import UserError, did_you_mean
 
+UNDER_HYPERPARAMETERS = "It belongs under 'hyperparameters'."
+HOME_OF_KEY = {
+    **dict.fromkeys(attrs.fields_dict(BehaviorConfig), "It belongs directly under the behavior's name."),
+    **dict.fromkeys(attrs.fields_dict(Hyperparameters), UNDER_HYPERPARAMETERS),
+    **dict.fromkeys(attrs.fields_dict(NetworkSettings), "It belongs under 'network_settings'."),
+    **dict.fromkeys(attrs.fields_dict(MemorySettings), "It belongs under 'network_settings.memory'."),
+    **dict.fromkeys(("curriculum", "parameter_randomization"), "Lessons and samplers go in 'environment_parameters'."),
+    "use_recurrent": "Memory is turned on by a 'memory' section under 'network_settings'.",
+    "encoding_size": "Did you mean 'hidden_units'?",
+    "gamma": "It belongs under a reward signal, such as 'reward_signals.extrinsic'.",
+}
+# Algorithms that rltrain supports under another trainer_type.
+RECIPES = {
+    "td3": "Use ddpg, with the hyperparameters twin_critics: true, policy_delay: 2 and target_noise: 0.2.",
+    "ma-poca": "Use poca.",
+    "vpg": "Use reinforce.",
+    **dict.fromkeys(("offline_bc", "online_bc", "imitation"), "Use bc, with a demo_path under 'hyperparameters'."),
+    **dict.fromkeys(("self_play", "ghost"), "Use any trainer, with a 'self_play' section beside it."),
+}
 T = TypeVar("T")
 
 _PARAMETER_KEYS = {*attrs.fields_dict(Parameter), *attrs.fields_dict(Sampler)}
 _SIGNAL_KEYS = {*attrs.fields_dict(RewardSignalSettings), "demo_path", "learning_rate"}
-# For each section of named entries: what an entry is, and the keys that would stand there if its name were left out.
+# For sections of named entries: the kind of entry, and the keys that suggest a missing name line.
 _ENTRIES: dict[type, tuple[str, Collection[str]]] = {
-    BehaviorConfig: ("behavior", hints.HOME_OF_KEY),
+    BehaviorConfig: ("behavior", HOME_OF_KEY),
     Parameter: ("parameter", _PARAMETER_KEYS),
     RewardSignalSettings: ("reward signal", _SIGNAL_KEYS),
 }
 
 
+def _hint_for_unknown_key(key: str, value: Any, cls: type) -> str:
+    is_a_behavior = isinstance(value, dict) and not attrs.fields_dict(BehaviorConfig).keys().isdisjoint(value)
+    if key not in HOME_OF_KEY and is_a_behavior and cls in (Config, BehaviorConfig):
+        return "If it is a behavior's name, it belongs directly under 'behaviors'."
+    return HOME_OF_KEY.get(key) or did_you_mean(key, attrs.fields_dict(cls))
+
+
+def _trainers_with(key: str, section: Collection[str]) -> list[str]:
+    """List the built-in trainers that have the hyperparameter `key`, preferring any that have all of `section`."""
+    keys = {name: attrs.fields_dict(registry.load("trainers", name).Settings) for name in registry.own("trainers")}
+    owners = [name for name in keys if key in keys[name]]
+    return [name for name in owners if all(other in keys[name] for other in section)] or owners
+
+
 class ConfigError(UserError):
-    """A problem at one key. The path grows as the error passes up through the sections."""
+    """A problem at one key of the config. Each enclosing section adds its name to `path`."""
 
     def __init__(self, key: Text, problem: str) -> None:
         super().__init__()
@@ -45,6 +86,7 @@ class ConfigError(UserError):
 
 @contextlib.contextmanager
 def blaming(key: Text) -> Iterator[None]:
+    """Turn an error in the block into a `ConfigError` at `key`, or add `key` to the path of one."""
     try:
         yield
     except ConfigError as error:
@@ -57,7 +99,7 @@ def blaming(key: Text) -> Iterator[None]:
 
 @contextlib.contextmanager
 def blaming_entry(name: Text, entry: Any, kind: type) -> Iterator[None]:
-    """For an entry of a section such as `behaviors`. One that fails, and is named like a setting, has lost its name."""
+    """Like `blaming`, for a named entry such as a behavior. It also detects that the name line is missing."""
     try:
         with blaming(name):
             yield
@@ -70,7 +112,7 @@ def blaming_entry(name: Text, entry: Any, kind: type) -> Iterator[None]:
 
 
 def key_in(tree: Tree, name: str) -> Text:
-    """The key as it was written, which knows its line."""
+    """Return the key object in `tree` that equals `name`, and so knows its line."""
     return next((key for key in tree if key == name), Text(name))
 
 
@@ -85,7 +127,7 @@ def structure(tree: Any, cls: type[T]) -> T:
 
 
 def _settings(value: Any, cls: type[T], **ready: Any) -> T:
-    """An attrs class from a section. `ready` holds the fields that the caller has already built."""
+    """Build an attrs class from a section. `ready` holds the fields that the caller has already built."""
     tree = section(value)
     fields = attrs.fields_dict(attrs.resolve_types(cls))  # type: ignore[type-var, arg-type]
     values = dict(ready)
@@ -109,24 +151,24 @@ def _settings(value: Any, cls: type[T], **ready: Any) -> T:
 
 def _unknown_key(key: Text, value: Any, cls: type) -> None:
     if not (issubclass(cls, Lenient) and key.line):
-        raise ConfigError(key, f"unknown key. {hints.for_unknown_key(key, value, cls)}")
+        raise ConfigError(key, f"unknown key. {_hint_for_unknown_key(key, value, cls)}")
     if not key.has_warned:
-        key.warn(f"is not a setting here and has no effect. {hints.for_unknown_key(key, value, cls)}")
+        key.warn(f"is not a setting here and has no effect. {_hint_for_unknown_key(key, value, cls)}")
 
 
 def _behavior(value: Any, _: type) -> BehaviorConfig:
-    """The trainer and each reward signal bring their own settings class."""
+    """Build a behavior's config, with the settings classes of its trainer and its reward signals."""
     tree = section(value)
     name, trainer = trainer_of(tree)
     own_keys = attrs.fields_dict(trainer.Settings)
     for key in tree:
         if key in own_keys and key not in attrs.fields_dict(BehaviorConfig):
-            raise ConfigError(key, f"unknown key. {hints.UNDER_HYPERPARAMETERS}")
+            raise ConfigError(key, f"unknown key. {UNDER_HYPERPARAMETERS}")
     with blaming(key_in(tree, "hyperparameters")):
         _refuse_keys_of_other_trainers(tree, name, own_keys)
         hyperparameters = structure(tree.get("hyperparameters"), trainer.Settings)
         for key in tree["hyperparameters"]["pinned"].get("hyperparameters") or () if trainer is auto.Auto else ():
-            if not hints.trainers_with(key, {}):
+            if not _trainers_with(key, {}):
                 raise ConfigError(key, "no trainer has this setting. Check its spelling.")
     signals = {}
     with blaming(key_in(tree, "reward_signals")):
@@ -142,7 +184,7 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
 def _refuse_keys_of_other_trainers(behavior: Tree, trainer: str, own_keys: Collection[str]) -> None:
     given = section(behavior.get("hyperparameters"))
     key = next((key for key in given if key not in own_keys), None)
-    if key is not None and (owners := hints.trainers_with(key, given)):
+    if key is not None and (owners := _trainers_with(key, given)):
         why = "" if behavior.get("trainer_type") else ", which trains where no trainer_type is set"
         cure = f"It is a setting of {', '.join(owners)}. Set trainer_type, or remove the key."
         raise ConfigError(key, f"unknown key for {trainer}{why}. {cure}")
@@ -151,20 +193,20 @@ def _refuse_keys_of_other_trainers(behavior: Tree, trainer: str, own_keys: Colle
 def trainer_of(behavior: Tree) -> tuple[str, Any]:
     with blaming(key_in(behavior, "trainer_type")):
         name = scalars.text(behavior.get("trainer_type") or "ppo").strip().lower()
-        if name in hints.RECIPES and name not in registry.names("trainers"):
-            raise ValueError(f"'{name}' is not a trainer of its own. {hints.RECIPES[name]}")
+        if name in RECIPES and name not in registry.names("trainers"):
+            raise ValueError(f"'{name}' is not a trainer of its own. {RECIPES[name]}")
         return name, auto.Auto if name == auto.AUTO else registry.load("trainers", name)
 
 
 def _network(value: Any, _: type) -> NetworkSettings:
     settings = _settings(value, NetworkSettings)
     with blaming(key_in(section(value), "vis_encode_type")):
-        registry.load("encoders", settings.vis_encode_type)
+        registry.check("encoders", settings.vis_encode_type)
     return settings
 
 
 def _env(value: Any, _: type) -> EnvSettings:
-    """The arguments of the env and of its wrappers keep their types."""
+    """Build `EnvSettings`, keeping the Python types of the arguments for the env and its wrappers."""
     tree = section(value)
     with blaming(key_in(tree, "env_kwargs")):
         ready: dict[str, Any] = {"env_kwargs": _arguments(tree.get("env_kwargs"))}

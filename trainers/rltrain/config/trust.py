@@ -1,7 +1,7 @@
-"""Keeps a run from elsewhere from starting programs, importing code or writing outside its folder.
+"""Stops someone else's run from starting programs, importing code or writing outside its folder.
 
-Anything in a run's folder can be forged, so agreement is stored in the user's home folder: one empty file for each
-setting, named by its hash, in a folder named by the hash of the run's path.
+Anything in a run's folder can be forged, so the user's consent is stored in their home folder. Each approved setting is
+an empty file named by its hash, in a folder named by the hash of the run's path.
 """
 
 import hashlib
@@ -18,9 +18,9 @@ from rltrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-CONFIGURATION = "configuration.yaml"  # what a run saves its config as
+CONFIGURATION = "configuration.yaml"  # the file in which a run saves its config
 ENV_PATH = "env_settings.env_path"
-WITHHELD_ENV = "withheld:"  # the env_path of a run that was published without what its env needs
+WITHHELD_ENV = "withheld:"  # the env_path of a run that was published without its env's settings
 _PULLED = "pulled"
 _ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs")
 # An id in a registry, such as gym:ALE/Pong-v5. After unity: or pettingzoo:, a lone word is a program or a module.
@@ -32,7 +32,7 @@ def is_registered_id(env_path: Any) -> bool:
 
 
 def are_standard_wrappers(wrappers: Any) -> bool:
-    """Whether all are Gymnasium's own, and none is given text, which could be a path."""
+    """Whether all wrappers are Gymnasium's own, and none has a text argument, which could be a path."""
 
     def is_standard(entry: Any) -> bool:
         named = entry if isinstance(entry, dict) else {str(entry): None}
@@ -43,7 +43,7 @@ def are_standard_wrappers(wrappers: Any) -> bool:
 
 
 def _are_plain_words(arguments: Any) -> bool:
-    """Whether there is no path, no code, and no flag with one dash, as Unity's own -logFile has."""
+    """Whether the arguments hold no path, no code, and no single-dash flag such as Unity's -logFile."""
     return all(re.fullmatch(r"((--)?\w[\w-]*)?|-?\d*\.?\d+", text) for text in _texts(arguments))
 
 
@@ -51,7 +51,7 @@ def _never(_: Any) -> bool:
     return False
 
 
-# Each setting that can reach outside the run, and the test for a value that does not.
+# Each setting that can have effects outside the run, with a test for its harmless values.
 _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
     ENV_PATH: is_registered_id,
     "env_settings.env_args": _are_plain_words,
@@ -68,16 +68,16 @@ _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
 
 
 def require_if_stored(config: str | Path | None, given: Iterable[str], playing: bool = False) -> None:
-    """As `require`, for a config that the user has named. Only the one in a run's folder is checked."""
+    """Call `require` if `config` is the saved config in a run's folder. Other files are the user's own."""
     file = Path(config or "")
     if file.name.lower() == CONFIGURATION and (file.with_name("run_logs").is_dir() or any(file.parent.glob("*/*.pt"))):
         require(file, given, playing)
 
 
 def require(file: Path, given: Iterable[str], playing: bool = False) -> None:
-    """Refuse a run's config if it reaches outside the run in a way that the user has not agreed to.
+    """Raise UserError if a run's config has risky settings that the user has not approved.
 
-    `given` are the dotted keys that the user has set instead. `playing` uses only `env_settings`.
+    `given` lists the dotted keys that the user has overridden. If `playing`, only `env_settings` is checked.
     """
     if settings := unagreed(file, given, playing):
         folder = file.parent
@@ -113,7 +113,7 @@ def agree(folder: Path) -> dict[str, Any]:
 
 
 def mark_as_pulled(folder: Path) -> None:
-    """Also forget what was agreed for an earlier run in that place."""
+    """Record that the run was downloaded, and forget what was approved for an earlier run in that folder."""
     shutil.rmtree(_records(folder), ignore_errors=True)
     _touch(folder, [_PULLED])
 
@@ -123,7 +123,7 @@ def was_pulled(folder: Path) -> bool:
 
 
 def refuse_outward_links(folder: Path) -> None:
-    """Training writes through symbolic links, and an archive can hold them."""
+    """Raise UserError if an untrusted run has a symbolic link that would let training write elsewhere."""
     links = [] if _records(folder).exists() else [*folder.glob("*"), *folder.glob("*/*")]
     if link := next((each for each in links if not each.resolve().is_relative_to(folder.resolve())), None):
         raise UserError(
@@ -137,7 +137,7 @@ def listed(settings: dict[str, Any]) -> str:
 
 
 def _settings_in(file: Path) -> dict[str, Any]:
-    """Those of `_IS_HARMLESS` that the file sets."""
+    """Return the risky settings that the file sets, by dotted key."""
     tree = scalars.untyped(reader.read_file(file, duplicates=[]))
     found = {}
     for key in _IS_HARMLESS:
@@ -150,7 +150,7 @@ def _settings_in(file: Path) -> dict[str, Any]:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Bytes and paths are stored as numbers and as single words, so their markers count as text."""
+    """Yield each string in `value`. `$bytes` and `$path` count too, as their contents look harmless when stored."""
     if isinstance(value, str):
         yield value
     if isinstance(value, dict):

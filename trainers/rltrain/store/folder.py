@@ -5,7 +5,7 @@ import unicodedata
 from pathlib import Path
 from urllib.parse import unquote
 
-from rltrain.config import limits
+from rltrain.config import fields
 from rltrain.config.loading import CONFIGURATION
 from rltrain.config.settings import FORBIDDEN_IN_NAMES
 from rltrain.errors import UserError
@@ -64,7 +64,7 @@ class RunFolder:
     def check_room_for(self, behavior: str, last_step: int) -> None:
         folder = self.of(behavior)
         longest = f"{folder.name}-{last_step}.onnx{UNFINISHED}"
-        if len(longest.encode()) > limits.MAX_FILE_NAME:
+        if len(longest.encode()) > fields.MAX_FILE_NAME:
             raise UserError(f"The behavior name '{behavior[:40]}...' is too long to name a file. Shorten it.")
         check_path_length(folder / longest.ljust(EVENT_FILE_LENGTH, "_"))
         if (folder / CONFIGURATION).exists() and not own_files(folder):

@@ -8,8 +8,7 @@ import attrs
 import optuna
 
 from rltrain.config.fields import Range, SearchRanges
-from rltrain.config.settings import BehaviorConfig
-from rltrain.config.tuning import TuningSettings
+from rltrain.config.settings import BehaviorConfig, TuningSettings
 from rltrain.errors import UserError, did_you_mean
 
 Values = dict[str, Any]  # by dotted path within the behavior

@@ -13,8 +13,7 @@ import attrs
 from rltrain import registry
 from rltrain.config.auto import AUTO
 from rltrain.config.loading import Override, load_config, missing_files, override, to_data
-from rltrain.config.settings import Config, EnvSettings
-from rltrain.config.tuning import TuningSettings
+from rltrain.config.settings import Config, EnvSettings, TuningSettings
 from rltrain.envs.opening import split_prefix
 from rltrain.errors import UserError, did_you_mean
 from rltrain.run.plan import resolve
