@@ -7,14 +7,14 @@ import pytest
 from rltrain.dashboard.ending import last_words
 from rltrain.envs.base import Stopped
 from rltrain.store.folder import RunFolder
-from rltrain.store.saver import Exporter
+from rltrain.store.saver import Saver
 
 
 def test_a_model_from_an_earlier_step_is_not_called_saved(tmp_path):
     (tmp_path / "Toy").mkdir()
     (tmp_path / "Toy/Toy-50.pt").touch()
     (tmp_path / "Toy.onnx").write_text("of step 10")
-    saving = SimpleNamespace(saver_of=lambda behavior: Exporter("Toy", RunFolder(tmp_path), None))
+    saving = SimpleNamespace(saver_of=lambda behavior: Saver("Toy", RunFolder(tmp_path), None, None, None))
     outcome = last_words(None, [SimpleNamespace(name="Toy", steps=50)], RunFolder(tmp_path), saving)
     assert outcome.successes == [f"Saved Toy at step 50 as {tmp_path / 'Toy/Toy-50.pt'}."]
     assert "was not exported" in outcome.errors[0]

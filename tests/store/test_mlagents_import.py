@@ -62,14 +62,21 @@ def test_the_policy_computes_what_its_weights_say(cli, theirs):
     ("network", "words"),
     [
         ({}, "normalize: true"),
-        ({"normalize": True, "hidden_units": 8}, "must be [8, 5]"),
-        ({"normalize": True, "num_layers": 2}, "4 are needed"),
+        ({"normalize": True, "hidden_units": 8}, "its hidden layers are [16], and the config asks for [8]"),
+        ({"normalize": True, "num_layers": 2}, "the config asks for [16, 16]"),
     ],
 )
 def test_a_misfit_is_explained(cli, theirs, network, words):
     code, _, err = cli(write_config(network_settings=network), "--env", "toy:hybrid", "--initialize-from", "theirs")
     assert code == 2
     assert words in err
+
+
+def test_a_trainer_with_a_fixed_deviation_takes_it_too(cli, theirs):
+    settings = {"trainer_type": "a2c", "hyperparameters": {"action_std": "fixed"}, "max_steps": 0}
+    assert cli(write_config(network_settings={"normalize": True}, **settings), *HYBRID).code == 0
+    weights = theirs["action_model._continuous_distribution.mu.weight"]
+    assert torch.equal(saved().trainer["policy"]["mean.weight"], weights)
 
 
 def test_resume_points_to_initialize_from(cli, theirs):

@@ -30,7 +30,7 @@ def test_replay_is_left_out_if_the_game_has_other_settings(cli):
 def test_that_replay_does_not_come_back_after_a_kill(cli, mocker):
     cli(write_config(trainer_type="sac", hyperparameters=SETTINGS, max_steps=100), *TOY)
     assert REPLAY.exists()
-    mocker.patch("rltrain.store.saver.Saver._save_replay")  # as if killed before the next save
+    mocker.patch("rltrain.store.saver.Saver.save_replay")  # as if killed before the next save
     assert cli(*longer(200), "--set", "env_settings.env_kwargs.delay=1").code == 0
     assert not REPLAY.exists()
 

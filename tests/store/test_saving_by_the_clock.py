@@ -6,7 +6,6 @@ import torch
 import rltrain
 from helpers import RUN, saved, small
 from rltrain.store import checkpoint
-from rltrain.store.saver import Saver
 from rltrain_mocks.suite import assert_onnx_matches_policy
 from toy_envs import Script
 
@@ -17,7 +16,7 @@ def train(mocker):
     clock = mocker.patch("rltrain.run.hooks.saving.time").monotonic
     clock.return_value = 0
 
-    def run(crash_at=None, max_steps=100, **saving):
+    def run(crash_at=None, max_steps=100, callbacks=(), **saving):
         def reward(env):
             clock.return_value += 10
             if env.total == crash_at:
@@ -26,7 +25,7 @@ def train(mocker):
 
         behavior = small(max_steps=max_steps, checkpoint_interval=50, keep_checkpoints=2)
         config = {"behaviors": {"Toy": behavior}, "checkpoint_settings": saving, "env_settings": {"seed": 1}}
-        rltrain.train(config, lambda: Script(reward=reward))
+        rltrain.train(config, lambda: Script(reward=reward), callbacks=callbacks)
 
     return run
 
@@ -39,12 +38,18 @@ def test_a_crash_costs_five_minutes_at_most(train):
     assert_onnx_matches_policy(RUN / "Toy.onnx", saved().policy())
 
 
-def test_it_changes_neither_the_numbered_checkpoints_nor_what_is_learned(train, mocker):
-    by_the_clock = mocker.spy(Saver, "save_latest")
-    train(max_steps=140, save_every_minutes=0, run_id="off")
-    assert by_the_clock.call_count == 0
-    train(max_steps=140, save_every_minutes=10 / 3)
-    assert [call.args[1].step for call in by_the_clock.call_args_list] == [20, 40, 70, 90, 120, 140]
+def test_it_changes_neither_the_numbered_checkpoints_nor_what_is_learned(train):
+    by_the_clock = []
+
+    class Listener(rltrain.Callback):
+        def on_checkpoint(self, behavior, step, path):
+            if path.name == "checkpoint.pt":
+                by_the_clock.append(step)
+
+    train(max_steps=140, callbacks=[Listener()], save_every_minutes=0, run_id="off")
+    assert by_the_clock == []
+    train(max_steps=140, callbacks=[Listener()], save_every_minutes=10 / 3)
+    assert by_the_clock == [20, 40, 70, 90, 120, 140]
     assert list(checkpoint.numbered(RUN / "Toy")) == [100, 140]
     torch.testing.assert_close(saved().trainer, saved(run="results/off").trainer, rtol=0, atol=0)
 

@@ -15,7 +15,7 @@ from players import guesser, write_mlagents_run, write_model
 from rltrain.export.model_file import ModelFile
 from rltrain.play.actor import Actor
 from rltrain.play.sampler import LocalSampler
-from rltrain.tools.models import from_file
+from rltrain.tools.models import Model
 from rltrain_mocks import mock_steps
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
@@ -136,7 +136,7 @@ def test_real_models_play(samples, mock_env, name):
 
 
 def test_a_real_models_spec_and_memory(samples):
-    policy = from_file(samples / "onnx/hybrid_recurrent_v2.onnx").policy()
+    policy = Model.read(samples / "onnx/hybrid_recurrent_v2.onnx").policy()
     assert [each.shape for each in policy.spec.observations] == [(8,)]
     assert policy.spec.actions == rltrain.ActionSpec(2, (2, 3))
     actor = Actor(policy)
@@ -150,7 +150,7 @@ def test_a_real_model_of_package_1_is_refused(cli, samples):
 
 
 def test_two_models_do_not_draw_the_same_numbers():
-    model = from_file(Path(write_model("a.onnx", guesser(0.25))))
+    model = Model.read(Path(write_model("a.onnx", guesser(0.25))))
     steps = mock_steps(model.spec, 50)
     first, second = (Actor(each).act(each, steps, False, False).action for each in (model.policy(), model.policy()))
     assert not torch.equal(torch.tensor(first.discrete), torch.tensor(second.discrete))

@@ -15,8 +15,9 @@ from rltrain import ActionSpec, BehaviorSpec, Deterministic, Policy, UserError, 
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.demos.demonstrations import Demonstrations
+from rltrain.store.checkpoint import Checkpoint
+from rltrain.store.loader import warm_start
 from rltrain.transfer.growing import Misfit
-from rltrain.transfer.warm_start import Ancestor, inherit
 
 TRAINERS = ["ppo", "poca", "a2c", "a3c", "a2s", "reinforce", "bc", "sac", "nsac", "ddpg", "d4pg", "dqn"]
 AGENTS = 8
@@ -64,9 +65,9 @@ def grown(kind, change, actions=None, new_actions=None):
     )
     old = trained(BehaviorSpec(tuple(change.old), actions), config)
     new_config = config_of(kind, change.network | change.widened, init_map=change.init_map)
-    ancestor = Ancestor(lambda: config, old.spec, old.state_dict(), old.signals.names, config.network_settings)
+    saved = Checkpoint("Toy", 0, old.spec, attrs.asdict(config), old.state_dict(), {})
     spec = BehaviorSpec(tuple(change.new), new_actions or actions)
-    return old, inherit(ancestor, functools.partial(built, config=new_config), spec, new_config).trainer
+    return old, warm_start(saved, functools.partial(built, config=new_config), spec, new_config).trainer
 
 
 def observations(old, new, places):

@@ -25,7 +25,7 @@ from rltrain.run.hooks.callbacks import Callbacks
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.hooks.diagnostics import Diagnostics, HealthChecks
 from rltrain.run.hooks.evaluations import Evaluations
-from rltrain.run.hooks.saving import Saving, Waiting
+from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.hooks.stop_rules import StopRules
 from rltrain.run.hooks.summaries import Summaries, Timers
@@ -141,7 +141,7 @@ def _hooks(
     diagnostics = Diagnostics(config, trainers.warm_starts, curriculum, self_play)
     summaries.listeners.append(diagnostics.on_summary)
     champions = stack.enter_context(contextlib.closing(BestByGames(plan, self_play, saving, stop, players)))
-    hooks += [saving, Waiting(saving), champions, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
+    hooks += [saving, champions, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
     if config.dashboard_port is not None:
         from rltrain.dashboard.server import serving  # it needs an extra
 
@@ -163,7 +163,7 @@ def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
         saver.resume(saved, store.is_rollback)
         log.warning(
             "'%s' is already at step %s, so there is nothing to train. To go on, raise max_steps.%s",
-            *(name, f"{saved.step:,}", f" {saver.exporter.describe()}".rstrip()),
+            *(name, f"{saved.step:,}", f" {saver.describe()}".rstrip()),
         )
 
 

@@ -18,7 +18,7 @@ from rltrain.config.loading import load_config
 from rltrain.config.parameters import Constant
 from rltrain.envs.base import Stopped
 from rltrain.envs.opening import open_envs
-from rltrain.run.hooks.saving import Waiting
+from rltrain.run.hooks.saving import Saving
 from rltrain_mocks.player.academy import Academy, Quit
 from rltrain_mocks.player.cues import Reader
 from rltrain_mocks.player.main import SCENES, parse
@@ -115,7 +115,7 @@ def step_until_waiting(envs):
 
 @pytest.mark.parametrize("threaded", [False, True])
 def test_a_run_is_saved_at_each_stop_reload_and_crash_and_keeps_its_replay(port, person, mocker, threaded):
-    seen = mocker.spy(Waiting, "on_new_behaviors")
+    seen = mocker.spy(Saving, "on_new_behaviors")
     ticks = 5  # of episodes that last four decisions, so that each Play breaks one off
 
     def work():
@@ -166,7 +166,7 @@ def test_ctrl_c_ends_the_wait_and_the_run_resumes_under_auto(port, person, caplo
 
 
 def test_a_wait_is_not_training_time(port, person, mocker):
-    seen = mocker.spy(Waiting, "on_new_behaviors")
+    seen = mocker.spy(Saving, "on_new_behaviors")
 
     def work():
         Play(port).step(3).stop()

@@ -26,7 +26,7 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store import loader
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
-from rltrain.transfer.warm_start import WarmStart
+from rltrain.store.loader import WarmStart
 from rltrain.workers import ranks
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
-"""Changing files so that a crash at any moment leaves the old one whole, and so that a held file costs little.
+"""Atomic file writes, and retries for files that another program has open ("held" files).
 
-Windows refuses to delete, rename or replace a file while another program has it open. A virus scanner lets go in a
-moment, so each change is tried for a while. TensorBoard does not, so each caller has a way to go on.
+Windows refuses to delete, rename or replace a held file. A virus scanner lets go after a moment, so each change is
+retried for a while. TensorBoard does not let go, so each caller also has a fallback.
 """
 
 import contextlib
@@ -20,10 +20,10 @@ from rltrain.errors import RltrainError
 log = logging.getLogger(__name__)
 
 UNFINISHED = ".unfinished"
-EARLIER = ".earlier"  # an earlier run's file, until the new start is known to work
-SPARE = "checkpoint.spare.pt"  # stands in while checkpoint.pt is held
+EARLIER = ".earlier"  # marks an earlier run's file until the new start has succeeded
+SPARE = "checkpoint.spare.pt"  # written instead of checkpoint.pt while that is held
 HELD = "Check that it can be read, and close any program that has it open."
-HELD_SECONDS = 2.0  # a closing console leaves five in all
+HELD_SECONDS = 2.0  # how long to retry. When its console closes, a run has only 5 seconds to save
 WINDOWS_MAX_PATH = 259
 _FILE_SYSTEM_KEY = r"SYSTEM\CurrentControlSet\Control\FileSystem"
 
@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 
 
 class HeldError(PermissionError):
-    """Another program has kept the file open for all of the wait."""
+    """A file was still open in another program after all retries."""
 
     @staticmethod
     def of(path: Path) -> "HeldError":
@@ -39,14 +39,16 @@ class HeldError(PermissionError):
 
 
 def patiently(action: Callable[[], Result]) -> Result:
+    """Call `action`, and retry for a while if it raises `PermissionError`."""
     return _retrying(retry=tenacity.retry_if_exception_type(PermissionError), reraise=True)(action)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, draft_suffix: str = UNFINISHED) -> Iterator[BinaryIO]:
+    """Yield a temporary file that replaces `path` once it is complete, so that a crash leaves the old file."""
     draft = path.with_name(path.name + draft_suffix)
     try:
-        if draft.is_symlink():  # in a run from elsewhere, it could lead to any file
+        if draft.is_symlink():  # in a downloaded run, the link could point to any file
             draft.unlink()
         with patiently(lambda: draft.open("wb")) as file:
             yield file
@@ -55,7 +57,7 @@ def replacing(path: Path, draft_suffix: str = UNFINISHED) -> Iterator[BinaryIO]:
         if move({draft: path}):
             raise HeldError.of(path)
     finally:
-        with contextlib.suppress(OSError):  # the next start clears it away
+        with contextlib.suppress(OSError):  # the next start deletes it
             draft.unlink()
 
 
@@ -65,7 +67,7 @@ def write_whole(path: Path, data: bytes | str, draft_suffix: str = UNFINISHED) -
 
 
 def write_for_user(path: Path, data: bytes | str) -> None:
-    """For a path that the user chose, whose folder may not exist yet."""
+    """Write a file at a path that the user chose. Makes its folder, and explains a failure."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, data)
@@ -74,18 +76,18 @@ def write_for_user(path: Path, data: bytes | str) -> None:
 
 
 def remove(files: Iterable[Path]) -> list[Path]:
-    """Returns those that stayed held."""
+    """Delete the files. Returns those that were held and could not be deleted."""
     return _change_each(files, lambda file: file.unlink(missing_ok=True))
 
 
 def move(places: Mapping[Path, Path]) -> list[Path]:
-    """Moves each key to its value. Returns those that stayed held."""
+    """Move each key of `places` to its value. Returns the files that were held and could not be moved."""
     return _change_each(places, lambda file: file.replace(places[file]))
 
 
 @contextlib.contextmanager
 def moved_together(places: Mapping[Path, Path]) -> Iterator[None]:
-    """If one of them is held, or the block fails, all go back."""
+    """Move the files, and run the block. If a file is held or the block fails, move them all back."""
     try:
         if held := move(places):
             raise HeldError.of(held[0])
@@ -98,7 +100,7 @@ def moved_together(places: Mapping[Path, Path]) -> Iterator[None]:
 
 
 def longest_path() -> int:
-    """In characters. Windows has a short limit, until its long paths are turned on."""
+    """Return the longest allowed path, in characters. Only Windows has a limit, unless long paths are enabled."""
     if sys.platform == "win32":
         import winreg
 
@@ -118,7 +120,7 @@ def cure_for(error: OSError) -> str:
 
 
 def _change_each(files: Iterable[Path], change: Callable[[Path], object]) -> list[Path]:
-    """They share one wait, however many are held."""
+    """Apply `change` to each file, and retry the held ones together. Returns those that are still held."""
     held = list(files)
 
     def is_refused(file: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Puts all of a checkpoint into a trainer, or says which part or setting is in the way."""
+"""Loads a checkpoint into a trainer: all of it for `--resume`, or its networks for `--initialize-from`."""
 
 import contextlib
 import copy
@@ -10,30 +10,47 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rltrain import registry
 from rltrain.algorithms.base import state as states
+from rltrain.algorithms.base.factory import build_policy
+from rltrain.algorithms.base.off_policy import OffPolicyTrainer
 from rltrain.algorithms.base.stored_layout import adopt_stored_layout
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig, CheckpointSettings, Config, RewardSignalSettings
 from rltrain.errors import UserError, did_you_mean, first_line
+from rltrain.networks.critics import Critic
+from rltrain.networks.policy import Policy
+from rltrain.networks.sensors import as_read
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint, mlagents
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
-from rltrain.transfer.growing import Misfit
-from rltrain.transfer.warm_start import Ancestor, Build, WarmStart, inherit
+from rltrain.transfer.growing import Grower, Misfit, grow, log_changes
+from rltrain.transfer.handover import Teacher
+from rltrain.transfer.matching import NEW, Match, match
 
 log = logging.getLogger(__name__)
 
 
-Rebuild = Callable[[BehaviorConfig], Trainer]  # the same behavior's trainer, under other settings
+Build = Callable[[BehaviorSpec], Trainer]
+Rebuild = Callable[[BehaviorConfig], Trainer]  # builds the same behavior's trainer with other settings
+
+
+@attrs.frozen(eq=False)
+class WarmStart:
+    """A trainer at step 0 that starts from another run, and the work that remains once it plays."""
+
+    trainer: Trainer
+    teacher: Teacher | None = None  # the old policy, if the new one has to learn from it by distillation
+    new_values: dict[int, list[int]] = attrs.Factory(dict)  # by sensor, the positions that the old policy lacked
 
 
 def resume(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> Checkpoint:
-    """Returns the checkpoint as it applies now, which differs if reward signals were added or removed."""
+    """Load all of `saved` into `trainer`. Returns the checkpoint, adapted to any added or removed reward signals."""
     try:
         if saved.settings["trainer_type"] != trainer.config.trainer_type:
             raise ValueError("it is of another trainer")
@@ -61,7 +78,7 @@ def restore_torch_random_state(saved: Checkpoint, device: torch.device) -> None:
 
 
 def _with_optional_parts(saved: Checkpoint, trainer: Trainer) -> dict[str, Any]:
-    """A `behavioral_cloning` block may come and go, and format 1 holds no lists, dicts or arrays."""
+    """Return the saved state, adding or removing the cloner. Format 1 also gets fresh lists, dicts and arrays."""
     fresh = trainer.state_dict()
     state = dict(saved.trainer)
     if saved.format == 1:
@@ -74,12 +91,12 @@ def _with_optional_parts(saved: Checkpoint, trainer: Trainer) -> dict[str, Any]:
 
 
 def _with_current_signals(saved: Checkpoint, trainer: Trainer, build: Rebuild) -> Checkpoint:
-    """Signals that stay keep their networks and their outputs in each critic. New ones start fresh."""
+    """Adapt `saved` to the trainer's reward signals. Kept signals keep their networks and critic outputs."""
     old_names = sorted(saved.settings["reward_signals"])
     names = trainer.signals.names
     if old_names == names:
         return saved
-    # With one signal more, a trainer shows which of its axes run over signals. The registry ignores letter case.
+    # Adding a signal reveals which tensor axes are signal axes. "Extrinsic" is a new key for a known signal.
     one_more = trainer.config.reward_signals | {"Extrinsic": RewardSignalSettings()}
     probe = build(attrs.evolve(trainer.config, reward_signals=one_more))
     for each in (trainer, probe):
@@ -128,7 +145,7 @@ def _refusal(trainer: Trainer, saved: Checkpoint, build: Rebuild, cause: Excepti
 
 
 def _blocking_changes(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> list[changes.Change]:
-    """Those that give the trainer's state other shapes when they alone are changed back."""
+    """Return the changed settings that alter the shapes in the trainer's state. Each is tried by reverting it."""
     settings = attrs.asdict(trainer.config)
     found = list(changes.between(saved.settings, settings))
     if other_trainer := [change for change in found if change[0] == ("trainer_type",)]:
@@ -140,14 +157,14 @@ def _blocking_changes(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> li
             continue
         reverted = copy.deepcopy(settings)
         functools.reduce(dict.__getitem__, path[:-1], reverted)[path[-1]] = old
-        with contextlib.suppress(UserError):  # it makes no valid config on its own
+        with contextlib.suppress(UserError):  # reverting this key alone gives an invalid config
             if dict(states.shapes(build(behavior_from_dict(reverted, "")).state_dict())) != own_shapes:
                 blocking.append((path, old, new))
     return blocking
 
 
 def run_to_start_from(settings: CheckpointSettings) -> RunFolder:
-    """`--initialize-from` is a run's id or, failing that, its folder."""
+    """Return the run that `--initialize-from` names, by id or else by folder."""
     assert settings.initialize_from
     places = [Path(settings.results_dir) / settings.initialize_from, Path(settings.initialize_from)]
     if found := next((run for run in map(RunFolder, places) if run.behaviors()), None):
@@ -156,7 +173,7 @@ def run_to_start_from(settings: CheckpointSettings) -> RunFolder:
 
 
 def without_outranked_init_paths(config: Config) -> Config:
-    """For a run that is given `--initialize-from`. An `init_path` into another run is then left over from a chain."""
+    """Clear each `init_path` outside the `--initialize-from` run. Such a path is left over from an earlier run."""
     source = run_to_start_from(config.checkpoint_settings)
 
     def cleared(behavior: BehaviorConfig, name: str | None) -> BehaviorConfig:
@@ -174,7 +191,7 @@ def without_outranked_init_paths(config: Config) -> Config:
 
 
 def starting_point(behavior: str, init_path: str | None, settings: CheckpointSettings) -> Path | None:
-    """The file or behavior's folder that `init_path` or `--initialize-from` names. None for a new behavior."""
+    """Return the file or folder that `init_path` or `--initialize-from` names, or None if there is none."""
     run = run_to_start_from(settings) if settings.initialize_from else None
     is_bare_name = "/" not in (init_path or "")
     if run and behavior not in run.behaviors() and is_bare_name:
@@ -188,7 +205,7 @@ def starting_point(behavior: str, init_path: str | None, settings: CheckpointSet
 
 
 def announce_new_behavior(behavior: str, known: Collection[str], settings: CheckpointSettings) -> None:
-    """For one that `--initialize-from` lacks. If it lacks all `known` ones, that is a renaming or the wrong run."""
+    """Warn that the `--initialize-from` run lacks `behavior`. Raise if it has none of the `known` behaviors."""
     run = run_to_start_from(settings)
     problem = f"--initialize-from: {run.path} has no checkpoint of '{behavior}'"
     unused = [name for name in run.behaviors() if name not in known]
@@ -202,71 +219,136 @@ def announce_new_behavior(behavior: str, known: Collection[str], settings: Check
 
 
 def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: Path, which: str) -> WarmStart:
-    """The policy is copied, grown or taught. Critics and signal networks come along if they can. Steps start at 0."""
+    """Build a trainer at step 0 from the checkpoint at `path`, which rltrain or `mlagents-learn` wrote."""
     data, path = _read(path, which)
     log.info("Starting from the networks in %s.", path)
-    if checkpoint.is_from_mlagents(data):
-        start = _from_mlagents(data, path, build, checkpoint.as_formerly_decoded(spec), config)
+    if is_theirs := checkpoint.is_from_mlagents(data):
+        mlagents.config_of(data, path)  # refuses an unreadable file before its sensors are matched
+        spec = checkpoint.as_formerly_decoded(spec)
+        saved = mlagents.convert(data, path, mlagents.trained_spec(data, path, spec, config), config)
     else:
-        start = _from_own(Checkpoint.from_data(data, path), build, spec, config)
+        saved = Checkpoint.from_data(data, path)
+    try:
+        start = warm_start(saved, build, spec, config)
+    except Misfit as error:
+        raise mlagents.refusal(path, error) if is_theirs else _misfit(saved, config, error) from error
     start.trainer.advance(0)
     return start
 
 
 def network_of(path: Path, which: str) -> dict[str, Any]:
-    """The `network_settings` that a checkpoint was trained with."""
+    """Return the `network_settings` that a checkpoint was trained with."""
     data, path = _read(path, which)
-    if not checkpoint.is_from_mlagents(data):
-        return dict(Checkpoint.from_data(data, path).settings["network_settings"])
-    mlagents.require_readable(data, path)
+    if checkpoint.is_from_mlagents(data):
+        return attrs.asdict(mlagents.config_of(data, path).network_settings)
+    return dict(Checkpoint.from_data(data, path).settings["network_settings"])
+
+
+def warm_start(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> WarmStart:
+    """Build a trainer, and give it the saved policy: copied, grown, or as a teacher. Raises `Misfit` if none works."""
+    if old_spaces := saved.spec.spaces:
+        spec = spec.with_action_scale_of(saved.spec)
+        if spec.spaces and old_spaces.observation == spec.spaces.observation:
+            spec = spec.with_statistics(old_spaces.statistics)
+    read = as_read(spec, config.network_settings)
+    matched = match(as_read(saved.spec, saved.network), read, config.init_map)
+    trainer = build(_on_known_scales(spec, read, matched.new))
+    policy = trainer.policy
+    has_same_activation = policy.activation_under(saved.network) == policy.activation_under(config.network_settings)
+    if matched.is_identity and has_same_activation and _fits(policy, saved.trainer.get("policy")):
+        policy.load_state_dict(saved.trainer["policy"])  # this needs none of the old run's plugins
+        pairs = zip(saved.spec.observations, spec.observations, strict=True)
+        if any(old.name not in ("", new.name) for old, new in pairs):
+            log_changes(matched, policy, policy)
+        _take_other_networks(trainer, saved, None, matched)
+        return WarmStart(trainer)
+
+    old = saved.policy()
     try:
-        return attrs.asdict(mlagents.config_of(data["Policy"]).network_settings)
-    except Misfit as error:
-        raise mlagents.refusal(path, error) from error
+        grower = grow(matched, old, policy, len(saved.settings["reward_signals"]))
+    except Misfit:
+        if not isinstance(trainer, OffPolicyTrainer) or config.trainer_type == saved.config.trainer_type:
+            raise
+        return WarmStart(trainer, _teacher(saved.config, matched, old, policy))
+    _take_other_networks(trainer, saved, grower, matched)
+    new_values = {
+        index: [place for place, source in enumerate(kept.values) if source == NEW]
+        for index, kept in matched.sensors.items()
+        if NEW in kept.values and spec.observations[index].kind == read.observations[index].kind
+    }
+    return WarmStart(trainer, None, new_values)
 
 
 def _read(path: Path, which: str) -> tuple[dict[str, Any], Path]:
     return checkpoint.find(path, which) if path.is_dir() else (checkpoint.read_data(path), path)
 
 
-def _from_own(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> WarmStart:
-    if (old := saved.spec.spaces) and spec.spaces and old.observation == spec.spaces.observation:
-        spec = spec.with_statistics(old.statistics)
-    signals = sorted(saved.settings["reward_signals"])
-    ancestor = Ancestor(lambda: saved.config, saved.spec, saved.trainer, signals, network=saved.network)
-    try:
-        return inherit(ancestor, build, spec, config)
-    except Misfit as error:
-        changed = changes.between(saved.settings, attrs.asdict(config))
-        settings = [each for each in changed if each[0][0] != "init_map"]
-        telling = [each for each in settings if each[0][0] in ("trainer_type", "network_settings")]
-        raise UserError(
-            f"The policy in the checkpoint of '{saved.behavior}' does not fit this config: {error}. Change back what "
-            f"alters it, or train from scratch. What differs:{changes.listed(telling or settings) or ' its weights'}"
-        ) from error
+def _misfit(saved: Checkpoint, config: BehaviorConfig, error: Misfit) -> UserError:
+    changed = [each for each in changes.between(saved.settings, attrs.asdict(config)) if each[0][0] != "init_map"]
+    of_networks = [each for each in changed if each[0][0] in ("trainer_type", "network_settings")]
+    return UserError(
+        f"The policy in the checkpoint of '{saved.behavior}' does not fit this config: {error}. Change the settings "
+        f"back, or train from scratch. What differs:{changes.listed(of_networks or changed) or ' its weights'}"
+    )
 
 
-def _from_mlagents(
-    data: dict[str, Any], path: Path, build: Build, spec: BehaviorSpec, config: BehaviorConfig
-) -> WarmStart:
-    mlagents.require_readable(data, path)
-    theirs = data["Policy"]
-    shapes = mlagents.exported_shapes(path) or mlagents.guessed_shapes(theirs, spec)
-    has_same_sensors = shapes == [sensor.shape for sensor in spec.observations]
-    has_same_actions = mlagents.actions_of(theirs) == spec.actions
-    network = config.network_settings
-    activations = {network.activation, network.for_critic.activation}
-    is_read_as_before = activations <= {None, "swish"} and not network.sensors
-    misfits = []
-    if has_same_sensors and has_same_actions and is_read_as_before and not config.init_map:
-        trainer = build(spec)
-        try:
-            mlagents.load_unchanged(trainer, data)
-            return WarmStart(trainer)
-        except Misfit as error:
-            misfits.append(error)
-    try:
-        old_spec = mlagents.spec_of(theirs, shapes, spec, config)
-        return inherit(mlagents.ancestor(data, old_spec, sorted(config.reward_signals)), build, spec, config)
-    except Misfit as error:
-        raise mlagents.refusal(path, [*misfits, error][0]) from error
+def _on_known_scales(spec: BehaviorSpec, read: BehaviorSpec, known: BehaviorSpec) -> BehaviorSpec:
+    """Rescale the sensors of `spec`, so that the network reads them on the scales of `known` instead of `read`."""
+    sensors = zip(spec.observations, read.observations, known.observations, strict=True)
+    scaled = (attrs.evolve(own, scale=own.scale / now.scale * before.scale) for own, now, before in sensors)
+    return attrs.evolve(spec, observations=tuple(scaled))
+
+
+def _teacher(config: BehaviorConfig, matched: Match, old: Policy, student: Policy) -> Teacher:
+    """Return the old policy as a teacher, grown to the student's sensors and actions if those have changed."""
+    if matched.new.actions.kind not in registry.load("trainers", config.trainer_type).action_kinds:
+        raise Misfit(f"its trainer, {config.trainer_type}, has no {matched.new.actions.kind} actions")
+    if matched.is_identity and old.spec.fits(student.spec):
+        return Teacher(config, old)
+    network = attrs.evolve(config.network_settings, sensors=student.settings.sensors)
+    config = attrs.evolve(config, network_settings=network)
+    grown = build_policy(student.spec, config)
+    grow(matched, old, grown, len(config.reward_signals))
+    return Teacher(config, grown)
+
+
+def _take_other_networks(trainer: Trainer, saved: Checkpoint, grower: Grower | None, matched: Match) -> None:
+    """Copy or grow the critics where possible. Reward signals' networks are copied only if the game is unchanged."""
+    has_same_signals = sorted(saved.settings["reward_signals"]) == trainer.signals.names
+    networks = (saved.network, trainer.config.network_settings)
+    critic_activations = {trainer.policy.activation_under(each.for_critic) for each in networks}
+
+    def takes(part: nn.Module, state: Any) -> bool:
+        # A shared critic must not overwrite the policy's body with that of a separate one.
+        if not (has_same_signals and isinstance(state, Mapping)) or trainer.policy.body in part.modules():
+            return False
+        if isinstance(part, Critic) and len(critic_activations) > 1:
+            return False
+        if grower and part not in trainer.signals.modules():
+            with contextlib.suppress(Misfit):
+                grower.load(part, state)
+                return True
+        elif _fits(part, state) and (matched.is_identity or not list(part.parameters())):
+            part.load_state_dict(state)
+            return True
+        return False
+
+    anew = []
+    for name, part in trainer.parts().items():
+        is_other = isinstance(part, nn.Module) and part is not trainer.policy
+        if is_other and not takes(part, saved.trainer.get(name)) and list(part.parameters()):
+            anew.append(name)
+    if anew:
+        log.info("These do not fit, and start anew: %s.", ", ".join(anew))
+    for name in getattr(trainer, "goes_with_critic", ()) if "critic" not in anew else ():
+        if (own := getattr(trainer, name)).shape == getattr(saved.trainer.get(name), "shape", None):
+            own.data.copy_(saved.trainer[name])
+
+
+def _fits(module: nn.Module, state: Any) -> bool:
+    """Whether `state` has the module's shapes. Input gates are ignored, as loading adds any that are missing."""
+
+    def shapes(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: getattr(each, "shape", None) for name, each in tensors.items() if ".gates." not in name}
+
+    return isinstance(state, Mapping) and shapes(module.state_dict()) == shapes(state)

@@ -1,6 +1,7 @@
-"""The sensors, actions and settings that an ML-Agents policy had. Its checkpoint holds nothing but tensors."""
+"""Converts checkpoints of `mlagents-learn`. They hold only tensors, so sensors and settings are inferred."""
 
 import contextlib
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from rltrain import registry
-from rltrain.algorithms.base.trainer import Trainer
+from rltrain.algorithms.base.factory import build_policy
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig
 from rltrain.errors import UserError
@@ -18,87 +18,21 @@ from rltrain.export.model_file import read_model, sensors_of
 from rltrain.networks.critics import ValueNetwork
 from rltrain.networks.normalizer import Normalizer
 from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec
+from rltrain.store.checkpoint import Checkpoint
 from rltrain.transfer.growing import Misfit
 from rltrain.transfer.matching import match
-from rltrain.transfer.warm_start import Ancestor
 
 _HIDDEN = "network_body._body_endoder."
 _PROCESSOR = r"network_body\.observation_encoder\.processors\.\d+\."
-_ENCODER_BY_FIRST_LAYER = {(16, 8): "simple", (32, 8): "nature_cnn", (35, 3): "match3", (16, 3): "resnet"}
-
-
-def config_of(theirs: dict[str, Tensor]) -> BehaviorConfig:
-    """One that builds the same policy."""
-    hidden = {key: each for key, each in theirs.items() if key.startswith(_HIDDEN) and ".hypernet." not in key}
-    biases = [each for key, each in hidden.items() if key.endswith(".bias")]
-    if not biases:
-        raise Misfit("it has no hidden layers")
-    network: dict[str, Any] = {
-        "hidden_units": len(biases[0]),
-        "num_layers": len(biases),
-        "normalize": any(key.endswith(".running_mean") for key in theirs),
-        "goal_conditioning_type": "hyper" if _goal_size(theirs) else "none",
-    }
-    kernel = next((each for key, each in theirs.items() if re.match(_PROCESSOR, key) and each.ndim == 4), None)
-    first_layer = () if kernel is None else (len(kernel), kernel.shape[2])
-    network["vis_encode_type"] = _ENCODER_BY_FIRST_LAYER.get(first_layer, "fully_connected")  # type: ignore[arg-type]
-    if (recurrent := theirs.get("network_body.lstm.lstm.weight_hh_l0")) is not None:
-        network["memory"] = {"memory_size": 2 * recurrent.shape[1]}
-    is_squashed = any(key.endswith("log_sigma.weight") for key in theirs)
-    return behavior_from_dict({"trainer_type": "sac" if is_squashed else "ppo", "network_settings": network}, "")
-
-
-def actions_of(theirs: dict[str, Tensor]) -> ActionSpec:
-    branches = [len(each) for key, each in theirs.items() if re.fullmatch(r"action_model\..*branches\.\d+\.bias", key)]
-    return ActionSpec(len(theirs.get("action_model._continuous_distribution.mu.bias", ())), tuple(branches))
-
-
-def exported_shapes(path: Path) -> list[tuple[int, ...]] | None:
-    """Each sensor's, from the model that ML-Agents wrote beside the checkpoint, or beside its folder."""
-    for file in (path.with_suffix(".onnx"), Path(f"{path.parent.resolve()}.onnx")):
-        with contextlib.suppress(UserError):
-            if sensors := sensors_of(read_model(file)):
-                return [each.shape for each in sensors]
-    return None
-
-
-def guessed_shapes(theirs: dict[str, Tensor], live: BehaviorSpec) -> list[tuple[int, ...]]:
-    """With no model to read. Normalizers show each vector's size, and the first layer only their sum."""
-    sizes = [(len(each),) for key, each in theirs.items() if key.endswith(".running_mean")]
-    has_only_vectors = not any(re.match(_PROCESSOR, key) and ".normalizer." not in key for key in theirs)
-    shapes = [each.shape for each in live.observations]
-    first_layer = next((each for key, each in theirs.items() if key.startswith(_HIDDEN) and each.ndim == 2), None)
-    if has_only_vectors and sizes:
-        return list(sizes)
-    if has_only_vectors and len(shapes) == 1 and first_layer is not None and not _goal_size(theirs):
-        return [(first_layer.shape[1],)]
-    return shapes
-
-
-def spec_of(
-    theirs: dict[str, Tensor], shapes: list[tuple[int, ...]], live: BehaviorSpec, config: BehaviorConfig
-) -> BehaviorSpec:
-    """Its sensors have no names. Each is a goal, and has a scale, as the one of `live` that it became."""
-    spec = BehaviorSpec(tuple(map(ObservationSpec, shapes)), actions_of(theirs))
-    sensors = list(spec.observations)
-    for index, kept in match(spec, live, config.init_map).sensors.items():
-        now = live.observations[index]
-        sensors[kept.old] = attrs.evolve(sensors[kept.old], is_goal=now.is_goal, scale=now.scale)
-    goal_size = _goal_size(theirs)
-    if goal_size and not any(each.is_goal for each in sensors):
-        if shapes.count((goal_size,)) != 1:
-            raise UserError("It had a goal, and it is unclear which sensor that was. Keep the goal for this run.")
-        sensors = [attrs.evolve(each, is_goal=each.shape == (goal_size,)) for each in sensors]
-    return attrs.evolve(spec, observations=tuple(sensors))
-
-
-def _goal_size(theirs: dict[str, Tensor]) -> int:
-    return next((each.shape[1] for key, each in theirs.items() if key.endswith("hypernet.0.weight")), 0)
-
-
-_BEFORE_0_26 = "network_body.linear_encoder."  # where the hidden layers were until then
+_ENCODER_BY_KERNEL = {
+    (16, 8): "simple",
+    (32, 8): "nature_cnn",
+    (35, 3): "match3",
+    (16, 3): "resnet",
+}  # by channels, kernel
+_BEFORE_0_26 = "network_body.linear_encoder."  # the hidden layers' prefix in older releases
 _SENSES = "network_body.observation_encoder."
-# The parts of our modules, each with where ML-Agents keeps it. Within a part, layers are in the same order.
+# Maps each part of an rltrain network to its prefix in ML-Agents. Within a part, both order the layers alike.
 _PLACES = {
     r"body\.senses\.images\.(\d+)\.": _SENSES + r"processors.\1.",
     r"body\.senses\.entities\.own\.": _SENSES + "x_self_encoder.",
@@ -110,22 +44,24 @@ _PLACES = {
 }
 
 
-def load(trainer: Trainer, data: dict[str, Any], path: Path) -> None:
-    """The policy, and a separate critic if the checkpoint has one that fits."""
-    require_readable(data, path)
+def convert(data: dict[str, Any], path: Path, spec: BehaviorSpec, new: BehaviorConfig | None = None) -> Checkpoint:
+    """Return the policy in `data` as a checkpoint of rltrain. `spec` is what the policy was trained on.
+
+    Given the config of a `new` run, the critic is converted too, if it has an output for each of that run's signals.
+    """
+    config = config_of(data, path)
+    config = attrs.evolve(config, reward_signals=(new or config).reward_signals)
+    signals = sorted(config.reward_signals)
+    policy = build_policy(spec, config)
     try:
-        load_unchanged(trainer, data)
+        policy.load_state_dict(_translated(policy, data["Policy"], spec, signals), strict=False)
     except Misfit as error:
         raise refusal(path, error) from error
-
-
-def require_readable(data: dict[str, Any], path: Path) -> None:
-    if any(key.startswith(_BEFORE_0_26) for key in data["Policy"]):
-        raise UserError(
-            f"The ML-Agents checkpoint {path} is too old: mlagents 0.25 or earlier wrote it, and those from 0.26 "
-            "on can be read. No setting changes that. Train from scratch, or record a demo of the old "
-            "model in Unity and clone it with trainer_type: bc."
-        )
+    parts = {"policy": policy.state_dict()}
+    with contextlib.suppress(Misfit), torch.random.fork_rng(devices=[]):
+        critic = _translated(ValueNetwork(policy, len(signals)), data.get("Optimizer:critic", {}), spec, signals)
+        parts["critic"] = critic | {name: each for name, each in parts["policy"].items() if ".normalizer." in name}
+    return Checkpoint(path.absolute().parent.name, step_of(data) or 0, spec, attrs.asdict(config), parts, {})
 
 
 def refusal(path: Path, error: Misfit) -> UserError:
@@ -135,34 +71,99 @@ def refusal(path: Path, error: Misfit) -> UserError:
     )
 
 
-def load_unchanged(trainer: Trainer, data: dict[str, Any]) -> None:
-    """Raises `Misfit`, and has then changed nothing."""
-    signals = trainer.signals.names
-    state = _translated(trainer.policy, data["Policy"], trainer.spec, signals)
-    critic = getattr(trainer, "critic", None)
-    if isinstance(critic, ValueNetwork) and critic.body is not trainer.policy.body:
-        with contextlib.suppress(Misfit):  # then it is learned anew
-            theirs = data.get("Optimizer:critic", {})
-            critic.load_state_dict(_translated(critic, theirs, trainer.spec, signals), strict=False)
-    trainer.policy.load_state_dict(state, strict=False)
+def step_of(data: dict[str, Any]) -> int | None:
+    return next(map(int, data.get("global_step", {}).values()), None)
 
 
-def ancestor(data: dict[str, Any], spec: BehaviorSpec, signals: list[str]) -> Ancestor:
-    """Its networks as rltrain would have stored them, for the sensors and actions that it had. Raises `Misfit`."""
-    config = config_of(data["Policy"])
-    with torch.random.fork_rng(devices=[]):
-        policy = registry.load("trainers", config.trainer_type).make_policy(spec, config)
-        critic = ValueNetwork(policy, len(signals))
-    policy.load_state_dict(_translated(policy, data["Policy"], spec, signals), strict=False)
-    parts = {"policy": policy.state_dict()}
-    with contextlib.suppress(Misfit):
-        critic_state = _translated(critic, data.get("Optimizer:critic", {}), spec, signals)
-        normalizer = {name: each for name, each in parts["policy"].items() if ".normalizer." in name}
-        parts["critic"] = critic_state | normalizer  # ours share the policy's
-    return Ancestor(lambda: config, spec, parts, signals)
+def config_of(data: dict[str, Any], path: Path) -> BehaviorConfig:
+    """Infer from the weights a config that builds the same policy. A killed run has no configuration.yaml."""
+    theirs = data["Policy"]
+    if any(key.startswith(_BEFORE_0_26) for key in theirs):
+        raise UserError(
+            f"The ML-Agents checkpoint {path} is too old: mlagents 0.25 or earlier wrote it, and rltrain reads 0.26 "
+            "and later. Train from scratch, or record a demo of the old model in Unity and clone it with "
+            "trainer_type: bc."
+        )
+    hidden = {key: each for key, each in theirs.items() if key.startswith(_HIDDEN) and ".hypernet." not in key}
+    biases = [each for key, each in hidden.items() if key.endswith(".bias")]
+    if not biases:
+        raise UserError(f"The policy in {path} has no hidden layers, so it cannot be read. Play its .onnx file.")
+    network: dict[str, Any] = {
+        "hidden_units": len(biases[0]),
+        "num_layers": len(biases),
+        "normalize": any(key.endswith(".running_mean") for key in theirs),
+        "goal_conditioning_type": "hyper" if _goal_size(theirs) else "none",
+    }
+    kernel = next((each for key, each in theirs.items() if re.match(_PROCESSOR, key) and each.ndim == 4), None)
+    first_layer = () if kernel is None else (len(kernel), kernel.shape[2])
+    network["vis_encode_type"] = _ENCODER_BY_KERNEL.get(first_layer, "fully_connected")  # type: ignore[arg-type]
+    if (recurrent := theirs.get("network_body.lstm.lstm.weight_hh_l0")) is not None:
+        network["memory"] = {"memory_size": 2 * recurrent.shape[1]}
+    is_squashed = any(key.endswith("log_sigma.weight") for key in theirs)
+    return behavior_from_dict({"trainer_type": "sac" if is_squashed else "ppo", "network_settings": network}, "")
+
+
+def trained_spec(data: dict[str, Any], path: Path, live: BehaviorSpec, config: BehaviorConfig) -> BehaviorSpec:
+    """Work out the sensors and actions that the policy was trained on. The game may have changed since, to `live`.
+
+    The old sensors have no names. Each takes its scale and its goal flag from the matching sensor of `live`.
+    """
+    theirs = data["Policy"]
+    branches = [len(each) for key, each in theirs.items() if re.fullmatch(r"action_model\..*branches\.\d+\.bias", key)]
+    actions = ActionSpec(len(theirs.get("action_model._continuous_distribution.mu.bias", ())), tuple(branches))
+    sensors = list(map(ObservationSpec, _exported_shapes(path) or _guessed_shapes(theirs, live)))
+    for index, kept in match(BehaviorSpec(tuple(sensors), actions), live, config.init_map).sensors.items():
+        now = live.observations[index]
+        sensors[kept.old] = attrs.evolve(sensors[kept.old], is_goal=now.is_goal, scale=now.scale)
+    return with_goals(data, path, BehaviorSpec(tuple(sensors), actions))
+
+
+def with_goals(data: dict[str, Any], path: Path, spec: BehaviorSpec) -> BehaviorSpec:
+    """Mark the goal sensors, if the policy has goals and `spec` marks none. Their sizes add up to the goal's size."""
+    goal_size = _goal_size(data["Policy"])
+    if not goal_size or any(each.is_goal for each in spec.observations):
+        return spec
+    width = config_of(data, path).network_settings.hidden_units
+    sizes = [{"vector": each.shape[0], "image": width}.get(each.kind, 0) for each in spec.observations]
+    choices = itertools.product(*([False, True] if size else [False] for size in sizes))
+    fitting = [each for each in choices if sum(itertools.compress(sizes, each)) == goal_size]
+    if len(fitting) != 1:
+        raise UserError(
+            f"{path} does not say which sensors are goals. Take it over with --initialize-from, in a scene that has "
+            "those goal sensors. With max_steps: 0, that only exports it."
+        )
+    pairs = zip(spec.observations, fitting[0], strict=True)
+    return attrs.evolve(spec, observations=tuple(attrs.evolve(each, is_goal=is_goal) for each, is_goal in pairs))
+
+
+def _exported_shapes(path: Path) -> list[tuple[int, ...]] | None:
+    """Read the sensors' shapes from the ONNX file beside the checkpoint or beside its folder, if there is one."""
+    for file in (path.with_suffix(".onnx"), Path(f"{path.parent.resolve()}.onnx")):
+        with contextlib.suppress(UserError):
+            if sensors := sensors_of(read_model(file)):
+                return [each.shape for each in sensors]
+    return None
+
+
+def _guessed_shapes(theirs: dict[str, Tensor], live: BehaviorSpec) -> list[tuple[int, ...]]:
+    """Infer the sensors' shapes from the weights. Normalizers give each vector's size; the first layer, their sum."""
+    sizes = [(len(each),) for key, each in theirs.items() if key.endswith(".running_mean")]
+    has_only_vectors = not any(re.match(_PROCESSOR, key) and ".normalizer." not in key for key in theirs)
+    shapes = [each.shape for each in live.observations]
+    first_layer = next((each for key, each in theirs.items() if key.startswith(_HIDDEN) and each.ndim == 2), None)
+    if has_only_vectors and sizes:
+        return list(sizes)
+    if has_only_vectors and len(shapes) == 1 and first_layer is not None and not _goal_size(theirs):
+        return [(first_layer.shape[1],)]
+    return shapes
+
+
+def _goal_size(theirs: dict[str, Tensor]) -> int:
+    return next((each.shape[1] for key, each in theirs.items() if key.endswith("hypernet.0.weight")), 0)
 
 
 def _translated(module: Any, theirs: dict[str, Tensor], spec: BehaviorSpec, signals: list[str]) -> dict[str, Tensor]:
+    """Return ML-Agents' tensors under the names that `module` has for them. Raises `Misfit`."""
     lists = [index for index, sensor in enumerate(spec.observations) if sensor.kind == "entities"]
     places = _PLACES | {
         rf"body\.senses\.entities\.entities\.{n}\.": f"{_SENSES}processors.{i}." for n, i in enumerate(lists)
@@ -190,7 +191,7 @@ def _translated(module: Any, theirs: dict[str, Tensor], spec: BehaviorSpec, sign
 
 
 def _in_our_order(keys: list[str]) -> list[str]:
-    """ML-Agents lists ResNet's dense layer before its convolutions, and we list a hypernetwork's bias first."""
+    """Reorder the keys: rltrain has ResNet's dense layer last, and a hypernetwork's bias first."""
     conditioned = {key.partition("hypernet")[0] + "bias" for key in keys if "hypernet" in key}
     return sorted(keys, key=lambda key: -1 if key in conditioned else ".dense." in key)
 

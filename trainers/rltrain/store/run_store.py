@@ -1,4 +1,4 @@
-"""Writes a run's folder: its lock, its configuration, its logs, and what `--force` may delete."""
+"""Manages a run's folder during training: its lock, configuration and logs, and what `--force` deletes."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ from rltrain.store.files import (
 )
 from rltrain.store.folder import RunFolder, check_path_length, has_checkpoint, own_files
 from rltrain.store.loader import run_to_start_from
-from rltrain.store.saver import Exporter, Saver, check_project_folder
+from rltrain.store.saver import Saver, check_project_folder
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ LOCK_SECONDS = 0.3  # `rltrain runs` takes the lock for a moment
 
 
 class RunStore:
-    """Until the first behavior's folder is opened, nothing of an earlier run is lost, however the start fails."""
+    """Writes a run's folder. An earlier run's files stay until the first `open_folder`, so a failed start is safe."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -64,13 +64,13 @@ class RunStore:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Locked against other runs."""
+        """Hold the folder's lock, so that no other run can write to it."""
         self._folder.check_not_nested()
         check_path_length(self._folder.logs / f"training_status.json{UNFINISHED}")
-        with self._naming_the_cure():
+        with self._explaining_errors():
             self._take_lock()
         try:
-            self._check()  # another run may have come and gone meanwhile
+            self._check()  # another run may have used the folder before the lock was taken
             yield
         finally:
             if not self._has_begun:
@@ -79,33 +79,32 @@ class RunStore:
             self._lock.release()
 
     def set_logs_aside(self) -> None:
-        """Players overwrite their logs as they start, which is before the start is known to work."""
+        """Rename the Unity players' old logs, so that they can be restored if this start fails."""
         if self._folder.holds_a_run():
             move({file: _as_earlier(file) for file in self._folder.logs.glob("Player-*.log")})
 
     def open_folder(self, behavior: str) -> Path:
-        """Makes the behavior's folder. The first call begins the run."""
+        """Make and return the behavior's folder. The first call commits to the start, and applies `--force`."""
         folder = self._folder.of(behavior)
         if folder.name not in self._opened:
             self._check_spelling(behavior)
-            with self._naming_the_cure():
+            with self._explaining_errors():
                 if not self._has_begun:
                     self._begin()
-                if twin := self._folder.twin_of(behavior):  # it holds no checkpoint by now
+                if twin := self._folder.twin_of(behavior):  # `_check_spelling` has made sure that it has no checkpoint
                     _respell(twin, folder)
             self._opened.add(folder.name)
         return self._make_folder(behavior)
 
     def record_choice(self, behavior: str, config: BehaviorConfig) -> None:
-        """Under `--auto`, the saved configuration gets what was chosen, so that it repeats the run."""
+        """Save the config that `--auto` chose for a behavior, so that configuration.yaml repeats the run."""
         if config != self._config.behaviors.get(behavior, self._config.default_settings):
             self._config = attrs.evolve(self._config, behaviors=self._config.behaviors | {behavior: config})
-            with self._naming_the_cure():
+            with self._explaining_errors():
                 self._update_configuration()
 
     def saver_for(self, behavior: str, config: BehaviorConfig) -> Saver:
-        exporter = Exporter(behavior, self._folder, self._project)
-        self._savers[behavior] = Saver(behavior, self._folder, config, exporter, prepare=self._make_folder)
+        self._savers[behavior] = Saver(behavior, self._folder, config, self._project, self._make_folder)
         return self._savers[behavior]
 
     def write_gif(self, behavior: str, step: int, data: bytes) -> Path:
@@ -114,7 +113,7 @@ class RunStore:
         return path
 
     def write_status(self, newest: Checkpoint) -> None:
-        """`training_status.json`, as ML-Agents writes it."""
+        """Write `training_status.json` in the format of ML-Agents."""
         if newest.run["self_play"]:
             self._elos[newest.behavior] = newest.run["self_play"]["elo"]
         status = {name: saver.status() for name, saver in self._savers.items()}
@@ -153,7 +152,7 @@ class RunStore:
             check_project_folder(self._project, self._folder)
 
     def _check_spelling(self, behavior: str) -> None:
-        """Or the behavior would write over the checkpoints of another."""
+        """Refuse a name that differs from another behavior's only in case, if the disk ignores case."""
         if not (twin := self._folder.twin_of(behavior)):
             return
         problem = f"'{behavior}' differs from '{unquote(twin.name)}' only in case, so this disk gives both one folder."
@@ -166,7 +165,7 @@ class RunStore:
 
     def _take_lock(self) -> None:
         self._folder.logs.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._folder.path / LOCK)  # the system frees it with its process
+        lock = filelock.FileLock(self._folder.path / LOCK)  # the system releases it when the process ends
         try:
             lock.acquire(timeout=LOCK_SECONDS)
         except filelock.Timeout:
@@ -176,11 +175,11 @@ class RunStore:
         self._lock = lock
 
     def _begin(self) -> None:
-        """The start has worked. Only now is anything from an earlier run replaced."""
+        """Replace the earlier run's files, now that the start has succeeded."""
         folder = self._folder
         if self._settings.resume and (changed := changes.since(folder.configuration, self._config)):
             log.info("What has changed since the last start:%s", changes.listed(changed))
-            if changes.alter_the_game(changed):  # the next start could not tell that it is out of date
+            if changes.alter_the_game(changed):  # the saved replay buffers hold the old game's rewards
                 remove(map(folder.replay_of, folder.behaviors()))
         if self._erases:
             self._erase()
@@ -191,7 +190,7 @@ class RunStore:
         self._has_begun = True
 
     def _erase(self) -> None:
-        """A checkpoint that stayed would be taken for the new run's, so all go or none. Other files may stay."""
+        """Delete the earlier run. If any checkpoint is locked, none is deleted; other locked files are left behind."""
         folder = self._folder
         erased = [each for each in folder.behavior_folders() if own_files(each)]
         files = [file for each in erased for file in own_files(each)]
@@ -205,7 +204,7 @@ class RunStore:
                 each.rmdir()
 
     def _make_folder(self, behavior: str) -> Path:
-        """With whatever else has been deleted during the run."""
+        """Make the behavior's folder. If the run's folder was deleted during training, make that again too."""
         if not self._folder.configuration.exists():
             log.warning("%s has been deleted, with its earlier checkpoints. It is made again.", self._folder.path)
             if not (self._folder.path / LOCK).exists():
@@ -215,7 +214,7 @@ class RunStore:
         return self._folder.of(behavior)
 
     def _update_configuration(self) -> None:
-        """Checkpoints hold their own settings, so a held file can wait for the next of them."""
+        """Write configuration.yaml. If it is locked, try again at the next checkpoint, which has its own settings."""
         try:
             self._write_configuration()
             self._is_configuration_behind = False
@@ -226,14 +225,14 @@ class RunStore:
             log.warning("%s, so it has the earlier settings for now. Training goes on.", error.strerror)
 
     def _write_configuration(self) -> None:
-        """A saved `force: true` would erase a run whenever the file is used as a config."""
+        """Write configuration.yaml, without the flags that apply only to this start, such as `force`."""
         lasting = attrs.evolve(self._settings, force=False, resume=False, load_model=False, checkpoint="latest")
         self._folder.logs.mkdir(parents=True, exist_ok=True)
         write_whole(self._folder.configuration, to_yaml(attrs.evolve(self._config, checkpoint_settings=lasting)))
         trust.agree(self._folder.path)
 
     @contextlib.contextmanager
-    def _naming_the_cure(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -245,11 +244,11 @@ def _as_earlier(file: Path) -> Path:
 
 
 def _respell(twin: Path, folder: Path) -> None:
-    """In two steps, as some disks ignore a renaming that changes only the case."""
+    """Rename a folder in two steps, as some disks ignore a rename that changes only the case."""
     with moved_together({twin: _as_earlier(twin)}):
         patiently(lambda: _as_earlier(twin).rename(folder))
 
 
 def _is_same_folder(one: Path, other: Path) -> bool:
-    """On macOS, `resolve` keeps the case that was typed."""
+    """Compare folders with `samefile` where possible, because `resolve` keeps the typed case on macOS."""
     return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()

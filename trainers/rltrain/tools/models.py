@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import logging
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import attrs
-import torch
 from torch import Tensor
 
-from rltrain import registry
-from rltrain.config.settings import BehaviorConfig, MemorySettings, NetworkSettings
+from rltrain.config.settings import MemorySettings, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.export.model_file import ModelFile
 from rltrain.export.runtime import OnnxPolicy
@@ -27,34 +23,92 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint, mlagents
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
-from rltrain.transfer.growing import Misfit
 
 log = logging.getLogger(__name__)
 
 
-class Model(ABC):
-    """`file` is what was read, and `onnx` is where its exported form belongs."""
+@attrs.frozen(eq=False)
+class Model:
+    """A stored policy, without the rest of its trainer. `policy` and `exported_policy` rebuild it."""
 
-    def __init__(self, file: Path, onnx: Path, behavior: str, step: int | None, lessons: Mapping[str, int]) -> None:
-        self.file = file
-        self.onnx = onnx
-        self.behavior = behavior
-        self.step = step
-        self.lessons = lessons
+    file: Path  # the one that was read
+    onnx: Path  # where the exported form belongs
+    behavior: str  # for a lone ONNX file, a guess from its name
+    step: int | None = None
+    lessons: Mapping[str, int] = attrs.Factory(dict)
+    _weights: Mapping[str, Tensor] = attrs.Factory(dict)
+    _saved: Checkpoint | None = None  # if rltrain wrote it
+
+    @staticmethod
+    def in_folder(folder: Path, which: str | None = None) -> Model:
+        """Read `latest`, `best` or a step from a behavior's folder. The default is the model to ship."""
+        data, file = checkpoint.find(folder, which) if which else checkpoint.find_shipped(folder)
+        ships = which is None or (which == "latest" and file == checkpoint.find_shipped(folder)[1])
+        return Model._of(data, file, folder.parent / f"{folder.name}.onnx" if ships else None)
+
+    @staticmethod
+    def read(path: Path) -> Model:
+        """Read a checkpoint or an ONNX file. For an ONNX file in a run, read the checkpoint that it came from."""
+        if path.suffix.lower() != ".onnx":
+            return Model._of(checkpoint.read_data(path), path)
+        if (file := path.with_suffix(".pt")).is_file():
+            return Model._of(checkpoint.read_data(file), file, path)
+        if (path.with_suffix("") / checkpoint.LATEST).is_file():
+            return Model.in_folder(path.with_suffix(""))
+        ModelFile(path)  # refuses a file that cannot be played
+        return Model(path, path, re.sub(r"(-\d+)?(\.rltrain|\.env)?$", "", path.stem))
+
+    @staticmethod
+    def _of(data: dict[str, Any], file: Path, onnx: Path | None = None) -> Model:
+        onnx = onnx or _onnx_of(file, data)
+        if checkpoint.is_from_mlagents(data):
+            folder = file.absolute().parent
+            lessons = _lessons_of(RunFolder(folder.parent))
+            return Model(file, onnx, unquote(folder.name), mlagents.step_of(data), lessons, data["Policy"])
+        saved = Checkpoint.from_data(data, file)
+        weights = saved.trainer.get("policy", {})
+        policy_alone = attrs.evolve(saved, trainer={"policy": weights}, run={})  # a tournament holds many models
+        return Model(file, onnx, saved.behavior, saved.step, saved.run["lessons"], weights, policy_alone)
 
     @property
-    @abstractmethod
-    def spec(self) -> BehaviorSpec:
-        """As far as the files tell it."""
+    def has_checkpoint(self) -> bool:
+        return self.file != self.onnx
 
-    @abstractmethod
+    @property
+    def is_from_mlagents(self) -> bool:
+        return self.has_checkpoint and not self._saved
+
+    @property
+    def spec(self) -> BehaviorSpec:
+        """The sensors and actions. Without a checkpoint of rltrain, they are read from an ONNX file."""
+        if self._saved:
+            return self._saved.spec
+        if not (export := self._any_export()):
+            raise UserError(
+                f"{self.file} does not say what its agent senses, and its run has no .onnx file that would. "
+                "Take it over with --initialize-from and max_steps: 0, which exports it."
+            )
+        return ModelFile(export).spec
+
     def policy(self, live: BehaviorSpec | None = None) -> Policy:
-        """`live` is the environment's spec, if there is one."""
+        """Rebuild the policy from its checkpoint, if it has one. `live` is the environment's spec, if known."""
+        if saved := self._saved:
+            if live and saved.format == 1 and not saved.spec.spaces:  # format 1 did not store the action bounds
+                spaces = live.with_action_scale_of(saved.spec).spaces
+                saved = attrs.evolve(saved, spec=attrs.evolve(saved.spec, spaces=spaces))
+            return saved.policy()
+        if not self.has_checkpoint:
+            return self.exported_policy(live)
+        if live and self._any_export():
+            require_fit(self.behavior, self.spec, live)
+        data = {"Policy": self._weights}
+        spec = checkpoint.as_formerly_decoded(live) if live else mlagents.with_goals(data, self.file, self.spec)
+        return mlagents.convert(data, self.file, spec).policy()
 
     def exported_policy(self, live: BehaviorSpec | None = None) -> Policy:
-        """Plays the ONNX file."""
+        """Return a policy that runs the ONNX file."""
         file = ModelFile(self.onnx)
-        if file.differs_from(self._weights()):
+        if file.differs_from(self._weights):
             log.warning(
                 "%s is stale: it does not hold the weights of %s. It is played as it is. "
                 "'rltrain export' brings it up to date.",
@@ -66,136 +120,15 @@ class Model(ABC):
         blank = NetworkSettings(hidden_units=1, vis_encode_type="fully_connected", memory=memory)
         return OnnxPolicy(self.onnx, Policy(live or self.spec, blank))
 
-    def _weights(self) -> Mapping[str, Tensor]:
-        return {}
-
-
-class OwnCheckpoint(Model):
-    """It holds its spec and its settings."""
-
-    def __init__(self, file: Path, onnx: Path, data: dict[str, Any]) -> None:
-        saved = Checkpoint.from_data(data, file)
-        super().__init__(file, onnx, saved.behavior, saved.step, saved.run["lessons"])
-        policy_alone = {name: part for name, part in saved.trainer.items() if name == "policy"}
-        self._saved = attrs.evolve(saved, trainer=policy_alone, run={})  # a tournament holds many
-
-    @property
-    def spec(self) -> BehaviorSpec:
-        return self._saved.spec
-
-    def policy(self, live: BehaviorSpec | None = None) -> Policy:
-        saved = self._saved
-        if live and saved.format == 1 and not saved.spec.spaces:  # it holds no spaces to show its actions' scale
-            spaces = live.with_action_scale_of(saved.spec).spaces
-            saved = attrs.evolve(saved, spec=attrs.evolve(saved.spec, spaces=spaces))
-        return saved.policy()
-
-    def _weights(self) -> Mapping[str, Tensor]:
-        return self._saved.trainer.get("policy", {})
-
-
-class MlAgentsCheckpoint(Model):
-    """It holds only weights. Its run's folder has the lessons, and its models show the spec."""
-
-    def __init__(self, file: Path, onnx: Path, data: dict[str, Any]) -> None:
-        self._run = RunFolder(file.absolute().parents[1])
-        self._policy_state = data["Policy"]
-        step = next(map(int, data.get("global_step", {}).values()), None)
-        super().__init__(file, onnx, unquote(file.absolute().parent.name), step, _lessons_of(self._run))
-
-    @property
-    def spec(self) -> BehaviorSpec:
-        if not (models := self._models()):
-            raise UserError(
-                f"{self.file} does not say what its agent senses, and its run has no .onnx file that would. "
-                "Take it over with --initialize-from and max_steps: 0, which exports it."
-            )
-        return ModelFile(models[0]).spec
-
-    def policy(self, live: BehaviorSpec | None = None) -> Policy:
-        config = self._config()
-        if live and self._models():
-            require_fit(self.behavior, self.spec, live)
-        spec = checkpoint.as_formerly_decoded(live) if live else self._with_goals(self.spec, config)
-        with torch.random.fork_rng(devices=[]):
-            trainer = registry.load("trainers", config.trainer_type)(spec, config)
-        mlagents.load(trainer, {"Policy": self._policy_state}, self.file)
-        return trainer.policy
-
-    def _weights(self) -> Mapping[str, Tensor]:
-        return self._policy_state
-
-    def _models(self) -> list[Path]:
-        places = [self.onnx, *sorted(self.file.parent.glob("*.onnx")), self._run.model_of(self.behavior)]
-        return [each for each in places if each.is_file()]
-
-    def _config(self) -> BehaviorConfig:
-        """From the weights, as a run that was killed has no configuration. Playing needs no large buffer."""
-        mlagents.require_readable({"Policy": self._policy_state}, self.file)
-        try:
-            config = mlagents.config_of(self._policy_state)
-        except Misfit as error:
-            raise UserError(f"{self.file} holds no policy that can be read: {error}. Play its .onnx file.") from error
-        sizes = attrs.evolve(config.hyperparameters, buffer_size=config.hyperparameters.batch_size)
-        return attrs.evolve(config, hyperparameters=sizes)
-
-    def _with_goals(self, spec: BehaviorSpec, config: BehaviorConfig) -> BehaviorSpec:
-        """A model does not mark its goal sensors, but their sizes must add up to the hypernetwork's input."""
-        weights = (each for name, each in self._policy_state.items() if "hypernet" in name and each.ndim == 2)
-        if (first := next(weights, None)) is None:
-            return spec
-        width = config.network_settings.hidden_units
-        sizes = [{"vector": each.shape[0], "image": width}.get(each.kind, 0) for each in spec.observations]
-        choices = itertools.product(*([False, True] if size else [False] for size in sizes))
-        fitting = [each for each in choices if sum(itertools.compress(sizes, each)) == first.shape[1]]
-        if len(fitting) != 1:
-            raise UserError(
-                f"{self.file} does not say which sensors are goals. "
-                "Take it over with --initialize-from and max_steps: 0, which exports it."
-            )
-        pairs = zip(spec.observations, fitting[0], strict=True)
-        return attrs.evolve(spec, observations=tuple(attrs.evolve(each, is_goal=is_goal) for each, is_goal in pairs))
-
-
-class BareModel(Model):
-    """An ONNX file without a checkpoint. Its name is only a guess at its behavior."""
-
-    def __init__(self, file: Path) -> None:
-        super().__init__(file, file, re.sub(r"(-\d+)?(\.rltrain|\.env)?$", "", file.stem), None, {})
-        self._spec = ModelFile(file).spec
-
-    @property
-    def spec(self) -> BehaviorSpec:
-        return self._spec
-
-    def policy(self, live: BehaviorSpec | None = None) -> Policy:
-        return self.exported_policy(live)
-
-
-def from_checkpoint(file: Path, onnx: Path, data: dict[str, Any]) -> Model:
-    return (MlAgentsCheckpoint if checkpoint.is_from_mlagents(data) else OwnCheckpoint)(file, onnx, data)
-
-
-def in_folder(folder: Path, which: str | None = None) -> Model:
-    """From a behavior's folder: `latest`, `best` or a step, and by default the model that ships."""
-    data, file = checkpoint.find(folder, which) if which else checkpoint.find_shipped(folder)
-    if which is None or (which == "latest" and file == checkpoint.find_shipped(folder)[1]):
-        return from_checkpoint(file, folder.parent / f"{folder.name}.onnx", data)
-    return from_checkpoint(file, _onnx_of(file, data), data)
-
-
-def from_file(path: Path) -> Model:
-    """An ONNX file stands for the checkpoint that it was exported from, if that is beside it."""
-    if path.suffix.lower() != ".onnx":
-        data = checkpoint.read_data(path)
-        return from_checkpoint(path, _onnx_of(path, data), data)
-    if (file := path.with_suffix(".pt")).is_file():
-        return from_checkpoint(file, path, checkpoint.read_data(file))
-    return in_folder(path.with_suffix("")) if (path.with_suffix("") / checkpoint.LATEST).is_file() else BareModel(path)
+    def _any_export(self) -> Path | None:
+        """Return an ONNX file of this behavior, from any step."""
+        folder = self.file.absolute().parent
+        places = [self.onnx, *sorted(folder.glob("*.onnx")), RunFolder(folder.parent).model_of(self.behavior)]
+        return next(filter(Path.is_file, places), None)
 
 
 def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
-    """Where a checkpoint's exported form belongs. The latest one's is `<Behavior>.onnx`, unless the best ships."""
+    """Return where a checkpoint's ONNX file belongs. The latest one has `<Behavior>.onnx`, unless best.pt ships."""
     folder = file.absolute().parent
     if file.name != checkpoint.LATEST:
         return file.with_suffix(".onnx")
@@ -205,6 +138,7 @@ def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
 
 
 def _lessons_of(run: RunFolder) -> dict[str, int]:
+    """Read the lessons that a run of `mlagents-learn` had reached."""
     file = run.logs / "training_status.json"
     try:
         status = json.loads(file.read_bytes())

@@ -26,7 +26,7 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
 from rltrain.store.files import SPARE, write_for_user
 from rltrain.store.folder import RunFolder, folder_name
-from rltrain.tools.models import BareModel, MlAgentsCheckpoint, Model, from_file, in_folder
+from rltrain.tools.models import Model
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,12 @@ class TrainedRun:
         if path.is_file():
             if which not in (None, "latest"):
                 raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
-            model = from_file(path)
+            model = Model.read(path)
             around = (each for each in path.absolute().parents[:3] if (each / CONFIGURATION).is_file())
             folder = next(map(RunFolder, around), None)
             return TrainedRun(str(path), folder, {model.behavior: model}, onnx or path.suffix.lower() == ".onnx")
         folder = _run_at(path)
-        models = {name: in_folder(folder.of(name), which) for name in folder.behaviors()}
+        models = {name: Model.in_folder(folder.of(name), which) for name in folder.behaviors()}
         return TrainedRun(str(path), folder, models, onnx)
 
     @staticmethod
@@ -71,7 +71,7 @@ class TrainedRun:
 
     @property
     def is_from_mlagents(self) -> bool:
-        return any(isinstance(model, MlAgentsCheckpoint) for model in self.models.values())
+        return any(model.is_from_mlagents for model in self.models.values())
 
     def export(self, out: Path | None, unity_version: str | None, env_values: bool = False) -> Iterator[Path]:
         """Writes each behavior's model, by default where training puts it, and yields its path."""
@@ -82,12 +82,12 @@ class TrainedRun:
         if unity_version and env_values:
             raise UserError("A model with --env-values is not for Unity. Leave out that, or --unity-version.")
         for name, model in self.models.items():
-            if isinstance(model, BareModel):
+            if not model.has_checkpoint:
                 raise UserError(f"{model.file} has no checkpoint beside it to export. Give a run's folder or a .pt.")
             policy = model.policy()
             policy.spec = attrs.evolve(policy.spec, unity_version=unity_version or policy.spec.unity_version)
             path = model.onnx
-            if isinstance(model, MlAgentsCheckpoint):
+            if model.is_from_mlagents:
                 path = path.with_suffix(".rltrain.onnx") if path.exists() else path  # theirs cannot be written again
                 if not unity_version and any(each.kind == "entities" for each in policy.spec.observations):
                     log.warning("If Unity package 2.x is to run '%s', its buffer sensor needs --unity-version.", name)
@@ -225,7 +225,7 @@ def _checkpoints_in(folder: Path) -> list[Model]:
     for file in [*checkpoint.numbered(folder).values(), *unnumbered]:
         try:
             if file.exists():
-                model = from_file(file)
+                model = Model.read(file)
                 by_step.setdefault(model.step or 0, model)
         except checkpoint.DamagedCheckpoint as error:
             log.warning("%s It is left out.", error)

@@ -1,7 +1,8 @@
-"""Puts the weights of a network into a larger one, so that it computes what it did."""
+"""Loads a network's weights into a larger network, so that the outputs stay the same (as in Net2Net)."""
 
 import copy
 import itertools
+import logging
 import re
 from collections.abc import Mapping
 
@@ -14,8 +15,9 @@ from rltrain.networks.distributions import ActionDistribution
 from rltrain.networks.goals import GoalConditionedMLP, Hypernetwork
 from rltrain.networks.group_critic import GroupCritic
 from rltrain.networks.layers import MLP, standardized
-from rltrain.networks.policy import Policy
+from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.networks.sensors import SensorReader
+from rltrain.networks.shared_trunk import Trunk
 from rltrain.transfer.layouts import (
     Axis,
     Layout,
@@ -26,10 +28,19 @@ from rltrain.transfer.layouts import (
     grown_weight,
     grown_whitening,
     normalized_layers,
+    whitening_of,
 )
-from rltrain.transfer.matching import NEW, Match, Sources
+from rltrain.transfer.matching import NEW, Match, Sources, width_of
+
+log = logging.getLogger(__name__)
 
 State = dict[str, Tensor]
+
+# A grown policy is checked against the old one, on this many agents and consecutive decisions.
+AGENTS = 8
+DECISIONS = 2
+TOLERANCE = 1e-4  # far above float32 rounding, and far below the effect of a misplaced weight
+MOST_RANGES = 8  # of positions, in one line of the log
 
 _OF_ONE_SENSOR = re.compile(r"(?:(?<=\.images\.)|(?<=\.moments\.)|(?<=\.gates\.)|(?<=\.entities\.entities\.))\d+")
 _OF_SENSES = re.compile(r"\.(images|moments|gates|entities|whitening)\.|(^|\.)hypernetworks\.|\.(goal|to_weights)\.")
@@ -37,11 +48,38 @@ _HEAD = re.compile(r"(^|\.)(mean|std_head|logits)\.(weight|bias)$|(^|\.)log_std$
 
 
 class Misfit(Exception):
-    """Says why these weights have no place in that network."""
+    """The stored weights cannot be loaded into a network. The message says why."""
+
+
+def grow(match: Match, old: Policy, new: Policy, signals: int) -> "Grower":
+    """Load the weights of `old` into `new`, check that both act alike, and log what has changed.
+
+    Returns a `Grower` for the trainer's other networks. Raises `Misfit` and leaves `new` unchanged if that fails.
+    """
+    grower = Grower(match, old, new, signals)
+    fresh = {name: each.clone() for name, each in new.state_dict().items()}
+    try:
+        grower.load(new, old.state_dict())
+    except Misfit as error:
+        was, now = list(old.settings.widths), list(new.settings.widths)
+        if len(was) == len(now) and all(map(int.__le__, was, now)):
+            raise
+        raise Misfit(f"its hidden layers are {was}, and the config asks for {now}. Layers can only widen") from error
+    reasons = _approximations(match, old, new)
+    difference = _largest_difference(match, old, new)
+    if difference > TOLERANCE and not reasons:
+        new.load_state_dict(fresh)
+        raise Misfit("with its weights in their new places, it would not act as it did")
+    log_changes(match, old, new)
+    if reasons:
+        reasons.append(f"On random observations, its outputs differ by up to {difference:.2g}.")
+    if reasons := _caveats(match) + reasons:
+        log.warning("The agent does not act exactly as before. %s", " ".join(reasons))
+    return grower
 
 
 class Grower:
-    """For the networks of one trainer, whose policy was `old` and is `new`."""
+    """Grows the networks of one trainer. `old` and `new` are its policy before and after the change."""
 
     def __init__(self, match: Match, old: Policy, new: Policy, signals: int) -> None:
         self._match = match
@@ -57,11 +95,13 @@ class Grower:
 
     @torch.no_grad()
     def load(self, network: nn.Module, state: Mapping[str, Tensor]) -> None:
-        """Raises `Misfit`, and has then changed nothing."""
+        """Load the old `state` into the larger `network`. Raises `Misfit` before changing anything."""
         if isinstance(network, GroupCritic) and not self._has_same_attention:
             raise Misfit("its attention cannot be widened")
         own = network.state_dict(keep_vars=True)
         old = _with_conditioning_of(network, self._renumbered(state))
+        if isinstance(network, StochasticPolicy) and "log_std" not in own:  # the new config sets the deviation
+            old.pop("log_std", None)
         for name in sorted(own.keys() ^ old.keys()):
             if not (_OF_SENSES.search(f".{name}") or (_HEAD.search(name) and not self._has_same_heads)):
                 raise Misfit(f"it has no {name}" if name in own else f"its {name} has no place here")
@@ -81,7 +121,7 @@ class Grower:
         network.load_state_dict(grown)
 
     def _renumbered(self, state: Mapping[str, Tensor]) -> State:
-        """Each sensor's own layers under its new number, and none of those that are dropped."""
+        """Rename each sensor's layers to the sensor's new index, and leave out those of dropped sensors."""
         sensors = {kept.old: index for index, kept in self._match.sensors.items()}
         new_lists = entity_lists(self._match.new)
         old_lists = enumerate(entity_lists(self._match.old))
@@ -101,7 +141,7 @@ def _generates_weights(network: nn.Module, name: str) -> bool:
 
 
 def _with_conditioning_of(network: nn.Module, state: State) -> State:
-    """A first goal makes a plain last layer the bias of a hypernetwork. The loss of the last goal undoes that."""
+    """Convert the last hidden layer of `state` to or from a hypernetwork, if goal sensors were added or removed."""
     for path, module in network.named_modules():
         inside = {name.removeprefix(f"{path}."): each for name, each in state.items() if name.startswith(f"{path}.")}
         if isinstance(module, GoalConditionedMLP) and "layers.0.weight" in inside:
@@ -122,7 +162,7 @@ def _conditioned(plain: State) -> State:
 
 
 def _unconditioned(state: State) -> State:
-    """With the weights that a goal of zeros gave."""
+    """Replace the hypernetwork by a plain layer, with the weights that it generates for a goal of zeros."""
     hidden = functional.silu(state["goal.layers.0.bias"])
     hidden = functional.silu(functional.linear(hidden, state["goal.layers.1.weight"], state["goal.layers.1.bias"]))
     weights = functional.linear(standardized(hidden), state["to_weights.weight"], state["to_weights.bias"])
@@ -158,22 +198,18 @@ def _grown(name: str, old: Tensor, fresh: Tensor, layout: Layout) -> Tensor:
     return grown_values(moved[0], moved[1], outputs).movedim(front, order)
 
 
-AGENTS = 8
-DECISIONS = 2  # so that memory counts
-TOLERANCE = 1e-4  # far above float32's rounding, and far below a misplaced weight
-
-
 @torch.no_grad()
-def largest_difference(match: Match, old: Policy, new: Policy) -> float:
-    """Between their means and logits on random observations, relative to the largest of those if that is above 1.
+def _largest_difference(match: Match, old: Policy, new: Policy) -> float:
+    """Return the largest difference between the policies' means and logits, on random observations.
 
-    Dropped inputs are at rest, and new lists of entities are empty.
+    The difference is relative if the outputs exceed 1. Dropped inputs are held at their mean, and new entity lists are
+    empty. This check is needed because the layout of a plugin's own layers is only guessed.
     """
     generator = torch.Generator().manual_seed(0)
     policies = [copy.deepcopy(each).cpu().eval() for each in (old, new)]
     for module in itertools.chain(*(each.modules() for each in policies)):
         if isinstance(module, SensorReader):
-            module.views.clear()  # a match is of the sensors as they are read
+            module.views.clear()  # a match describes the sensors after these views
     memories: list[Tensor | None] = [torch.zeros(AGENTS, 1, each.body.memory_size) for each in policies]
     largest = 0.0
     for _ in range(DECISIONS):
@@ -188,7 +224,7 @@ def largest_difference(match: Match, old: Policy, new: Policy) -> float:
 
 
 def _observations(match: Match, old: Policy, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
-    """One situation, as the old policy sees it and as the new one does."""
+    """Return one batch of random observations, in the old policy's layout and in the new one's."""
     moments = dict(old.body.normalizer.moments.items())
     before = [torch.zeros(AGENTS, *sensor.shape) for sensor in match.old.observations]
     for key, each in moments.items():
@@ -216,7 +252,7 @@ def _observations(match: Match, old: Policy, generator: torch.Generator) -> tupl
 def _shared_outputs(
     match: Match, policies: list[Policy], old: ActionDistribution, new: ActionDistribution
 ) -> tuple[Tensor, Tensor]:
-    """[n, outputs] of each, for the actions and choices that both have."""
+    """Return each policy's [n, outputs] for the actions and choices that both have."""
     parts = [
         (old.branches[source].logits, branch.logits, choices)
         for source, branch, choices in zip(match.branches, new.branches, match.choices, strict=True)
@@ -235,6 +271,102 @@ def _shared_outputs(
 
 
 def _positions(sources: Sources) -> tuple[list[int], list[int]]:
-    """Of what is kept: where it is, and where it was."""
+    """Return the new positions of the kept values, and their old positions."""
     here = [index for index, source in enumerate(sources) if source != NEW]
     return here, [sources[index] for index in here]
+
+
+def log_changes(match: Match, old: Policy, new: Policy) -> None:
+    """Log which sensors and actions were kept, added and dropped, and which sizes have grown."""
+    lines = []
+    for index, sensor in enumerate(match.new.observations):
+        if (kept := match.sensors.get(index)) is None:
+            lines += [f"added    {sensor}"] * all(sensor.shape)
+            continue
+        before = match.old.observations[kept.old]
+        origin = f", which was {before if before.name else f'obs_{kept.old} {before}'}" * (str(before) != str(sensor))
+        assumed = f" (assuming that {kept.assumption})" * bool(kept.assumption)
+        lines.append(f"kept     {sensor}{origin}{_edits(kept.values, width_of(before))}{assumed}")
+    lines += [f"dropped  {match.old.observations[index]}" for index in match.dropped_sensors]
+
+    actions = match.old.actions
+    if match.continuous and actions.continuous:
+        lines.append(f"kept     continuous actions{_edits(match.continuous, actions.continuous)}")
+    elif match.continuous or actions.continuous:
+        lines.append(f"{'added' if match.continuous else 'dropped':<8} continuous actions")
+    for index, (source, choices) in enumerate(zip(match.branches, match.choices, strict=True)):
+        if source == NEW:
+            lines.append(f"added    branch {index}")
+        else:
+            origin = f", which was branch {source}" * (source != index)
+            lines.append(f"kept     branch {index}{origin}{_edits(choices, actions.branches[source])}")
+    lines += [f"dropped  branch {index}" for index in range(len(actions.branches)) if index not in match.branches]
+    sizes: dict[str, tuple[object, object]] = {
+        "hidden_units": (old.settings.hidden_units, new.settings.hidden_units),
+        "layer_sizes": (old.settings.widths, new.settings.widths) if new.settings.layer_sizes else (None, None),
+        "memory_size": (old.body.memory_size, new.body.memory_size),
+    }
+    lines += [f"widened  {key} from {was} to {size}" for key, (was, size) in sizes.items() if was != size]
+    log.info("Since that checkpoint:%s", "".join(f"\n  {line}" for line in lines))
+
+
+def _caveats(match: Match) -> list[str]:
+    """List the changes to the game that keep the agent from acting as before."""
+    found = []
+    if _has_lost_inputs(match):
+        found.append("It acts as if the dropped inputs were 0 or, if normalized, at their mean.")
+    lists = entity_lists(match.new)
+    if 0 < sum(index in match.sensors for index in lists) < len(lists):
+        found.append(
+            "All buffer sensors share one attention, so it acts differently whenever the new one holds entities."
+        )
+    pairs = zip(match.branches, match.choices, strict=True)
+    if any(source != NEW and _dropped(choices, match.old.actions.branches[source]) for source, choices in pairs):
+        found.append("Where it took a dropped choice, it takes the next best.")
+    return found
+
+
+def _approximations(match: Match, old: Policy, new: Policy) -> list[str]:
+    """List the reasons why the grown policy may give other outputs for the same inputs."""
+    found = []
+    kept = {each.old: (match.new.observations[index], each.values) for index, each in match.sensors.items()}
+    sensors = list(enumerate(match.old.observations))
+    images = [(index, sensor) for index, sensor in sensors if sensor.kind == "image"]
+    if any(index not in kept or _dropped(kept[index][1], width_of(sensor)) for index, sensor in images):
+        found.append("What it saw in a dropped image or channel is lost.")
+    was_conditioned, is_conditioned = (
+        isinstance(getattr(each.body, "hidden", None), GoalConditionedMLP) for each in (old, new)
+    )
+    goals = [kept[index][0] for index, sensor in sensors if sensor.is_goal and index in kept]
+    if was_conditioned and not all(is_conditioned and sensor.is_goal for sensor in goals):
+        found.append("A goal no longer conditions the last layer.")
+    if whitening_of(old) and (_has_lost_inputs(match) or not whitening_of(new)):
+        found.append("It differs where a whitened input was beyond ±5, and so was clamped.")
+    width = old.settings.hidden_units
+    if new.settings.hidden_units % width and images and isinstance(old.body, Trunk):
+        found.append(f"Its image features are normalized, so only a multiple of {width} hidden_units is exact.")
+    width = old.settings.widths[-1]
+    if new.settings.widths[-1] % width and was_conditioned:
+        found.append(f"Its goal features are normalized, so only a multiple of {width} hidden_units is exact.")
+    return found
+
+
+def _has_lost_inputs(match: Match) -> bool:
+    lost = (_dropped(each.values, width_of(match.old.observations[each.old])) for each in match.sensors.values())
+    return bool(match.dropped_sensors) or any(lost)
+
+
+def _dropped(sources: Sources, old_size: int) -> list[int]:
+    return sorted(set(range(old_size)) - set(sources))
+
+
+def _edits(sources: Sources, old_size: int) -> str:
+    lists = {"added": [index for index, source in enumerate(sources) if source == NEW]}
+    lists["dropped"] = _dropped(sources, old_size)
+    return "".join(f"; {verb} {_ranges(positions)}" for verb, positions in lists.items() if positions)
+
+
+def _ranges(positions: list[int]) -> str:
+    runs = [[each for _, each in run] for _, run in itertools.groupby(enumerate(positions), lambda p: p[1] - p[0])]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:MOST_RANGES]]
+    return ", ".join(shown) + ", ..." * (len(runs) > MOST_RANGES)

@@ -1,7 +1,7 @@
-"""Moves an agent to an off-policy trainer whose networks are of another make, by distillation.
+"""Distills an old policy (the teacher) into an off-policy trainer's policy (the student) of another architecture.
 
-The old policy plays first, and fills the replay. Then the new one plays, and the old one goes on correcting it, as in
-kickstarting (Schmitt et al., 2018). That guidance fades for as long as the new one scores no worse.
+The teacher plays first, and fills the replay buffer. Then the student plays, and distillation goes on beside the
+trainer's own updates, as in kickstarting (Schmitt et al., 2018). Distillation fades while the student scores no worse.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rltrain import registry
 from rltrain.algorithms.base.averaging import AveragingTrainer
+from rltrain.algorithms.base.factory import build_policy
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import BehaviorConfig
@@ -38,8 +38,23 @@ from rltrain.specs import Actions, BehaviorSpec
 log = logging.getLogger(__name__)
 
 
+# The teacher plays until the trainer has had both this many updates and this many steps.
+TEACHER_UPDATES = 400
+TEACHER_STEPS = 1000
+FIRST_REPEATS = 3  # distillation steps per update in that stage, to outweigh the untrained critic
+FADING_UPDATES = 1000  # the guidance falls from 1 to 0 over this many updates
+MOST_UPDATES = 20_000  # the handover ends by then in any case
+
+LEARNING_RATE = 2e-3
+LAST_RATE_SHARE = 0.01  # the rate decays to this share, so that the trainer's own updates can take over
+RECENT_STEPS = 10_000  # the size of the buffer that distillation samples from
+COMPARED_EPISODES = 20
+STD_WEIGHT = 0.05
+STD_RANGE = (0.05, 0.5)  # on the environment's scale
+
+
 class Stage(IntEnum):
-    """Of a handover."""
+    """The stages of a handover, in order."""
 
     TEACHER_PLAYS = 0
     STUDENT_IS_GUIDED = 1
@@ -47,12 +62,12 @@ class Stage(IntEnum):
 
 
 class Relay(Policy):
-    """Plays as the teacher, and then as the student. Its memory is the student's, and after it the teacher's."""
+    """A policy that acts as the teacher at first, and then as the student. Its memory is both of theirs, joined."""
 
     stage: Tensor  # a buffer, so that it reaches workers with the weights
 
     def __init__(self, teacher: Policy, student: Policy) -> None:
-        nn.Module.__init__(self)  # it has no body of its own
+        nn.Module.__init__(self)  # skips building a body
         self.teacher = teacher
         self.student = student
         self.spec = student.spec
@@ -65,16 +80,16 @@ class Relay(Policy):
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
     ) -> tuple[ActionDistribution, Tensor | None]:
         own, teachers = self.split(memory)
-        answer, own = self.student.step(observations, mask, own)
+        actions, own = self.student.step(observations, mask, own)
         if self.stage != Stage.DONE:
             taught, teachers = self.teacher.step(observations, mask, teachers)
             if self.stage == Stage.TEACHER_PLAYS:
-                answer = _Translated(taught, self.teacher, self.student)
+                actions = _Rescaled(taught, self.teacher, self.student)
         memories = [each for each in (own, teachers) if each is not None]
-        return answer, torch.cat(memories, dim=2) if memories else None
+        return actions, torch.cat(memories, dim=2) if memories else None
 
     def split(self, memory: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """[n, 1, size] memory as the student's and the teacher's. One that has none gets None."""
+        """Split [n, 1, size] memory into the student's and the teacher's. A policy without memory gets None."""
         if memory is None:
             return None, None
         own, teachers = memory.tensor_split([self.student.body.memory_size], dim=2)
@@ -89,8 +104,8 @@ class Relay(Policy):
         return self.student.to_env_scale(continuous)
 
 
-class _Translated(ActionDistribution):
-    """The teacher's actions on the student's scale, which is how the student's replay holds them."""
+class _Rescaled(ActionDistribution):
+    """The teacher's distribution, with continuous actions on the student's scale, as its replay buffer needs."""
 
     def __init__(self, taught: ActionDistribution, teacher: Policy, student: Policy) -> None:
         super().__init__(taught.continuous, taught.branches)
@@ -108,22 +123,6 @@ class _Translated(ActionDistribution):
         return action._replace(continuous=self._student.to_model_scale(self._teacher.to_env_scale(action.continuous)))
 
 
-# In updates of the trainer.
-TEACHER_UPDATES = 400
-FADING_UPDATES = 1000
-MOST_UPDATES = 20_000
-
-TEACHER_STEPS = 1000  # at least, since a slow game gets many updates for each step
-FIRST_REPEATS = 3  # of distillation for each update while the teacher plays, to outweigh an untrained critic
-
-LEARNING_RATE = 2e-3
-LAST_RATE_SHARE = 0.01  # the rate falls geometrically, as the trainer can overrule only a far smaller one than its own
-RECENT_STEPS = 10_000  # on which the student is taught
-COMPARED_EPISODES = 20
-STD_WEIGHT = 0.05
-STD_RANGE = (0.05, 0.5)  # on the environment's scale
-
-
 @attrs.frozen(eq=False)
 class Teacher:
     """An old policy, with the config that builds it."""
@@ -133,7 +132,7 @@ class Teacher:
 
 
 class Handover:
-    """One behavior's passage from a teacher to its trainer's own policy. Samplers are given `relay`."""
+    """Distills a teacher into one trainer's policy. Samplers play `relay`, which switches from one to the other."""
 
     def __init__(self, name: str, trainer: Trainer, teacher: Teacher) -> None:
         self._name = name
@@ -146,7 +145,7 @@ class Handover:
         self._optimizer = Adam(trainer.policy.parameters(), LEARNING_RATE)
         if trainer.optimizer.averager:
             trainer.optimizer.averager.enroll(self._optimizer)
-        self._updates = trainer.updates  # that distillation has caught up with
+        self._updates = trainer.updates  # the trainer's updates that distillation has kept up with
         self._guidance = 1.0
         self._teachers_returns: deque[float] = deque(maxlen=5 * COMPARED_EPISODES)
         self._students_returns: deque[float] = deque(maxlen=COMPARED_EPISODES)
@@ -156,7 +155,7 @@ class Handover:
         return Stage(int(self.relay.stage))
 
     def observe(self, block: Block) -> None:
-        """Takes the teacher's memory out of the block, which then suits the trainer."""
+        """Store the block for distillation, and then remove the teacher's memory from it for the trainer."""
         if self.stage != Stage.DONE:
             for slots in (block.dropped, block.skipped):
                 if slots is not None:
@@ -172,7 +171,7 @@ class Handover:
         (self._teachers_returns if is_teachers else self._students_returns).extend(returns.tolist())
 
     def teach(self) -> Stats:
-        """Distillation for each of the trainer's updates since the last call. With no rows, the stages still pass."""
+        """Take a distillation step for each of the trainer's updates since the last call. Returns the last stats."""
         trainer = self._trainer
         stats: Stats = {}
         while self._updates < trainer.updates and self.stage != Stage.DONE:
@@ -184,7 +183,7 @@ class Handover:
                 stats = self._optimizer.minimize(self._loss, batch)
             if isinstance(trainer, AveragingTrainer):
                 trainer.forget_average()
-            self._move_on()
+            self._advance_stage()
         return stats
 
     def state_dict(self) -> dict[str, Any]:
@@ -203,9 +202,7 @@ class Handover:
     @staticmethod
     def resumed(name: str, trainer: Trainer, state: dict[str, Any]) -> Handover:
         config = behavior_from_dict(state["settings"], f"the teacher of '{name}'")
-        with torch.random.fork_rng(devices=[]):
-            spec = cattrs.structure(state["spec"], BehaviorSpec)
-            policy = registry.load("trainers", config.trainer_type).make_policy(spec, config)
+        policy = build_policy(cattrs.structure(state["spec"], BehaviorSpec), config)
         policy.load_state_dict(state["policy"])
         handover = Handover(name, trainer, Teacher(config, policy))
         handover._optimizer.load_state_dict(state["optimizer"])
@@ -215,7 +212,7 @@ class Handover:
         handover._students_returns.extend(state["students_returns"])
         return handover
 
-    def _move_on(self) -> None:
+    def _advance_stage(self) -> None:
         step = f"{self._trainer.steps:,}"
         if self.stage == Stage.TEACHER_PLAYS:
             if self._updates >= TEACHER_UPDATES and self._trainer.steps >= TEACHER_STEPS:
@@ -231,36 +228,36 @@ class Handover:
         """Whether the student's recent episodes are worse than the teacher's by more than two standard errors."""
         both = (self._teachers_returns, self._students_returns)
         if min(map(len, both)) < 2:
-            return len(self._teachers_returns) >= 2  # it has yet to show that it is not
+            return len(self._teachers_returns) >= 2  # the student counts as behind until it has a score
         error = math.sqrt(sum(np.var(each, ddof=1) / len(each) for each in both))
         return statistics.fmean(self._students_returns) < statistics.fmean(self._teachers_returns) - 2 * error
 
     def _loss(self, batch: Batch) -> Loss:
-        """The distance between their actions as the environment gets them, plus each branch's cross-entropy."""
+        """The squared error of the continuous actions on the environment's scale, plus each branch's cross-entropy."""
         student = self.relay.student
         teacher = self.relay.teacher
         own_memory, teachers_memory = self.relay.split(batch["memory"][:, None])
-        answer = _answer(student, batch, own_memory)
+        actions = _distribution(student, batch, own_memory)
         with torch.no_grad():
-            taught = _answer(teacher, batch, teachers_memory)
+            taught = _distribution(teacher, batch, teachers_memory)
             likeliest = taught.mode()
         terms = []
-        if answer.continuous and taught.continuous:
-            error = student.to_env_scale(answer.mode().continuous) - teacher.to_env_scale(likeliest.continuous)
+        if actions.continuous and taught.continuous:
+            error = student.to_env_scale(actions.mode().continuous) - teacher.to_env_scale(likeliest.continuous)
             terms.append(batch.mean(error.square()))
-            if not isinstance(answer, Deterministic):
+            if not isinstance(actions, Deterministic):
                 std = teacher.to_env_scale(taught.continuous.log_std.exp()) * (not isinstance(taught, Deterministic))
-                excess = answer.continuous.log_std - student.to_model_scale(std.clamp(*STD_RANGE)).log()
+                excess = actions.continuous.log_std - student.to_model_scale(std.clamp(*STD_RANGE)).log()
                 terms.append(STD_WEIGHT * batch.mean(excess.square().expand_as(error)))
-        for index, (own, shown) in enumerate(zip(answer.branches, taught.branches, strict=True)):
+        for index, (own, shown) in enumerate(zip(actions.branches, taught.branches, strict=True)):
             probabilities = shown.log_probs.exp()
-            if isinstance(taught, Deterministic):  # its scores are no probabilities
+            if isinstance(taught, Deterministic):  # its outputs are scores, not probabilities
                 probabilities = functional.one_hot(likeliest.discrete[:, index], probabilities.shape[1])
             terms.append(-batch.mean((probabilities * own.log_probs).sum(dim=1)))
         total = sum(terms[1:], terms[0])
         return total, {"Losses/Distillation Loss": total}
 
 
-def _answer(policy: Policy, batch: Batch, memory: Tensor | None) -> ActionDistribution:
+def _distribution(policy: Policy, batch: Batch, memory: Tensor | None) -> ActionDistribution:
     features, _ = policy.body.step(batch.observations, memory, batch.length)
     return policy.distribution(features, batch.mask)

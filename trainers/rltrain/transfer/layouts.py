@@ -1,4 +1,4 @@
-"""What the inputs and outputs of each layer stand for, in the old network and in the new one."""
+"""Maps each layer's inputs and outputs in a grown network to their positions in the old network."""
 
 from __future__ import annotations
 
@@ -24,18 +24,21 @@ from rltrain.networks.whitening import RIDGE, Whitening
 from rltrain.specs import BehaviorSpec, ObservationSpec
 from rltrain.transfer.matching import NEW, Match, Sources, width_of
 
-MARGIN = 0.01  # by which a new choice scores below the mean of its branch, so that it wins no tie
+MARGIN = 0.01  # a new choice's logit starts this far below its branch's mean, so that it wins no tie
 
 
 @attrs.frozen(eq=False)
 class Axis:
-    """Each position's old one. A new input has no weight, and a new output is random unless it is listed here."""
+    """One axis of a grown tensor. `sources` gives each position's old index, or NEW.
+
+    The weights of a new input are zero. A new output keeps its random weights, unless it is in `blends` or `idle`.
+    """
 
     sources: Sources
     old_size: int
     blends: dict[int, list[int]] = attrs.Factory(dict)  # new outputs that are the mean of these old ones
     idle: list[int] = attrs.Factory(list)  # new outputs that depend on no input
-    mix: Tensor | None = None  # as an input: the weights of its first old positions are multiplied by this matrix
+    mix: Tensor | None = None  # for an input axis: a matrix that multiplies the first old inputs' weights
 
     @staticmethod
     def units(old_size: int, size: int) -> Axis:
@@ -43,7 +46,7 @@ class Axis:
 
     @staticmethod
     def repeated_units(old_size: int, size: int) -> Axis:
-        """For outputs that are normalized together: whole copies leave their mean and variance as they were."""
+        """An axis that repeats the old units. Whole copies keep the mean and variance that a LayerNorm sees."""
         return Axis([index % old_size for index in range(size)], old_size)
 
     @staticmethod
@@ -52,7 +55,7 @@ class Axis:
 
     @staticmethod
     def joined(parts: list[Axis], starts: list[int], old_size: int) -> Axis:
-        """`starts` says where each part began in the old axis, whose order may have been another."""
+        """Concatenate axes. `starts` gives each part's start in the old axis, where the order may have differed."""
         whole = Axis([], old_size)
         for part, start in zip(parts, starts, strict=True):
             here = len(whole)
@@ -72,14 +75,14 @@ class Axis:
         return self.within(Axis.units(count, count))
 
     def within(self, outer: Axis) -> Axis:
-        """The flattened [outer, self]. All that lies under a new outer position is idle."""
+        """Return the axis of the flattened [outer, self]. Positions under a new outer position are idle."""
         absent = Axis.actions([NEW] * len(self), 0)
         parts = [absent if source == NEW else self for source in outer.sources]
         return Axis.joined(parts, [source * self.old_size for source in outer.sources], outer.old_size * self.old_size)
 
 
 def grown_weight(old: Tensor, fresh: Tensor, outputs: Axis, inputs: Axis) -> Tensor:
-    """Both are [outputs, inputs, ...]."""
+    """Copy `old` into a clone of the larger `fresh`. Both are [outputs, inputs, ...]."""
     sources = torch.tensor(inputs.sources, dtype=torch.int64)
     if inputs.mix is not None:
         mixed, rest = old.movedim(1, -1).tensor_split([len(inputs.mix)], dim=-1)
@@ -92,7 +95,7 @@ def grown_weight(old: Tensor, fresh: Tensor, outputs: Axis, inputs: Axis) -> Ten
 
 
 def grown_values(old: Tensor, fresh: Tensor, outputs: Axis, margin: float = MARGIN) -> Tensor:
-    """Both are [outputs, ...], such as a bias."""
+    """Copy `old` into a clone of the larger `fresh`. Both are [outputs, ...], such as a bias."""
     sources = torch.tensor(outputs.sources, dtype=torch.int64)
     grown = fresh.clone()
     grown[sources != NEW] = old[sources[sources != NEW]]
@@ -106,7 +109,7 @@ def whitening_of(policy: Policy) -> Whitening | None:
 
 
 def whitening_mix(senses: Axis, old: Policy, new: Policy) -> Tensor | None:
-    """The part of the old whitening that the layers after it must take over, if inputs or the whitening are gone."""
+    """Return the matrix to fold into the layers after the whitening, if inputs or the whitening were removed."""
     if not (whitening := whitening_of(old)):
         return None
     matrix = whitening.matrix.cpu().double().T
@@ -121,7 +124,7 @@ def whitening_mix(senses: Axis, old: Policy, new: Policy) -> Tensor | None:
 
 
 def grown_whitening(old: Tensor, senses: Axis) -> dict[str, Tensor]:
-    """From its old matrix. New inputs pass through, and the correlation is one that gives that matrix again."""
+    """Grow a whitening matrix, with the identity for new inputs. Also returns the correlation that yields it."""
     identity = torch.eye(len(senses))
     sources = torch.tensor(senses.sources)
     is_kept = sources != NEW
@@ -130,7 +133,7 @@ def grown_whitening(old: Tensor, senses: Axis) -> dict[str, Tensor]:
 
 
 def normalized_layers(network: nn.Module) -> list[tuple[str, str]]:
-    """The name of each linear layer that a `LayerNorm` follows, with that one's."""
+    """Return the names of each linear layer that a `LayerNorm` follows, and of that `LayerNorm`."""
     return [
         (layer, norm)
         for (layer, first), (norm, second) in pairwise(network.named_modules())
@@ -139,7 +142,10 @@ def normalized_layers(network: nn.Module) -> list[tuple[str, str]]:
 
 
 def even_out(grown: Mapping[str, Tensor], layer: str, norm: str, old_size: int) -> None:
-    """Units past the last whole copy become the mean of the old ones, and all are scaled to keep the variance."""
+    """Make a widened layer give its `LayerNorm` the old mean and variance.
+
+    Units beyond the last whole copy become the mean of the old units, and all units are rescaled.
+    """
     size = len(grown[f"{norm}.weight"])
     copied = size // old_size * old_size
     scale = math.sqrt(size / copied)
@@ -152,11 +158,11 @@ def even_out(grown: Mapping[str, Tensor], layer: str, norm: str, old_size: int) 
 
 @attrs.frozen
 class Layout:
-    """The axes that a layer may have. The first whose sizes fit is taken, and plain hidden units if none does."""
+    """The candidate axes of a layer. The first whose sizes fit is used; if none does, plain hidden units are."""
 
     inputs: list[Axis] = attrs.Factory(list)
     outputs: list[Axis] = attrs.Factory(list)
-    is_normalized: bool = False  # across its outputs
+    is_normalized: bool = False  # whether a LayerNorm follows it
 
 
 Entries = Iterator[tuple[Tensor, Layout]]
@@ -167,7 +173,7 @@ def entity_lists(spec: BehaviorSpec) -> list[int]:
 
 
 class Layouts:
-    """Knows the public networks. A head of a plugin's own is taken to lead from features to actions."""
+    """Gives the layouts of the built-in networks. A plugin's own head is assumed to map features to actions."""
 
     def __init__(self, match: Match, old: Policy, new: Policy, signals: int, for_critics: bool = False) -> None:
         self._match = match
@@ -188,7 +194,7 @@ class Layouts:
         self._choices = self._all_choices()
 
     def of(self, network: nn.Module) -> dict[Tensor, Layout]:
-        """By parameter or buffer. What a module says of its layers outranks what the modules around it guess."""
+        """Return a layout for each parameter and buffer. A known module's layout overrides a guessed one."""
         layouts: dict[Tensor, Layout] = {}
         for module in network.modules():
             layouts |= self._guessed(module) if module is network or isinstance(module, Policy) else {}
@@ -290,7 +296,7 @@ class Layouts:
         return Axis.units(0, width_of(self._match.new.observations[index]))
 
     def _sensors(self, counts: Callable[[ObservationSpec], bool]) -> Axis:
-        """The vectors and encoded images that count, side by side."""
+        """Return the axis of the concatenated vectors and encoded images, for the sensors that `counts` selects."""
 
         def size(sensor: ObservationSpec, units: int) -> int:
             return {"vector": sensor.shape[0], "image": units, "entities": 0}[sensor.kind] * counts(sensor)
@@ -310,7 +316,7 @@ class Layouts:
         return Axis.joined(parts, starts, sum(old_sizes))
 
     def _all_choices(self) -> Axis:
-        """A new choice starts as the mean of its branch's others, so it is tried but is never the likeliest."""
+        """Return the axis of all logits. A new choice starts near its branch's mean: it is tried, but not favored."""
         old_branches = self._match.old.actions.branch_slices
         parts = []
         for choices in self._match.choices:
@@ -324,7 +330,7 @@ class Layouts:
 def _chain(
     network: nn.Module, inputs: list[Axis] | None = None, outputs: list[Axis] | None = None, is_normalized: bool = False
 ) -> Entries:
-    """For layers that feed one another: only the first has `inputs`, and only the last `outputs`."""
+    """Yield the layouts of a sequence of layers. `inputs` apply to the first layer, and `outputs` to the last."""
     layers = [each for each in network.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
     for layer in layers:
         layout = Layout(outputs=outputs or [], is_normalized=is_normalized) if layer is layers[-1] else Layout()

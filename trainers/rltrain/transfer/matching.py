@@ -1,4 +1,4 @@
-"""Works out which of a changed game's sensors, values and actions the old agent knew."""
+"""Matches the sensors and actions of a changed game to those that the old agent had."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _UNCHANGED = InitChange()
 
 @attrs.frozen
 class SensorMatch:
-    """Where a sensor comes from. Its `values` are a vector's numbers, an image's channels or an entity's features."""
+    """The old index of a kept sensor. `values` maps a vector's numbers, an image's channels or an entity's features."""
 
     old: int
     values: Sources
@@ -57,7 +57,7 @@ def width_of(sensor: ObservationSpec) -> int:
 
 
 def match(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[str, InitChange]) -> Match:
-    """`changes` is the config's `init_map`. Raises `UserError` where only the user can know."""
+    """Match `new` to `old`. `changes` is the config's `init_map`. Raises `UserError` if the match is ambiguous."""
     branch_keys = [f"branch_{index}" for index in range(len(new.actions.branches))]
     action_keys = ["continuous", "branches", *branch_keys]
     by_sensor = {_find(key, new, action_keys): change for key, change in changes.items() if key not in action_keys}
@@ -87,7 +87,7 @@ def match(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[str, InitChange
 
 
 def _stem(name: str) -> str:
-    """Unity's default names hold the sensor's size and its number of stacks."""
+    """Strip the size and the stack count that Unity puts into a sensor's default name."""
     return re.sub(r"_size\d+$", "", _STACK.sub("", name))
 
 
@@ -97,7 +97,7 @@ def _stacks(sensor: ObservationSpec) -> int:
 
 
 def _key(spec: BehaviorSpec, index: int) -> str:
-    """What `init_map` can call this sensor."""
+    """Return a key that names this sensor in `init_map`."""
     stems = [_stem(sensor.name) for sensor in spec.observations]
     return stems[index] if stems[index] and stems.count(stems[index]) == 1 else f"obs_{index}"
 
@@ -112,7 +112,7 @@ def _find(key: str, spec: BehaviorSpec, other_keys: Sequence[str] = ()) -> int:
 
 
 def _pairs(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[int, InitChange]) -> dict[int, int]:
-    """Each new sensor's old index. Every rule pairs what the surer ones before it have left."""
+    """Map new sensor indices to old ones. The most reliable rule comes first, and later rules pair what is left."""
     pairs = {index: _find(change.was, old) for index, change in changes.items() if change.was}
     if len(set(pairs.values())) < len(pairs):
         raise UserError("init_map: two sensors have the same `was`. Remove one.")
@@ -122,7 +122,7 @@ def _pairs(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[int, InitChang
         rules = [
             lambda each: (each.name, each.shape),
             lambda each: (_stem(each.name), each.kind),
-            lambda each: each.shape,  # it was renamed
+            lambda each: each.shape,  # for renamed sensors
         ]
     for rule in rules:
         for mark in dict.fromkeys(map(rule, old.observations)):
@@ -141,7 +141,7 @@ def _pairs(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[int, InitChang
 
 
 def _can_become(old: ObservationSpec, new: ObservationSpec, change: InitChange) -> bool:
-    """An image's weights mean nothing at another resolution, or in gray. A grid's channels are tags."""
+    """Whether a sensor's weights can be kept. An image must keep its resolution and colors; a grid may gain tags."""
     if old.kind != "image" or new.kind != "image":
         return old.kind == new.kind
     has_same_channels = old.shape[0] // _old_stacks(old, new, change) == new.shape[0] // _stacks(new)
@@ -150,7 +150,7 @@ def _can_become(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
 
 
 def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) -> int:
-    """Without a name, either the stacks have changed or the frame has, but not both."""
+    """Return the old sensor's stack count. If its name lacks that, assume the count or the frame size is unchanged."""
     if change.old_stacks:
         if width_of(old) % change.old_stacks:
             raise UserError(f"init_map: {width_of(old)} values cannot have been {change.old_stacks} stacks.")
@@ -165,12 +165,12 @@ def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
 
 
 def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key: str) -> tuple[Sources, str]:
-    """With what had to be assumed. Stacks run oldest first, so they are lined up at their ends."""
+    """Map a sensor's values, and describe what was assumed. Stacks run oldest first, so their ends are aligned."""
     stacks = _stacks(new)
     old_stacks = _old_stacks(old, new, change)
     size = width_of(new) // stacks
     old_size = width_of(old) // old_stacks
-    if not (size and old_size):  # it is left out, or was
+    if not (size and old_size):  # the sensor is or was ignored
         return [NEW] * width_of(new), ""
     is_edited = bool(change.added or change.removed)
     rays = change.rays
@@ -193,7 +193,7 @@ def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key:
 
 
 def _ray_count(old_size: int, size: int, key: str) -> int:
-    """A ray sensor has an odd number of rays. Only one tag more or less leaves no doubt about it."""
+    """Infer the number of rays, which is odd. That is possible only if exactly one tag was added or removed."""
     rays = abs(size - old_size)
     if rays % 2 == 0 or size % rays or min(size, old_size) < 2 * rays:
         raise UserError(
@@ -205,7 +205,7 @@ def _ray_count(old_size: int, size: int, key: str) -> int:
 
 
 def _ray_frame(old_size: int, size: int, rays: int, change: InitChange, key: str) -> Sources:
-    """Each ray has a value for each tag, then whether it missed, then its distance."""
+    """Map a ray sensor's values. Each ray has a value for each tag, a flag for a miss, and a distance."""
     if size % rays or old_size % rays or min(size, old_size) < 2 * rays:
         raise UserError(f"init_map: '{key}' went from {old_size} to {size} values, which cannot both be {rays} rays.")
     old_width = old_size // rays
@@ -225,7 +225,7 @@ def _branches(old: tuple[int, ...], new: tuple[int, ...], change: InitChange | N
 
 
 def _edited(old_size: int, size: int, change: InitChange | None, key: str) -> Sources:
-    """With nothing listed, the difference is at the end."""
+    """Map positions by `added` and `removed`. If neither is given, assume that the change is at the end."""
     if change is None or not (change.added or change.removed):
         return [index if index < old_size else NEW for index in range(size)]
     added = set(change.added)

@@ -16,6 +16,7 @@ from rltrain.demos.recording import Recording, widest_spec
 from rltrain.envs.opening import split_prefix
 from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean
+from rltrain.networks.policy import Policy
 from rltrain.networks.sensors import as_read
 from rltrain.specs import BehaviorSpec
 
@@ -115,6 +116,13 @@ class TrainerFactory:
             elif not floats_are_channels_last(spec.unity_version, "auto"):
                 return read_recordings(path, "chw")
         return recordings
+
+
+def build_policy(spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
+    """Return an untrained policy of the config's trainer. Torch's global random state is left unchanged."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return registry.load("trainers", config.trainer_type).make_policy(spec, config)
 
 
 def seed_of(behavior: str, run_seed: int) -> int:

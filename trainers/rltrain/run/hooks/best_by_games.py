@@ -102,7 +102,7 @@ class BestByGames(Hook):
     def finish(self) -> None:
         """A run that is stopped, or fails, does not wait for a match."""
         for behavior in self._contests:
-            if behavior.is_finished or not (self._has_own_envs and self._saving.best_of(behavior)):
+            if behavior.is_finished or not (self._has_own_envs and self._saving.saver_of(behavior).read_best()):
                 with contextlib.suppress(Stopped, RltrainError):  # the last save has said why
                     self._judge(behavior)
 
@@ -115,7 +115,7 @@ class BestByGames(Hook):
             return
         contest.judged_step = behavior.steps
         current = self._saving.sound_checkpoint(behavior)
-        best = self._saving.best_of(behavior)
+        best = self._saving.saver_of(behavior).read_best()
         compare = self._by_match if self._has_own_envs else self._by_ladder
         reason, is_behind = compare(behavior, current, best) if best else ("is the first", False)
         self._saving.keep_matched(behavior, current, reason, is_behind)

@@ -313,7 +313,7 @@ class Evaluations(Hook):
         scores = behavior.scores
         if scores.best == NO_SCORE or (scores.best_result and not scores.clearly_beats(scores.best_result, current)):
             return
-        if not (best := self._saving.best_of(behavior)):
+        if not (best := self._saving.saver_of(behavior).read_best()):
             scores.set_best(None)
             return
         again = self._play({behavior: best}, is_automatic).get(behavior)

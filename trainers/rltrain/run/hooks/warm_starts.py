@@ -11,8 +11,8 @@ from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.sampler import Block
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
+from rltrain.store.loader import WarmStart
 from rltrain.transfer.handover import Handover, Stage
-from rltrain.transfer.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
