@@ -12,8 +12,8 @@ from gymnasium.vector import SyncVectorEnv
 import rltrain
 from helpers import actions, small
 from playing import pool
-from rltrain.envs.space_json import from_json
-from rltrain.envs.spaces import ActionCodec, with_usable_bounds
+from rltrain.envs.codec import ActionCodec
+from rltrain.envs.spaces import from_json, with_usable_bounds
 
 CONFIG = {"behaviors": {"Toy": small(max_steps=8)}}
 
@@ -116,7 +116,7 @@ def test_a_stored_run_keeps_the_scale_that_it_was_trained_on(monkeypatch, is_cli
 
     with monkeypatch.context() as earlier:
         earlier.setattr("rltrain.envs.gym.with_usable_bounds", lambda space: space)
-        earlier.setattr("rltrain.envs.gym_wrappers.effective_action_space", lambda env: env.action_space)
+        earlier.setattr("rltrain.envs.gym_copies.effective_action_space", lambda env: env.action_space)
         run = rltrain.train(CONFIG, make)
     assert has_earlier_scale()
     if has_spaces:

@@ -13,7 +13,7 @@ from helpers import actions, saved, small
 from playing import play, pool, rows
 from rltrain import Status, UserError
 from rltrain.config.parameters import Constant, MultiRangeUniform, Uniform
-from rltrain.envs.spaces import ActionCodec, ObservationCodec
+from rltrain.envs.codec import ActionCodec, ObservationCodec
 from toy_envs import Anything, Script
 
 
@@ -73,7 +73,7 @@ def test_actions_are_scaled_to_their_bounds():
     assert np.ravel(action["a"]).tolist() == [10, -3]
     assert [np.ravel(each).tolist() for each in action["b"]] == [[7], [1, 3], [0, 1]]
     assert np.ravel(action["c"]).tolist() == [3]
-    np.testing.assert_equal(tuple(codec.from_batch(codec.to_batch(chosen))), tuple(chosen))
+    np.testing.assert_equal(tuple(codec.from_env(codec.to_batch(chosen), 1)), tuple(chosen))
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rltrain.envs.slots import Slots
+from rltrain.envs.pool import Slots
 
 
 def test_slots_stay_dense_as_ids_keep_changing():

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from gymnasium.vector import utils
 
 from rltrain import BehaviorSpec, UserError
-from rltrain.envs.space_json import from_json, to_json
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.spaces import from_json, to_json
 
 POSITION = spaces.Box(-1, 1, (2,))
 WITH_TEXT = spaces.Dict(

@@ -10,7 +10,7 @@ from torch import nn
 from helpers import fill, make_trainer
 from rltrain import ObservationSpec, UserError
 from rltrain.algorithms.base import description
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
 from rltrain.export.onnx import to_onnx
 from rltrain_mocks import mock_spec, mock_steps
 

@@ -14,7 +14,8 @@ from gymnasium.vector.utils import batch_space, iterate
 
 import rltrain
 from helpers import ROOT, make_trainer, saved, small
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, leaves_of, lookup, name_of
+from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.spaces import leaves_of, lookup, name_of
 from rltrain.store.checkpoint import RUN_PARTS, Checkpoint
 from rltrain.store.folder import RunFolder
 from rltrain_mocks import mock_spec

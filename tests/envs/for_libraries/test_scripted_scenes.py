@@ -7,8 +7,8 @@ from gymnasium.error import ResetNeeded
 
 import rltrain
 from rltrain import ActionSpec, BehaviorSpec, EnvError, ObservationSpec, Status, Steps, Tick, UserError
-from rltrain.envs.for_libraries import game, naming
-from rltrain.envs.for_libraries.translation import Translation
+from rltrain.envs.codec import ActionCodec, SensorCodec
+from rltrain.envs.for_libraries import game, parallel_env
 
 SPEC = BehaviorSpec((ObservationSpec((2,)),), ActionSpec(0, (10,)))
 PAUSE = object()
@@ -31,7 +31,7 @@ def steps_of(rows, number):
 @pytest.fixture
 def scene(monkeypatch):
     """Has every player play these ticks after each reset. Returns the list that gathers the actions."""
-    monkeypatch.setattr(naming, "SURVEY_TICKS", 0)
+    monkeypatch.setattr(parallel_env, "COUNTING_TICKS", 0)
 
     def script(*ticks):
         sent = []
@@ -230,16 +230,16 @@ def test_wrong_settings_are_named(scene, make, settings, problem):
 )
 def test_a_wrong_action_never_reaches_the_game(actions, given, problem):
     with pytest.raises(UserError, match=problem):
-        Translation(BehaviorSpec(SPEC.observations, actions)).actions(given)
+        ActionCodec.for_spec(actions).from_env(given)
 
 
 def test_sensors_become_a_dict_with_images_channels_last():
     sensors = [((3, 4, 5), "Eye", "uint8"), ((0,), "Empty"), ((2,), "Ray"), ((6, 2), "Ray")]
-    translation = Translation(BehaviorSpec(tuple(ObservationSpec(*each) for each in sensors), ActionSpec(1)))
-    space = translation.observation_space()
+    codec = SensorCodec([ObservationSpec(*each) for each in sensors])
+    space = codec.space
     assert list(space) == ["Eye", "Ray_2", "Ray_3"]
     assert space["Eye"] == spaces.Box(0, 255, (4, 5, 3), np.uint8)
     image = np.arange(60, dtype=np.uint8).reshape(1, 3, 4, 5)
-    observation = translation.observation([image, *(np.zeros((1, *each[0]), np.float32) for each in sensors[1:])], 0)
+    observation = codec.to_env([image, *(np.zeros((1, *each[0]), np.float32) for each in sensors[1:])], 0)
     assert observation in space
     assert observation["Eye"][1, 2].tolist() == image[0, :, 1, 2].tolist()

@@ -14,7 +14,7 @@ from helpers import actions
 from rltrain import EnvContext, EnvError, RltrainError
 from rltrain.envs.unity import png
 from rltrain.envs.unity.channels import Channels
-from rltrain.envs.unity.exchange import Exchange
+from rltrain.envs.unity.connection import Exchange
 
 PIXELS = np.arange(2 * 4 * 3, dtype=np.uint8).reshape(2, 4, 3) * 10  # [H, W, C]
 

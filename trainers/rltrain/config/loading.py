@@ -56,9 +56,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
-        place.append(
-            override("checkpoint_settings.initialize_from", None, "--resume")
-        )  # the run has its own weights by now
+        place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # the run has weights by now
         if own.exists():  # the saved config holds what --auto chose, which the user may have edited
             overrides = [*place, *(each for each in overrides if each[0].source != auto.FLAG)]
             trust.require(own, dict(overrides))
@@ -193,9 +191,8 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
             raise ValueError(f"has more than {fields.MAX_BEHAVIORS:,}, the limit. Let default_settings cover them.")
         for name, entry in listed.items():
             with blaming_entry(name, entry, BehaviorConfig):
-                as_a_folder = FORBIDDEN_IN_NAMES.sub(
-                    r"%X\g<0>", name
-                )  # a folder's name escapes such a character as %XX
+                # A folder's name escapes each forbidden character as %XX, which is three characters long.
+                as_a_folder = FORBIDDEN_IN_NAMES.sub(r"%X\g<0>", name)
                 fields.check_length(as_a_folder, fields.MAX_BEHAVIOR_NAME, "a behavior's name")
                 own = legacy.without_deprecated_keys(section(entry), not was_legacy)
                 behaviors[name] = own if was_legacy else _inherit(defaults, own)

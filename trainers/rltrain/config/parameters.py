@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal
 
 import attrs
@@ -133,3 +134,28 @@ class Parameter:
                 raise SettingError(
                     "curriculum", f"lesson '{lesson.name or number}' never ends. Add its completion_criteria."
                 )
+
+
+class ParameterDraws:
+    """Samples the parameters for a Python env. Unity samples its own.
+
+    Each parameter has its own random stream, so adding one does not change the others' values.
+    """
+
+    def __init__(self) -> None:
+        self.distributions: Mapping[str, Distribution] = {}
+        self._seed = 0
+        self._streams: dict[tuple[str, int], np.random.Generator] = {}
+
+    def draw(self, env_seed: int | None = None) -> dict[str, float]:
+        """Return one value for each parameter. A sampler's own `seed` overrides `env_seed`."""
+        if env_seed is not None:
+            self._seed = env_seed
+            self._streams = {}
+        values = {}
+        for name, distribution in self.distributions.items():
+            key = (name, distribution.seed if distribution.seed >= 0 else self._seed)
+            if key not in self._streams:
+                self._streams[key] = np.random.default_rng([key[1], *name.encode()])
+            values[name] = float(distribution.draw(self._streams[key]))
+        return values

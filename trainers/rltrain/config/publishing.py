@@ -49,9 +49,8 @@ def public(config: dict[str, Any], included: Sequence[str] = ()) -> tuple[dict[s
             return [each for each in entries if each is not _LEFT_OUT]
         if is_declared and _is_public(key, value, words):
             return value
-        withheld.append(
-            key if is_declared else ".".join(path[:-1]) or "an unknown section"
-        )  # an unknown key may be secret
+        # An unknown key may itself be secret, so only its section is named.
+        withheld.append(key if is_declared else ".".join(path[:-1]) or "an unknown section")
         return WITHHELD if is_declared and path[0] in _NEED_PLACEHOLDERS and path[-1] != "init_path" else _LEFT_OUT
 
     return kept(config, (), True), list(dict.fromkeys(withheld))

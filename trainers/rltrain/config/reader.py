@@ -220,6 +220,7 @@ class _Loader(yaml.SafeLoader):
         self._depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        node: Any
         event: Any = self.peek_event()
         is_key = isinstance(parent, yaml.MappingNode) and index is None
         is_quoted = bool(getattr(event, "style", None)) or getattr(event, "tag", None) == _TAG + "str"
@@ -227,7 +228,7 @@ class _Loader(yaml.SafeLoader):
         text = Text(getattr(event, "value", ""), self._source, line, is_quoted)
         try:
             if isinstance(event, yaml.AliasEvent):
-                node: Any = super().compose_node(parent, index)
+                node = super().compose_node(parent, index)
                 if not hasattr(node, "tree"):
                     raise ValueError("an alias inside its own section would nest forever, past the limit.")
                 self._budget.spend_on(node.tree, self._depth)
@@ -246,9 +247,9 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _tree_of(self, node: Any) -> Any:
-        if isinstance(node, yaml.ScalarNode):
+        if node.id == "scalar":
             return None if node.tag == _TAG + "null" else node.text
-        if isinstance(node, yaml.SequenceNode):
+        if node.id == "sequence":
             items = _Items(item.tree for item in node.value)
             items.is_tuple = node.tag == _TAG + "python/tuple"
             return items

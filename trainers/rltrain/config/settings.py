@@ -37,6 +37,10 @@ def _sizes() -> Any:
     return attrs.field(default=None, validator=validate)
 
 
+def _lowercase(name: str) -> str:
+    return name.lower()
+
+
 def _without_final_slash(name: str) -> FilePath:
     """Remove the slash that a shell's tab completion adds."""
     return FilePath(name.rstrip("/") or name)
@@ -90,7 +94,7 @@ class NetworkSettings(Lenient):
     normalize: bool = False
     hidden_units: int = positive(128)
     num_layers: int = between(0, fields.MAX_LAYERS, 2)  # 0 builds one layer, as in ML-Agents
-    vis_encode_type: str = attrs.field(default="simple", converter=lambda name: name.lower())
+    vis_encode_type: str = attrs.field(default="simple", converter=_lowercase)
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False

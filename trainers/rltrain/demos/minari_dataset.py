@@ -9,8 +9,9 @@ from rltrain.specs import Actions, Status, Steps
 
 def read(dataset_id: str) -> list[Recording]:
     # Imported here, so that a Unity run does not wait for Gymnasium to load.
+    from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
     from rltrain.envs.gym import BEHAVIOR
-    from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, with_usable_bounds
+    from rltrain.envs.spaces import with_usable_bounds
 
     try:
         import minari
@@ -39,7 +40,7 @@ def read(dataset_id: str) -> list[Recording]:
             np.append(0, episode.rewards).astype(np.float32),
             status,
         )
-        taken = actions.from_batch(episode.actions)
+        taken = actions.from_env(episode.actions, count - 1)
         padded = Actions(*(np.pad(column, [(0, 1), (0, 0)]) for column in taken))
         recordings.append(Recording(BEHAVIOR, spec, steps, padded))
     if not recordings:

@@ -1,4 +1,4 @@
-"""What an environment adapter provides, and what it is given."""
+"""The `Env` interface that every environment adapter implements, and the data that it takes and returns."""
 
 from __future__ import annotations
 
@@ -22,33 +22,37 @@ ActionsByBehavior = Mapping[str, Actions[np.ndarray]]
 
 
 class Stopped(Exception):
-    """Ends the run, which saves first. The user asked to stop, while the run was waiting for an environment."""
+    """Raise this to end the run, which saves first. An env raises it if the user stops the run while it waits."""
 
 
 class Rejoined(EnvError):
-    """A new player has taken the place of a lost one, and waits on its connection, which must stay open."""
+    """A new player has connected in place of a lost one. Its connection must stay open.
 
-    def __init__(self, message: str, welcome: Callable[[EnvContext], Env]) -> None:
+    The pool calls `accept` instead of closing the env and making another.
+    """
+
+    def __init__(self, message: str, accept: Callable[[EnvContext], Env], counts_as_restart: bool) -> None:
         super().__init__(message)
-        self.welcome = welcome  # stands in for closing the env and making another
+        self.accept = accept
+        self.counts_as_restart = counts_as_restart
 
 
 @attrs.define
 class Tick:
-    """What came back from one step. A behavior with nothing to report is absent."""
+    """The result of one step or reset. A behavior with nothing to report is absent from `steps`."""
 
     steps: dict[str, Steps] = attrs.Factory(dict)  # by behavior
-    stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)  # each a tag, a value, and how to add up
-    # `EnvPool` fills these in. Both hold slots, and apply before `steps`.
-    dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # gone without an ending: a reset or a crash
-    skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # this step was unusable
+    stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)  # (tag, value, how to aggregate)
+    # `EnvPool` fills in these two with slots. They apply before `steps`.
+    dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # agents that a reset or a crash removed
+    skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # agents whose step held NaN or inf
     is_waiting: bool = False  # the Editor is stopped or paused, so nothing came
-    statistics: str | None = None  # as in `EnvSpaces`, if they have changed
+    statistics: str | None = None  # new `EnvSpaces.statistics`, if they have changed
 
 
 @attrs.frozen
 class EnvContext:
-    """The settings and surroundings of one instance of an environment."""
+    """The settings, seed and other inputs of one instance of an environment."""
 
     settings: EnvSettings = attrs.Factory(EnvSettings)
     engine: EngineSettings = EngineSettings()
@@ -62,7 +66,7 @@ class EnvContext:
     wake: threading.Event = attrs.Factory(threading.Event)  # set this when `is_ready` turns true
 
     def for_instance(self, number: int) -> EnvContext:
-        """That of the instance `number` places after this one."""
+        """Return the context of the instance at `index + number`."""
         return attrs.evolve(self, index=self.index + number, seed=(self.seed + number) % 2**31)
 
 
@@ -76,7 +80,7 @@ class Env(ABC):
 
     restartable = True  # if false, an `EnvError` ends the run
     closes_slowly = False  # if true, `close` is called on a thread, beside those of other instances
-    game_seconds = 0.0  # that a game in another process took over the last step, if the adapter knows
+    game_seconds = 0.0  # how long an external game took for the last step, if known
     takes_config_name = False  # if true, its one behavior is named after the config's only behavior
 
     def __init__(self, target: Any, context: EnvContext) -> None:
@@ -91,28 +95,28 @@ class Env(ABC):
 
     @abstractmethod
     def reset(self) -> Tick:
-        """Start every episode anew. Each behavior that a tick reports must be in `self.specs` by then."""
+        """Restart every episode, and return the first tick. Each behavior in a tick must be in `self.specs`."""
 
     @abstractmethod
     def step(self, actions: ActionsByBehavior) -> Tick:
-        """Apply the `Actions` under each behavior's name, and play on until some agent reports."""
+        """Apply each behavior's `Actions`, and return the next tick in which an agent reports."""
 
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
-        """Given the config's `environment_parameters` at the start, and whenever a lesson changes them."""
+        """Receive the config's `environment_parameters`, at the start and whenever a lesson changes them."""
         self.parameters = parameters
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
-        """Take over what a policy has stored about its env. Returns whether a reset must follow."""
+        """Apply the action bounds and wrapper statistics that a policy stored. Returns whether to reset."""
         return False
 
     def render(self) -> np.ndarray | None:
-        """The current frame as [H, W, 3] uint8, if there is one."""
+        """Return the current frame as [H, W, 3] uint8, or None if there is none."""
         return None
 
     def close(self) -> None:  # noqa: B027 - optional
-        """Release everything. Also called after an error."""
+        """Release all resources. This is also called after an error."""
 
-    # An adapter for another process overrides these three, so that instances work side by side.
+    # An adapter for another process overrides these three, so that instances step in parallel.
 
     def send(self, actions: ActionsByBehavior) -> None:
         self._actions = actions
@@ -145,9 +149,9 @@ def take_actions(
     mask: np.ndarray,
     wanted: np.ndarray | None,
 ) -> tuple[Actions[np.ndarray], int]:
-    """An action for each row of `mask`, and the position in `actions` after the last one used.
+    """Return an action for each row of `mask`, and the index in `actions` after the last one used.
 
-    The `wanted` rows (all, if None) take the next of `actions`. The others get an idle one.
+    The `wanted` rows (all, if None) take their actions from index `start` on. The other rows get idle actions.
     """
     end = start + (len(mask) if wanted is None else int(wanted.sum()))
     if actions is None:

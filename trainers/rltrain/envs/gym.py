@@ -1,4 +1,4 @@
-"""Gymnasium environments as an `Env`: their batches become `Steps`."""
+"""The adapter for Gymnasium environments. It converts a vector env's batches to `Steps`."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,20 +11,20 @@ from gymnasium.vector.utils import iterate
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EnvSettings
 from rltrain.envs.base import ActionsByBehavior, EnvContext, RemoteEnv, Tick, take_actions
+from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
 from rltrain.envs.gym_copies import Target, open_copies
 from rltrain.envs.measures import as_column, measures_of_copy
-from rltrain.envs.returns import MASK_KEY
-from rltrain.envs.space_json import to_json
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, with_usable_bounds
+from rltrain.envs.results import MASK_KEY
+from rltrain.envs.spaces import to_json, with_usable_bounds
 from rltrain.errors import UserError
 from rltrain.specs import EnvSpaces, Status, Steps
 
 BEHAVIOR = "Agent"
-REPORT_GROWTH = 1.01  # statistics are reported whenever the ticks have grown by this factor, as they settle over time
+REPORT_GROWTH = 1.01  # wrapper statistics settle, so they are reported only when the ticks grow by this factor
 
 
 class GymEnv(RemoteEnv):
-    """All copies in this process, or one copy in a worker process. Each copy is one agent."""
+    """Runs all copies in this process, or one copy in a subprocess. Each copy is one agent."""
 
     takes_config_name = True
 
@@ -56,14 +56,16 @@ class GymEnv(RemoteEnv):
 
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
         if not self._copies.takes_parameters:
-            raise UserError("environment_parameters need single envs, not a vector env. Drop either.")
+            raise UserError(
+                "environment_parameters need single envs, not a vector env. Remove them, or use single envs."
+            )
         self._unsent_parameters = parameters  # a worker cannot be called in the middle of a step
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
         self._actions_codec = self._usable_actions
         declared = self._copies.declared_action_space
         if trained.action == to_json(declared) != to_json(self._usable_actions.space):
-            self._actions_codec = ActionCodec(declared)  # the policy keeps the scale that it has learned on
+            self._actions_codec = ActionCodec(declared)  # keep the scale that the policy was trained on
         self._next_report = 0 if is_learning and self._has_statistics else math.inf
         self._unsent_statistics = (trained.statistics, not is_learning) if trained.statistics else None
         return bool(self._unsent_statistics)
@@ -134,7 +136,7 @@ class GymEnv(RemoteEnv):
         return Steps(self._agents, sensors, self._masks(observation, info), reward, np.zeros(count, np.int8))
 
     def _finals(self, info: dict[str, Any], ended: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        """The last sensors and masks of copies that were reset in the same step."""
+        """Return the final sensors and masks of the copies that were reset in the same step."""
         if "final_obs" not in info:
             raise UserError("A vector env under AutoresetMode.SAME_STEP must give info['final_obs'] at each ending.")
         finals = [info["final_obs"][copy] for copy in ended]
@@ -144,7 +146,7 @@ class GymEnv(RemoteEnv):
         return sensors, self._masks_in(info.get("final_info", {}))[ended]
 
     def _measures(self, info: Any, ended: np.ndarray) -> np.ndarray | None:
-        if self._autoreset == AutoresetMode.SAME_STEP:  # the rest of it is about the next episode
+        if self._autoreset == AutoresetMode.SAME_STEP:  # the rest of `info` is about the next episode
             info = info.get("final_info") if isinstance(info, dict) else None
         return as_column([measures_of_copy(info, copy) for copy in ended]) if info is not None and len(info) else None
 
@@ -169,6 +171,6 @@ class GymEnv(RemoteEnv):
 
 
 def _autoreset_mode(vector: VectorEnv) -> AutoresetMode:
-    """Its own attribute goes first, as ALE keeps `metadata` in a dict that all vector envs share."""
+    """Prefer the env's attribute to its `metadata`, which ALE shares between all vector envs."""
     declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     return AutoresetMode(getattr(vector, "autoreset_mode", declared))

@@ -1,4 +1,4 @@
-"""Makes and steps the copies of a Gymnasium env, through Gymnasium's own vector envs."""
+"""Wraps, checks and steps the copies of a Gymnasium env, through Gymnasium's own vector envs."""
 
 import contextlib
 import functools
@@ -12,14 +12,16 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rltrain.config.parameters import Distribution
+from rltrain.config.parameters import STEP_LIMIT, Distribution, ParameterDraws
 from rltrain.config.settings import EnvSettings
-from rltrain.envs import returns, watchdog
+from rltrain.envs import results, watchdog
 from rltrain.envs.base import EnvContext, Stopped, seed_global_generators
-from rltrain.envs.frames import Frames
-from rltrain.envs.gym_making import make_one, make_vector, with_wrappers
-from rltrain.envs.gym_wrappers import Checked, CheckedUnderWrappers, KeptOpen, WithParameters, effective_action_space
-from rltrain.envs.running_statistics import RunningStatistics, report_own_returns
+from rltrain.envs.codec import ObservationCodec
+from rltrain.envs.makers import make_gym, with_gym_wrappers
+from rltrain.envs.measures import packed
+from rltrain.envs.results import MASK_KEY, MASK_METHOD, Frames, call_step
+from rltrain.envs.running_statistics import RunningStatistics, report_own_returns, wrappers_of
+from rltrain.envs.spaces import branches_of
 from rltrain.errors import EnvError, UserError
 
 Factory = Callable[[], gymnasium.Env]
@@ -31,8 +33,104 @@ _BATCHING_NOTE = (
 )
 
 
+def effective_action_space(env: Any) -> gymnasium.Space:
+    """Return one copy's action space. ClipAction declares no bounds, so return those that it clips to."""
+
+    def declared(layer: Any) -> gymnasium.Space:
+        return layer.single_action_space if isinstance(layer, gymnasium.vector.VectorEnv) else layer.action_space
+
+    for wrapper in wrappers_of(env):
+        if declared(wrapper) != declared(env):
+            break
+        if isinstance(wrapper, gymnasium.wrappers.ClipAction | gymnasium.wrappers.vector.ClipAction):
+            return effective_action_space(wrapper.env)
+    return declared(env)
+
+
+class Checked(gymnasium.Wrapper):
+    """Checks one copy's results, so that a vector env can batch them.
+
+    Each observation is copied, as an env may reuse its array. `info` is reduced to the mask and the last step's
+    measures, because Gymnasium cannot batch a value whose type changes.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        codec = ObservationCodec(env.observation_space)
+        self.observation_space = codec.space
+        self.effective_action_space = effective_action_space(env)
+        self._checked_copy = codec.checked_copy
+        # The branches whose mask must come in `info`.
+        self._branches = () if codec.holds_mask else branches_of(env.action_space)
+        method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None
+        self._mask_method = method if callable(method) and self._branches else None
+        self._steps_left = np.inf  # counted here, as a TimeLimit wrapper would slow a cheap env down
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = results.observation_and_info(results.call_reset(self.env, seed=seed, options=options))
+        return self._checked_copy(observation), self._info(info, is_final=False)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = call_step(self.env, action)
+        if not (isinstance(reward, float) and type(terminated) is type(truncated) is bool):
+            reward = results.one_number(reward, "reward")
+            terminated = results.flag(terminated, "terminated")
+            truncated = results.flag(truncated, "truncated")
+        self._steps_left -= 1
+        truncated = truncated or self._steps_left <= 0
+        info = self._info(info, terminated or truncated) if info or self._mask_method else {}
+        return self._checked_copy(observation), reward, terminated, truncated, info
+
+    def _info(self, info: Any, is_final: bool) -> dict[str, Any]:
+        mask = info.get(MASK_KEY) if info and self._branches else None
+        if mask is None and self._mask_method:
+            # sb3-contrib never asks for a mask after the last step, so an env need not have one there.
+            with contextlib.suppress(Exception) if is_final else contextlib.nullcontext():
+                mask = self._mask_method()
+        kept = {} if mask is None else {MASK_KEY: results.flat_mask(mask, self._branches)}
+        return kept | packed(info) if is_final else kept
+
+
+class CheckedUnderWrappers(Checked):
+    """Also passes on `info` and attributes, which the user's vector wrappers may read."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def _info(self, info: Any, is_final: bool) -> dict[str, Any]:
+        mask = {key: value for key, value in super()._info(info, is_final).items() if key == MASK_KEY}
+        return mask | dict(info or {})
+
+
+class WithParameters(Checked):
+    """Also samples the environment parameters at each reset, and passes them as the reset's options."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._draws = ParameterDraws()
+        self._frames = Frames()
+
+    def render(self) -> Any:
+        return self._frames.draw(self.env)
+
+    def set_environment_parameters(self, parameters: Mapping[str, Distribution]) -> None:
+        self._draws.distributions = parameters
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        values = self._draws.draw(seed)
+        self._steps_left = values.pop(STEP_LIMIT, np.inf)
+        return super().reset(seed=seed, options={**values, **(options or {})} or None)
+
+
+class KeptOpen(gymnasium.Wrapper):
+    """Keeps the caller's env open. Some Gymnasium releases close a vector env's copies when it is collected."""
+
+    def close(self) -> None:
+        pass
+
+
 class Copies:
-    """In this process, where a failure keeps its traceback."""
+    """Steps a vector env in this process, where a failure keeps its traceback."""
 
     takes_parameters = True
 
@@ -67,7 +165,7 @@ class Copies:
         return self.vector.step(self._actions)
 
     def masks(self) -> Any:
-        """One for each copy, or None if they come with the results of `reset` and `receive`, or not at all."""
+        """Return each copy's mask, or None if masks come with the step's results or do not exist."""
         return None
 
     def render(self) -> np.ndarray | None:
@@ -79,8 +177,8 @@ class Copies:
             self.vector.close()
 
 
-class _ReadyMade(Copies):
-    """The user's own vector env. Only in a `SyncVectorEnv` can its copies be checked before they are batched."""
+class _UsersVector(Copies):
+    """Steps the user's own vector env. Its copies are checked before batching if it is a `SyncVectorEnv`."""
 
     takes_parameters = False
 
@@ -97,17 +195,17 @@ class _ReadyMade(Copies):
         if type(inner) is SyncVectorEnv and has_own_spaces:
             self._checked = [(Checked if vector is inner else CheckedUnderWrappers)(env) for env in inner.envs]
             self.action_space = self._checked[0].effective_action_space
-        if callable(method := getattr(vector, returns.MASK_METHOD, getattr(inner, returns.MASK_METHOD, None))):
+        if callable(method := getattr(vector, results.MASK_METHOD, getattr(inner, results.MASK_METHOD, None))):
             self._masks = method
-        elif not self._checked and _copies_have(inner, returns.MASK_METHOD):
-            self._masks = functools.partial(inner.call, returns.MASK_METHOD)
+        elif not self._checked and _copies_have(inner, results.MASK_METHOD):
+            self._masks = functools.partial(inner.call, results.MASK_METHOD)
 
     def _effective_action_space(self) -> gymnasium.Space:
         return effective_action_space(self.vector)
 
     def reset(self, seed: int | None) -> Any:
         with self._checking():
-            return returns.observation_and_info(returns.call_reset(self.vector, seed=seed))
+            return results.observation_and_info(results.call_reset(self.vector, seed=seed))
 
     def reset_some(self, which: np.ndarray) -> Any:
         with self._checking():
@@ -115,13 +213,13 @@ class _ReadyMade(Copies):
 
     def receive(self) -> Any:
         with self._checking():
-            observation, reward, terminated, truncated, info = returns.call_step(self.vector, self._actions)
+            observation, reward, terminated, truncated, info = results.call_step(self.vector, self._actions)
         count = self.vector.num_envs
         return (
             observation,
-            returns.numbers(reward, count, "reward"),
-            returns.numbers(terminated, count, "terminated").astype(bool),
-            returns.numbers(truncated, count, "truncated").astype(bool),
+            results.numbers(reward, count, "reward"),
+            results.numbers(terminated, count, "terminated").astype(bool),
+            results.numbers(truncated, count, "truncated").astype(bool),
             info,
         )
 
@@ -136,7 +234,7 @@ class _ReadyMade(Copies):
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
-        """The checks are in place for one call, so that the user finds the vector env as it was."""
+        """Wrap the copies in checks for one call, so that the user's vector env is left unchanged."""
         inner = self.vector.unwrapped
         if self._checked:
             inner.envs = self._checked
@@ -155,7 +253,7 @@ def _copies_have(vector: VectorEnv, name: str) -> bool:
 
 
 class _WorkerCopy(Copies):
-    """One copy in a process of its own, where any failure is a reason to restart it."""
+    """Steps one copy in a subprocess. A failure raises `EnvError`, so that the pool restarts it."""
 
     def __init__(self, factory: Factory, context: EnvContext) -> None:
         watchdog.start()
@@ -221,7 +319,7 @@ class _WorkerCopy(Copies):
             yield
         except Stopped:
             raise
-        except UserError:  # a new worker would do the same
+        except UserError:  # a restart would not help
             self._kill()
             raise
         except Exception as error:
@@ -240,12 +338,12 @@ class _WorkerCopy(Copies):
 def open_copies(target: Target, context: EnvContext) -> Copies:
     settings = context.settings
     if isinstance(target, str) and settings.vectorized:
-        target = make_vector(target, settings, context.render, context.seed)
+        target = make_gym(target, settings, context.render, context.seed)
     if isinstance(target, VectorEnv):
-        return _ReadyMade(report_own_returns(with_wrappers(target, settings)))
+        return _UsersVector(report_own_returns(with_gym_wrappers(target, settings)))
     if isinstance(target, gymnasium.Env):
         target = functools.partial(KeptOpen, target)
-    bare = functools.partial(make_one, target, settings, context.render) if isinstance(target, str) else target
+    bare = functools.partial(make_gym, target, settings, context.render) if isinstance(target, str) else target
     factory = functools.partial(_make_wrapped, bare, settings)
     if settings.subprocesses:
         return _WorkerCopy(factory, context)
@@ -254,7 +352,7 @@ def open_copies(target: Target, context: EnvContext) -> Copies:
 
 
 def _make_wrapped(factory: Factory, settings: EnvSettings) -> gymnasium.Env:
-    return report_own_returns(with_wrappers(factory(), settings))
+    return report_own_returns(with_gym_wrappers(factory(), settings))
 
 
 def _make_in_worker(factory: Factory, parent: int | None, seed: int) -> gymnasium.Env:

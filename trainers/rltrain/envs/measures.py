@@ -1,4 +1,4 @@
-"""The numbers in the `info` of an episode's last step. No other step pays for them."""
+"""Extracts measures: the numbers in the `info` of an episode's last step, such as `is_success`."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,42 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.returns import MASK_KEY, NUMERIC
+from rltrain.envs.results import MASK_KEY, NUMERIC
 
 Measures = dict[str, float]  # by name; a nested entry is called `outer/inner`
 
 SUCCESS = "is_success"
 OWN_RETURN = "rltrain/own_return"  # an episode's return before a wrapper normalized its rewards
-MAX_ENTRIES = 1000  # that are looked at in one `info`
+MAX_ENTRIES = 1000  # the most that are read from one `info`
 MAX_DEPTH = 3
 MAX_NAME_LENGTH = 100
 LARGEST = 1e30  # TensorBoard stores float32
 
 _PACKED = "_measures"
-# Gymnasium's and rltrain's own entries, and the row numbers of EnvPool and ALE.
+# Entries that are not measures: Gymnasium's and rltrain's own, and the row numbers of EnvPool and ALE.
 _NO_MEASURES = frozenset({MASK_KEY, "final_obs", "final_info", "env_id", "players"})
 
 
 def measures_in(info: Any) -> Measures:
-    """Of one env or agent."""
+    """Return the measures in one env's or agent's `info`."""
     return _measures(info, None)
 
 
 def packed(info: Any) -> dict[str, Any]:
-    """An `info` with the same measures in one entry, as Gymnasium would batch a dict key by key."""
+    """Return an `info` that holds the measures in a single entry, so that Gymnasium does not batch them by key."""
     found = measures_in(info) if info else None
     return {_PACKED: tuple(found.items())} if found else {}
 
 
 def measures_of_copy(info: Any, copy: int) -> Measures:
-    """From a vector env's `info`: a list, or arrays with a row for each copy."""
+    """Return one copy's measures from a vector env's `info`, which is a list or a dict of arrays."""
     if isinstance(info, dict) and _PACKED in info:
         return dict(info[_PACKED][copy] or ())
     return _measures(info[copy], None) if isinstance(info, list | np.ndarray) else _measures(info, copy)
 
 
 def as_column(rows: Sequence[Measures | None]) -> np.ndarray | None:
-    """For `Steps.measures`."""
+    """Return the rows as an array for `Steps.measures`, or None if all are empty."""
     return np.array(rows, object) if any(rows) else None
 
 
@@ -59,7 +59,7 @@ def _measures(info: Any, copy: int | None) -> Measures:
 
 
 def _entries(info: Mapping[Any, Any], copy: int | None, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Yields for every key but a batch's masks, be it of no use, so that the caller's limit bounds the work."""
+    """Yield each name and value. Useless keys yield an item too, so that the caller's limit bounds the work."""
     for key in info:
         if copy is not None and isinstance(key, str) and key.startswith("_") and key[1:] in info:
             continue
@@ -76,7 +76,7 @@ def _is_name(key: Any) -> bool:
 
 
 def _value(info: Mapping[Any, Any], key: str, copy: int | None) -> Any:
-    """In a batch, `_key` tells which copies have given `key`."""
+    """Return `info[key]`, or one copy's part of it. In a batch, `_key` tells which copies have given `key`."""
     value = info[key]
     if copy is None or isinstance(value, Mapping):
         return value

@@ -1,4 +1,4 @@
-"""From `--env`, a Python factory or an env object, to a running `EnvPool`."""
+"""Opens an `EnvPool` from `--env`, a Python factory or an env object, and reports the settings that it ignores."""
 
 import logging
 import re
@@ -6,20 +6,33 @@ import reprlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from rltrain import registry
 from rltrain.config.fields import FilePath
-from rltrain.config.settings import Config, EnvSettings
-from rltrain.envs import imports, wrapping
+from rltrain.config.settings import Config, EngineSettings, EnvSettings
+from rltrain.envs import user_code
 from rltrain.envs.base import Env, EnvContext, seed_global_generators
 from rltrain.envs.pool import EnvPool
-from rltrain.envs.unused_settings import Kind, Origin, reset_unused, unused_names
 from rltrain.errors import UserError
 
 log = logging.getLogger(__name__)
+
+Kind = Literal["unity", "gym", "vector", "pettingzoo", "mlagents", "rltrain"]
+Origin = Literal["name", "factory", "object"]
+
+_FOR_PLAYERS = (
+    "env_args",
+    "base_port",
+    "num_areas",
+    "editor_port",
+    "bind_address",
+    "side_channels",
+    "attach",
+    "keep_alive",
+)
 
 EnvSource = str | Callable[[], Any] | Any | None  # a name, a factory or an env object
 Make = Callable[[EnvContext], Env]
@@ -27,7 +40,7 @@ Make = Callable[[EnvContext], Env]
 FROM_FACTORY = "python:"  # the env_path that is saved for a run whose env has no name
 _KINDS: dict[tuple[str, str], Kind] = {
     ("rltrain.envs.base", "Env"): "rltrain",
-    ("gymnasium.vector", "VectorEnv"): "vector",  # first, as EnvPool's are of the next class too
+    ("gymnasium.vector", "VectorEnv"): "vector",  # first, as the EnvPool library's envs are also `gymnasium.Env`s
     ("gymnasium", "Env"): "gym",
     ("pettingzoo", "AECEnv"): "pettingzoo",
     ("pettingzoo", "ParallelEnv"): "pettingzoo",
@@ -37,8 +50,36 @@ _NAMED_KINDS: dict[str, Kind] = {"unity": "unity", "gym": "gym", "pettingzoo": "
 _AN_ENV = "a Gymnasium, PettingZoo, mlagents_envs or rltrain env"
 
 
+def unused_names(context: EnvContext, kind: Kind, origin: Origin) -> list[str]:
+    """List the settings that this env ignores, and that the user has changed from their defaults."""
+    names = [f"env_settings.{name}" for name in _changed(context.settings, _unread(kind, origin))]
+    if kind != "unity":
+        names += [f"engine_settings.{name}" for name in _changed(context.engine, [*attrs.fields_dict(EngineSettings)])]
+        if context.side_channels(context.index):
+            names.append("the side_channels argument")
+    return names
+
+
+def _unread(kind: Kind, origin: Origin) -> list[str]:
+    is_read = {
+        "num_envs": origin != "object",
+        "subprocesses": origin != "object" and kind in ("gym", "pettingzoo"),  # the latter refuses it
+        "env_kwargs": origin == "name" and kind != "unity",
+        "wrappers": origin != "object" and kind in ("gym", "vector", "pettingzoo"),
+        "vectorized": origin == "name" and kind == "gym",
+        "agents": kind == "pettingzoo",
+        **dict.fromkeys(_FOR_PLAYERS, kind == "unity"),
+    }
+    return [name for name in is_read if not is_read[name]]
+
+
+def _changed(settings: Any, names: list[str]) -> list[str]:
+    defaults = type(settings)()
+    return [name for name in names if getattr(settings, name) != getattr(defaults, name)]
+
+
 def split_prefix(env_path: str | None) -> tuple[str, str | None]:
-    """The adapter's name and its target. One letter before a colon is a Windows drive."""
+    """Split `prefix:target` into the adapter's name and its target. A single letter is a Windows drive."""
     match = re.match(r"(\w{2,}):(.*)", env_path or "")
     return (match[1].lower(), match[2]) if match else ("unity", env_path)
 
@@ -49,21 +90,26 @@ def is_env_object(source: object) -> bool:
 
 
 def without_unused_settings(config: Config, source: EnvSource) -> Config:
-    """A stored run's config, less the settings that `open_envs` would refuse for an env object."""
-    kind = _kind_of(source)
-    return reset_unused(config, kind, "object") if kind else config
+    """If `source` is an env object, reset the settings of a stored config that `open_envs` would refuse for it."""
+    if not (kind := _kind_of(source)):
+        return config
+    defaults = {name: getattr(EnvSettings(), name) for name in _unread(kind, "object")}
+    env_settings = attrs.evolve(config.env_settings, **defaults)
+    return attrs.evolve(config, env_settings=env_settings, engine_settings=EngineSettings())
 
 
 def with_absolute_paths(settings: EnvSettings) -> EnvSettings:
-    """So that a saved run finds its env's and its wrappers' code from any folder."""
+    """Make the paths of the env's and its wrappers' code absolute, so that a saved run works from any folder."""
     prefix, target = split_prefix(settings.env_path)
-    places = [wrapping.split_wrapper(wrapping.name_and_arguments(entry)[0])[0] for entry in settings.wrappers]
+    places = [user_code.split_wrapper(user_code.name_and_arguments(entry)[0])[0] for entry in settings.wrappers]
     if target and prefix in ("gym", "pettingzoo"):
-        place, name = imports.split_reference(target)
+        place, name = user_code.split_reference(target)
         places.append(place or (name if prefix == "pettingzoo" else ""))
         settings = attrs.evolve(settings, env_path=FilePath(f"{prefix}:{_absolute(target)}"))
-    folders = [FilePath(imports.path_of(each).as_posix()) for each in settings.import_paths]
-    if not folders and any(imports.is_file(place) or imports.is_in_current_folder(place) for place in places if place):
+    folders = [FilePath(user_code.path_of(each).as_posix()) for each in settings.import_paths]
+    if not folders and any(
+        user_code.is_file(place) or user_code.is_in_current_folder(place) for place in places if place
+    ):
         folders = [FilePath(Path.cwd().as_posix())]
     wrappers = [
         _absolute(entry) if isinstance(entry, str) else {_absolute(name): entry[name] for name in entry}
@@ -73,12 +119,14 @@ def with_absolute_paths(settings: EnvSettings) -> EnvSettings:
 
 
 def _absolute(reference: str) -> str:
-    place, _ = imports.split_reference(reference)
-    return imports.path_of(place).as_posix() + reference.removeprefix(place) if imports.is_file(place) else reference
+    place, _ = user_code.split_reference(reference)
+    return (
+        user_code.path_of(place).as_posix() + reference.removeprefix(place) if user_code.is_file(place) else reference
+    )
 
 
 def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool:
-    """Without a `source`, the config's. `context` is the first instance's, and the others count up from it."""
+    """Start the envs of `source`, or of the config if it is None. `context` is the first instance's."""
     seed_global_generators(context.seed)
     if kind := _kind_of(source):
         make, count = _from_object(source, kind, context)
@@ -121,7 +169,7 @@ def _from_object(env: Any, kind: Kind, context: EnvContext) -> tuple[Make, int]:
 
 
 def _from_factory(factory: Callable[[], Any], context: EnvContext) -> tuple[Make, int]:
-    """The first env that the factory makes tells its kind, and is then put to use."""
+    """Call the factory once to learn its kind of env. That env becomes the first instance."""
     made = [factory()]
     if not (kind := _kind_of(made[0])):
         raise UserError(f"The env factory returned {made[0]!r}. It must return {_AN_ENV}.")
@@ -154,7 +202,7 @@ def _warn_of_unused(context: EnvContext, kind: Kind, origin: Origin) -> None:
 
 
 def _kind_of(value: object) -> Kind | None:
-    """Imports nothing: if a module is not loaded, `value` cannot be of its class."""
+    """Return the kind of an env object, or None. No library is imported for this check."""
     for (module, class_name), kind in _KINDS.items():
         if isinstance(value, getattr(sys.modules.get(module), class_name, ())):
             return kind

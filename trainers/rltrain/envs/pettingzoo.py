@@ -1,10 +1,8 @@
-"""PettingZoo environments, parallel or turn-based."""
+"""The adapter for PettingZoo environments, parallel or turn-based."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
 import inspect
 import re
 from collections import defaultdict
@@ -15,22 +13,21 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from rltrain.config.arguments import for_call
-from rltrain.config.parameters import STEP_LIMIT
-from rltrain.config.settings import AgentRole, EnvSettings
-from rltrain.envs import imports, returns, wrapping
+from rltrain.config.parameters import STEP_LIMIT, ParameterDraws
+from rltrain.config.settings import AgentRole
+from rltrain.envs import results
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Tick
-from rltrain.envs.frames import Frames
+from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
+from rltrain.envs.makers import make_pettingzoo
 from rltrain.envs.measures import Measures, as_column, measures_in
-from rltrain.envs.parameters import ParameterDraws
-from rltrain.envs.space_json import to_json
-from rltrain.envs.spaces import ActionCodec, ObservationCodec, behavior_spec, with_usable_bounds
-from rltrain.errors import UserError, did_you_mean, how_to_install
+from rltrain.envs.results import Frames
+from rltrain.envs.spaces import to_json, with_usable_bounds
+from rltrain.errors import UserError
 from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 class _Agent(NamedTuple):
-    """What stays the same for one of the env's agents."""
+    """The fixed facts about one of the env's agents."""
 
     id: int
     behavior: str
@@ -40,7 +37,7 @@ class _Agent(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """One agent's report, with its observation and mask as the env gave them."""
+    """One agent's row of a tick, with its observation and mask as the env gave them."""
 
     name: Any
     observation: Any
@@ -51,16 +48,13 @@ class _Record(NamedTuple):
 
 
 class PettingZooEnv(Env):
-    """`env_settings.agents` maps agents to behaviors, teams and groups. `player_0` is `player` otherwise."""
+    """Maps agents to behaviors, teams and groups by `env_settings.agents`. By default, `player_0` is a `player`."""
 
     def __init__(self, target: Any, context: EnvContext) -> None:
         super().__init__(target, context)
         if context.settings.subprocesses:
             raise UserError("env_settings.subprocesses is for Gymnasium. PettingZoo envs run in this process.")
-        env = _make(target, context) if isinstance(target, str) else target
-        if not _is_env(env):
-            raise UserError(f"'{target}' must make a PettingZoo env, but made {type(env).__name__}. Is it for gym:?")
-        self._env = wrapping.wrapped(env, context.settings, _is_env, "a PettingZoo env")
+        self._env = make_pettingzoo(target, context.settings, context.render)
         self._takes_turns = hasattr(self._env, "agent_iter")
         self._agents: dict[Any, _Agent] = {}
         self._mixed: set[str] = set()  # the behaviors whose agents differ in their spaces
@@ -92,7 +86,7 @@ class PettingZooEnv(Env):
         self._steps_left -= 1
         if self._takes_turns:
             self._env.step(*chosen.values())
-            self._note(self._env.rewards)
+            self._add_rewards(self._env.rewards)
             records = self._until_next_turn()
         else:
             records = self._step_together(chosen)
@@ -111,41 +105,41 @@ class PettingZooEnv(Env):
         self._draws.distributions = self.parameters
         options = self._draws.draw(self._seed)
         self._steps_left = options.pop(STEP_LIMIT, np.inf)
-        result = returns.call_reset(self._env, seed=self._seed, options=options or None)
+        result = results.call_reset(self._env, seed=self._seed, options=options or None)
         self._seed = None
         self._last_seen.clear()
         self._unreported.clear()
         if self._takes_turns:
             return self._until_next_turn()
-        observations, infos = returns.observation_and_info(result)
+        observations, infos = results.observation_and_info(result)
         return [
             self._record(name, observations.get(name), Status.DECIDING, (infos or {}).get(name))
             for name in self._env.agents
         ]
 
     def _step_together(self, actions: dict[Any, Any]) -> list[_Record]:
-        """An agent that gets neither an observation nor an ending sits this step out."""
-        observations, rewards, terminated, truncated, infos = returns.call_step(self._env, actions)
-        self._note(rewards)
+        """Step a parallel env. An agent with neither an observation nor an ending gets no record."""
+        observations, rewards, terminated, truncated, infos = results.call_step(self._env, actions)
+        self._add_rewards(rewards)
         records = []
         for name in dict.fromkeys([*observations, *self._last_seen]):
             observation = observations.get(name)
             status = self._status(terminated.get(name), truncated.get(name))
             if name in self._last_seen:
                 reports = status or observation is not None
-            else:  # a newcomer, or one that the env goes on listing after its end
+            else:  # a new agent, or one that the env still lists after its end
                 reports = not status and observation is not None and name in self._env.agents
             if reports:
                 records.append(self._record(name, observation, status, infos.get(name)))
         return records
 
     def _until_next_turn(self) -> list[_Record]:
-        """The endings of agents that are done, then the record of the one whose turn it is."""
+        """Return the endings of finished agents, followed by the record of the agent whose turn it is."""
         env = self._env
         records = list[_Record]()
         while env.agents:
             name = env.agent_selection
-            observation, reward, terminated, truncated, info = returns.five_results("last", _last(env))
+            observation, reward, terminated, truncated, info = results.five_results("last", _last(env))
             status = self._status(terminated, truncated)
             if status and not (terminated or truncated):  # the step limit, which ends everyone's episode at once
                 return records + [
@@ -164,20 +158,20 @@ class PettingZooEnv(Env):
         return records
 
     def _end_the_rest(self) -> list[_Record]:
-        """The endings that the env left out: of agents that it dropped, or that were sitting out."""
+        """End the episodes that the env left open, for agents that it dropped or that were not acting."""
         return [
             self._record(name, None, Status.TRUNCATED if name in self._env.agents else Status.TERMINATED)
             for name in list(self._last_seen)
         ]
 
-    def _note(self, rewards: Mapping[Any, Any]) -> None:
+    def _add_rewards(self, rewards: Mapping[Any, Any]) -> None:
         for name, reward in rewards.items():
             self._unreported[name] += reward if isinstance(reward, float) else _reward(name, reward)
 
     def _record(self, name: Any, observation: Any, status: Status, info: Any = None) -> _Record:
-        """An ending without an observation repeats the agent's last one."""
+        """Make one agent's record. An ending without an observation repeats the agent's last one."""
         reward = self._unreported.pop(name, 0.0)
-        mask = info.get(returns.MASK_KEY) if info else None
+        mask = info.get(results.MASK_KEY) if info else None
         if status:
             last_seen = self._last_seen.pop(name)
             # Copied, as the env moves on before they are read, and may reuse its arrays.
@@ -189,14 +183,14 @@ class PettingZooEnv(Env):
         return _Record(name, observation, reward, status, mask, measures_in(info) if status else None)
 
     def _status(self, terminated: Any, truncated: Any) -> Status:
-        if returns.flag(terminated, "termination"):
+        if results.flag(terminated, "termination"):
             return Status.TERMINATED
-        return Status.TRUNCATED if returns.flag(truncated, "truncation") or self._steps_left <= 0 else Status.DECIDING
+        return Status.TRUNCATED if results.flag(truncated, "truncation") or self._steps_left <= 0 else Status.DECIDING
 
     def _tick(self, records: list[_Record]) -> Tick:
         by_behavior: dict[str, list[_Record]] = defaultdict(list)
         for record in sorted(records, key=lambda record: not record.status):
-            by_behavior[(self._agents.get(record.name) or self._meet(record.name)).behavior].append(record)
+            by_behavior[(self._agents.get(record.name) or self._add_agent(record.name)).behavior].append(record)
         self._deciding = {name: [each.name for each in own if not each.status] for name, own in by_behavior.items()}
         return Tick({behavior: self._steps(own) for behavior, own in by_behavior.items()})
 
@@ -229,7 +223,7 @@ class PettingZooEnv(Env):
             measures=as_column([record.measures for record in records]),
         )
 
-    def _meet(self, name: Any) -> _Agent:
+    def _add_agent(self, name: Any) -> _Agent:
         behavior, role = self._role_of(name)
         observations = ObservationCodec(self._env.observation_space(name))
         actions = ActionCodec(with_usable_bounds(self._env.action_space(name)))
@@ -248,13 +242,13 @@ class PettingZooEnv(Env):
         return self._agents[name]
 
     def _role_of(self, name: Any) -> tuple[str, AgentRole]:
-        """With the name of the agent's behavior."""
+        """Return the agent's behavior name and role."""
         roles = self.context.settings.agents
         role = next((role for pattern, role in roles.items() if fnmatchcase(str(name), pattern)), AgentRole())
         return role.behavior or _default_behavior(str(name)), role
 
     def _with_each_agents_spaces(self, behavior: str, spec: BehaviorSpec) -> BehaviorSpec:
-        """One network can serve agents with other bounds, but a trained policy then has to know which one it plays."""
+        """Store each agent's spaces in the spec if they differ, as `rltrain.load` then needs them."""
         env = self._env
         agents = tuple(
             (
@@ -272,11 +266,11 @@ class PettingZooEnv(Env):
 
 
 def _reward(name: Any, reward: Any) -> float:
-    return float(returns.one_number(reward, f"reward for '{name}'"))
+    return float(results.one_number(reward, f"reward for '{name}'"))
 
 
 def _last(env: Any) -> Any:
-    """What `env.last` gives, with None for the observation of a finished agent that has none."""
+    """Call `env.last`, with None as the observation of a finished agent that has none."""
     try:
         return env.last()
     except KeyError:
@@ -286,8 +280,8 @@ def _last(env: Any) -> Any:
 
 
 def _mask_method(env: Any) -> Callable[[Any], Any] | None:
-    """From an agent to its mask, if the env has `action_masks(agent)` or `action_masks()`."""
-    method = getattr(env, returns.MASK_METHOD, None)
+    """Return a function from an agent to its mask, if the env has `action_masks(agent)` or `action_masks()`."""
+    method = getattr(env, results.MASK_METHOD, None)
     if not callable(method):
         return None
     if inspect.signature(method).parameters:
@@ -297,54 +291,3 @@ def _mask_method(env: Any) -> Callable[[Any], Any] | None:
 
 def _default_behavior(agent: str) -> str:
     return re.sub(r"[_-]?\d+$", "", agent) or "agent"
-
-
-def _is_env(env: Any) -> bool:
-    return callable(getattr(env, "observation_space", None))
-
-
-def _make(target: str, context: EnvContext) -> Any:
-    try:
-        import pettingzoo  # noqa: F401
-    except ImportError as error:
-        raise UserError(f"This env needs PettingZoo. {how_to_install('pettingzoo')}") from error
-    try:
-        make = _constructor(target, context.settings)
-        kwargs = for_call(context.settings.env_kwargs, "env_settings.env_kwargs.")
-        with contextlib.suppress(TypeError, AssertionError):  # how envs refuse a render mode
-            if context.render:
-                return make(**kwargs | {"render_mode": "rgb_array"})
-        return make(**kwargs)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot load '{target}'. {wrapping.described(error)}") from error
-    except TypeError as error:
-        raise UserError(
-            f"Cannot make '{target}'. Check env_settings.env_kwargs: {wrapping.described(error)}"
-        ) from error
-
-
-def _constructor(target: str, settings: EnvSettings) -> Any:
-    """A class or function by its name, that of a module or file, or that of an id in PettingZoo's registry."""
-    place, name = imports.split_reference(target)
-    if place and name:
-        return imports.callable_in(imports.import_place(place, settings.import_paths), name, place)
-    if "/" in target and not place:
-        return _registered(target)
-    try:
-        module = imports.import_place(target, settings.import_paths)
-        return getattr(module, "parallel_env", None) or imports.callable_in(module, "env", target)
-    except UserError as error:
-        raise UserError(
-            f"{error}\nName a module or file that has parallel_env() or env(), or add :NAME. "
-            "A module's version suffix changes between releases."
-        ) from error
-
-
-def _registered(env_id: str) -> Any:
-    """Such as `classic/tictactoe-v3`."""
-    import pettingzoo
-
-    kind = "parallel" if env_id in pettingzoo.parallel_registry else "aec"
-    if env_id not in pettingzoo.aec_registry and kind == "aec":
-        raise UserError(f"'{env_id}' is not registered. {did_you_mean(env_id, pettingzoo.aec_registry)}")
-    return functools.partial(pettingzoo.make, kind, env_id)

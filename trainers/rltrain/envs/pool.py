@@ -1,4 +1,4 @@
-"""Many instances of an environment as one: joined ticks, dense slots, and restarts."""
+"""Runs many instances of an environment as one. It joins their ticks, numbers their agents, and restarts them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,53 @@ from rltrain.config.parameters import Distribution
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Rejoined, Stopped, Tick, take_actions
 from rltrain.envs.restarts import RestartBudget
 from rltrain.envs.screening import Screen
-from rltrain.envs.slots import Slots
 from rltrain.errors import EnvError, UserError
 from rltrain.specs import BehaviorSpec, EnvSpaces, Steps
 
 GROUPS_PER_INSTANCE = 1 << 32
+
+
+class Slots:
+    """Maps one behavior's agent ids, across instances, to dense array indices. An ending frees its slot for reuse."""
+
+    def __init__(self) -> None:
+        self._by_instance: dict[int, dict[int, int]] = {}
+        self._free: list[int] = []
+        self._freed_in_this_tick: list[int] = []
+        self._count = 0
+
+    def assign(self, instance: int, agents: np.ndarray, endings: int) -> np.ndarray:
+        """Return the slots for a tick's rows, of which the first `endings` end an episode.
+
+        The ending of an agent that never decided gets -1.
+        """
+        known = self._by_instance.setdefault(instance, {})
+        ids = agents.tolist()
+        ended = {agent: known.pop(agent) for agent in ids[:endings] if agent in known}
+        slots = [ended.get(agent, -1) for agent in ids[:endings]]
+        for agent in ids[endings:]:
+            if agent not in known:
+                known[agent] = ended.pop(agent) if agent in ended else self._new_slot()
+            slots.append(known[agent])
+        self._freed_in_this_tick += ended.values()
+        return np.array(slots, np.int64)
+
+    def drop(self, instance: int) -> list[int]:
+        """Forget every agent of an instance, and return their slots."""
+        slots = list(self._by_instance.pop(instance, {}).values())
+        self._freed_in_this_tick += slots
+        return slots
+
+    def end_tick(self) -> None:
+        # Slots are reused only from the next tick on, so that in one tick a slot always means the same agent.
+        self._free += reversed(self._freed_in_this_tick)
+        self._freed_in_this_tick.clear()
+
+    def _new_slot(self) -> int:
+        if self._free:
+            return self._free.pop()
+        self._count += 1
+        return self._count - 1
 
 
 @attrs.define(eq=False)
@@ -43,10 +85,22 @@ class _Instance:
     behaviors: set[str] = attrs.Factory(set)  # whose specs have been compared since it last started
 
 
-class EnvPool:
-    """Steps its instances together, or with `lockstep` off, serves whichever are ready.
+@attrs.define
+class _TickParts:
+    """The parts of one tick, gathered from the instances."""
 
-    An env that `is_borrowed` stays its maker's: the pool neither restarts nor closes it.
+    parts: dict[str, list[Steps]] = attrs.Factory(lambda: defaultdict(list))
+    dropped: dict[str, list[int]] = attrs.Factory(lambda: defaultdict(list))
+    skipped: dict[str, list[int]] = attrs.Factory(lambda: defaultdict(list))
+    stats: list[Any] = attrs.Factory(list)
+    is_waiting: bool = False
+    statistics: str | None = None
+
+
+class EnvPool:
+    """Steps all instances together or, with `lockstep` off, returns the ticks of whichever are ready.
+
+    If `is_borrowed`, the env belongs to the caller, so the pool neither restarts nor closes it.
     """
 
     def __init__(
@@ -90,7 +144,7 @@ class EnvPool:
                 self._try(instance, instance.env.set_parameters, parameters)
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
-        """As in `Env`. After an evaluation or a restart, training goes on with its own latest statistics."""
+        """Call `Env.adapt_to_policy` on each instance. Training keeps its own latest statistics."""
         self._trained = trained, is_learning
         return any(list(map(self._adapt, self._instances)))
 
@@ -103,21 +157,21 @@ class EnvPool:
         return instance.env.adapt_to_policy(trained, is_learning)
 
     def reset(self) -> Tick:
-        builder = _TickBuilder()
+        gathered = _TickParts()
         for instance in self._instances:
             if instance.requests is None:
                 self._try(instance, instance.env.receive)
-            self._drop_agents(instance, builder)
-            self._collect(instance, instance.env.reset, builder)
+            self._drop_agents(instance, gathered)
+            self._collect(instance, instance.env.reset, gathered)
         self._has_started = True
-        return self._finish(builder)
+        return self._finish(gathered)
 
     def step(self, actions: ActionsByBehavior) -> Tick:
         self.send(actions)
         return self.receive()
 
     def send(self, actions: ActionsByBehavior) -> None:
-        """`actions` follow the deciding rows of the last tick."""
+        """Start a step. `actions` must be in the order of the last tick's deciding rows."""
         taken: dict[str, int] = defaultdict(int)
         for instance in self._instances:
             if instance.requests is None:
@@ -131,10 +185,10 @@ class EnvPool:
             self._try(instance, instance.env.send, own)
 
     def receive(self) -> Tick:
-        builder = _TickBuilder()
+        gathered = _TickParts()
         for instance in self._instances if self.lockstep else self._ready_instances():
-            self._collect(instance, instance.env.receive, builder)
-        return self._finish(builder)
+            self._collect(instance, instance.env.receive, gathered)
+        return self._finish(gathered)
 
     def is_stepping(self) -> bool:
         """Whether `receive` would have to wait."""
@@ -153,7 +207,7 @@ class EnvPool:
         self._instances = []
         if self._is_borrowed:
             return
-        # A player takes seconds to quit, so several do it side by side.
+        # A player takes seconds to quit, so they quit in parallel.
         remote = [threading.Thread(target=each.env.close) for each in instances if each.env.closes_slowly]
         for thread in remote:
             thread.start()
@@ -173,31 +227,31 @@ class EnvPool:
             self._wake.wait(0.1)
 
     def _try(self, instance: _Instance, call: Callable[..., Any], *arguments: Any) -> Any:
-        """A failure is kept until the instance's turn to report, where it is restarted."""
+        """Call an instance's method. An `EnvError` is stored, and `_collect` later restarts the instance."""
         try:
             return None if instance.failure else call(*arguments)
         except EnvError as error:
             instance.failure = error
 
-    def _collect(self, instance: _Instance, fetch: Callable[[], Tick], builder: _TickBuilder) -> None:
+    def _collect(self, instance: _Instance, fetch: Callable[[], Tick], gathered: _TickParts) -> None:
         tick = self._try(instance, fetch)
         while instance.failure or (tick.is_waiting and not self.reports_waiting):
             if instance.failure:
-                self._drop_agents(instance, builder)
+                self._drop_agents(instance, gathered)
                 self._restart(instance, instance.failure)
                 tick = self._try(instance, instance.env.reset)
             else:
                 tick = self._try(instance, instance.env.receive)
-        builder.is_waiting |= tick.is_waiting
-        builder.stats += tick.stats
+        gathered.is_waiting |= tick.is_waiting
+        gathered.stats += tick.stats
         if tick.statistics:
-            builder.statistics = self._statistics = tick.statistics
+            gathered.statistics = self._statistics = tick.statistics
         instance.requests = {}
         for own_name, steps in tick.steps.items():
-            self._admit(instance, own_name, steps, builder)
+            self._admit(instance, own_name, steps, gathered)
 
-    def _admit(self, instance: _Instance, own_name: str, steps: Steps, builder: _TickBuilder) -> None:
-        """Screen one behavior's rows, and give them slots and group ids that are unique in the pool."""
+    def _admit(self, instance: _Instance, own_name: str, steps: Steps, gathered: _TickParts) -> None:
+        """Check one behavior's rows, and give them slots and group ids that are unique in the pool."""
         name = self._rename(instance.env, own_name)
         index = instance.context.index
         endings = steps.endings
@@ -216,13 +270,13 @@ class EnvPool:
         if index and steps.group.any():
             steps.group = np.where(steps.group > 0, steps.group + index * GROUPS_PER_INSTANCE, 0)
         if usable is not None:
-            builder.dropped[name] += [slot for slot in slots[:endings][~usable[:endings]] if slot >= 0]
-            builder.skipped[name] += list(slots[~usable & (slots >= 0)])
+            gathered.dropped[name] += [slot for slot in slots[:endings][~usable[:endings]] if slot >= 0]
+            gathered.skipped[name] += list(slots[~usable & (slots >= 0)])
             steps = steps[usable & (slots >= 0)]
         elif endings and slots.min() < 0:
             steps = steps[slots >= 0]
         if len(steps):
-            builder.parts[name].append(steps)
+            gathered.parts[name].append(steps)
 
     def _learn_spec(self, name: str, spec: BehaviorSpec) -> None:
         known = self.specs.setdefault(name, spec)
@@ -230,14 +284,14 @@ class EnvPool:
             table = known.beside(spec, ("first seen", "now"))
             raise UserError(f"Agents of '{name}' differ. Give each kind its own behavior name.\n{table}")
 
-    def _drop_agents(self, instance: _Instance, builder: _TickBuilder) -> None:
+    def _drop_agents(self, instance: _Instance, gathered: _TickParts) -> None:
         for name, slots in self._slots.items():
-            builder.dropped[name] += slots.drop(instance.context.index)
+            gathered.dropped[name] += slots.drop(instance.context.index)
 
     def _restart(self, instance: _Instance, error: EnvError) -> None:
         if isinstance(error, Rejoined):
             instance.restarts.spend(error, "It rejoins the run.")
-            make = error.welcome
+            make = error.accept
         elif self._has_started and instance.env.restartable and not self._is_borrowed:
             instance.restarts.spend(error)
             instance.env.close()
@@ -252,26 +306,14 @@ class EnvPool:
         if self._parameters:
             self._try(instance, instance.env.set_parameters, self._parameters)
 
-    def _finish(self, builder: _TickBuilder) -> Tick:
+    def _finish(self, gathered: _TickParts) -> Tick:
         for slots in self._slots.values():
             slots.end_tick()
         return Tick(
-            {name: Steps.join(parts) for name, parts in builder.parts.items()},
-            builder.stats,
-            {name: np.array(slots) for name, slots in builder.dropped.items() if slots},
-            {name: np.array(slots) for name, slots in builder.skipped.items() if slots},
-            is_waiting=builder.is_waiting,
-            statistics=builder.statistics,
+            {name: Steps.join(parts) for name, parts in gathered.parts.items()},
+            gathered.stats,
+            {name: np.array(slots) for name, slots in gathered.dropped.items() if slots},
+            {name: np.array(slots) for name, slots in gathered.skipped.items() if slots},
+            is_waiting=gathered.is_waiting,
+            statistics=gathered.statistics,
         )
-
-
-class _TickBuilder:
-    """Gathers the instances' shares of one tick."""
-
-    def __init__(self) -> None:
-        self.parts: dict[str, list[Steps]] = defaultdict(list)
-        self.dropped: dict[str, list[int]] = defaultdict(list)
-        self.skipped: dict[str, list[int]] = defaultdict(list)
-        self.stats: list[Any] = []
-        self.is_waiting = False
-        self.statistics: str | None = None

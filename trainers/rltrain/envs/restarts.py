@@ -12,22 +12,18 @@ log = logging.getLogger(__name__)
 SEEDS_PER_RESTART = 100_003
 
 
-class PlayedAgain(Rejoined):
-    """The Editor is back, as after a script reload. A person causes that, so it counts against no limit."""
-
-
 class RestartBudget:
     """Counts the restarts of one instance against the limits in the settings."""
 
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
-        self._times: list[float] = []  # of the restarts that count
-        self._count = 0  # of all
+        self._times: list[float] = []  # of the restarts that count toward the limits
+        self._count = 0  # of all restarts
 
     def spend(self, error: EnvError, outcome: str = "Restarting it.") -> None:
-        """Raises if the limits are reached."""
+        """Count a restart, and log it. Raises `EnvError` if a limit is reached."""
         self._count += 1
-        if isinstance(error, PlayedAgain):
+        if isinstance(error, Rejoined) and not error.counts_as_restart:
             return
         settings = self._settings
         now = time.monotonic()
@@ -42,5 +38,5 @@ class RestartBudget:
         self._times.append(now)
 
     def seed(self, first: int) -> int:
-        """A new one for each restart, so that the same crash is not replayed."""
+        """Return a new seed for each restart, so that the same crash does not repeat."""
         return (first + SEEDS_PER_RESTART * self._count) % 2**31

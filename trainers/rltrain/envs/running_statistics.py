@@ -32,7 +32,7 @@ class _Layer(NamedTuple):
 
 
 class RunningStatistics:
-    """The statistics in an env or a vector env. It is false if there are none."""
+    """The statistics of all normalizing wrappers in an env or a vector env. False if there are none."""
 
     def __init__(self, env: Any) -> None:
         self._layers = {name: layers for name in (OBSERVATIONS, REWARDS) if (layers := _layers_of(env, name))}
@@ -70,7 +70,7 @@ def normalizes_observations(text: str | None) -> bool:
 
 
 def wrappers_of(env: Any) -> list[Any]:
-    """Outermost first, and without those of a vector env's copies."""
+    """List an env's wrappers, outermost first, without those of a vector env's copies."""
     return [env, *wrappers_of(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else []
 
 
@@ -97,7 +97,7 @@ def _layers_of(env: Any, name: str) -> list[_Layer]:
 
 
 def report_own_returns(env: Any) -> Any:
-    """Make `info` carry the episode's return as it is below the innermost NormalizeReward. Returns `env`."""
+    """Make `info` carry the episode's return from before any NormalizeReward. Returns `env`."""
     inner = env.unwrapped
     copies = [each for each in inner.envs if _holders(each, REWARDS)] if isinstance(inner, SyncVectorEnv) else []
     for stack in copies or [env]:
@@ -109,7 +109,7 @@ def report_own_returns(env: Any) -> Any:
 
 
 class _OwnReturn(gymnasium.Wrapper):
-    """Reports at every step, as a wrapper further out may be what ends the episode."""
+    """Adds the episode's return to `info` at every step, as an outer wrapper may end the episode."""
 
     _total = 0.0
 
@@ -124,7 +124,7 @@ class _OwnReturn(gymnasium.Wrapper):
 
 
 class _OwnReturns(VectorWrapper):
-    """The same for a vector env, in any autoreset mode."""
+    """The same as `_OwnReturn`, for a vector env in any autoreset mode."""
 
     _totals: Any = 0.0
 

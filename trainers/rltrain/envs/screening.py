@@ -1,4 +1,4 @@
-"""Looks over what an environment sends, before anything learns from it."""
+"""Checks an environment's steps for NaN, inf, masks that forbid everything, and frozen images."""
 
 import logging
 
@@ -15,7 +15,7 @@ STILL_TICKS = 200
 
 
 class Screen:
-    """Watches one behavior of one instance."""
+    """Checks the steps of one behavior in one instance."""
 
     def __init__(self, behavior: str, spec: BehaviorSpec, instance: int) -> None:
         self._name = behavior
@@ -29,7 +29,7 @@ class Screen:
         }
 
     def usable_rows(self, steps: Steps) -> np.ndarray | None:
-        """[n] bool, false for rows with NaN or inf. None if all are fine."""
+        """Return [n] bool, false for the rows that hold NaN or inf, or None if all rows are fine."""
         if self._still_images:
             self._watch_images(steps)
         if self._watches_masks and np.count_nonzero(steps.mask) < steps.mask.size:
@@ -59,7 +59,7 @@ class Screen:
         return np.logical_and.reduce(finite)
 
     def _watch_masks(self, steps: Steps) -> None:
-        endings = steps.endings  # which take no action
+        endings = steps.endings  # these rows take no action
         has_choice = np.logical_or.reduceat(steps.mask[endings:], self._branch_starts, axis=1)  # [n, branches]
         if not has_choice.all():
             row, branch = np.argwhere(~has_choice)[0]
@@ -80,13 +80,13 @@ class Screen:
                 del self._still_images[index]
             elif self._ticks >= STILL_TICKS:
                 del self._still_images[index]
-                cure = self._spec.advice(
+                advice = self._spec.advice(
                     "Cameras cannot render under --no-graphics; run without it, or under Xvfb.",
                     "Check that the env draws it anew at each step.",
                 )
                 log.warning(
                     "Behavior '%s', sensor %d (%s): the image has not changed in %d steps. %s",
-                    *(self._name, index, self._spec.observations[index], STILL_TICKS, cure),
+                    *(self._name, index, self._spec.observations[index], STILL_TICKS, advice),
                 )
 
 

@@ -1,7 +1,7 @@
-"""Ends the processes that a run started, even after `kill -9`.
+"""Starts and ends child processes, and makes sure that none outlives the run, even after `kill -9`.
 
-This file also runs as a process of its own. It reads process ids from a pipe, and kills those
-processes when the pipe closes, which the operating system sees to however the trainer ends.
+This file also runs as the watchdog process. The watchdog reads process ids from a pipe, and kills those processes when
+the pipe closes. The operating system closes it however the trainer ends.
 """
 
 import contextlib
@@ -13,14 +13,14 @@ from typing import Any
 
 import psutil
 
-# OWN_GROUP keeps a terminal's Ctrl-C away from a child, so that the trainer can save first.
+# _OWN_GROUP keeps a terminal's Ctrl-C away from a child, so that the trainer can save first.
 if sys.platform == "win32":
-    OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    _OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     # A console that closes ends all its processes, so the watchdog gets a hidden one of its own.
     _OWN_TERMINAL: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
 else:
-    OWN_GROUP: dict[str, Any] = {"start_new_session": True}
-    _OWN_TERMINAL = OWN_GROUP
+    _OWN_GROUP: dict[str, Any] = {"start_new_session": True}
+    _OWN_TERMINAL = _OWN_GROUP
 
 
 @functools.cache
@@ -31,13 +31,30 @@ def start() -> subprocess.Popen[str]:
 
 
 def guard(pid: int | None) -> None:
-    """Have a process that this one started killed when this one ends."""
+    """Have the watchdog kill the process `pid` when this process ends. Call `start` before starting it."""
     with contextlib.suppress(OSError):
         print(pid, file=start().stdin, flush=True)
 
 
+def popen(command: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+    """Start a guarded program, in a process group of its own."""
+    start()
+    process = subprocess.Popen(command, **streams, **_OWN_GROUP)
+    guard(process.pid)
+    return process
+
+
+def end(process: subprocess.Popen[bytes], grace_seconds: float) -> None:
+    """Wait for a program to quit, and kill it with its descendants after `grace_seconds`."""
+    try:
+        process.wait(grace_seconds)
+    except subprocess.TimeoutExpired:
+        kill_tree(process.pid)
+        process.wait()
+
+
 def leave_interrupts_to_the_trainer() -> None:
-    """For a worker, which the trainer closes once it has saved. Windows' Ctrl-Break reaches every group."""
+    """Ignore Ctrl-C and Ctrl-Break in a worker. The trainer closes its workers once it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, signal.SIG_IGN)

@@ -8,8 +8,8 @@ import onnx
 from gymnasium import spaces
 from onnx import helper, numpy_helper
 
-from rltrain.envs.space_json import from_json
-from rltrain.envs.spaces import ObservationCodec, Path, bounds_of, choices_of, leaves_of, lookup, name_of
+from rltrain.envs.codec import ObservationCodec
+from rltrain.envs.spaces import Path, bounds_of, choices_of, from_json, leaves_of, lookup, name_of
 from rltrain.export import metadata
 from rltrain.specs import EnvSpaces, ObservationSpec, has_channels_last
 

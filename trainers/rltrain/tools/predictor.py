@@ -1,7 +1,10 @@
-"""`load`: a trained policy for a Python program to call, with no environment and no Unity."""
+"""`load`: a trained policy that a Python program can call, without an environment or Unity."""
 
+import contextlib
 import logging
+import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +12,23 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rltrain.envs.for_libraries.translation import Translation
+from rltrain.envs.codec import ActionCodec, ObservationCodec, SensorCodec
+from rltrain.envs.results import flat_mask
 from rltrain.envs.running_statistics import RunningStatistics, normalizes_observations
-from rltrain.envs.space_json import from_json
-from rltrain.envs.spaces import ActionCodec
+from rltrain.envs.spaces import from_json, lookup
 from rltrain.errors import UserError, did_you_mean
 from rltrain.networks.policy import Policy
 from rltrain.networks.sensors import key_of
-from rltrain.specs import Actions, BehaviorSpec
-from rltrain.tools.policy_inputs import Observations, PlainSensors, masks_of
+from rltrain.specs import Actions
 from rltrain.tools.trained import TrainedRun
 
 log = logging.getLogger(__name__)
 
 
 class Predictor:
-    """A trained policy on the CPU. It has `predict`, and its `observation_space` and `action_space`."""
+    """A trained policy on the CPU, with `predict`, `observation_space` and `action_space`."""
 
-    def __init__(self, policy: Policy, observations: Observations, actions: ActionCodec) -> None:
+    def __init__(self, policy: Policy, observations: ObservationCodec, actions: ActionCodec) -> None:
         self._policy = policy.eval()
         self._observations = observations
         self._actions = actions
@@ -42,18 +44,18 @@ class Predictor:
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, np.ndarray | None]:
-        """An action for one observation, or a batch of actions for a batch, and the state for the next call.
+        """Return the action for one observation, or the actions for a batch, and the state for the next call.
 
-        The state is the [n, memory size] memory, or None for a policy without. It is cleared where `episode_start`
-        is true. `action_masks` has 1 for each allowed choice, and outranks an `action_mask` in the observation.
+        `state` is the recurrent memory of shape [n, memory size], or None if the policy has no memory. It is cleared
+        where `episode_start` is true. `deterministic` picks the likeliest action. `action_masks` has 1 for each allowed
+        choice, and overrides an `action_mask` in the observation.
         """
-        count = self._observations.batch_size(observation)
-        sensors = self._observations.sensors(observation, count)
-        _require_finite(sensors, self._policy.spec)
+        count = self._batch_size(observation)
+        sensors = self._sensors(observation, count)
         branches = self._actions.spec.branches
-        if action_masks is None and branches:
-            action_masks = self._observations.mask_in(observation, count)
-        mask = torch.from_numpy(masks_of(action_masks, branches, count)).float()
+        if action_masks is None and branches and self._observations.holds_mask:
+            action_masks = self._observations.flat_mask_in(observation, (count,) if count else ())
+        mask = torch.from_numpy(_masks(action_masks, branches, count)).float()
         memory = self._memory(state, episode_start, count or 1)
 
         distribution, memory = self._policy.step(list(map(torch.from_numpy, sensors)), mask, memory)
@@ -62,8 +64,34 @@ class Predictor:
         action = self._actions.to_batch(chosen) if count else self._actions.to_each(chosen)[0]
         return action, None if memory is None else memory[:, 0].numpy()
 
+    def _batch_size(self, observation: Any) -> int | None:
+        """Return None for a single observation, and for a malformed one, which `_sensors` then refuses."""
+        path = self._observations.paths[0]
+        declared = lookup(self.observation_space, path).shape
+        try:
+            shape = np.shape(lookup(observation, path))
+        except (LookupError, TypeError, ValueError):
+            return None
+        if len(shape) <= len(declared) or math.prod(shape[1:]) != math.prod(declared):
+            return None
+        if not shape[0]:
+            raise UserError("The batch of observations is empty. Give at least one.")
+        return shape[0]
+
+    def _sensors(self, observation: Any, count: int | None) -> list[np.ndarray]:
+        """Return [count or 1, *shape] for each of the policy's sensors."""
+        codec = self._observations
+        spec = self._policy.spec
+        sensors = codec.from_batch(observation, count) if count else codec.from_each([observation])
+        for index, sensor in enumerate(spec.observations):
+            if isinstance(codec, SensorCodec) and not all(sensor.shape):  # the space leaves an empty sensor out
+                sensors.insert(index, np.zeros((count or 1, *sensor.shape), np.float32))
+            elif sensor.dtype != "uint8" and not np.isfinite(sensors[index]).all():
+                raise UserError(f"The policy's input '{key_of(spec, index)}' holds NaN or inf. Give it finite numbers.")
+        return sensors
+
     def _memory(self, state: np.ndarray | None, episode_start: Any, count: int) -> torch.Tensor | None:
-        """[count, 1, memory size]"""
+        """Return the memory as [count, 1, memory size]."""
         if not (size := self._policy.body.memory_size):
             return None
         memory = np.zeros((count, size), np.float32) if state is None else np.array(state, np.float32)
@@ -80,13 +108,14 @@ class Predictor:
 
 
 def load(path: str | os.PathLike[str], behavior: str | None = None, *, env: Any = None, agent: Any = None) -> Predictor:
-    """The policy in a run's folder, a checkpoint or an ONNX file. `behavior` picks one of a run's several.
+    """Load a trained policy from a run's folder, a checkpoint or an ONNX file.
 
-    Its `predict(observation, state=None, episode_start=None, deterministic=False, action_masks=None)` returns an
-    action and a state, as in Stable-Baselines3. Both observations and actions are the env's own.
+    The result's `predict(observation, state=None, episode_start=None, deterministic=False, action_masks=None)` returns
+    an action and a state, as in Stable-Baselines3. Observations and actions are in the env's own spaces.
 
-    `env` is needed after training under Gymnasium's NormalizeObservation: its wrappers get the saved statistics.
-    `agent` is needed where PettingZoo agents with different spaces share the behavior: it names the one to play.
+    `behavior` picks the policy if the run has several. `env` is needed after training under Gymnasium's
+    NormalizeObservation, and its wrappers get the saved statistics. `agent` names the PettingZoo agent to play, if the
+    behavior's agents have different spaces.
     """
     run = TrainedRun.open(Path(path).expanduser())
     names = list(run.models)
@@ -108,16 +137,14 @@ def load(path: str | os.PathLike[str], behavior: str | None = None, *, env: Any 
             if own.statistics and env is not None:
                 RunningStatistics(env).load(own.statistics, frozen=True)
             own = agents.get(str(agent), own)
-            return Predictor(policy, Observations(from_json(own.observation)), ActionCodec(from_json(own.action)))
+            observations = ObservationCodec(from_json(own.observation), is_policy_input=True)
+            return Predictor(policy, observations, ActionCodec(from_json(own.action)))
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(
                 f"The spaces in {path} cannot be read ({error!r}). Upgrade rltrain, or export anew."
             ) from error
 
-    plain = Translation(spec)
-    predictor = Predictor(
-        policy, PlainSensors(plain.observation_space(), spec.observations), ActionCodec(plain.action_space())
-    )
+    predictor = Predictor(policy, SensorCodec(spec.observations), ActionCodec.for_spec(spec.actions))
     if spec.unity_version is None:
         log.warning(
             "%s does not hold an env's spaces, so predict takes %s and gives %s. If it was trained on a Gymnasium or "
@@ -131,7 +158,19 @@ def load(path: str | os.PathLike[str], behavior: str | None = None, *, env: Any 
     return predictor
 
 
-def _require_finite(sensors: list[np.ndarray], spec: BehaviorSpec) -> None:
-    for index, values in enumerate(sensors):
-        if values.dtype != np.uint8 and not np.isfinite(values).all():
-            raise UserError(f"The policy's input '{key_of(spec, index)}' holds NaN or inf. Give it finite numbers.")
+def _masks(given: Any, branches: tuple[int, ...], count: int | None) -> np.ndarray:
+    """Return [count or 1, sum(branches)], from one agent's mask or from one row for each agent."""
+    if isinstance(given, Mapping):  # the form that `Dict.sample` takes
+        given = next((each for each in given.values() if each is not None), None)
+    if given is None:
+        return np.ones((count or 1, sum(branches)), bool)
+    if not branches:
+        raise UserError("action_masks are for discrete actions, and this policy has none. Leave them out.")
+    with contextlib.suppress(UserError, TypeError):
+        masks = np.array([flat_mask(row, branches) for row in (given if count else [given])])
+        if len(masks) == (count or 1):
+            return masks
+    raise UserError(
+        f"action_masks must hold {sum(branches)} numbers for each of {count or 1} observations, one for each choice "
+        f"of the branches {list(branches)}, with 1 where it is allowed. They are {given!r}."
+    )

@@ -36,10 +36,7 @@ class _Process:
 
     def __init__(self, setup: bytes) -> None:
         command = [sys.executable, "-P", "-m", __name__]
-        pipe = subprocess.PIPE
-        watchdog.start()
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, **watchdog.OWN_GROUP)
-        watchdog.guard(self._process.pid)
+        self._process = watchdog.popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._courier = ThreadPoolExecutor(1)
         self._courier.submit(self._send, (sys.path, setup))
 
@@ -56,10 +53,7 @@ class _Process:
     def close(self, politely: bool) -> None:
         if self._process.poll() is None:
             self._courier.submit(self._send, None)
-            try:
-                self._process.wait(QUIT_SECONDS if politely else 0)
-            except subprocess.TimeoutExpired:
-                watchdog.kill_tree(self._process.pid)
+            watchdog.end(self._process, QUIT_SECONDS if politely else 0)
         self._courier.shutdown()
         with contextlib.suppress(OSError), self._process:  # this closes its pipes
             pass

@@ -1,1 +1,1 @@
-"""The other direction: a Unity scene behind the APIs of Gymnasium, PettingZoo and Stable-Baselines3."""
+"""Presents a Unity scene through the APIs of Gymnasium, PettingZoo and Stable-Baselines3."""

@@ -23,11 +23,11 @@ from rltrain.specs import BehaviorSpec
 log = logging.getLogger(__name__)
 
 PARAMETERS = "environment_parameters"
-_SEED_STRIDE = 1009  # so that a player that is started again replays neither itself nor a neighbor
+_SEED_STRIDE = 1009  # a restarted player's seed must repeat neither its own nor a neighbor's
 
 
 class Game:
-    """Each `reset` or `send` is followed by reading `ticks`."""
+    """Owns one Unity player. After each `reset` or `send`, read the result from `ticks`."""
 
     def __init__(self, build: str | None, context: EnvContext) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
@@ -41,11 +41,11 @@ class Game:
         self._is_stepping = False
         self._deadline = 0.0
         self._has_warned_of_seed = False
-        # Python waits for gRPC's thread before it gets to `atexit`, and that thread waits for an answer to Unity.
+        # `atexit` is too late: Python first joins gRPC's thread, which waits for a reply to send to Unity.
         threading._register_atexit(weakref.finalize(self, self._cleanup.close))  # type: ignore[attr-defined]
 
     def prepare(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
-        """Comes before `reset`, and does not wait for a player that it starts."""
+        """Apply a reset's seed and options, and start the player if needed, without waiting for it."""
         self._parameters = self._parameters | _distributions((options or {}).get(PARAMETERS))
         if seed is not None:
             self._reseed(int(seed))
@@ -55,32 +55,32 @@ class Game:
     def reset(self) -> None:
         if self._is_stepping:
             self._receive()
-        with self._talking() as env:
+        with self._exchanging() as env:
             env.set_parameters(self._parameters)
             self._unread = env.reset()
         self._stats.clear()
 
     def send(self, actions: ActionsByBehavior) -> None:
-        """A behavior that is left out gets idle actions."""
-        with self._talking() as env:
+        """Send the actions. A behavior that is left out gets idle actions."""
+        with self._exchanging() as env:
             env.send(actions)
         self._is_stepping = True
 
     def ticks(self, awaited: str) -> Iterator[Tick]:
-        """The next tick. For as long as more are asked for, the game plays on with idle actions."""
-        patience = self._context.settings.timeout_wait
-        self._deadline = time.monotonic() + patience
+        """Yield the next tick, and further ones played with idle actions. A timeout's message names `awaited`."""
+        timeout = self._context.settings.timeout_wait
+        self._deadline = time.monotonic() + timeout
         yield self._receive()
         while time.monotonic() < self._deadline:
             self.send({})
             yield self._receive()
         raise EnvError(
-            f"The scene plays on, but {awaited} has not asked for a decision in {patience:g} s (timeout_wait). "
+            f"The scene plays on, but {awaited} has not asked for a decision in {timeout:g} s (timeout_wait). "
             f"The behaviors so far are: {', '.join(self.specs)}."
         )
 
     def take_info(self) -> dict[str, Any]:
-        """What the game's `StatsRecorder` has sent since the last call."""
+        """Return an `info` with what the game's `StatsRecorder` has sent since the last call."""
         stats = dict(self._stats)
         self._stats.clear()
         return {"stats": stats} if stats else {}
@@ -98,7 +98,7 @@ class Game:
         self._context = attrs.evolve(self._context, seed=(self._context.seed + _SEED_STRIDE) % 2**31)
 
     def _reseed(self, seed: int) -> None:
-        """Unity takes a seed only as it connects."""
+        """Restart the player with a new seed, as Unity takes one only when it connects."""
         if self._build and not self._context.settings.attach:
             self.close()
             self._context = attrs.evolve(self._context, seed=(seed + self._context.index) % 2**31)
@@ -107,9 +107,9 @@ class Game:
             log.warning("reset cannot reseed the Editor or an attached player. Pass seed= when you make the env.")
 
     def _receive(self) -> Tick:
-        with self._talking() as env:
+        with self._exchanging() as env:
             tick = self._unread or env.receive()
-            while tick.is_waiting:  # the Editor is paused, which is no step and uses up no patience
+            while tick.is_waiting:  # the Editor is paused, which does not count toward the timeout
                 tick = env.receive()
                 self._deadline = time.monotonic() + self._context.settings.timeout_wait
         self._unread = None
@@ -120,8 +120,8 @@ class Game:
         return tick
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[UnityEnv]:
-        """An exchange that was cut short, be it by Ctrl-C, cannot be taken up again."""
+    def _exchanging(self) -> Iterator[UnityEnv]:
+        """Yield the env, and close it on any error or Ctrl-C, as an interrupted exchange cannot be resumed."""
         if self._env is None:
             raise UserError("This env is closed. Call reset to start it again.")
         try:
@@ -134,7 +134,7 @@ class Game:
 
 
 def _distributions(values: Mapping[str, Any] | None) -> dict[str, Distribution]:
-    """From numbers and samplers, written as in a config."""
+    """Parse parameters that are given as numbers or samplers, as in a config."""
     if not values:
         return {}
     parameters = load_config({"stats_writers": []}, [override(PARAMETERS, values, PARAMETERS)]).environment_parameters

@@ -1,8 +1,8 @@
 """A Unity scene as Gymnasium's `Env` and `VectorEnv`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -10,15 +10,100 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from rltrain.envs.codec import ActionCodec, SensorCodec
 from rltrain.envs.for_libraries.game import Game
-from rltrain.envs.for_libraries.lockstep import Lockstep
-from rltrain.envs.for_libraries.translation import Translation
 from rltrain.errors import UserError
 from rltrain.specs import Actions, Status, Steps
 
 
+class Outcome(NamedTuple):
+    """The result of one action for each seat."""
+
+    deciding: Steps  # a row for each seat; after an ending, it starts the next episode
+    endings: dict[int, Steps]  # by seat, a row each
+
+
+class Lockstep:
+    """Presents one behavior of one player as a fixed number of seats, whose agents all decide in every step.
+
+    A seat is an index in a vector env. An agent keeps its seat, and a new agent takes the seat of one that has left.
+    """
+
+    def __init__(self, game: Game, behavior: str | None) -> None:
+        """If `behavior` is None, the scene must have only one."""
+        self.game = game
+        self.behavior = behavior or ""
+        self.size = 0  # known from the first reset on
+        self._is_chosen = behavior is not None
+        self._agents: list[int] = []  # by seat
+        self._seats = np.zeros(0, np.int64)  # by deciding row
+
+    def reset(self) -> Steps:
+        self.game.reset()
+        deciding = next(steps[steps.endings :] for steps in self._own_steps() if steps.endings < len(steps))
+        self.size = self.size or len(deciding)
+        self._require_all(deciding)
+        self._agents = deciding.agent.tolist()
+        self._seats = np.arange(self.size)
+        return deciding
+
+    def send(self, actions: Actions[np.ndarray]) -> None:
+        """Send the actions, which have a row for each seat."""
+        self.game.send({self.behavior: Actions(actions.continuous[self._seats], actions.discrete[self._seats])})
+
+    def receive(self, stops_at_ending: bool = False) -> Outcome:
+        """Play until the agents decide again. That may take several ticks, as an episode can end in between."""
+        endings: dict[int, Steps] = {}
+        for steps in self._own_steps():
+            for row, agent in enumerate(steps.agent[: steps.endings].tolist()):
+                if agent in self._agents:
+                    endings.setdefault(self._agents.index(agent), steps[row : row + 1])
+            deciding = steps[steps.endings :]
+            if endings and stops_at_ending:
+                break
+            if len(deciding):
+                return Outcome(self._seated(deciding, endings), endings)
+        return Outcome(deciding, endings)
+
+    def _own_steps(self) -> Iterator[Steps]:
+        for tick in self.game.ticks(f"'{self.behavior}'" if self.behavior else "an agent"):
+            names = list(self.game.specs)
+            if not self._is_chosen and len(names) > 1:
+                raise UserError(
+                    f"The scene has the behaviors {names}, and Gymnasium has room for one. "
+                    "Choose it with behavior=, which leaves the others idle, or use unity_parallel_env."
+                )
+            self.behavior = self.behavior or next(iter(names), "")
+            if self.behavior in tick.steps:
+                yield tick.steps[self.behavior]
+
+    def _seated(self, deciding: Steps, endings: dict[int, Steps]) -> Steps:
+        self._require_all(deciding)
+        agents = deciding.agent.tolist()
+        seat_of = {agent: seat for seat, agent in enumerate(self._agents)}
+        vacant = [seat_of[agent] for agent in sorted(seat_of.keys() - agents)]
+        if any(seat not in endings for seat in vacant):
+            raise self._unsupported_scene("Its agents take turns")
+        self._seats = np.array([seat_of[agent] if agent in seat_of else vacant.pop(0) for agent in agents])
+        seated = deciding[np.argsort(self._seats)]
+        self._agents = seated.agent.tolist()
+        return seated
+
+    def _require_all(self, deciding: Steps) -> None:
+        if len(deciding) != self.size:
+            raise self._unsupported_scene(
+                f"At first {self.size} of its agents asked for a decision, and now {len(deciding)}"
+            )
+
+    def _unsupported_scene(self, problem: str) -> UserError:
+        return UserError(
+            f"'{self.behavior}' does not fit Gymnasium, where all agents act in every step. {problem}. Give them one "
+            "Decision Period and Step, and replace at once any that leave; or use unity_parallel_env."
+        )
+
+
 class UnityGymEnv(gymnasium.Env):
-    """A scene with one agent."""
+    """A Unity scene with one agent, as a Gymnasium `Env`."""
 
     def __init__(self, game: Game, behavior: str | None) -> None:
         self._game = game
@@ -29,9 +114,10 @@ class UnityGymEnv(gymnasium.Env):
                 f"The scene has {self._player.size} agents of '{self._player.behavior}', and a Gymnasium Env has one. "
                 "Use unity_vector_env, which makes each a sub-environment."
             )
-        self._translation = Translation(game.specs[self._player.behavior])
-        self.observation_space = self._translation.observation_space()
-        self.action_space = self._translation.action_space()
+        spec = game.specs[self._player.behavior]
+        self._sensors, self._actions = SensorCodec(spec.observations), ActionCodec.for_spec(spec.actions)
+        self.observation_space = self._sensors.space
+        self.action_space = self._actions.space
         self._can_step = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -45,7 +131,7 @@ class UnityGymEnv(gymnasium.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._can_step:
             raise ResetNeeded("Call reset first: before the first step, and after an ending or an error.")
-        actions = self._translation.actions(action)
+        actions = self._actions.from_env(action)
         self._can_step = False
         self._player.send(actions)
         deciding, endings = self._player.receive(stops_at_ending=True)
@@ -57,7 +143,7 @@ class UnityGymEnv(gymnasium.Env):
         return observation, reward, status == Status.TERMINATED, status == Status.TRUNCATED, info
 
     def action_masks(self) -> np.ndarray:
-        """[sum(branches)], true where allowed."""
+        """Return the current mask as [sum(branches)] bool, true where an action is allowed."""
         return self._mask.copy()
 
     def close(self) -> None:
@@ -65,12 +151,12 @@ class UnityGymEnv(gymnasium.Env):
 
     def _observe(self, steps: Steps) -> tuple[Any, dict[str, Any]]:
         self._mask = steps.mask[0]
-        info = self._translation.mask_info(self._mask) | self._game.take_info()
-        return self._translation.observation(steps.observations, 0), info
+        info = self._actions.mask_info(self._mask) | self._game.take_info()
+        return self._sensors.to_env(steps.observations, 0), info
 
 
 class UnityVectorEnv(VectorEnv):
-    """Each agent of each player is a sub-environment. Unity restarts an episode by itself, within the same step."""
+    """A Unity scene as a Gymnasium `VectorEnv`, with each agent as a sub-environment and same-step autoreset."""
 
     def __init__(self, games: Sequence[Game], behavior: str | None) -> None:
         self._players = [Lockstep(game, behavior) for game in games]
@@ -79,13 +165,13 @@ class UnityVectorEnv(VectorEnv):
         if not all(map(spec.can_share_arrays_with, others)):
             raise UserError("The players differ in their sensors or actions. Start them all from one build.")
         self._mask = Steps.concatenate(firsts).mask
-        self._shares = [slice(*ends) for ends in pairwise(accumulate(map(len, firsts), initial=0))]
-        self._translation = Translation(spec)
+        self._seat_ranges = [slice(*ends) for ends in pairwise(accumulate(map(len, firsts), initial=0))]
+        self._sensors, self._actions = SensorCodec(spec.observations), ActionCodec.for_spec(spec.actions)
         self._can_step = False
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.num_envs = len(self._mask)
-        self.single_observation_space = self._translation.observation_space()
-        self.single_action_space = self._translation.action_space()
+        self.single_observation_space = self._sensors.space
+        self.single_action_space = self._actions.space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
@@ -101,31 +187,31 @@ class UnityVectorEnv(VectorEnv):
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if not self._can_step:
             raise ResetNeeded("Call reset first: before the first step, and after an error.")
-        continuous, discrete = self._translation.actions(actions, self.num_envs)
+        continuous, discrete = self._actions.from_env(actions, self.num_envs)
         self._can_step = False
-        for player, share in zip(self._players, self._shares, strict=True):
-            player.send(Actions(continuous[share], discrete[share]))
+        for player, seats in zip(self._players, self._seat_ranges, strict=True):
+            player.send(Actions(continuous[seats], discrete[seats]))
         outcomes = [player.receive() for player in self._players]
 
         deciding = Steps.concatenate([outcome.deciding for outcome in outcomes])
         observations, infos = self._observe(deciding)
         rewards = (deciding.reward + deciding.group_reward).astype(np.float64)
         status = np.zeros(self.num_envs, np.int8)
-        for outcome, share in zip(outcomes, self._shares, strict=True):
+        for outcome, seats in zip(outcomes, self._seat_ranges, strict=True):
             for seat, last in outcome.endings.items():
-                index = share.start + seat
+                index = seats.start + seat
                 rewards[index] = last.reward[0] + last.group_reward[0]
                 status[index] = last.status[0]
-                final = self._translation.observation(last.observations, 0)
+                final = self._sensors.to_env(last.observations, 0)
                 self._add_info(infos, {"final_obs": final, "final_info": {}}, index)
         return observations, rewards, status == Status.TERMINATED, status == Status.TRUNCATED, infos
 
     def action_masks(self) -> np.ndarray:
-        """[num_envs, sum(branches)], true where allowed."""
+        """Return the current masks as [num_envs, sum(branches)] bool, true where an action is allowed."""
         return self._mask.copy()
 
     def for_sb3(self) -> Any:
-        """This env as a `VecEnv` of Stable-Baselines3, which does not take Gymnasium's."""
+        """Return this env as a Stable-Baselines3 `VecEnv`. That library does not take Gymnasium's vector envs."""
         from rltrain.envs.for_libraries.sb3 import as_vec_env  # it imports torch
 
         return as_vec_env(self)
@@ -141,6 +227,6 @@ class UnityVectorEnv(VectorEnv):
         infos: dict[str, Any] = {}
         if self._mask.size:
             infos = {"action_mask": self._mask.astype(np.int8), "_action_mask": np.ones(self.num_envs, bool)}
-        for player, share in zip(self._players, self._shares, strict=True):
-            self._add_info(infos, player.game.take_info(), share.start)
-        return self._translation.observation(deciding.observations, slice(None)), infos
+        for player, seats in zip(self._players, self._seat_ranges, strict=True):
+            self._add_info(infos, player.game.take_info(), seats.start)
+        return self._sensors.to_env(deciding.observations, slice(None)), infos

@@ -23,19 +23,20 @@ if TYPE_CHECKING:
 
 MAX_AGENTS = 10_000
 
-_OF_THE_ENV = ("num_envs", "num_areas", "seed", "env_args", "timeout_wait", "float_image_order")
-_OF_THE_SERVER = ("attach", "base_port", "editor_port", "bind_address")
+_ENV_KEYS = ("num_envs", "num_areas", "seed", "env_args", "timeout_wait", "float_image_order")
+_SERVER_KEYS = ("attach", "base_port", "editor_port", "bind_address")
 _SECTIONS = {
-    **dict.fromkeys([*_OF_THE_ENV, *_OF_THE_SERVER], "env_settings"),
+    **dict.fromkeys([*_ENV_KEYS, *_SERVER_KEYS], "env_settings"),
     **dict.fromkeys(attrs.fields_dict(EngineSettings), "engine_settings"),
 }
 
 
 def unity_env(build: str | Path | None = None, *, behavior: str | None = None, **settings: Any) -> UnityGymEnv:
-    """A scene with one agent as a Gymnasium `Env`. Without a `build`, it waits for the Editor.
+    """Open a Unity scene that has one agent as a Gymnasium `Env`.
 
-    `settings` are those keys of `env_settings` and `engine_settings` that concern Unity, such as `seed`, `env_args`
-    and `no_graphics`; `environment_parameters`, as in a config; and `side_channels`, as for `train`.
+    `build` is the path of a build; without it, this waits for the Editor. `behavior` picks one of several behaviors.
+    `settings` takes the Unity keys of `env_settings` and `engine_settings`, such as `seed`, `env_args` and
+    `no_graphics`. It also takes `environment_parameters`, as in a config, and `side_channels`, as for `train`.
     """
     with _connected(build, settings, takes_several=False) as [game]:
         return UnityGymEnv(game, behavior)
@@ -44,9 +45,10 @@ def unity_env(build: str | Path | None = None, *, behavior: str | None = None, *
 def unity_vector_env(
     build: str | Path | None = None, *, behavior: str | None = None, **settings: Any
 ) -> UnityVectorEnv:
-    """A scene as a Gymnasium `VectorEnv`, with a sub-environment for each agent. Its `for_sb3()` is a `VecEnv`.
+    """Open a Unity scene as a Gymnasium `VectorEnv`, with a sub-environment for each agent.
 
-    `settings` are as for `unity_env`. `num_envs` starts several players, and the result has the agents of all.
+    The arguments are those of `unity_env`. `num_envs` starts several players, and the result has the agents of all.
+    Call the result's `for_sb3()` to get a Stable-Baselines3 `VecEnv`.
     """
     with _connected(build, settings, takes_several=True) as games:
         return UnityVectorEnv(games, behavior)
@@ -55,9 +57,10 @@ def unity_vector_env(
 def unity_parallel_env(
     build: str | Path | None = None, *, max_agents: Mapping[str, int] | None = None, **settings: Any
 ) -> "UnityParallelEnv":
-    """A scene, with all its behaviors, as a PettingZoo `ParallelEnv`. `settings` are as for `unity_env`.
+    """Open a Unity scene, with all its behaviors, as a PettingZoo `ParallelEnv`.
 
-    `max_agents` says by behavior how many agents a team can have at once, where the scene's first steps do not show it.
+    `build` and `settings` are as for `unity_env`. `max_agents` maps a behavior to the most agents that one team can
+    have at once. It is needed only if more agents appear after the scene's first steps.
     """
     from rltrain.envs.for_libraries.parallel_env import UnityParallelEnv  # it needs an extra
 
@@ -74,7 +77,7 @@ def _is_a_count(value: Any) -> bool:
 
 @contextlib.contextmanager
 def _connected(build: str | Path | None, settings: dict[str, Any], takes_several: bool) -> Iterator[list[Game]]:
-    """The players start side by side. They are ended if no env comes of them."""
+    """Start the players in parallel, and close them if the block fails."""
     show_messages()
     parameters = settings.pop(PARAMETERS, None)
     context = _context(settings)

@@ -1,5 +1,7 @@
 """A Unity scene as PettingZoo's `ParallelEnv`."""
 
+import copy
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,9 +9,8 @@ from gymnasium import Space
 from gymnasium.error import ResetNeeded
 
 from rltrain.envs.base import ActionsByBehavior, Tick
+from rltrain.envs.codec import ActionCodec, SensorCodec
 from rltrain.envs.for_libraries.game import Game
-from rltrain.envs.for_libraries.naming import Naming, Side, survey
-from rltrain.envs.for_libraries.translation import Translation
 from rltrain.errors import UserError, how_to_install
 from rltrain.specs import Status, Steps
 
@@ -18,7 +19,98 @@ try:
 except ImportError as error:
     raise UserError(f"unity_parallel_env needs PettingZoo. {how_to_install('pettingzoo')}") from error
 
+COUNTING_TICKS = 100
+
 ByAgent = dict[str, Any]
+
+
+class Side(NamedTuple):
+    """The agents of one behavior in one team."""
+
+    behavior: str
+    team: int
+
+
+class _PresentAgents:
+    """Tracks the ids of the agents that are in an episode now."""
+
+    def __init__(self) -> None:
+        self.present: dict[Side, set[int]] = defaultdict(set)
+
+    def note(self, tick: Tick) -> None:
+        for behavior, steps in tick.steps.items():
+            for agent, team, status in zip(steps.agent.tolist(), steps.team.tolist(), steps.status, strict=True):
+                present = self.present[Side(behavior, team)]
+                if status:
+                    present.discard(agent)
+                else:
+                    present.add(agent)
+
+
+def count_agents(game: Game, max_agents: Mapping[str, int]) -> dict[Side, int]:
+    """Play briefly with idle actions, and return the most agents that each side has at once."""
+    agents = _PresentAgents()
+    sizes: dict[Side, int] = {}
+
+    def note(tick: Tick) -> None:
+        agents.note(tick)
+        sizes.update({side: max(sizes.get(side, 0), len(ids)) for side, ids in agents.present.items() if ids})
+
+    game.reset()
+    for tick in game.ticks(f"one of {list(max_agents)}" if max_agents else "an agent"):
+        note(tick)
+        if sizes and max_agents.keys() <= {side.behavior for side in sizes}:
+            break
+    for _ in range(COUNTING_TICKS):
+        if any(agents.present.values()):
+            game.send({})
+        else:  # without a reset, the scene may never send another step
+            game.reset()
+        note(next(game.ticks("an agent")))
+    return {side: max_agents.get(side.behavior, size) for side, size in sorted(sizes.items())}
+
+
+class Naming:
+    """Gives Unity's agents, which come and go, names from PettingZoo's fixed `possible_agents`.
+
+    A round lasts from one reset to the next. In a round, each name is used for one episode of one agent.
+    """
+
+    def __init__(self, sizes: Mapping[Side, int]) -> None:
+        teams = Counter(side.behavior for side in sizes)
+        self.names: dict[Side, list[str]] = {}
+        for side, size in sizes.items():
+            stem = f"{side.behavior}_team{side.team}" if teams[side.behavior] > 1 else side.behavior
+            self.names[side] = [f"{stem}_{number}" for number in range(size)]
+        self._last_holders: dict[str, int] = {}
+        self.begin_round()
+
+    def begin_round(self) -> None:
+        self._agents = _PresentAgents()
+        self._unused = {side: list(names) for side, names in self.names.items()}
+        self._named: set[tuple[Side, int]] = set()
+
+    def check_room(self, tick: Tick) -> None:
+        self._agents.note(tick)
+        for side, present in self._agents.present.items():
+            if len(present) > (room := len(self.names.get(side, ()))):
+                raise UserError(
+                    f"'{side.behavior}' now has {len(present)} agents in team {side.team}, and possible_agents has "
+                    f"room for {room}. Give the most that there can be, as in max_agents={{'{side.behavior}': "
+                    f"{len(present)}}}."
+                )
+
+    def name_for(self, side: Side, agent: int) -> str | None:
+        """Return a free name, preferring the agent's last one, or None if it must wait for the next round."""
+        if (side, agent) in self._named or not (unused := self._unused[side]):
+            return None
+        holders = self._last_holders
+        present = self._agents.present[side]
+        name = min(unused, key=lambda each: (holders.get(each) != agent, holders.get(each) in present))
+        unused.remove(name)
+        holders[name] = agent
+        self._named.add((side, agent))
+        return name
 
 
 class _Report(NamedTuple):
@@ -30,21 +122,22 @@ class _Report(NamedTuple):
 
 
 class UnityParallelEnv(ParallelEnv):
-    """Every agent of every behavior. One whose episode has ended is idle until all have, and `reset` is called."""
+    """All agents of a Unity scene. An agent whose episode has ended is idle until the next `reset`."""
 
     render_mode = None
 
     def __init__(self, game: Game, max_agents: Mapping[str, int]) -> None:
         self._game = game
-        self._naming = Naming(survey(game, max_agents))
-        self._translations = {name: Translation(game.specs[name]) for name, _ in self._naming.names}
-        own = {name: self._translations[side.behavior] for side, names in self._naming.names.items() for name in names}
+        self._naming = Naming(count_agents(game, max_agents))
+        self._sensors = {name: SensorCodec(game.specs[name].observations) for name, _ in self._naming.names}
+        self._actions = {name: ActionCodec.for_spec(game.specs[name].actions) for name in self._sensors}
+        own = {name: side.behavior for side, names in self._naming.names.items() for name in names}
         self.metadata = {"name": "unity", "render_modes": []}
         self.possible_agents = list(own)
         self.agents: list[str] = []
-        self.observation_spaces = {name: each.observation_space() for name, each in own.items()}
-        self.action_spaces = {name: each.action_space() for name, each in own.items()}
-        self._tick = Tick()  # which waits for actions
+        self.observation_spaces = {name: copy.deepcopy(self._sensors[each].space) for name, each in own.items()}
+        self.action_spaces = {name: copy.deepcopy(self._actions[each].space) for name, each in own.items()}
+        self._tick = Tick()  # the latest one, which waits for actions
         self._playing: dict[tuple[str, int], str] = {}  # names, by behavior and id
         self._latest: dict[str, _Report] = {}
         self._deciding: list[str] = []
@@ -69,7 +162,7 @@ class UnityParallelEnv(ParallelEnv):
         if not self.agents:
             raise ResetNeeded("Call reset first: before the first step, once no agent is left, and after an error.")
         translated = self._translate(actions)
-        self.agents = []  # if the step fails
+        self.agents = []  # stays empty if the step fails
         self._game.send(translated)
         return self._advance()
 
@@ -85,26 +178,25 @@ class UnityParallelEnv(ParallelEnv):
             if name not in actions:
                 raise UserError(f"'{name}' has asked for a decision, but there is no action for it.")
             behavior, steps, row = self._latest[name]
-            for column, own in zip(chosen[behavior], self._translations[behavior].actions(actions[name]), strict=True):
+            for column, own in zip(chosen[behavior], self._actions[behavior].from_env(actions[name]), strict=True):
                 column[row - steps.endings] = own[0]
         return chosen
 
     def _advance(self) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Plays on until an agent with a name reports."""
-        news = next(filter(None, map(self._read, self._game.ticks("an agent that is still in this round"))))
+        """Play until a named agent reports, and return the results of `step`."""
+        reports = next(filter(None, map(self._read, self._game.ticks("an agent that is still in this round"))))
         observations: ByAgent = {}
         rewards: ByAgent = {}
         status: dict[str, int] = {}
         infos: ByAgent = {}
-        for name, (behavior, steps, row) in (self._latest | news).items():
-            translation = self._translations[behavior]
-            has_acted = name in news and name in self._latest  # a reward before the first action belongs to none
+        for name, (behavior, steps, row) in (self._latest | reports).items():
+            has_acted = name in reports and name in self._latest  # a reward before the first action belongs to none
             group_reward = float(steps.group_reward[row]) if has_acted else 0.0
-            observations[name] = translation.observation(steps.observations, row)
+            observations[name] = self._sensors[behavior].to_env(steps.observations, row)
             rewards[name] = float(steps.reward[row]) + group_reward if has_acted else 0.0
             status[name] = int(steps.status[row])
-            infos[name] = translation.mask_info(steps.mask[row]) | {
-                "is_deciding": name in news and not status[name],
+            infos[name] = self._actions[behavior].mask_info(steps.mask[row]) | {
+                "is_deciding": name in reports and not status[name],
                 "behavior": behavior,
                 "team": int(steps.team[row]),
                 "group": int(steps.group[row]),
@@ -112,8 +204,8 @@ class UnityParallelEnv(ParallelEnv):
             }
         next(iter(infos.values())).update(self._game.take_info())
 
-        self._latest = {name: report for name, report in (self._latest | news).items() if not status[name]}
-        self._deciding = [name for name in news if not status[name]]
+        self._latest = {name: report for name, report in (self._latest | reports).items() if not status[name]}
+        self._deciding = [name for name in reports if not status[name]]
         self.agents = [name for name in self.possible_agents if name in self._latest]
         terminations = {name: each == Status.TERMINATED for name, each in status.items()}
         truncations = {name: each == Status.TRUNCATED for name, each in status.items()}
@@ -122,7 +214,7 @@ class UnityParallelEnv(ParallelEnv):
     def _read(self, tick: Tick) -> dict[str, _Report]:
         self._tick = tick
         self._naming.check_room(tick)
-        news = {}
+        reports = {}
         for behavior, steps in tick.steps.items():
             for row, (agent, team) in enumerate(zip(steps.agent.tolist(), steps.team.tolist(), strict=True)):
                 key = (behavior, agent)
@@ -131,5 +223,5 @@ class UnityParallelEnv(ParallelEnv):
                 elif name := self._playing.get(key) or self._naming.name_for(Side(behavior, team), agent):
                     self._playing[key] = name
                 if name:
-                    news[name] = _Report(behavior, steps, row)
-        return news
+                    reports[name] = _Report(behavior, steps, row)
+        return reports

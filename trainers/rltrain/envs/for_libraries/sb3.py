@@ -15,12 +15,12 @@ except ImportError as error:
 
 
 def as_vec_env(env: VectorEnv) -> VecEnv:
-    """With a monitor, by which Stable-Baselines3 reports the episodes' rewards."""
+    """Wrap `env` as a `VecEnv`, with the monitor that Stable-Baselines3 needs to report episode rewards."""
     return VecMonitor(_Adapter(env))
 
 
 class _Adapter(VecEnv):
-    """The sub-environments are no objects of their own, so all share the vector env's attributes."""
+    """The sub-environments are not separate objects, so they all share the vector env's attributes."""
 
     def __init__(self, env: VectorEnv) -> None:
         self._env = env

@@ -1,4 +1,4 @@
-"""Any `mlagents_envs.BaseEnv` that the user has built, as an `Env`."""
+"""The adapter for any `mlagents_envs.BaseEnv` that the user has built."""
 
 from collections import defaultdict
 from typing import Any
@@ -14,7 +14,7 @@ from rltrain.specs import ActionSpec, BehaviorSpec, Status, Steps
 
 
 class BaseEnvAdapter(Env):
-    """Joins the teams of each behavior, as `UnityEnv` does."""
+    """Joins the teams of each behavior into one `Steps`, as `UnityEnv` does."""
 
     def __init__(self, target: Any, context: EnvContext) -> None:
         super().__init__(target, context)
@@ -74,7 +74,7 @@ def _spec(theirs: Any) -> BehaviorSpec:
 def _steps(rows: Any, theirs: Any, spec: BehaviorSpec, team: int) -> Steps:
     observations = []
     for values, sensor, own in zip(rows.obs, theirs.observation_specs, spec.observations, strict=True):
-        if has_one_hot_frames(own):  # mlagents_envs gives a third if it came as PNG, and does not say whether it did
+        if has_one_hot_frames(own):  # mlagents_envs decodes a 1 as 1/3 if the grid came as PNG
             values = np.where(np.isclose(values, 1 / COLORS), 1, values)
         channels_last = values.ndim == 4 and _properties(sensor) != CHANNELS_FIRST
         observations.append(np.array(np.moveaxis(values, -1, 1) if channels_last else values, np.float32, order="C"))

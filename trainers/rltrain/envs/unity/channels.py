@@ -20,7 +20,7 @@ _AGGREGATIONS: tuple[Aggregation, ...] = ("mean", "latest", "sum", "histogram")
 
 
 class Channels:
-    """Packs what goes out with each reply, and unpacks what comes in with each step."""
+    """Packs the side-channel messages for each reply, and unpacks those that come with each step."""
 
     def __init__(self, context: EnvContext) -> None:
         self._seed = context.seed

@@ -1,25 +1,28 @@
-"""The trainer's side of the protocol: the handshake, resets and steps."""
+"""The ML-Agents protocol: the handshake, resets, steps and actions."""
 
 import functools
 import logging
 import queue
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+import numpy as np
 from google.protobuf.message import DecodeError
 from mlagents_envs.communicator_objects.capabilities_pb2 import UnityRLCapabilitiesProto
 from mlagents_envs.communicator_objects.command_pb2 import RESET, STEP
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
 from rltrain.config.parameters import Distribution
-from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Rejoined, RemoteEnv, Stopped, Tick
+from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Rejoined, RemoteEnv, Stopped, Tick, take_actions
 from rltrain.envs.unity.channels import Channels
-from rltrain.envs.unity.decoding import version_numbers
-from rltrain.envs.unity.exchange import Exchange
+from rltrain.envs.unity.decoding import Decoder, split_name, version_numbers
 from rltrain.envs.unity.server import GOODBYE, Server
 from rltrain.errors import EnvError, RltrainError, UserError
+from rltrain.specs import BehaviorSpec, Steps
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +31,110 @@ TRAINER_VERSION = "1.1.0"  # the ML-Agents release whose behavior this side foll
 MAX_STEP_BYTES = 1 << 29
 POLL_SECONDS = 0.1
 CAPABILITIES = {field.name: field.name != "trainingAnalytics" for field in UnityRLCapabilitiesProto.DESCRIPTOR.fields}
-DECISION_CURE = (
+DECISION_ADVICE = (
     "An agent needs a Decision Requester or a call to RequestDecision, and its Behavior Type must be Default."
 )
 
 
+@attrs.frozen(eq=False)
+class _Waiting:
+    """One team's records that need an action."""
+
+    wire_name: str
+    behavior: str
+    mask: np.ndarray  # [n, sum(branches)]
+    live: np.ndarray | None  # [n] bool, false where the agent ended after asking
+
+
+class Exchange:
+    """Decodes Unity's agent records in `read`, and encodes the actions in `write`, in the order that Unity expects."""
+
+    def __init__(self, specs: dict[str, BehaviorSpec], package_version: str, image_order: str) -> None:
+        self._specs = specs
+        self._package_version = package_version
+        self._image_order = image_order
+        self._brains: dict[str, Any] = {}
+        self._decoders: dict[str, tuple[str, int, Decoder]] = {}
+        self._waiting: list[_Waiting] = []
+
+    def read(self, output: Any) -> dict[str, Steps]:
+        for brain in output.rl_initialization_output.brain_parameters:
+            self._brains[brain.brain_name] = brain
+        parts: dict[str, list[Steps]] = defaultdict(list)
+        self._waiting = []
+        by_name = output.rl_output.agentInfos
+        for wire_name in sorted(by_name):  # a map's own order differs from run to run
+            if not (records := list(by_name[wire_name].value)):
+                continue
+            try:
+                behavior, team, decoder = self._decoders.get(wire_name) or self._add_decoder(wire_name, records[0])
+                steps = decoder.steps(records, team)
+            except EnvError as error:
+                raise EnvError(f"Behavior '{wire_name}' cannot be read: {error}.") from error
+            mask = steps.mask
+            live = None
+            if steps.endings:
+                mask = mask[steps.status == 0]
+                steps, live = _endings_first(steps)
+            if len(mask):
+                self._waiting.append(_Waiting(wire_name, behavior, mask, live))
+            parts[behavior].append(steps)
+        return {behavior: Steps.join(teams) for behavior, teams in parts.items()}
+
+    def write(self, actions: ActionsByBehavior, rl_input: Any) -> None:
+        taken: dict[str, int] = defaultdict(int)
+        for waiting in self._waiting:
+            spec = self._specs[waiting.behavior].actions
+            chosen, taken[waiting.behavior] = take_actions(
+                actions.get(waiting.behavior), taken[waiting.behavior], spec, waiting.mask, waiting.live
+            )
+            add = rl_input.agent_actions[waiting.wire_name].value.add
+            for continuous, discrete in zip(chosen.continuous.tolist(), chosen.discrete.tolist(), strict=True):
+                add(continuous_actions=continuous, discrete_actions=discrete)
+
+    def _add_decoder(self, wire_name: str, first_record: Any) -> tuple[str, int, Decoder]:
+        if wire_name not in self._brains:
+            raise EnvError("its records came without its brain parameters")
+        behavior, team = split_name(wire_name)
+        decoder = Decoder(self._brains[wire_name], first_record, self._package_version, self._image_order)
+        known = self._specs.setdefault(behavior, decoder.spec)
+        if not known.can_share_arrays_with(decoder.spec):
+            table = known.beside(decoder.spec, ("other teams", f"team {team}"))
+            raise UserError(
+                f"The teams of '{behavior}' differ in sensors, compression or actions. "
+                f"Give each its own behavior name.\n{table}"
+            )
+        self._decoders[wire_name] = behavior, team, decoder
+        return self._decoders[wire_name]
+
+
+def _endings_first(steps: Steps) -> tuple[Steps, np.ndarray | None]:
+    """Move the endings to the front, and return which decisions are still valid (None if all are).
+
+    Game code can end an episode after its agent has asked for a decision. That decision is dropped, and its reward is
+    added to the ending.
+    """
+    decisions: dict[int, int] = {}
+    endings: dict[int, int] = {}
+    for row, (agent, status) in enumerate(zip(steps.agent.tolist(), steps.status.tolist(), strict=True)):
+        if not status:
+            decisions[agent] = row
+            continue
+        if (void := decisions.pop(agent, None)) is not None:
+            steps.reward[row] += steps.reward[void]
+            steps.group_reward[row] += steps.group_reward[void]
+        endings.setdefault(agent, row)  # a second ending belongs to an episode without any action
+    deciding = sorted(decisions.values())
+    asked = np.flatnonzero(steps.status == 0)
+    live = None if len(deciding) == len(asked) else np.isin(asked, deciding)
+    return steps[np.array([*endings.values(), *deciding])], live
+
+
 class Connection(RemoteEnv):
-    """Serves one game at a time. A subclass says what its silence and its goodbye mean."""
+    """Serves one game at a time. A subclass decides what to do when the game is silent or quits."""
 
     closes_slowly = True
-    _rejoined = Rejoined  # raised when another game takes its place
+    _rejoining_counts_as_restart = True
 
     def __init__(self, name: str, port: int | None, context: EnvContext) -> None:
         super().__init__(None, context)
@@ -50,7 +147,7 @@ class Connection(RemoteEnv):
 
     def reset(self) -> Tick:
         self._start_clock()
-        self._owes_reset = True
+        self._needs_reset = True
         if self._awaits_actions:
             self._send_reset()
         return self.receive()
@@ -76,33 +173,33 @@ class Connection(RemoteEnv):
 
     @abstractmethod
     def _on_silence(self) -> Tick | None:
-        """Called each `POLL_SECONDS` while nothing comes. None goes on waiting."""
+        """Called every `POLL_SECONDS` while no message comes. Return None to go on waiting."""
 
     @abstractmethod
     def _on_goodbye(self) -> Tick:
-        """The game has quit in good order."""
+        """Called when the game quits normally."""
 
     def _start_over(self, context: EnvContext, hello: Any) -> None:
-        """A new game has none of the settings that the last one got."""
+        """Reset the connection's state for a new game, which needs all settings sent again."""
         self.context = context
         self.specs = {}
         self._channels = Channels(context)
-        self._hello = hello  # until it is answered
+        self._hello = hello  # the handshake message, until it is answered
         self._exchange: Exchange | None = None  # from the handshake on
         self._is_playing = False  # from the handshake to the goodbye
         self._has_stepped = False
         self._awaits_actions = False
-        self._owes_reset = True
+        self._needs_reset = True
         self._start_clock()
 
-    def _welcome(self, hello: Any, context: EnvContext) -> Env:
+    def _accept(self, hello: Any, context: EnvContext) -> Env:
         if self._is_playing:
             self._server.dismiss_previous_caller()
         self._start_over(context, hello)
         return self
 
     def _next_message(self) -> Any:
-        """None after `POLL_SECONDS`."""
+        """Return the next message, or None after `POLL_SECONDS`."""
         if self._hello is not None:
             return self._hello
         try:
@@ -128,9 +225,9 @@ class Connection(RemoteEnv):
             self._shake_hands(message)
         elif not self._is_playing:
             log.info("%s was still playing for an earlier run, and is told to quit. Start it again.", self._name)
-            self._send_away()
+            self._tell_to_quit()
         elif message.header.status != 200:
-            self._send_away()
+            self._tell_to_quit()
             return self._on_goodbye()
         elif not output.HasField("rl_output"):  # the handshake's second call, which takes the first command
             self._send_reset()
@@ -140,7 +237,8 @@ class Connection(RemoteEnv):
 
     def _shake_hands(self, message: Any) -> None:
         if self._exchange:
-            raise self._rejoined(f"{self._name} has connected anew.", functools.partial(self._welcome, message))
+            accept = functools.partial(self._accept, message)
+            raise Rejoined(f"{self._name} has connected anew.", accept, self._rejoining_counts_as_restart)
         self._hello = None
         hello = message.unity_output.rl_initialization_output
         if version_numbers(hello.communication_version)[:1] != (1,):
@@ -162,9 +260,9 @@ class Connection(RemoteEnv):
         log.info("%s connected, with ML-Agents package %s.", self._name, hello.package_version)
 
     def _on_step(self, output: Any) -> Tick | None:
-        tick = self._read(output)  # even one that a reset voids, as it may describe a behavior
+        tick = self._read(output)  # also before a pending reset, as the step may describe a new behavior
         self._has_stepped = True
-        if self._owes_reset:
+        if self._needs_reset:
             self._send_reset()
             return None
         self._awaits_actions = True
@@ -176,10 +274,10 @@ class Connection(RemoteEnv):
         return Tick(self._exchange.read(output), self._channels.incoming(side_channel) if side_channel else [])
 
     def _send_reset(self) -> None:
-        self._owes_reset = False
+        self._needs_reset = False
         self._reply(self._command(RESET))
 
-    def _send_away(self) -> None:
+    def _tell_to_quit(self) -> None:
         """Answers the pending call so that a build quits, and the Editor leaves Play mode."""
         self._is_playing = False
         self._server.reply(GOODBYE)
@@ -211,7 +309,7 @@ class Connection(RemoteEnv):
 
     @property
     def _in_time(self) -> str:
-        """For messages."""
+        """The timeout, worded for messages."""
         return f"in {self.context.settings.timeout_wait:g} s (--timeout-wait)"
 
     def _failure(self, problem: str) -> EnvError:

@@ -1,4 +1,4 @@
-"""From Unity's agent records to specs and arrays. Live steps and demos both come through here."""
+"""Decodes Unity's agent records to specs and arrays, both for live steps and for demos."""
 
 import math
 import operator
@@ -24,7 +24,7 @@ _read_fields = operator.attrgetter(*_TYPES)
 
 
 def split_name(wire_name: str) -> tuple[str, int]:
-    """The behavior and the team in `Name?team=N`."""
+    """Split `Name?team=N` into the behavior's name and the team."""
     match = re.fullmatch(r"(.*)\?team=(-?\d{1,10})", wire_name, re.S)
     return (match[1], int(match[2])) if match else (wire_name, 0)
 
@@ -34,7 +34,7 @@ def version_numbers(version: str | None) -> tuple[int, ...]:
 
 
 def floats_are_channels_last(package_version: str | None, setting: str) -> bool:
-    """From 3.0.0-exp.1 to 4.0.0, Unity declares (C, H, W) but still writes floats as (H, W, C)."""
+    """Whether float images come as (H, W, C). Packages 3.0.0-exp.1 to 4.0.0 declare (C, H, W) wrongly."""
     if setting != "auto":
         return setting == "hwc"
     return package_version is None or version_numbers(package_version) < (4, 0, 1)
@@ -49,7 +49,7 @@ def is_one_tag_grid(sensor: ObservationSpec) -> bool:
 
 
 def has_one_hot_frames(sensor: ObservationSpec) -> bool:
-    """Whether it is a one-hot image with one channel for each stacked frame. Only its name tells it from a camera."""
+    """Whether the sensor is a one-hot image with one channel per stacked frame. Only its name shows that."""
     frames = math.prod(map(int, re.findall(r"StackingSensor_size(\d{1,9})_", sensor.name)))
     return sensor.kind == "image" and sensor.shape[0] == frames and sensor.name.endswith(_ONE_HOT_SUFFIXES)
 
@@ -103,7 +103,7 @@ class Decoder:
         ]
 
     def steps(self, records: Sequence[Any], team: int = 0) -> Steps:
-        """A row for each record, in the records' order."""
+        """Decode the records to one row each, in their order."""
         fields = np.array(list(map(_read_fields, records)), _FIELDS)
         return Steps(
             agent=fields["id"],
@@ -144,7 +144,7 @@ def _pixels(messages: list[Any], spec: ObservationSpec) -> np.ndarray:
 
 
 def _floats(messages: list[Any], spec: ObservationSpec, channels_last: bool) -> np.ndarray:
-    # Packed floats end their message, so its bytes are the array. That skips a Python float for each.
+    # A serialized message ends with its packed floats. Reading those bytes avoids a Python float for each value.
     size = 4 * math.prod(spec.shape)
     header = 1 + (size.bit_length() + 6) // 7 if size else 0
     packed = [message.float_data.SerializeToString() for message in messages]

@@ -1,36 +1,98 @@
-"""The Unity Editor as an `Env`. A person pauses it, stops it and changes the scene."""
+"""The adapter for the Unity Editor, which a person can pause, stop and change during a run."""
 
 import logging
 import time
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rltrain.envs.base import Env, EnvContext, Stopped, Tick
-from rltrain.envs.restarts import PlayedAgain
-from rltrain.envs.unity.connection import DECISION_CURE, Connection
-from rltrain.envs.unity.roster import Roster
+from rltrain.envs.unity.connection import DECISION_ADVICE, Connection
+from rltrain.envs.unity.decoding import split_name
 from rltrain.errors import EnvError, UserError
+from rltrain.specs import BehaviorSpec
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 1  # between two looks at a silent Editor's connection
+_TITLES = ("before", "now")
+LOOK_SECONDS = 1  # between two checks of a silent Editor's connection
 PLAY_AGAIN = "Press Play to go on, or Ctrl-C to end the run."
 
 
-class Editor(Connection):
-    """While it is stopped or paused, `receive` gives empty ticks that say so.
+class _KnownBehaviors:
+    """Remembers a run's behaviors, and reports how the scene has changed from one Play to the next."""
 
-    A paused Editor keeps its connection open, and one that has crashed does not. Only that tells them apart.
+    def __init__(self) -> None:
+        self._specs: dict[str, BehaviorSpec] = {}
+        self._opening: set[str] = set()  # the behaviors in the last Play's first step
+
+    def check(self, specs: Mapping[str, BehaviorSpec]) -> None:
+        """Raise UserError for a behavior that no longer fits the run's buffers and networks."""
+        for name, now in specs.items():
+            before = self._specs.get(name, now)
+            if not before.fits(now):
+                raise UserError(
+                    f"The sensors or actions of '{name}' have changed:\n{before.beside(now, _TITLES)}\n"
+                    "Undo that to go on with this run. To keep it, start a new run with --initialize-from this one."
+                )
+            if before.unity_version != now.unity_version:  # the model is exported for one of them
+                raise UserError(
+                    f"The ML-Agents package has changed from {before.unity_version} to {now.unity_version}. "
+                    "Start rltrain again with --resume."
+                )
+            for old, new in zip(before.observations, now.observations, strict=True):
+                if old.dtype != new.dtype:
+                    raise UserError(
+                        f"The compression of the sensor {new} of '{name}' has changed. "
+                        "Undo that, or start rltrain again with --resume."
+                    )
+
+    def check_names(self, wire_names: Iterable[str]) -> None:
+        """Refuse a new behavior name in a Play's first step. It would start untrained, or lack a config."""
+        names = {split_name(each)[0] for each in wire_names}
+        new = sorted(names - self._opening - self._specs.keys()) if self._opening else []
+        missing = sorted(self._opening - names)
+        if new and missing:
+            raise UserError(
+                f"The scene had the behaviors {missing}, and has {new} in their place. Undo that to go on with this "
+                "run. To keep a new name, start a new run with the old name's checkpoint.pt as its init_path."
+            )
+        if new:
+            raise UserError(
+                f"The scene has the new behaviors {new}. Take them out to go on, or start rltrain again with "
+                "--resume and a config that covers them."
+            )
+        if missing:
+            log.warning("This Play began without %s. Until they have finished too, only Ctrl-C ends the run.", missing)
+        self._opening = names
+
+    def admit(self, specs: Mapping[str, BehaviorSpec]) -> None:
+        """Remember specs that have passed the checks, and warn of renamed sensors."""
+        for name, now in specs.items():
+            before = self._specs.get(name, now)
+            if before.observations != now.observations:
+                log.warning(
+                    "The sensors of '%s' have kept their sizes, but not their names or types. Training goes on, "
+                    "though their values may now mean something else:\n%s",
+                    *(name, before.beside(now, _TITLES)),
+                )
+            self._specs[name] = now
+
+
+class Editor(Connection):
+    """While the Editor is stopped or paused, `receive` returns empty ticks with `is_waiting` set.
+
+    A paused Editor keeps its connection open, and a crashed one does not. Nothing else tells them apart.
     """
 
     restartable = False
-    _rejoined = PlayedAgain
+    _rejoining_counts_as_restart = False  # a person causes it, as by editing a script
 
     def __init__(self, context: EnvContext) -> None:
         settings = context.settings
         if settings.num_envs > 1 or context.index:
             raise UserError("The Editor is one environment. For more than one, give --env a build's path.")
         self._keeps_alive = settings.keep_alive
-        self._roster = Roster()
+        self._known = _KnownBehaviors()
         self._is_waiting = settings.keep_alive  # until the next step
         self._next_look = 0.0
         super().__init__("The Editor", settings.editor_port, context)
@@ -50,10 +112,10 @@ class Editor(Connection):
         self._is_lost = False
         self._is_paused = False
 
-    def _welcome(self, hello: Any, context: EnvContext) -> Env:
+    def _accept(self, hello: Any, context: EnvContext) -> Env:
         if self._is_playing:  # a Decision Requester subscribes in Awake, which a reload does not call
             log.info("The Editor is back. If it has reloaded scripts and its agents stand still, press Stop and Play.")
-        return super()._welcome(hello, context)
+        return super()._accept(hello, context)
 
     def _on_goodbye(self) -> Tick:
         if not self._keeps_alive:
@@ -72,8 +134,8 @@ class Editor(Connection):
                 self._note_pause()
         elif self._is_late and not self._keeps_alive:
             problem = "did not come back" if self._is_lost else f"did not connect to port {self._server.port}"
-            cure = "" if self._is_lost else " Press Play once rltrain is listening. The scene needs an Agent."
-            raise self._failure(f"{problem} {self._in_time}.{cure} --keep-alive waits without a limit.")
+            advice = "" if self._is_lost else " Press Play once rltrain is listening. The scene needs an Agent."
+            raise self._failure(f"{problem} {self._in_time}.{advice} --keep-alive waits without a limit.")
         return Tick(is_waiting=True) if self._is_waiting else None
 
     def _has_hung_up(self) -> bool:
@@ -95,7 +157,7 @@ class Editor(Connection):
         if self._has_stepped:
             problem = f"has sent nothing {self._in_time}. It is paused, at a breakpoint, or has no deciding agent left."
         else:
-            problem = f"connected, but no agent asked for a decision {self._in_time}. {DECISION_CURE}"
+            problem = f"connected, but no agent asked for a decision {self._in_time}. {DECISION_ADVICE}"
         log.warning("The Editor %s The run waits for it, until Ctrl-C.", problem)
 
     def _on_step(self, output: Any) -> Tick | None:
@@ -108,7 +170,7 @@ class Editor(Connection):
             if not self._keeps_alive:
                 raise
             log.warning("%s\nThis Play is ended, and the run has lost nothing. %s", error, PLAY_AGAIN)
-            self._send_away()
+            self._tell_to_quit()
             self._is_waiting = True
             return Tick(is_waiting=True)
 
@@ -116,8 +178,8 @@ class Editor(Connection):
         known = len(self.specs)
         tick = super()._read(output)
         if len(self.specs) > known:
-            self._roster.check(self.specs)
+            self._known.check(self.specs)
             if self._keeps_alive and not self._has_stepped:
-                self._roster.check_names(output.rl_output.agentInfos)
-            self._roster.admit(self.specs)
+                self._known.check_names(output.rl_output.agentInfos)
+            self._known.admit(self.specs)
         return tick

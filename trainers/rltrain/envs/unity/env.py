@@ -1,10 +1,10 @@
-"""A Unity build as an `Env`, and what to say when it fails."""
+"""The adapter for a Unity build, with the messages for the ways in which it can fail."""
 
 import logging
 from typing import Any
 
 from rltrain.envs.base import EnvContext, Tick
-from rltrain.envs.unity.connection import DECISION_CURE, Connection
+from rltrain.envs.unity.connection import DECISION_ADVICE, Connection
 from rltrain.envs.unity.editor import Editor
 from rltrain.envs.unity.player import Player, find_build
 from rltrain.errors import EnvError
@@ -15,7 +15,7 @@ FIRST_ATTACH_PORT = 5005
 
 
 class UnityEnv(Connection):
-    """Starts `build` or, under `attach`, waits for a player that the user starts. With neither, it is an `Editor`."""
+    """Starts `build` or, with `attach`, waits for a player that the user starts. Otherwise, makes an `Editor`."""
 
     def __new__(cls, build: str | None, context: EnvContext) -> Any:
         return super().__new__(cls) if build or context.settings.attach else Editor(context)
@@ -26,7 +26,7 @@ class UnityEnv(Connection):
         base_port = settings.base_port or (FIRST_ATTACH_PORT if settings.attach else None)
         super().__init__(f"Player {context.index}", base_port and base_port + context.index, context)
         self._has_failed = False
-        try:  # Unity dials once and never again, so the server comes first
+        try:  # Unity tries to connect only once, so the server must be up first
             self._player = Player(executable, self._server.port, context) if executable else None
         except BaseException:
             self._server.stop()
@@ -68,7 +68,7 @@ class UnityEnv(Connection):
                 "and a build must not be a web or mobile one."
             )
         if not self._has_stepped:
-            return f"connected, but no agent asked for a decision {self._in_time}. {DECISION_CURE}"
+            return f"connected, but no agent asked for a decision {self._in_time}. {DECISION_ADVICE}"
         return f"stopped answering: nothing came {self._in_time}. It hangs, is paused, or has no deciding agent left."
 
     def _failure(self, problem: str) -> EnvError:

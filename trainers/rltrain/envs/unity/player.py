@@ -18,7 +18,7 @@ BUILD_SUFFIXES = {"win32": [".exe"], "darwin": [".app"], "linux": [".x86_64", ".
 
 
 def find_build(path: str) -> Path:
-    """`path` may be the executable, that with any system's suffix or none, or the folder that holds it."""
+    """Return a build's executable. `path` may have any system's suffix or none, or name the build's folder."""
     given = Path(path.strip().strip('"')).expanduser()  # Windows leaves a quote after a folder's final backslash
     found = next((each for each in _executables_for(given) if each.is_file()), None) or shutil.which(path)
     if not found:
@@ -30,7 +30,7 @@ def find_build(path: str) -> Path:
 
 
 def _executables_for(given: Path) -> list[Path]:
-    """The likeliest first."""
+    """List the paths that `given` may mean, the likeliest first."""
     has_suffix = any(given.suffix.lower() in suffixes for suffixes in BUILD_SUFFIXES.values())
     stem = given.with_suffix("") if has_suffix else given
     suffixes = BUILD_SUFFIXES.get(sys.platform, BUILD_SUFFIXES["linux"])
@@ -66,38 +66,27 @@ class Player:
             arguments += ["-logFile", str(self._log)]
 
         output = None if context.debug else subprocess.DEVNULL
-        watchdog.start()
+        arguments += own_arguments
         try:
-            self._process = subprocess.Popen(
-                arguments + own_arguments,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                **watchdog.OWN_GROUP,
-            )
+            self._process = watchdog.popen(arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         except OSError as error:
             mode = "" if sys.platform == "win32" else ", and be executable (chmod +x)"
             raise UserError(
                 f"Cannot start {build}: {error.strerror}. It must be built for this system{mode}."
             ) from error
-        watchdog.guard(self._process.pid)
 
     @property
     def exit_code(self) -> int | None:
         return self._process.poll()
 
     def log_tail(self) -> str:
-        """The end of the player's log, to append to a message."""
+        """Return the end of the player's log, formatted to append to a message."""
         lines = []
         if self._log:
-            with contextlib.suppress(OSError), self._log.open("rb") as file:  # it may be missing, or held
+            with contextlib.suppress(OSError), self._log.open("rb") as file:  # it may be missing or locked
                 file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
                 lines = file.read().decode(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         return "\n  | ".join([f"\nThe end of {self._log}:", *lines]) if lines else ""
 
     def end(self, politely: bool) -> None:
-        try:
-            self._process.wait(QUIT_SECONDS if politely else 0)
-        except subprocess.TimeoutExpired:
-            watchdog.kill_tree(self._process.pid)
-            self._process.wait()
+        watchdog.end(self._process, QUIT_SECONDS if politely else 0)

@@ -1,4 +1,4 @@
-"""Unity's compressed images: RGB files back to back, with a map from their channels to the sensor's."""
+"""Decodes and encodes Unity's compressed images: a series of RGB PNG files, with a map of their channels."""
 
 import functools
 import io
@@ -31,7 +31,7 @@ class _File(NamedTuple):
 
 
 def decode_all(images: Sequence[tuple[bytes, Sequence[int]]], shape: tuple[int, ...]) -> np.ndarray:
-    """[n, C, H, W] uint8, from each agent's data and channel mapping."""
+    """Decode each agent's data and channel mapping, and return [n, C, H, W] uint8."""
     is_large = math.prod(shape) >= _LARGE_VALUES or len(images[0][0]) >= _LARGE_BYTES
     spread = _threads(os.getpid()).map if is_large and len(images) > 1 else map
     return np.array(list(spread(lambda image: decode(image[0], shape, image[1]), images)))
@@ -44,7 +44,7 @@ def _threads(process: int) -> ThreadPoolExecutor:
 
 
 def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.ndarray:
-    """[C, H, W] uint8."""
+    """Decode one image to [C, H, W] uint8."""
     channels, height, width = shape
     files = _split(data)
     if 3 * len(files) > max(len(mapping), channels + 2):
@@ -69,7 +69,7 @@ def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.nd
 
 
 def encode(image: np.ndarray) -> tuple[bytes, list[int]]:
-    """The files for a [C, H, W] uint8 image, and their channel mapping."""
+    """Encode a [C, H, W] uint8 image, and return the PNG files and their channel mapping."""
     spare = -len(image) % 3
     planes = np.pad(image, [(0, spare), (0, 0), (0, 0)])
     file = io.BytesIO()
@@ -79,7 +79,7 @@ def encode(image: np.ndarray) -> tuple[bytes, list[int]]:
 
 
 def _mean(planes: np.ndarray) -> np.ndarray:
-    """The plain mean, rounded, as [1, H, W]. Unity uses no luma weights."""
+    """Return the rounded mean of the planes as [1, H, W]. Unity uses no luma weights."""
     return ((planes.sum(axis=0, keepdims=True, dtype=np.uint32) + len(planes) // 2) // len(planes)).astype(np.uint8)
 
 
@@ -113,7 +113,7 @@ def _file_at(data: bytes, start: int) -> _File:
 
 
 def _pixels(file: _File, height: int, width: int) -> np.ndarray:
-    """[3, H, W] uint8."""
+    """Decode one file to [3, H, W] uint8."""
     try:
         rows = _image(file, height, width).tobytes("raw", "RGB;L")  # each row's red, then its green, then its blue
     except (OSError, SyntaxError, ValueError) as error:

@@ -33,7 +33,7 @@ class _SchemaLoader(importlib.machinery.SourceFileLoader):
 
 
 class _SchemaFinder:
-    """Hands the generated modules of `mlagents_envs` to that loader."""
+    """Routes the generated modules of `mlagents_envs` to `_SchemaLoader`."""
 
     @staticmethod
     def find_spec(

@@ -1,4 +1,4 @@
-"""The gRPC server that a Unity player dials. It hands raw messages to the training thread and back."""
+"""The gRPC server that a Unity player connects to. It passes raw messages to the training thread and back."""
 
 import contextlib
 import os
@@ -24,16 +24,16 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.keepalive_time_ms", 2**31 - 1),  # never: a game that a debugger holds cannot answer a ping
+    ("grpc.keepalive_time_ms", 2**31 - 1),  # never, as a game at a breakpoint cannot answer a ping
 ]
 
 
 class Server:
-    """Unity blocks in each call until `reply`, so the trainer's commands are always answers."""
+    """Unity is the client, and blocks in each call until `reply`. So each command to Unity is a reply."""
 
     def __init__(self, address: str | None, port: int | None, on_request: Callable[[], None]) -> None:
         self.requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None from the end on
+        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None once the server is closing
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.game_seconds = 0.0  # from the last reply to the request after it
         self._replied_at = time.perf_counter()
@@ -50,7 +50,7 @@ class Server:
         )
 
     def reply(self, message: bytes) -> None:
-        """Waits for gRPC's thread to take it. Otherwise that would sit behind the GIL, with the player idle."""
+        """Send a reply, and wait until gRPC's thread has it. That thread would otherwise wait for the GIL."""
         self._replies.put(message)
         with contextlib.suppress(queue.Empty):
             self._taken.get(timeout=1)
@@ -60,7 +60,7 @@ class Server:
         self._replies.put(None)
 
     def is_caller_connected(self) -> bool:
-        """Between two calls, gRPC does not tell whether its client is still there. The system does."""
+        """Ask the operating system whether the client is still connected. gRPC cannot tell between calls."""
         return any(
             each.laddr.port == self.port and self._caller.endswith(f":{each.raddr.port}")
             for each in psutil.Process().net_connections("tcp")
@@ -68,7 +68,7 @@ class Server:
         )
 
     def dismiss_previous_caller(self) -> None:
-        """If the player from before the pending call is still alive, its next call is told to quit."""
+        """Tell the previous player to quit if it calls again, now that another has connected."""
         if self._previous_caller != self._caller:
             self._dismissed = self._previous_caller
 
@@ -109,7 +109,7 @@ class Server:
 
 
 def _loopback_hosts() -> list[str]:
-    """Unity dials `localhost`, which may mean either."""
+    """List the IPv4 and IPv6 loopback addresses, as Unity's `localhost` may mean either."""
     try:
         with socket.socket(socket.AF_INET6) as probe:
             probe.bind(("::1", 0))
