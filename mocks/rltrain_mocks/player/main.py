@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rltrain_mocks.player import ball, cues, flawed, games, irregular, teams
 from rltrain_mocks.player.academy import Academy, Quit, Violation
+from rltrain_mocks.player.crews import CREW_SCENES
 from rltrain_mocks.player.game import Scene
 from rltrain_mocks.player.large import LARGE_SCENES
 
@@ -21,6 +22,7 @@ SCENES: dict[str, type[Scene]] = {
     "empty": Scene,
     **dict.fromkeys(games.GAMES, games.GameScene),
     **LARGE_SCENES,
+    **CREW_SCENES,
 }
 CRASH_CODE = 7
 VIOLATION_CODE = 3
@@ -34,13 +36,14 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("-nographics", action="store_true", help="cameras see black")
     add("-batchmode", action="store_true")
     add("--scene", choices=SCENES, default="ball")
-    add("--agents", type=int, help="or areas, in the group and duel scenes (12, or a large scene's own number)")
+    add("--agents", type=int, help="or areas, in scenes with groups or teams (12, or the scene's own number)")
     add("--sensor", choices=cues.SENSORS, default="vector", help="that shows the cue scene's cue")
     add("--actions", choices=["discrete", "continuous", "hybrid"], default="discrete", help="of the cue scene")
     add("--delay", type=int, default=0, help="steps between the cue and the answer")
     add("--pixels", type=int, default=20, help="a camera's width and height")
     add("--flaw", choices=flawed.FLAWS, help="of the ledge scene")
     add("--asymmetric", action="store_true", help="the duel's teams have behaviors of their own")
+    add("--scripted-opponents", action="store_true", help="a script plays the soccer scene's second team")
     add("--package-version", default="3.0.0")
     add("--api-version", default="1.5.0")
     add("--host", default="localhost")
@@ -53,7 +56,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     if options.ticks_per_frame is not None and not options.ticks_per_frame > 0:
         parser.error("--ticks-per-frame must be above 0")
     if options.agents is None:
-        options.agents = LARGE_SCENES[options.scene].areas if options.scene in LARGE_SCENES else 12
+        options.agents = getattr(SCENES[options.scene], "areas", 12)
     return options
 
 
