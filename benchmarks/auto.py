@@ -2,7 +2,7 @@
 
     python benchmarks/auto.py PART [GAME ...] [--seeds 1 2 3] [--mlagents-learn PATH] [--cap 20]
 
-`steps`, `lasting`, `memory` and `teams` fix the update ratio, so a busy machine does not change them. Run nothing
+`steps`, `lasting` and `memory` fix the update ratio, so a busy machine does not change them. Run nothing
 beside `clock`, `large` and `public`, which leave it to the clock. `public` needs mujoco, box2d, minigrid and minatar.
 `peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the tables, and draws
 docs/auto.png. Runs are kept in the results folder; delete auto.json there to make them anew.
@@ -21,12 +21,12 @@ from pathlib import Path
 
 import peers
 import yaml
-from harness import RESULTS, ROOT, SEEDS, STANDIN, curve, rltrain, spread
+from harness import RESULTS, ROOT, SEEDS, curve, rltrain, spread
 from matplotlib.figure import Figure
-from speed import free_port
 from yardstick import play
 
 from rltrain.algorithms.auto import MOST_REPLAY_STEPS
+from rltrain_mocks.player.crews import CREW_SCENES
 from rltrain_mocks.player.games import GAMES, HELD_OUT
 from rltrain_mocks.player.large import LARGE_SCENES
 
@@ -38,7 +38,7 @@ FRAME_MS = 9
 PEERS = ("ppo", "sac", "default")
 PACE_STEPS = 2048  # over which the peer's pace is timed. Its first update, at 10,240, is left out, in its favor.
 SMALL_VECTOR_GAMES = ("reach", "drive", "jump", "shoot", "push")
-MOST_LARGE_STEPS = {"auto": 400_000, "ppo": 2_000_000}
+MOST_LARGE_STEPS = {"auto": 400_000, "config": 2_000_000}
 TASKS = ROOT / "benchmarks" / "tasks.py"
 PUBLIC = {  # the env, its copies, and the steps
     "Humanoid": ("Humanoid-v4", 10, 200_000),
@@ -106,14 +106,15 @@ def settle_peers(game: str, options: argparse.Namespace) -> None:
 
 
 def public(task: str, options: argparse.Namespace) -> None:
-    """Scores the model that the run ships, with no setting but the steps."""
+    """Scores the model that the run ships. A single env gets one update a step, as `--auto` chooses on an idle core."""
     env, copies, steps = PUBLIC[task]
+    pinned = ONE_UPDATE_A_STEP if copies == 1 else []
 
     def train(seed: int) -> dict:
         run = RESULTS / f"auto-{task}-{seed}"
         flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", copies]
         started = time.monotonic()
-        rltrain("--auto", "--env", f"gym:{env}", *flags, "--set", f"behaviors.*.max_steps={steps}")
+        rltrain("--auto", "--env", f"gym:{env}", *flags, *pinned, "--set", f"behaviors.*.max_steps={steps}")
         seconds = round(time.monotonic() - started)
         (score,) = json.loads(rltrain("eval", run, "--json", "--episodes", 20)).values()
         points = [[each.step, each.value] for each in curve(run / "Agent")]
@@ -124,36 +125,13 @@ def public(task: str, options: argparse.Namespace) -> None:
 
 
 def large(scene: str, options: argparse.Namespace) -> None:
-    """`--auto` and rltrain's PPO with Unity's settings for the scene, with slow frames."""
-    (ppo,) = yaml.safe_load((ROOT / "config" / "ppo" / f"StandIn{scene.title()}.yaml").read_text())[
-        "behaviors"
-    ].values()
-    task = {"max_steps": ppo["max_steps"], "network_settings": {"memory": ppo["network_settings"].get("memory")}}
-    for seed in options.seeds:
-        for name, program, behavior in (("auto", AUTO, task), ("ppo", AUTO[:-1], ppo)):
-            once(f"large-{name} {scene} {seed}", play, program, scene, behavior, seed, MOST_LARGE_STEPS[name], FRAME_MS)
-
-
-def teams(scene: str, options: argparse.Namespace) -> None:
-    """nsac against poca as `--auto` sets it, and against ppo with the duel's own config."""
-    path = {"group": "poca/StandInGroup.yaml", "duel": "ppo/StandInDuel.yaml"}[scene]
-    ((name, own),) = yaml.safe_load((ROOT / "config" / path).read_text())["behaviors"].items()
-    tag = "Environment/Group Cumulative Reward" if scene == "group" else "Self-play/ELO"
-    own |= {"max_steps": 36_000, "summary_freq": 6000} if scene == "group" else {"max_steps": 3000, "summary_freq": 500}
-
-    def train(behavior: dict, seed: int) -> dict:
-        run = RESULTS / f"auto-{scene}-{behavior['trainer_type']}-{seed}"
-        config = RESULTS / "teams.yaml"
-        config.write_text(yaml.safe_dump({"behaviors": {name: behavior}}))
-        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--base-port", free_port()]
-        rltrain(config, *flags, "--env", STANDIN, "--env-args", "--scene", scene)
-        return {tag: [round(point.value, 2) for point in curve(run / name, tag)]}
-
-    rival = own | {"trainer_type": "auto"} if scene == "group" else own
-    nsac = {"trainer_type": "nsac", "hyperparameters": {"steps_per_update": 3}, "network_settings": {"normalize": True}}
-    for seed in options.seeds:
-        for behavior in (rival, own | nsac):
-            once(f"teams {scene} {behavior['trainer_type']} {seed}", train, behavior, seed)
+    """`--auto` against the scene's own config for rltrain's PPO or POCA, with slow frames."""
+    (file,) = ROOT.glob(f"config/*/StandIn{scene.title()}.yaml")
+    (own,) = yaml.safe_load(file.read_text())["behaviors"].values()
+    task = {"max_steps": own["max_steps"], "network_settings": {"memory": own["network_settings"].get("memory")}}
+    for seed, name in itertools.product(options.seeds, options.sides):
+        program, behavior = (AUTO, task) if name == "auto" else (AUTO[:-1], own)
+        once(f"large-{name} {scene} {seed}", play, program, scene, behavior, seed, MOST_LARGE_STEPS[name], FRAME_MS)
 
 
 def peer_seconds(game: str) -> tuple[float, bool]:
@@ -196,7 +174,7 @@ def report() -> None:
     print("Not learned:", [key for key, run in to_the_goal.items() if not run["learned"]])
     vector_runs = [run for key, run in kept().items() if "peak MiB" in run and not {"steer", "pace"} & {*key.split()}]
     print("Peak MiB on vector games:", max(run["peak MiB"] for run in vector_runs))
-    for scene, name in itertools.product(LARGE_SCENES, MOST_LARGE_STEPS):
+    for scene, name in itertools.product(LARGE_SCENES | CREW_SCENES, MOST_LARGE_STEPS):
         if runs := runs_of(f"large-{name}", scene):
             figures = ", ".join(f"{spread([run[each] for run in runs])} {each}" for each in ("steps", "seconds"))
             print(f"{scene}, {name}: {figures}; {sum(run['learned'] for run in runs)} of {len(runs)} learned")
@@ -245,7 +223,6 @@ def main() -> None:
         "peers": settle_peers,
         "public": public,
         "large": large,
-        "teams": teams,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=[*parts, "report"])
@@ -253,6 +230,7 @@ def main() -> None:
     parser.add_argument("--mlagents-learn", type=Path, default=os.environ.get("RLTRAIN_MLAGENTS_LEARN"))
     parser.add_argument("--cap", type=float, default=20)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--sides", nargs="+", choices=MOST_LARGE_STEPS, default=MOST_LARGE_STEPS, help="of `large`")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     options = parser.parse_args()
     if options.part in ("clock", "peers") and not options.mlagents_learn:
@@ -260,7 +238,7 @@ def main() -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
     if options.part == "report":
         return report()
-    subjects = {"public": PUBLIC, "large": LARGE_SCENES, "teams": ("group", "duel"), "memory": ("walk",)}
+    subjects = {"public": PUBLIC, "large": LARGE_SCENES | CREW_SCENES, "memory": ("walk",)}
     for game in options.games or subjects.get(options.part, GAMES):
         parts[options.part](game, options)
     return None

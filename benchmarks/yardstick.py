@@ -12,6 +12,7 @@ import yaml
 from harness import STANDIN
 from speed import free_port
 
+from rltrain_mocks.player.crews import CREW_SCENES
 from rltrain_mocks.player.games import GAMES
 from rltrain_mocks.player.games.base import EPISODE
 from rltrain_mocks.player.large import LARGE_SCENES
@@ -45,15 +46,16 @@ def play(program: list, game: str, behavior: dict, seed: int, cap: int, frame_ms
     `steps` and `seconds` are those to the middle of the first stretch that averages the goal, and from the launch.
     If it was not `learned`, they are those to the middle of the last stretch.
     """
-    scene = (GAMES | LARGE_SCENES)[game]
+    scene = (GAMES | LARGE_SCENES | CREW_SCENES)[game]
     agents = getattr(scene, "areas", AGENTS)
     # In a large scene, wins end far sooner than time-outs. A stretch must be long enough to hold both.
-    span = agents * scene.max_decisions if game in LARGE_SCENES else 0
+    span = 0 if game in GAMES else agents * getattr(scene, "teams", [0]).count(0) * scene.max_decisions
     with tempfile.TemporaryDirectory() as name, (Path(name) / "output").open("w") as output:
         folder = Path(name)
         (folder / "config.yaml").write_text(yaml.safe_dump({"behaviors": {scene.behavior: behavior}}))
         flags = ["--results-dir", folder, "--run-id", "run", "--seed", seed, "--base-port", free_port()]
         flags += ["--env", STANDIN, "--env-args", "--scene", game, "--agents", agents, "--frame-ms", frame_ms]
+        flags += ["--scripted-opponents"] * (game == "soccer")
         trainer = psutil.Popen(list(map(str, [*program, folder / "config.yaml", *flags])), stdout=output, stderr=output)
         try:
             return _watch(trainer, folder, scene.goal, span, cap, stop)

@@ -22,9 +22,9 @@ TASKS = [
 ]
 
 
-def chosen(spec, task=None, agents=8, has_groups=False, replay_bytes=100 << 20):
+def chosen(spec, task=None, agents=8, group_size=1, replay_bytes=100 << 20):
     task = {"trainer_type": "ppo"} | (task or {})
-    choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, has_groups, replay_bytes)
+    choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, group_size, replay_bytes)
     return behavior_from_dict(merged(task, choice.settings), "test")
 
 
@@ -78,12 +78,10 @@ def test_memory_is_kept_and_never_added():
     assert chosen(mock_spec()).network_settings.memory is None
 
 
-@pytest.mark.parametrize(("spec", "task"), [TASKS[0], TASKS[-1]])
-@pytest.mark.parametrize("agents", [2, 500])
-def test_groups_get_poca_with_room_for_every_agents_trajectory(spec, task, agents):
-    config = chosen(spec, task, agents, has_groups=True)
-    assert config.trainer_type == "poca"
-    assert config.hyperparameters.buffer_size >= agents * config.time_horizon
+@pytest.mark.parametrize(("group_size", "batch_size"), [(1, 128), (2, 128), (4, 64), (20, 32)])
+def test_larger_groups_get_smaller_batches_of_the_same_trainer(group_size, batch_size):
+    config = chosen(mock_spec(), group_size=group_size)
+    assert (config.trainer_type, config.hyperparameters.batch_size) == ("nsac", batch_size)
 
 
 def test_cloning_takes_one_batch_after_each_update():

@@ -2,10 +2,13 @@
 
 import itertools
 from collections import defaultdict
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from rltrain import GroupBuffer, Status
+from rltrain import Batch, GroupBuffer, Status
+from rltrain.experience.groups import GroupReplayBuffer
 from serial_steps import SEEDS, SPEC, feed, irregular, serials, tick
 
 
@@ -56,4 +59,46 @@ def test_a_slow_mates_reward_is_credited_once_and_only_the_whole_groups_end_is_f
     buffer.add(*tick([6], [0], [Status.TERMINATED], [0], [1]))
     buffer.add(*tick([7], [1], [Status.TERMINATED], [0], [1]))
     assert buffer["reward"][[0, 2, 4, 5]].tolist() == [1, 0, 0, 0]
-    assert buffer.is_true_end()[[5, 3]].tolist() == [False, True]
+    assert buffer.ends_for_good(np.array([5, 3])).tolist() == [False, True]
+
+
+def linked_serials(buffer):
+    """For each stored step: its reward, whether it ends for good, and its mates."""
+    rows = np.flatnonzero(buffer["next"][: buffer.size] >= 0)
+    mates = [sorted(serials(buffer, each[each >= 0])) for each in buffer.mates_of(rows)]
+    steps = zip(buffer["reward"][rows].round(4), buffer.ends_for_good(rows), mates, strict=True)
+    return dict(zip(serials(buffer, rows), steps, strict=True))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("capacity", [2000, 150])
+def test_replay_links_the_same_mates_as_the_rollout_buffer_also_after_saving(seed, capacity):
+    rollout, replay, loaded = GroupBuffer(SPEC, 8, 0, 1000), *(GroupReplayBuffer(SPEC, capacity, 0, 1, 0) for _ in "ab")
+    for lost, steps, decisions in irregular(seed, slots=9):
+        feed(rollout, lost, steps, decisions)
+        feed(replay, lost, steps, decisions)
+    with Path("replay.npz").open("wb") as file:
+        replay.save(file)
+    loaded.load(Path("replay.npz"))
+    found, expected, stored = linked_serials(replay), linked_serials(rollout), serials(replay, slice(replay.size))
+    assert linked_serials(loaded) == found
+    assert sum(bool(mates) for *_, mates in found.values()) > 20
+    for serial, (reward, ends, mates) in found.items():
+        assert mates == [each for each in expected[serial][2] if each in stored]
+        if set(expected[serial][2]) <= set(stored):
+            assert (reward, ends) == expected[serial][:2]
+
+
+def test_groups_that_appear_late_are_linked_and_a_member_that_has_left_has_no_share():
+    buffer = GroupReplayBuffer(SPEC, 16, 0, 1, 0)
+    buffer.add(*tick([0, 1, 2], [0, 1, 2], [0, 0, 0], [0, 0, 0]))
+    buffer.add(*tick([3, 4, 5], [0, 1, 2], [0, 0, 0], [0, 0, 0], [1, 1, 1]))
+    buffer.add(*tick([6, 7, 8], [0, 1, 2], [Status.TERMINATED, 0, 0], [0, 0, 0], [1, 1, 1]))
+    batch = Batch(buffer, np.array([0, 3, 6]))
+    buffer.add_members(batch)
+    members = batch.members.observations[0].view(3, 3)
+    shares = [
+        {int(serial): float(share) for serial, share in zip(*each, strict=True) if share}
+        for each in zip(members, batch["shares"], strict=True)
+    ]
+    assert shares == [{0: 1}, pytest.approx({3: 1 / 3, 4: 1 / 3, 5: 1 / 3}), {7: 0.5, 8: 0.5}]

@@ -46,7 +46,7 @@ def test_rollouts_and_advantages_match_the_reference(seed, horizon, cuts):
                 expected[serial] = advantage
         rows = buffer.finished_rows()
         size = buffer.size
-        discounts = 0.9 * ~buffer.is_true_end()[:, None]
+        discounts = 0.9 * ~buffer.ends_for_good(np.arange(buffer.size))[:, None]
         values = np.sin(buffer["obs_0"][:size])
         actual = links.advantages(
             buffer["reward"][:size, None], values, discounts, 0.8, buffer["next"][:size], buffer.segment_links()

@@ -10,11 +10,10 @@ import torch
 import yaml
 
 import rltrain
-from helpers import RUN, saved, small, write_config
+from helpers import RUN, saved, scalars, small, write_config
 from rltrain import ObservationSpec
 from rltrain.config.loading import load_config
 from rltrain.play.sampler import NewBehavior, Rollout
-from rltrain.run.auto import chosen_for
 from rltrain.run.learner import Learner
 from rltrain.run.plan import resolve
 from rltrain.run.trainers import Trainers
@@ -129,14 +128,18 @@ def test_a_resume_keeps_cloning_to_one_batch_an_update(cli, tmp_path):
     assert saved().config.behavioral_cloning.samples_per_update == 128
 
 
-def test_groups_with_demonstrations_to_replay_are_told_where_those_belong(tmp_path):
-    demo = write_toy_demo(tmp_path / "toy.demo", "hybrid", episodes=8).as_posix()
-    behavior = {"trainer_type": "auto", "hyperparameters": {"demo_path": demo}}
-    (tmp_path / "groups.yaml").write_text(yaml.safe_dump({"behaviors": {"Toy": behavior}}))
-    task = load_config(tmp_path / "groups.yaml").behaviors["Toy"]
-    new = SimpleNamespace(spec=mock_spec("hybrid"), agents=4, has_groups=True)
-    with pytest.raises(rltrain.UserError, match="to a 'behavioral_cloning' block"):
-        chosen_for(new, task)
+def test_a_group_learns_to_give_up_a_member_and_goes_on_after_a_resume(cli, standin):
+    scene = ("--env", standin, "--seed", 0, "--env-args", "--scene", "group", "--agents", 24)
+    flags = (
+        "--auto",
+        "--set",
+        "behaviors.*.hyperparameters.steps_per_update=8",
+        "--set",
+        "behaviors.*.summary_freq=1000",
+    )
+    assert "Groups of " in cli(*flags, *steps(5000), *scene).err
+    assert "steps of replay" in cli(*flags, *steps(6000), "--resume", *scene).err
+    assert scalars(RUN / "Crew")["Scene/Door Opened"][-1][1] > 0.7  # by chance, 0.25
 
 
 def test_a_resume_heeds_edits_to_the_saved_choice(cli):

@@ -56,7 +56,7 @@ class A2SSettings(OnPolicySettings):
 
 
 class Pick(ActionDistribution):
-    """The suggestions' distribution, except that `sample` and `mode` give the one that Q likes best."""
+    """The distribution of the suggestions, except that `sample` and `mode` return the one with the highest Q."""
 
     def __init__(self, suggestions: ActionDistribution, policy: "SuggestingPolicy", features: Tensor) -> None:
         super().__init__(suggestions.continuous, suggestions.branches)
@@ -68,7 +68,7 @@ class Pick(ActionDistribution):
         return self._best([self._suggestions.sample() for _ in range(self._policy.suggestions)])
 
     def mode(self) -> Actions[Tensor]:
-        """Without chance, the suggestions are spread evenly around the likeliest one."""
+        """Picks deterministically, among suggestions that are spread evenly around the mean."""
         likeliest = self._suggestions.mode()
         count = self._policy.suggestions
         if not self.continuous or count == 1:
@@ -78,7 +78,7 @@ class Pick(ActionDistribution):
         return self._best([likeliest._replace(continuous=likeliest.continuous + std * each) for each in offsets])
 
     def _best(self, candidates: list[Actions[Tensor]]) -> Actions[Tensor]:
-        """By arithmetic rather than indexing, so that Unity can run it."""
+        """Returns the candidate with the highest Q. It uses arithmetic, not indexing, so that Unity can run it."""
         best, *others = candidates
         continuous = best.continuous
         discrete = best.discrete.float()
@@ -111,7 +111,7 @@ class SuggestingPolicy(StochasticPolicy):
         return Pick(super().distribution(features, mask), self, features)
 
     def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        """Q learns only from what is taken. On its own picks alone, it would never find that it is wrong."""
+        """Replaces some actions by random ones, so that Q also learns about actions that it would not pick."""
         is_random = torch.rand(len(mask), 1, device=mask.device) < self._random_share * (1 - self.progress)
         continuous = (
             self.to_model_scale(2 * torch.rand_like(action.continuous) - 1) if self.spec.actions.continuous else None
@@ -121,13 +121,13 @@ class SuggestingPolicy(StochasticPolicy):
         return Actions(*(torch.where(is_random, *pair) for pair in zip(random, action, strict=True)))
 
     def q(self, features: Tensor, action: Actions[Tensor]) -> Tensor:
-        """[n, signals] how much better than V the action is. Adding V, the same for all, would not alter a pick."""
+        """Returns the [n, signals] advantage of the action. That ranks actions as Q does."""
         action = action._replace(continuous=self.to_env_scale(action.continuous))
         return self.q_network(torch.cat([features, flat_actions(action, self.spec.actions)], dim=1))
 
 
 class A2S(OnPolicyTrainer):
-    """Trains the suggestions, Q and V together, and goes back to its best networks after a collapse."""
+    """Trains the policy, Q and V together, and restores the best networks if the return collapses."""
 
     Settings = A2SSettings
     compilable = True
@@ -154,7 +154,7 @@ class A2S(OnPolicyTrainer):
         q_loss = batch.mean((q - batch.returns).square())
         value_loss = batch.mean((values - batch.returns).square())
 
-        # Q's picks are what was taken. Pulling toward them unclamped would drive the mean out of range for good.
+        # The policy imitates Q's picks after clamping. Unclamped picks would push its mean out of range permanently.
         pick = batch.action._replace(continuous=self.policy.to_model_scale(batch.env_action.continuous))
         suggestion_loss = -batch.mean(actions.log_prob(pick))
         ratio = (actions.log_prob(batch.action) - batch.log_prob).exp()
@@ -182,7 +182,7 @@ class A2S(OnPolicyTrainer):
             self._in_this_lesson |= ended
 
     def on_episodes(self, returns: np.ndarray) -> None:
-        """In self-play, a fall in the return may just be a stronger opponent, so nothing is ever restored."""
+        """Collects returns, except in self-play, where a lower return may only mean a stronger opponent."""
         if self._endings_count and not self.config.self_play:
             self._returns += returns.tolist()
 
@@ -193,7 +193,7 @@ class A2S(OnPolicyTrainer):
         self._in_this_lesson = set()
 
     def update(self) -> dict[str, float]:
-        """The episodes judge the networks that played them, so this comes before the gradient steps."""
+        """Compares the recent returns with the best, before the gradient steps change the networks that earned them."""
         if len(self._returns) < self.settings.restore_episodes:
             return super().update()
         returns = np.array(self._returns)
@@ -212,7 +212,7 @@ class A2S(OnPolicyTrainer):
         self._networks().load_state_dict(self.best.state_dict())
         self.advance(0)
         self.rate_factor *= self.settings.restore_rate_factor
-        self.best_score = (self.best_score + score) / 2  # a best that was luck must not hold the run forever
+        self.best_score = (self.best_score + score) / 2  # the best score may have been luck
         self.buffer.clear()  # its steps are of the discarded policy
         self.updates += 1
         return {"Policy/Restored Rate Factor": self.rate_factor}

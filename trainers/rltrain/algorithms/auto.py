@@ -11,6 +11,7 @@ from rltrain.networks.sensors import as_read, key_of, settings_of_each
 from rltrain.specs import BehaviorSpec
 
 BATCH_SIZE = 128
+SMALLEST_BATCH = 32
 SEQUENCES_PER_BATCH = 8
 MEMORY_SIZE = 64
 MANY_ACTIONS = 6  # continuous ones, as a body with joints has. From here the critics are twice as wide
@@ -18,7 +19,6 @@ SMALLEST_IMAGE = 20  # pixels a side, which the default encoder needs
 MOST_REPLAY_STEPS = 1_000_000
 MOST_SELF_PLAY_STEPS = 100_000  # older steps were played against opponents that are gone
 MOST_REPLAY_BYTES = 1 << 30  # of one behavior, as each checkpoint writes them
-GROUP_HORIZON = 64
 MOST_UPDATES_PER_STEP = 2
 LEARNING_SECONDS_PER_STEP = 0.01
 LEARNING_SECONDS_PER_TICK = 0.04
@@ -32,23 +32,10 @@ class Choice:
     reasons: list[str]
 
 
-def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, has_groups: bool, replay_bytes: int) -> Choice:
+def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: int, replay_bytes: int) -> Choice:
     """`task` is the user's config, of which only what describes the task is read. Replay may take `replay_bytes`."""
-    return _for_groups(spec, task, agents) if has_groups else _for_individuals(spec, task, agents, replay_bytes)
-
-
-def steps_per_update(update_seconds: float, agents: int) -> float:
-    """The ratio at which learning takes its share of time, and 1 at least.
-
-    It is rounded down to 1, 1.5, 2, 3, 4, 6 and so on, so that most runs on one machine get the same.
-    """
-    exact = max(1, update_seconds / min(LEARNING_SECONDS_PER_STEP, LEARNING_SECONDS_PER_TICK / agents))
-    power = 2.0 ** math.floor(math.log2(exact))
-    return 1.5 * power if exact >= 1.5 * power else power
-
-
-def _for_individuals(spec: BehaviorSpec, task: BehaviorConfig, agents: int, replay_bytes: int) -> Choice:
-    batch_size = _batch_size(task)
+    batch_size = min(BATCH_SIZE, max(SMALLEST_BATCH, 2 * BATCH_SIZE // group_size))  # each step brings its mates
+    batch_size = max(batch_size, SEQUENCES_PER_BATCH * task.network_settings.sequence_length)
     row_bytes = bytes_per_row(spec, MEMORY_SIZE if task.network_settings.memory else 0)
     most_steps = MOST_SELF_PLAY_STEPS if task.self_play else MOST_REPLAY_STEPS
     fitting_steps = min(replay_bytes, MOST_REPLAY_BYTES) // row_bytes // 100 * 100
@@ -61,6 +48,8 @@ def _for_individuals(spec: BehaviorSpec, task: BehaviorConfig, agents: int, repl
     }
     settings = {"trainer_type": "nsac", "hyperparameters": hyperparameters, "network_settings": _network(spec, task)}
     reasons = ["nsac, which replays each step many times, and scales observations and rewards by itself."]
+    if group_size > 1:
+        reasons.append(f"Groups of {group_size} learn together, also from what a group earns after a member has left.")
     if task.demo_paths:
         reasons.append("Half of each batch comes from the demonstrations.")
     if task.behavioral_cloning:  # it follows each update, so whole epochs would freeze the game
@@ -68,23 +57,14 @@ def _for_individuals(spec: BehaviorSpec, task: BehaviorConfig, agents: int, repl
     return Choice(settings, reasons)
 
 
-def _for_groups(spec: BehaviorSpec, task: BehaviorConfig, agents: int) -> Choice:
-    buffer_size = max(8 * _batch_size(task), agents * GROUP_HORIZON)
-    hyperparameters = {
-        "batch_size": max(_batch_size(task), buffer_size // 16),
-        "buffer_size": buffer_size,
-        "learning_rate": 1e-3,
-    }
-    settings = {"trainer_type": "poca", "hyperparameters": hyperparameters, "network_settings": _network(spec, task)}
-    reasons = [
-        "poca, as the agents play in groups: it credits a member even for what its group earns after it has left.",
-        f"An update for every {buffer_size:,} steps of {agents} agents.",
-    ]
-    return Choice(settings | {"time_horizon": GROUP_HORIZON}, reasons)
+def steps_per_update(update_seconds: float, agents: int) -> float:
+    """The ratio at which learning takes its share of time, and 1 at least.
 
-
-def _batch_size(task: BehaviorConfig) -> int:
-    return max(BATCH_SIZE, SEQUENCES_PER_BATCH * task.network_settings.sequence_length)
+    It is rounded down to 1, 1.5, 2, 3, 4, 6 and so on, so that most runs on one machine get the same.
+    """
+    exact = max(1, update_seconds / min(LEARNING_SECONDS_PER_STEP, LEARNING_SECONDS_PER_TICK / agents))
+    power = 2.0 ** math.floor(math.log2(exact))
+    return 1.5 * power if exact >= 1.5 * power else power
 
 
 def _network(spec: BehaviorSpec, task: BehaviorConfig) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class BCSettings(Hyperparameters):
 
 
 class BC(Trainer):
-    """A step is one demonstrated step learned from."""
+    """Trains the policy on demonstrations. `steps` counts the demonstrated steps in all batches so far."""
 
     Settings = BCSettings
     compilable = True
@@ -74,7 +74,7 @@ class BC(Trainer):
 
     @torch.no_grad()
     def assess(self) -> dict[str, float]:
-        """On steps that were never trained on, beside the best constant action."""
+        """Returns the error or accuracy on the held-out steps, for the policy and for the best constant action."""
         if not len(self._held_out):
             return {}
         rows, real = self._shown.sequences(self._held_out, self.sequence_length)

@@ -61,7 +61,7 @@ class D4PG(DDPG):
 
 
 def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
-    """Shares each return's probability between the two nearest atoms. All have atoms as their last axis."""
+    """Splits each return's probability between the two nearest atoms. The last axis of each tensor is the atoms."""
     last = len(support) - 1
     place = ((returns - support[0]) / (support[1] - support[0])).clamp(0, last)
     below = place.floor().clamp(max=last - 1)

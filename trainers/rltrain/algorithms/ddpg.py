@@ -47,7 +47,7 @@ class DDPGSettings(OffPolicySettings):
 
 
 class DeterministicPolicy(Policy):
-    """One action in [-1, 1] for each observation. It explores by added noise."""
+    """A policy with one action in [-1, 1] for each observation. In training, noise is added to it."""
 
     compilable = True
 
@@ -72,7 +72,7 @@ class DeterministicPolicy(Policy):
 
 
 class DDPG(OffPolicyTrainer):
-    """The critic learns from bootstrapped targets, and the policy climbs the critic. Each has its own optimizer."""
+    """The critic learns from bootstrapped targets, and the policy maximizes it. Each has its own optimizer."""
 
     Settings = DDPGSettings
     compilable = True
@@ -112,12 +112,12 @@ class DDPG(OffPolicyTrainer):
         return loss, {"Losses/Policy Loss": loss, **values}
 
     def expected(self, outputs: Tensor) -> Tensor:
-        """The value that the critic's last axis stands for."""
+        """Returns the Q value from the last axis of the critic's outputs."""
         return outputs[..., 0]
 
     @torch.no_grad()
     def next_outputs(self, batch: Batch) -> Tensor:
-        """[copies, n, signals, outputs] of the target critic, for the target policy's action."""
+        """Returns the target critic's [copies, n, signals, outputs], for the target policy's action."""
         action = self.target_policy(batch.bootstrap).mode().continuous
         clip = self.settings.target_noise_clip
         if self.settings.target_noise:
@@ -130,6 +130,6 @@ class DDPG(OffPolicyTrainer):
         return self.updates % self.settings.policy_delay == 0
 
     def _move_target_networks(self) -> None:
-        """TD3 delays them along with the policy."""
+        """As in TD3, the target networks move only when the policy is updated."""
         if self._is_policy_due:
             super()._move_target_networks()

@@ -33,6 +33,7 @@ from rltrain import (
     positive,
 )
 from rltrain.algorithms.base.averaging import AveragingTrainer
+from rltrain.experience.groups import GroupReplayBuffer
 from rltrain.networks.shared_trunk import TrunkPolicy, TwinCritic
 
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))  # the target: that of a deviation of 0.15
@@ -44,7 +45,7 @@ SLOWEST_RESCALING = 0.03  # the share of the way to the measured unit that one r
 DECAY_UPDATES = 5000  # the learning rate is divided by sqrt(1 + updates / this)
 LOWEST_RATE_SHARE = 0.1
 SHORTEST_HORIZON = 10  # steps
-EPISODES_BEFORE_POLICY = 5  # counted in steps, so that as many agents side by side never wait
+EPISODES_BEFORE_POLICY = 5  # in steps: this many times the longest episode
 MOST_STEPS_BEFORE_POLICY = 5000
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the shipped policy is averaged
 MOST_AVERAGED_UPDATES = 1000
@@ -77,15 +78,16 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
     """Twin critics and a policy on one trunk, which the critics train.
 
     Nothing is trained until the rewards vary. The critics' target has no entropy bonus, which would reward an agent
-    for not finishing.
+    for not finishing. A group's Q is the mean of its members' Qs, after VDN (Sunehag et al., 2018).
     """
 
     Settings = NSACSettings
+    Buffer = GroupReplayBuffer
     compilable = True
-    replays_demos = True
     scales_rewards = True
     goes_with_critic = ("reward_mean_square", "log_alpha")
     policy: TrunkPolicy
+    buffer: GroupReplayBuffer
 
     @classmethod
     def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
@@ -105,6 +107,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         self.optimizer = Adam([*self.critic.parameters(), *self.policy.body.parameters()], *step)
         self.policy_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], *step)
         self.buffer.favors_recent = True
+        self.buffer.add_demonstrations(self.demonstrations.values())
         self._largest_targets: list[Tensor] = []  # of each update since the last rescaling
 
     def scheduled_learning_rate(self, start: float) -> float:
@@ -115,6 +118,8 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
     def sample(self) -> Batch:
         """Returns a batch with rewards in the critics' unit. All signals share it, so their strengths stay in ratio."""
         batch = super().sample()
+        self.buffer.add_members(batch)
+        self.buffer.add_members(batch.bootstrap)
         largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
         if largest > self._unit:  # at once, as one huge error would stall Adam for thousands of updates
             self._change_unit(largest)
@@ -136,7 +141,8 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
 
         stats = self.optimizer.minimize(self.loss, batch)
         self._largest_targets.append(stats.pop("largest target"))
-        encoded = Batch(batch.buffer, batch.rows, batch.length, batch.weights)  # the policy's loss reuses this work
+        members = batch.members
+        encoded = Batch(self.buffer, members.rows, members.length, members.weights)  # reuses the critics' work
         encoded["features"], encoded["first layer"] = stats.pop("features"), stats.pop("first layer")
         if self.gradient_steps % UPDATES_PER_POLICY_UPDATE == 0 and self._has_seen_several_episodes():
             self.policy_optimizer.learning_rate = self.optimizer.learning_rate
@@ -153,10 +159,11 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         with torch.no_grad():
             target = batch.rewards + batch.discount * self._value(batch.bootstrap)
 
-        features = self.policy.body(batch)
-        first_layer = self.critic.first_layer(features, batch.action.continuous)
-        taken = flat_actions(batch.action, self.spec.actions)[:, self.spec.actions.continuous :]
-        q = TwinCritic.q_of(self.critic.later_layers(first_layer), taken)
+        action = batch.members.action
+        features = self.policy.body.of_members(batch)
+        first_layer = self.critic.first_layer(features, action.continuous)
+        taken = flat_actions(action, self.spec.actions)[:, self.spec.actions.continuous :]
+        q = batch.mean_of_members(TwinCritic.q_of(self.critic.later_layers(first_layer), taken))  # [2, n, signals]
         value_loss = batch.mean((q - target).square().transpose(0, 1))
         reused = {"features": features, "first layer": first_layer, "largest target": target.sum(dim=1).abs().max()}
         return value_loss, {"Losses/Value Loss": value_loss} | reused
@@ -194,22 +201,23 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         return policy_loss + alpha_loss, stats
 
     def _value(self, batch: Batch) -> Tensor:
-        """[n, signals] the lower Q of the target twins, for a sampled continuous action and each best choice."""
+        """Returns [n, signals]: the lower target Q, for a sampled continuous action and each branch's best choice."""
         spec = self.spec.actions
-        features = self.policy.body(batch)
+        members = batch.members
+        features = self.policy.body.of_members(batch)
         continuous = features[:, :0]
         if spec.continuous:
-            gaussian: Any = self.policy.distribution(features, batch.mask).continuous
+            gaussian: Any = self.policy.distribution(features, members.mask).continuous
             continuous = gaussian.sample()
         outputs = self.target_critic(features, continuous)
-        choices = batch.mask  # of width 0, if there are no branches
+        choices = members.mask  # of width 0, if there are no branches
         if spec.branches:
-            best = Deterministic(branches=self._advantages(outputs, batch)).mode()
+            best = Deterministic(branches=self._advantages(outputs, members)).mode()
             choices = flat_actions(best, attrs.evolve(spec, continuous=0))
-        return torch.minimum(*TwinCritic.q_of(outputs, choices))
+        return torch.minimum(*batch.mean_of_members(TwinCritic.q_of(outputs, choices)))
 
     def _advantages(self, outputs: Tensor, batch: Batch) -> list[Tensor]:
-        """[n, choices] for each branch, from a critic's outputs: the twins' mean, summed over signals, and masked."""
+        """Returns each branch's masked [n, choices] advantages: the twins' mean, summed over signals."""
         return masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, self.spec.actions)
 
     @torch.no_grad()
@@ -239,10 +247,10 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
 
     @torch.no_grad()
     def _change_unit(self, unit: Tensor) -> None:
-        """The critics' last layers make up for the change, as in PopArt (van Hasselt et al., 2016).
+        """Sets the unit, and rescales the critics' last layers to keep their values (PopArt, van Hasselt et al., 2016).
 
-        So do the entropy coefficients, up to tenfold. A larger jump is the first real reward after a tiny time penalty,
-        and agents should go on exploring after it.
+        The entropy coefficients are rescaled too, by 10 at most. A larger jump is the first real reward after a tiny
+        time penalty, and agents should go on exploring after it.
         """
         if self._unit > 0:
             growth = unit / self._unit
@@ -258,12 +266,12 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         return bool(self.demonstrations or (rewards != rewards[0]).any() or (rewards * batch.terminated).any())
 
     def _has_seen_several_episodes(self) -> bool:
-        """The policy waits for several episodes. Fitted to one, it keeps the pose that the agent first fell into."""
+        """Whether policy updates may start. A policy that is fitted to one episode gets stuck in its first pose."""
         enough = min(EPISODES_BEFORE_POLICY * self.longest_episode, MOST_STEPS_BEFORE_POLICY)
         return bool(self.demonstrations) or self.steps >= enough
 
     def _act(self, actions: ActionDistribution, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """A sampled continuous action, the [n, choices] probabilities, and each part's entropy as [n, parts]."""
+        """Returns a sampled continuous action, the [n, choices] probabilities, and the [n, parts] entropies."""
         continuous: Any = actions.continuous
         sample = batch.action.continuous  # of width 0, if there are only branches
         entropies = [branch.entropy() for branch in actions.branches]

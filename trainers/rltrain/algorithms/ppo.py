@@ -49,7 +49,7 @@ class PPOSettings(OnPolicySettings):
 
 
 class PPO(OnPolicyTrainer):
-    """Several epochs on each buffer, held near the policy that acted by a clip or a KL penalty."""
+    """Runs several epochs on each buffer. Clipping or a KL penalty keeps the policy near the one that acted."""
 
     Settings = PPOSettings
     compilable = True
@@ -99,7 +99,7 @@ class PPO(OnPolicyTrainer):
 
     @torch.no_grad()
     def _drift(self, rows: np.ndarray) -> Stats:
-        """How far the update has moved the policy, on one batch of evenly spread rows."""
+        """Returns the KL divergence and the clip fraction after the update, from one batch of evenly spaced rows."""
         grid, real = self.buffer.sequences(rows, self.sequence_length)
         spread = slice(None, None, max(1, grid.size // self.settings.batch_size))
         batch = self.buffer.batch(grid[spread], None if real is None else real[spread])

@@ -12,7 +12,7 @@ from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, Range, Searc
 class ReinforceSettings(OnPolicySettings):
     """The hyperparameters of `trainer_type: reinforce`."""
 
-    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))  # the least steps
+    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))  # a minimum
     min_episodes: int = positive(1)
     beta: float = at_least(0, 0.0)
     num_epoch: int = positive(1)
@@ -39,7 +39,7 @@ class Reinforce(OnPolicyTrainer):
         return super().is_ready() and self.buffer.finished_episodes >= self.settings.min_episodes
 
     def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:
-        """Zeros. Standardizing the advantages then makes the mean return the baseline."""
+        """Returns zeros. The advantages are standardized afterward, so the mean return acts as the baseline."""
         zeros = np.zeros((self.buffer.size, len(self.signals)), np.float32)
         return zeros, zeros
 

@@ -37,7 +37,7 @@ class SACSettings(OffPolicySettings):
 
 
 class SAC(OffPolicyTrainer):
-    """The action has parts: the continuous block, and each branch. Each has its own entropy coefficient.
+    """SAC with one entropy coefficient for the continuous actions, and one for each discrete branch.
 
     Q takes the continuous action as an input, and has an output for each discrete choice.
     """
@@ -93,7 +93,7 @@ class SAC(OffPolicyTrainer):
         return q1_loss + q2_loss + policy_loss + alpha_loss, stats
 
     def _sample(self, actions: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """A continuous action, and each part's entropy as [n, parts]: sampled for that, exact for branches."""
+        """Returns a sampled continuous action, and [n, parts] entropies: estimated for it, and exact for branches."""
         continuous = batch.action.continuous  # of width 0, if there are only branches
         entropies = []
         if actions.continuous:
@@ -102,7 +102,7 @@ class SAC(OffPolicyTrainer):
         return continuous, torch.stack(entropies + [branch.entropy() for branch in actions.branches], dim=1)
 
     def _smaller_twin(self, q: Tensor, actions: ActionDistribution) -> Tensor:
-        """[n, signals, choices] from [2, n, signals, choices]: the lower value of a whole action with each choice.
+        """Returns [n, signals, choices]: for each choice, the lower of the twins' values of a whole action with it.
 
         The other branches' choices are sampled. Only the mean over branches is trained, so single outputs
         drift apart between the twins, and the minimum of each would lie far below both.
@@ -119,7 +119,7 @@ class SAC(OffPolicyTrainer):
         return torch.cat(whole, dim=3).amin(dim=0) / len(branches)
 
     def _soft_value(self, q: Tensor, actions: ActionDistribution, entropy: Tensor, alpha: Tensor) -> Tensor:
-        """[n, signals] from q of [n, signals, choices]: Q's expectation plus entropy, averaged over branches."""
+        """Returns [n, signals]: the expectation of [n, signals, choices] `q` plus entropy, averaged over branches."""
         bonus = entropy * alpha
         branches = len(actions.branches)
         if not branches:
@@ -129,7 +129,7 @@ class SAC(OffPolicyTrainer):
         return expected / branches + bonus[:, :-branches].sum(dim=1, keepdim=True)
 
     def _chosen(self, q: Tensor, batch: Batch) -> Tensor:
-        """The mean over branches of the outputs for the choices that were made."""
+        """Returns the Q of the stored choices, averaged over branches."""
         actions = self.spec.actions
         if not actions.branches:
             return q.squeeze(3)

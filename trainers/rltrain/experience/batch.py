@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rltrain.specs import Actions, Status
 
-Path = tuple[str, ...]  # through a batch's relatives, to one of its tensors
+Path = tuple[str, ...]  # the names of related batches, and then of a tensor in the last one
 
 _CPU = torch.device("cpu")
 
@@ -28,7 +28,7 @@ class Columns(Protocol):
 
 
 class Batch:
-    """n rows. A column is gathered when it is first read, so a loss pays only for what it uses.
+    """n rows of a buffer, as tensors. A column is copied when it is first read, so unused columns cost nothing.
 
     For a recurrent network the rows are sequences of `length`, one after the other, and padded.
     Take means with `batch.mean`, which leaves the padding out.
@@ -46,7 +46,7 @@ class Batch:
         return len(self.rows)
 
     def __getitem__(self, name: str) -> Tensor:
-        """Any column of the buffer, or anything that was set on this batch."""
+        """Returns a column of the buffer, or a tensor that was set on this batch."""
         if name not in self.tensors:
             self[name] = self._gather(name)
         return self.tensors[name]
@@ -55,44 +55,44 @@ class Batch:
         self.tensors[name] = torch.as_tensor(values, device=self.buffer.device)
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of [n, ...] values, without padding, and corrected for prioritized sampling."""
+        """Returns the mean of [n, ...] values, without padding, and corrected for prioritized sampling."""
         if self.weights is None:
             return values.mean()
         return (values.reshape(len(self), -1).mean(dim=1) * self["weights"]).mean()
 
     @property
     def observations(self) -> list[Tensor]:
-        """[n, *shape] per sensor, as the environment sent them."""
+        """The [n, *shape] values of each sensor, as the environment sent them."""
         return [self[name] for name in self.buffer.sensor_columns]
 
     @property
     def mask(self) -> Tensor:
-        """[n, sum(branches)], 1 where an action is allowed and 0 where not."""
+        """The [n, sum(branches)] action mask: 1 where a choice is allowed, and 0 where not."""
         return self["mask"]
 
     @property
     def action(self) -> Actions[Tensor]:
-        """What the policy chose, on its own scale."""
+        """The actions that the policy chose, on its own scale."""
         return Actions(self["continuous"], self["discrete"])
 
     @property
     def env_action(self) -> Actions[Tensor]:
-        """What the environment received. Demonstrations have only this."""
+        """The actions as the environment received them. Demonstrations have only these."""
         return Actions(self["env_continuous"], self["discrete"])
 
     @property
     def log_prob(self) -> Tensor:
-        """[n, continuous + branches] under the policy that acted. On-policy only."""
+        """The [n, continuous + branches] log-probabilities under the policy that acted. On-policy only."""
         return self["log_prob"]
 
     @property
     def reward(self) -> Tensor:
-        """[n] the environment's reward for the action, the group's included."""
+        """The environment's [n] rewards for the actions, including group rewards."""
         return self["reward"]
 
     @property
     def terminated(self) -> Tensor:
-        """[n] 1 where the action led to a true end, else 0."""
+        """[n] flags: 1 where the action ended the episode, and 0 otherwise. A time limit gives 0."""
         return self["terminated"]
 
     @property
@@ -102,22 +102,22 @@ class Batch:
 
     @property
     def advantage(self) -> Tensor:
-        """[n, 1] averaged over signals, and standardized over the buffer. On-policy only."""
+        """The [n, 1] advantages, averaged over signals and standardized over the buffer. On-policy only."""
         return self["advantage"]
 
     @property
     def returns(self) -> Tensor:
-        """[n, signals] the critic's targets. On-policy only."""
+        """The critic's [n, signals] targets. On-policy only."""
         return self["returns"]
 
     @property
     def rewards(self) -> Tensor:
-        """[n, signals] summed over `n_step` steps. Off-policy only."""
+        """The [n, signals] discounted sums of the rewards of `n_step` steps. Off-policy only."""
         return self["rewards"]
 
     @property
     def discount(self) -> Tensor:
-        """[n, signals] what the value at `bootstrap` counts for: 0 after a true end. Off-policy only."""
+        """The [n, signals] factors of the value at `bootstrap`: 0 after a termination. Off-policy only."""
         return self["discount"]
 
     @property
@@ -126,40 +126,51 @@ class Batch:
         return self.related["bootstrap"]
 
     @property
+    def members(self) -> Batch:
+        """n x members rows: each row, and then its group mates. Without groups, it is this batch."""
+        return self.related.get("members", self)
+
+    def mean_of_members(self, values: Tensor) -> Tensor:
+        """Averages [copies, n x members, signals] values over each row's group, to [copies, n, signals]."""
+        if self.members is self:
+            return values
+        return (values.reshape(len(values), len(self), -1, values.shape[2]) * self["shares"][..., None]).sum(dim=2)
+
+    @property
     def layout(self) -> tuple[int, ...]:
         """Batches with the same layout give tensors of the same shapes."""
         mates = self.buffer.columns.get("mates")
-        return len(self), self.length, self.weights is None, 0 if mates is None else mates.shape[1]
+        return len(self), self.length, self.weights is None, -1 if mates is None else mates.shape[1]
 
     def relative(self, column: str) -> Batch:
-        """The rows that a column of links points to. A row stands in for a link that it lacks."""
+        """Returns the batch of rows that a column of links points to. A row without a link points to itself."""
         if column not in self.related:
             links = self.buffer[column][self.rows].reshape(len(self), -1)
             self.related[column] = Batch(self.buffer, np.where(links >= 0, links, self.rows[:, None]).ravel())
         return self.related[column]
 
     def paths(self) -> Iterator[Path]:
-        """To each tensor that has been read so far, here or in a relative."""
+        """Yields the path of each tensor that has been read so far, in this batch or a related one."""
         yield from ((name,) for name in self.tensors)
         for name, relative in self.related.items():
             yield from ((name, *path) for path in relative.paths())
 
     def at(self, path: Path) -> Tensor | np.ndarray:
-        """On the CPU, a column that has not been read yet stays an array, which saves making a tensor of it."""
+        """Returns the tensor at `path`. On the CPU, a column that was not read yet is returned as an array."""
         name = path[0]
         if len(path) > 1:
             return self.relative(name).at(path[1:])
         return self[name] if name in self.tensors or self.buffer.device != _CPU else self._gather(name)
 
     def holding(self, paths: Iterable[Path], tensors: Iterator[Tensor]) -> Batch:
-        """A copy that has the next of `tensors` at each of `paths`."""
+        """Returns a copy of the batch that has the given tensors at the given paths."""
         twin = self.part(0, 1, 1)
         for *relatives, name in paths:
             functools.reduce(Batch.relative, relatives, twin).tensors[name] = next(tensors)
         return twin
 
     def part(self, start: int, end: int, total: int) -> Batch:
-        """Of `total` equal pieces, those from `start` to `end`, with the same of all tensors and relatives."""
+        """Splits the batch and its related batches into `total` equal pieces, and returns pieces `start` to `end`."""
 
         def cut(values: Any) -> Any:
             return values if end - start == total else values[len(values) * start // total : len(values) * end // total]

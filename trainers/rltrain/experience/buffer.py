@@ -11,15 +11,14 @@ import torch
 from rltrain.experience import links
 from rltrain.experience.batch import Batch
 from rltrain.experience.share import Share
-from rltrain.specs import BehaviorSpec, Decisions, Steps, with_room_for
+from rltrain.specs import BehaviorSpec, Decisions, Status, Steps, with_room_for
 
 
 class AgentBuffer:
-    """A row is an observation and the action taken on it.
+    """Stores agents' steps. A row holds an observation and the action taken on it.
 
-    It is pending until its agent reports again. That closes it with a reward, a status, and a
-    `next` link to the new row. A final observation gets a row too, which is never closed. So the
-    next observation is always a lookup, and each image is stored once.
+    A row is pending until its agent reports again. It is then closed: it gets a reward, a status, and a `next` link to
+    the new row. A final observation gets a row too, which is never closed. So each observation is stored once.
     """
 
     def __init__(self, spec: BehaviorSpec, capacity: int, memory_size: int = 0) -> None:
@@ -47,11 +46,11 @@ class AgentBuffer:
         return self.columns[name]
 
     def add_column(self, name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> None:
-        """Room for one more value in each row, which a batch then offers as `batch[name]`."""
-        self.columns[name] = np.zeros((self.capacity, *shape), dtype)
+        """Adds a column of zeros. A batch offers it as `batch[name]`."""
+        self.columns[name] = np.zeros((len(self.columns.get("next", range(self.capacity))), *shape), dtype)
 
     def add(self, steps: Steps, decisions: Decisions | None) -> int:
-        """Append one tick. Returns how many steps that completes."""
+        """Appends one tick. Returns how many steps that completes."""
         slots = steps.agent
         endings = steps.endings
         columns = self.columns
@@ -78,19 +77,23 @@ class AgentBuffer:
             self._write_decisions(rows[endings:], decisions)
         return self._on_added(steps, rows, previous, closed)
 
+    def ends_for_good(self, rows: np.ndarray) -> np.ndarray:
+        """Returns [n] bools: whether each row's action ended the episode, with no value to bootstrap from."""
+        return self["status"][rows] == Status.TERMINATED
+
     def cut(self, slots: np.ndarray) -> int:
-        """End these agents' trajectories before their pending rows. Returns how many steps that completes."""
+        """Ends these agents' trajectories before their pending rows. Returns how many steps that completes."""
         return 0
 
     def forget(self, slots: np.ndarray) -> None:
-        """These agents will not report on their pending rows."""
+        """Abandons the pending rows of agents that will not report again."""
         self._pending[slots[slots < len(self._pending)]] = -1
 
     def shrink_to_share(self, index: int, count: int) -> None:
-        """To serve learner `index` of `count`, before any rows are added."""
+        """Shrinks the buffer to the share of learner `index` of `count`. Call it before any rows are added."""
 
     def batch(self, rows: np.ndarray, real: np.ndarray | None = None, weights: np.ndarray | None = None) -> Batch:
-        """From [sequences, length] rows. `real` marks what is not padding; `weights` is [sequences]."""
+        """Returns a batch of [sequences, length] rows. `real` marks what is not padding; `weights` is [sequences]."""
         row_weights = None if real is None else real / real.mean()
         if weights is not None:
             row_weights = weights[:, None] * (1 if row_weights is None else row_weights)
@@ -107,7 +110,7 @@ class AgentBuffer:
         return links.unroll(np.setdiff1d(rows, chain), chain, length)
 
     def minibatches(self, rows: np.ndarray, batch_size: int, length: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """One shuffled pass over `rows`. What is left after dividing by `batch_size` is dropped."""
+        """Yields one shuffled epoch of `rows`. An incomplete last batch is dropped."""
         grid, real = self.sequences(rows, length)
         order = rng.permutation(len(grid))
         total = self.share.whole(len(grid))
@@ -129,11 +132,11 @@ class AgentBuffer:
             self.columns["log_prob"][rows] = decisions.log_prob
 
     def _position(self, rows: np.ndarray) -> np.ndarray:
-        """What sequences are aligned to."""
+        """Returns each row's position in its trajectory. Sequences start at multiples of their length."""
         return self["age"][rows]
 
     def _allocate(self, count: int) -> np.ndarray:
-        """Rows at the end. The columns grow only if many agents outrun the first estimate."""
+        """Returns `count` new rows at the end, and grows the columns if they are full."""
         if self.size + count > self.capacity:
             self.capacity = (self.size + count) * 3 // 2
             for name, column in self.columns.items():
@@ -143,5 +146,5 @@ class AgentBuffer:
         return np.arange(self.size - count, self.size)
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
-        """`previous` is each new row's predecessor or -1, and `closed` is those that exist."""
+        """Returns how many steps a tick completes. `previous` has each row's predecessor or -1; `closed` omits -1."""
         return len(closed)

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def chain_ends(links: np.ndarray) -> np.ndarray:
-    """[n] the last row of each row's chain."""
+    """Returns [n]: the last row of each row's chain."""
     ends = np.where(links >= 0, links, np.arange(len(links)))
     while not np.array_equal(further := ends[ends], ends):
         ends = further
@@ -35,7 +35,7 @@ def advantages(
     next_rows: np.ndarray,
     links: np.ndarray,
 ) -> np.ndarray:
-    """Generalized advantage estimates, [n, signals] like the first three arguments.
+    """Returns generalized advantage estimates, [n, signals] like the first three arguments.
 
     A row bootstraps from its next row, times its discount, which is zero at a true end. Sums run
     along `links`, which are `next_rows` broken at the end of each segment.
@@ -45,7 +45,7 @@ def advantages(
 
 
 def unroll(starts: np.ndarray, links: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """[sequences, length] rows from each start, and which are real. A short chain repeats its last row."""
+    """Returns [sequences, length] rows from each start, and which are not padding. Padding repeats the last row."""
     rows = np.empty((len(starts), length), np.int64)
     rows[:, 0] = starts
     for step in range(1, length):

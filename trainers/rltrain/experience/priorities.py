@@ -30,7 +30,7 @@ class SumTree:
         return float(self._levels[-1].sum())
 
     def find(self, shares: np.ndarray) -> np.ndarray:
-        """The rows at these shares, from 0 up to but not including 1, of the running total."""
+        """Returns the rows at which the cumulative priority reaches these shares of the total, from 0 to below 1."""
         nodes = np.zeros(len(shares), np.int64)
         remaining = shares * self.total
         each = np.arange(len(shares))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +25,7 @@ RECENT_SHARE = 0.75  # of the draws, with odds that grow with the square of a ro
 
 
 class ReplayBuffer(AgentBuffer):
-    """The oldest rows are overwritten first. A link always leads to a newer row, so none ever dangles.
+    """The buffer of off-policy trainers: a ring in which the oldest rows are overwritten first.
 
     Samples are sequences of `length` that start at multiples of it within an episode. With a
     `priority_exponent` above zero they are drawn by priority (Schaul et al., 2016).
@@ -49,9 +50,29 @@ class ReplayBuffer(AgentBuffer):
         self._head = 0
         self._priorities = SumTree(capacity) if priority_exponent else None
         self._highest_priority = 1.0
+        self._demo_starts = np.zeros(0, np.int64)
 
-    def sample(self, batch_size: int, rng: np.random.Generator, correction: float = 1.0) -> Batch:
-        """`correction`, from 0 to 1, is how fully the weights make up for the priorities."""
+    def add_demonstrations(self, demonstrations: Iterable[AgentBuffer]) -> None:
+        """Stores them past the ring's end, where they are never overwritten or saved. Call it on an empty buffer."""
+        shown = list(demonstrations)
+        start, end = self.capacity, self.capacity + sum(each.size for each in shown)
+        self.columns |= {name: np.zeros((end, *each.shape[1:]), each.dtype) for name, each in self.columns.items()}
+        for each in shown:
+            rows = slice(start, start + each.size)
+            for name in (*self.sensor_columns, "mask", "env_continuous", "discrete", "reward", "status", "age"):
+                self[name][rows] = each[name][: each.size]
+            self["continuous"][rows] = self["env_continuous"][rows].clip(-1, 1)
+            self["next"][rows] = np.where(each["next"] >= 0, each["next"] + start, -1)[: each.size]
+            start += each.size
+        self._demo_starts = self.capacity + np.flatnonzero(self._is_start(np.arange(self.capacity, end)))
+
+    def sample(
+        self, batch_size: int, rng: np.random.Generator, correction: float = 1.0, with_demos: bool = False
+    ) -> Batch:
+        """Returns a random batch. `correction`, from 0 to 1, is how fully its weights make up for the priorities.
+
+        If `with_demos`, half of the batch comes from the demonstrations, as in RLPD (Ball et al., 2023).
+        """
         count = self.share.portion(max(1, batch_size // self._length))
         weights = None
         if self._priorities:
@@ -63,6 +84,8 @@ class ReplayBuffer(AgentBuffer):
             while len(starts) < count:
                 candidates = self._random_rows((count + 16) * self.size // self.starts, rng)
                 starts = np.append(starts, candidates[self._is_start(candidates)])[:count]
+        if with_demos and len(self._demo_starts):
+            starts[1::2] = rng.choice(self._demo_starts, count // 2)
         if self._length == 1:
             return self.batch(starts[:, None], None, weights)
         rows, real = links.unroll(starts, self["next"], self._length)
@@ -70,7 +93,7 @@ class ReplayBuffer(AgentBuffer):
         return self.batch(np.where(real, rows, starts[:, None]), real, weights)
 
     def following(self, batch: Batch, steps: int) -> tuple[list[np.ndarray], Batch]:
-        """The rows of the next `steps` transitions (-1 where none is left), and the batch that they lead to."""
+        """Returns the rows of the next `steps` transitions (-1 after an episode's end), and the batch they lead to."""
         transitions = [batch.rows]
         landing = self["next"][batch.rows]
         hops = np.ones(len(batch), np.int64)
@@ -89,7 +112,7 @@ class ReplayBuffer(AgentBuffer):
         return transitions, bootstrap
 
     def set_priorities(self, batch: Batch, errors: np.ndarray) -> None:
-        """From [n] errors. A sequence takes its largest."""
+        """Sets the batch's priorities from its [n] errors. A sequence gets its largest error."""
         assert self._priorities
         errors = errors if batch.weights is None else errors * (batch.weights > 0)
         priorities = (np.abs(errors).reshape(-1, batch.length).max(axis=1) + 1e-6) ** self._exponent
@@ -98,7 +121,7 @@ class ReplayBuffer(AgentBuffer):
             self._highest_priority = max(self._highest_priority, float(priorities.max()))
 
     def shrink_to_share(self, index: int, count: int) -> None:
-        """It keeps its part of what was loaded. Rows past the ring's end stay where they are."""
+        """Keeps this learner's part of the loaded rows, and all demonstrations."""
         contents = self.contents()
         kept = np.array_split(np.arange(self.size), count)[index]
         for name, column in self.columns.items():
@@ -110,7 +133,7 @@ class ReplayBuffer(AgentBuffer):
         self._relink(kept, self.size, contents.get("priority", np.ones(self.size))[kept])
 
     def contents(self) -> dict[str, np.ndarray]:
-        """A copy of its columns, oldest row first."""
+        """Returns a copy of the columns, oldest row first."""
         contents = {name: np.roll(column, -self._head, axis=0) for name, column in self._stored_columns().items()}
         contents["next"] = np.where(contents["next"] >= 0, (contents["next"] - self._head) % max(self.size, 1), -1)
         return contents
@@ -122,11 +145,12 @@ class ReplayBuffer(AgentBuffer):
             np.savez(file, format=FORMAT, head=self._head, **self._stored_columns())
 
     def load(self, path: Path) -> None:
-        """Into an empty buffer. If it is smaller than the saved one, the newest rows are kept."""
+        """Loads a saved buffer into this empty one. If this one is smaller, the newest rows are kept."""
         try:
             with np.load(path) as saved:
                 if saved["format"] > FORMAT:
                     raise UserError(f"{path} was written by a newer rltrain. Upgrade it.")
+                self._fit_columns(saved)
                 size = len(saved["next"])
                 kept = np.roll(np.arange(size), -int(saved["head"]))[-self.capacity :]
                 for name, column in self.columns.items():
@@ -144,8 +168,11 @@ class ReplayBuffer(AgentBuffer):
         self._relink(kept, size, priorities)
         log.info("Loaded %s steps of replay.", f"{self.size:,}")
 
+    def _fit_columns(self, saved: Mapping[str, np.ndarray]) -> None:
+        """Adds the optional columns that a saved buffer has."""
+
     def _random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Drawn evenly or, if `favors_recent`, the newest row ten times as often as the oldest."""
+        """Draws rows uniformly or, if `favors_recent`, the newest row ten times as often as the oldest."""
         rows = rng.integers(self.size, size=count)
         if self.favors_recent:
             places = (rng.random(count) ** (1 / 3) * self.size).astype(np.int64)  # from the oldest row on
@@ -159,7 +186,7 @@ class ReplayBuffer(AgentBuffer):
         return columns
 
     def _relink(self, kept: np.ndarray, size: int, priorities: np.ndarray) -> None:
-        """Its first rows have been filled with those `kept` of `size` others, and still have their links."""
+        """Repairs the links and priorities after the rows `kept`, out of `size`, were copied to the front."""
         moved = np.full(size + 1, -1)
         moved[kept] = rows = np.arange(len(kept))
         self["next"][rows] = moved[self["next"][rows]]
@@ -191,7 +218,9 @@ class ReplayBuffer(AgentBuffer):
             self._priorities[rows] = 0
         rows = rows[self["slot"][rows] < len(self._pending)]
         slots = self["slot"][rows]
-        self._pending[slots[self._pending[slots] == rows]] = -1  # an agent that was silent for a whole lap
+        self._pending[
+            slots[self._pending[slots] == rows]
+        ] = -1  # its agent did not report while the whole ring was refilled
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
         self["slot"][rows] = steps.agent
@@ -203,9 +232,15 @@ class ReplayBuffer(AgentBuffer):
 
 
 def _stacked(shares: list[dict[str, np.ndarray]]) -> dict[str, Any]:
-    """The `contents` of several buffers as those of one."""
-    columns = {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
+    """Joins the `contents` of several buffers. Columns for groups, which may be absent or narrower, get zeros."""
     sizes = [len(each["next"]) for each in shares]
+    columns = {}
+    for name in dict.fromkeys(name for each in shares for name in each):
+        widest = max((each[name] for each in shares if name in each), key=lambda column: column.shape[1:])
+        columns[name] = joined = np.zeros((sum(sizes), *widest.shape[1:]), widest.dtype)
+        for part, each in zip(np.split(joined, np.cumsum(sizes)[:-1]), shares, strict=True):
+            if name in each:
+                part[tuple(map(slice, each[name].shape))] = each[name]
     columns["next"] += (columns["next"] >= 0) * np.repeat(np.cumsum(sizes) - sizes, sizes)
     return columns
 

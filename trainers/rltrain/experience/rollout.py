@@ -15,10 +15,10 @@ Unit = Literal["segments", "steps", "episodes"]
 
 
 class RolloutBuffer(AgentBuffer):
-    """Each agent's rows form segments, which end with the episode or after `horizon` steps.
+    """The buffer of on-policy trainers. An agent's rows form segments, which end with its episode or at `horizon`.
 
-    `unit` says what is handed over for learning: finished segments, as in ML-Agents; every closed
-    step at once; or only whole episodes. The rest carries over to the next update.
+    `unit` says what an update learns from: finished segments, as in ML-Agents; all closed steps; or only whole
+    episodes. The other rows stay for the next update.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class RolloutBuffer(AgentBuffer):
         self.add_column("log_prob", (spec.actions.continuous + len(spec.actions.branches),))
 
     def cut(self, slots: np.ndarray) -> int:
-        """Their segments end as at a time limit, with the pending row as the final observation."""
+        """Ends these agents' segments like a time limit does, with the pending row as the final observation."""
         if self._unit == "steps":
             return 0
         pending = self._pending[slots[slots < len(self._pending)]]
@@ -53,7 +53,7 @@ class RolloutBuffer(AgentBuffer):
         self.columns |= {name: column[: self.capacity].copy() for name, column in self.columns.items()}
 
     def segment_links(self) -> np.ndarray:
-        """[size] each row's next row within its segment, or -1."""
+        """Returns [size]: each row's next row within its segment, or -1."""
         following = self["next"][: self.size]
         goes_on = (following >= 0) & ~self._ends_segment(np.arange(self.size))
         if self._unit == "steps":
@@ -61,15 +61,11 @@ class RolloutBuffer(AgentBuffer):
         return np.where(goes_on, following, -1)
 
     def finished_rows(self) -> np.ndarray:
-        """The rows to learn from."""
+        """Returns the rows to learn from."""
         return np.flatnonzero(self["next"][links.chain_ends(self.segment_links())] >= 0)
 
-    def is_true_end(self) -> np.ndarray:
-        """[size] bool, where nothing is left to bootstrap from."""
-        return self["status"][: self.size] == Status.TERMINATED
-
     def waves(self) -> Iterator[np.ndarray]:
-        """All rows, in groups, with every row in a later group than the row before it."""
+        """Yields the first row of every chain, then the second of every chain, and so on."""
         wave = np.setdiff1d(np.arange(self.size), self["next"][: self.size])
         while len(wave):
             yield wave
@@ -77,14 +73,14 @@ class RolloutBuffer(AgentBuffer):
             wave = wave[wave >= 0]
 
     def clear(self) -> None:
-        """Keep only the segments that agents are still adding to."""
+        """Keeps only the segments that agents are still adding to."""
         is_pending = np.zeros(self.size + 1, bool)  # the spare entry takes the -1s
         is_pending[self._pending] = True
         self._keep(np.flatnonzero(is_pending[links.chain_ends(self.segment_links())]))
         self.finished_steps = self.finished_episodes = 0
 
     def _keep(self, rows: np.ndarray) -> np.ndarray:
-        """Move `rows` to the front. Returns each old row's new place, where -1 maps to -1."""
+        """Moves `rows` to the front. Returns each old row's new place, where -1 maps to -1."""
         moved = np.full(self.size + 1, -1)
         moved[rows] = np.arange(len(rows))
         for column in self.columns.values():

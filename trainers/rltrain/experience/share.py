@@ -7,7 +7,7 @@ PIECES_PER_LEARNER = 32  # portions are multiples of a piece, as each new size o
 
 @attrs.frozen
 class Share:
-    """Learner `index` draws a portion of each batch, in proportion to what it holds. By default, it is the only one."""
+    """The part of each batch that learner `index` draws, in proportion to its buffer. The default is one learner."""
 
     index: int = 0
     sizes: tuple[int, ...] = (1,)  # the sequences that each learner has to draw from
@@ -17,7 +17,7 @@ class Share:
         return self.sizes[self.index] / max(1, sum(self.sizes))
 
     def portion(self, sequences: int) -> int:
-        """Of a batch of that many. The portions add up to it, except that each learner takes at least one."""
+        """Returns how many of a batch's `sequences` this learner draws. Each learner draws at least one."""
         total = max(1, sum(self.sizes))
         pieces = sequences if sequences == total else min(sequences, PIECES_PER_LEARNER * len(self.sizes))
         before = round(pieces * sum(self.sizes[: self.index]) / total)
@@ -25,5 +25,5 @@ class Share:
         return max(1, after * sequences // pieces - before * sequences // pieces)
 
     def whole(self, own: int) -> int:
-        """What a count on this learner comes to over all of them."""
+        """Scales a count on this learner up to an estimate for all learners."""
         return round(own / self.fraction) if self.fraction else own

@@ -11,7 +11,7 @@ from rltrain.networks.layers import MLP, linear, side_by_side, standardized
 
 HEADS = 4
 ENTITY_SIZE = 128
-FUSED_FROM = 16  # members. With fewer, the scores are too small to matter
+FUSED_FROM = 16  # members. For fewer, the fused kernel saves no memory worth having
 
 
 def embedding(inputs: int, size: int) -> MLP:
@@ -19,7 +19,7 @@ def embedding(inputs: int, size: int) -> MLP:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, present: Tensor, count: int, divisor: float) -> Tensor:
-    """[n, heads, count, head size], like the first three. Fused, it never holds the [count, count] scores."""
+    """Returns [n, heads, count, head size], like its inputs. The fused kernel stores no [count, count] scores."""
     if count < FUSED_FROM:
         return _written_out(query, key, value, present, count, divisor)
     fused = functional.scaled_dot_product_attention(query, key, value, _mask(present, count), scale=1 / divisor)
@@ -37,9 +37,9 @@ def _mask(present: Tensor, count: int) -> Tensor:
 
 
 class _TwiceDifferentiable(torch.autograd.Function):
-    """Passes fused attention through. That has no second derivative, which a gradient penalty such as GAIL's needs.
+    """Gives fused attention a second derivative, which a gradient penalty such as GAIL's needs.
 
-    So a backward pass that will itself be differentiated goes through the written-out form instead.
+    A backward pass that will itself be differentiated uses the unfused form.
     """
 
     @staticmethod
@@ -73,7 +73,7 @@ class SetPooling(nn.Module):
         self.output = linear(inner, size, std=std)
 
     def forward(self, members: Tensor, present: Tensor, count: int) -> Tensor:
-        """[n, count, size] members, and [n, count] that is 1 for the real ones, to [n, size]."""
+        """Pools [n, count, size] members to [n, size]. `present` is [n, count], and 0 for padding."""
         members = standardized(members)
         query, key, value = (  # [n, heads, count, head size]
             project(members).reshape(-1, count, HEADS, self.head_size).transpose(1, 2)
@@ -87,7 +87,7 @@ class SetPooling(nn.Module):
 
 
 class EntityEncoder(nn.Module):
-    """All buffer sensors of an agent as one vector. Each entity is seen beside the agent's other sensors."""
+    """Encodes all buffer sensors of an agent as one vector. Each entity is embedded with the agent's other sensors."""
 
     def __init__(self, shapes: list[tuple[int, ...]], own_size: int) -> None:
         super().__init__()

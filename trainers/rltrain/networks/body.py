@@ -1,4 +1,4 @@
-"""From observations to features: the part that policies, critics and reward signals are built on."""
+"""The networks that turn observations into features, for policies, critics and reward signals."""
 
 import itertools
 import math
@@ -21,9 +21,9 @@ from rltrain.specs import BehaviorSpec
 
 
 class ObservationEncoder(nn.Module):
-    """All sensors as one vector of `size`: vectors as they are, images encoded, and entities pooled.
+    """Joins all sensors into one vector of `size`: vectors as they are, images encoded, and entities pooled.
 
-    Its `spec` has the sensors as it reads them, which `network_settings.sensors` may have changed.
+    Its `spec` has the sensors after `network_settings.sensors` has been applied.
     """
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings, normalizer: Normalizer | None) -> None:
@@ -54,7 +54,7 @@ class ObservationEncoder(nn.Module):
         self._goal_columns = [slice(ends[index] - sizes[index], ends[index]) for index in self._goals]
 
     def forward(self, observations: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-        """[n, size] features, and the [n, goal_size] part of them that is the goal."""
+        """Returns [n, size] features, and the [n, goal_size] part of them that is the goal."""
         encoded = self.normalizer(observations)
         for index, encoder in self.images.items():
             encoded[int(index)] = encoded_images(encoder, encoded[int(index)])
@@ -67,7 +67,7 @@ class ObservationEncoder(nn.Module):
         return side_by_side(parts), goal
 
     def goal_in(self, features: Tensor) -> Tensor:
-        """[n, goal_size] from the features that `forward` gave."""
+        """Returns the [n, goal_size] goal columns of the features."""
         return side_by_side([features[:, columns] for columns in self._goal_columns])
 
     def _image_encoder(self, index: int, size: int) -> nn.Module:
@@ -114,7 +114,7 @@ class Body(nn.Module):
         return self.senses.normalizer
 
     def forward(self, batch: Batch, memory_column: str = "memory") -> Tensor:
-        """[n, size] features for a batch."""
+        """Returns the [n, size] features of a batch."""
         if not self.memory_size:
             return self.encode(batch.observations)
         # The rows of `batch.bootstrap` lie within longer sequences, which have to be read from their start.
@@ -127,7 +127,7 @@ class Body(nn.Module):
         return sequences.gather(1, places).flatten(0, 1)
 
     def encode(self, observations: Sequence[Tensor], extra: Tensor | None = None) -> Tensor:
-        """Everything before the memory."""
+        """Runs the encoder and the hidden layers, but not the recurrent layer."""
         features, goal = self.senses(observations)
         if extra is not None:
             features = side_by_side([features, extra])
@@ -136,6 +136,6 @@ class Body(nn.Module):
     def step(
         self, observations: Sequence[Tensor], memory: Tensor | None, length: int = 1
     ) -> tuple[Tensor, Tensor | None]:
-        """[n, size] features, and the memory after them, [sequences, 1, memory size] like `memory`."""
+        """Returns [n, size] features, and the new memory. Memory is [sequences, 1, memory size]."""
         features = self.encode(observations)
         return (features, None) if self.recurrent is None else self.recurrent(features, memory, length)

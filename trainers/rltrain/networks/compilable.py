@@ -1,4 +1,4 @@
-"""Which classes may be compiled unasked: those that say `compilable = True`, and the layers known to be safe.
+"""Decides which classes are compiled by default: those with `compilable = True`, and layers known to be safe.
 
 A replay skips all Python, and no recording can show what that Python would have done on a later call.
 """
@@ -18,18 +18,18 @@ _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 
 
 def is_compilable(owner: object, apart_from: object = None) -> bool:
-    """Whether a trainer or a module is, with every module that it holds but `apart_from`."""
+    """Whether a trainer or module is compilable, and so is every module that it holds, except `apart_from`."""
     held = [module for module in _modules_in(vars(owner)) if module is not apart_from]
     return _is_declared(owner) and not _has_torch_hooks(owner) and all(map(is_compilable, held))
 
 
 def is_known_layer(kind: type) -> bool:
-    """One of rltrain's networks, or a plain layer of torch's."""
+    """Whether the class is one of rltrain's networks, or a plain torch layer."""
     return kind in _TORCH_LAYERS or kind.__module__.startswith("rltrain.networks.")
 
 
 def _is_declared(instance: object) -> bool:
-    """A declaration covers the code that its class has, and none that a subclass or an instance puts in its place."""
+    """Whether a class of the instance says `compilable = True`, and none of its methods was overridden later."""
     classes = type(instance).__mro__
     declarer = next((each for each in classes if "compilable" in vars(each) or is_known_layer(each)), None)
     if declarer is None or not vars(declarer).get("compilable", True):
@@ -44,7 +44,7 @@ def _is_method(kind: type, name: str) -> bool:
 
 
 def _has_torch_hooks(owner: object) -> bool:
-    """Torch has no public way to ask. Should it rename a table, the answer is yes, which costs only speed."""
+    """Whether the module has hooks. This reads private attributes; if torch renames one, the answer is yes."""
     return isinstance(owner, nn.Module) and any(getattr(owner, table, True) for table in _HOOK_TABLES)
 
 

@@ -20,7 +20,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Critic(nn.Module):
-    """One that follows `network_settings.critic`. It has no `hidden_widths` if its layers are the policy's."""
+    """The base of critics that follow `network_settings.critic`. `hidden_widths` is empty if the policy's are used."""
 
     def __init__(self, hidden_widths: Sequence[int] = (), activation: str | None = None) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Critic(nn.Module):
 
 
 class ValueNetwork(Critic):
-    """V(s) as [n, signals]. If `shared`, it sits on the policy's own body."""
+    """A state value function V(s), with outputs of [n, signals]. If `shared`, it uses the policy's body."""
 
     def __init__(self, policy: Policy, signals: int, shared: bool = False) -> None:
         settings = policy.settings.for_critic
@@ -49,7 +49,7 @@ class ValueNetwork(Critic):
 
 
 class QNetwork(Critic):
-    """Q(s, a) as [copies, n, signals, outputs], where a is the continuous action.
+    """An action value function Q(s, a) of the continuous action, with outputs of [copies, n, signals, outputs].
 
     `outputs` can be one for each discrete choice, or each atom of a distribution. The copies share
     their encoder and memory, and their layers run as one stacked product. With a goal, each copy
@@ -76,11 +76,11 @@ class QNetwork(Critic):
             self.hypernetworks.extend(Hypernetwork(self.trunk.goal_size, *sizes[-3:-1]) for _ in range(copies))
 
     def forward(self, batch: Batch, action: Tensor) -> Tensor:
-        """`action` is [n, continuous], and has a width of 0 if all actions are discrete."""
+        """Returns [copies, n, signals, outputs]. `action` is [n, continuous], and that width may be 0."""
         return self.evaluate(self.features(batch), action)
 
     def features(self, batch: Batch) -> Tensor:
-        """[n, size]. A recurrent one starts each sequence from the memory that the policy had there."""
+        """Returns [n, size] features. A recurrent critic starts each sequence from the policy's stored memory."""
         return self.trunk(batch) if isinstance(self.trunk, Body) else self.trunk(batch.observations)[0]
 
     def evaluate(self, features: Tensor, action: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class QNetwork(Critic):
         return self._stacked_mlp(side_by_side([features, action]), layers, from_goal).reshape(self._shape)
 
     def judge(self, features: Tensor, action: Tensor) -> Tensor:
-        """The first copy's [n, signals, outputs], with gradients for the action alone."""
+        """Returns the first copy's [n, signals, outputs], with gradients only for the action."""
         pairs = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
         layers = [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in pairs]
         with torch.no_grad():
@@ -117,6 +117,6 @@ class QNetwork(Critic):
 
 
 def frozen_copy(network: Network) -> Network:
-    """A copy that takes no gradients, and still shares the original's normalizer."""
+    """Returns a copy that takes no gradients, and shares the original's normalizer."""
     shared = {id(module): module for module in network.modules() if isinstance(module, Normalizer)}
     return copy.deepcopy(network, shared).requires_grad_(False)

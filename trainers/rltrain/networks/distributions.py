@@ -16,7 +16,7 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Gaussian:
-    """Independent in each of the c dimensions. Samples carry gradients."""
+    """A normal distribution with c independent dimensions. Samples carry gradients."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean = mean  # [n, c]
@@ -51,7 +51,7 @@ class SquashedGaussian(Gaussian):
         return self._log_prob_before_tanh(action.clamp(-0.999999, 0.999999).atanh())
 
     def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
-        """[n, c] twice. Exact even where tanh rounds to 1."""
+        """Returns an [n, c] sample and its [n, c] log-probability, which is exact even where tanh rounds to 1."""
         raw = super().sample()
         return raw.tanh(), self._log_prob_before_tanh(raw)
 
@@ -90,36 +90,36 @@ class Categorical:
 
 
 class ActionDistribution:
-    """A policy's answer for n agents: the continuous block, if any, and each discrete branch."""
+    """A policy's distribution for n agents: a Gaussian for continuous actions, and a categorical for each branch."""
 
     def __init__(self, continuous: Gaussian | None, branches: list[Categorical]) -> None:
         self.continuous = continuous
         self.branches = branches
 
     def sample(self) -> Actions[Tensor]:
-        """A random action for each agent. The continuous part carries gradients."""
+        """Returns a random action for each agent. The continuous part carries gradients."""
         continuous = self.continuous.sample() if self.continuous else None
         return _joined(continuous, [each.sample() for each in self.branches])
 
     def mode(self) -> Actions[Tensor]:
-        """The likeliest action for each agent. The continuous part carries gradients."""
+        """Returns the likeliest action for each agent. The continuous part carries gradients."""
         continuous = self.continuous.mode() if self.continuous else None
         return _joined(continuous, [each.mode() for each in self.branches])
 
     def log_prob(self, action: Actions[Tensor]) -> Tensor:
-        """[n, continuous + branches], not summed: ML-Agents forms PPO's ratio for each on its own."""
+        """Returns [n, continuous + branches] log-probabilities. As in ML-Agents, they are not summed."""
         parts = [self.continuous.log_prob(action.continuous)] if self.continuous else []
         parts += [each.log_prob(action.discrete[:, i : i + 1]) for i, each in enumerate(self.branches)]
         return side_by_side(parts)
 
     def entropy(self) -> Tensor:
-        """[n] the mean over continuous dimensions plus the sum over branches, as in ML-Agents."""
+        """Returns the [n] entropy: the mean over continuous actions plus the sum over branches, as in ML-Agents."""
         first, *rest = (part.entropy() for part in filter(None, [self.continuous, *self.branches]))
         return sum(rest, first)
 
 
 class Deterministic(ActionDistribution):
-    """For policies that have one answer, and explore by other means."""
+    """A distribution with a single action, for policies that explore through `Policy.explore`."""
 
     def __init__(self, continuous: Tensor | None = None, branches: list[Tensor] | None = None) -> None:
         """`continuous` is [n, c]; `branches` holds [n, k] scores, of which the highest wins."""
@@ -133,7 +133,7 @@ class Deterministic(ActionDistribution):
 
 
 def _joined(continuous: Tensor | None, branches: list[Tensor]) -> Actions[Tensor]:
-    """The kind that is absent gets a width of zero."""
+    """Returns `Actions` in which the missing kind, continuous or discrete, has a width of zero."""
     if continuous is None:
         discrete = side_by_side(branches)
         return Actions(discrete.new_empty((discrete.shape[0], 0), dtype=torch.float32), discrete)
@@ -143,13 +143,13 @@ def _joined(continuous: Tensor | None, branches: list[Tensor]) -> Actions[Tensor
 
 
 def masked_branches(scores: Tensor, mask: Tensor, spec: ActionSpec) -> list[Tensor]:
-    """[n, sum(branches)] scores, cut into branches, with the forbidden choices at -1e8."""
+    """Splits [n, sum(branches)] scores into a tensor for each branch, with the masked choices at -1e8."""
     scores = scores * mask + (mask - 1) * 1e8
     return [scores] if len(spec.branches) == 1 else [scores[:, columns] for columns in spec.branch_slices]
 
 
 def flat_actions(action: Actions[Tensor], spec: ActionSpec) -> Tensor:
-    """[n, continuous + sum(branches)] with each branch one-hot, as an input to a network."""
+    """Returns the action as a network input of [n, continuous + sum(branches)], with each branch one-hot."""
     parts = [action.continuous] if spec.continuous else []
     for branch, size in enumerate(spec.branches):
         choices = torch.arange(size, dtype=torch.float32, device=action.discrete.device)

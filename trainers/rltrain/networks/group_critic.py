@@ -18,10 +18,10 @@ from rltrain.networks.policy import Policy
 
 
 class GroupCritic(Critic):
-    """Gives two estimates of the same return, as [n, 2, signals].
+    """A critic for groups, which gives a value and a counterfactual baseline, as [n, 2, signals].
 
-    The value sees every member's observation. The baseline also sees the mates' actions, so what
-    remains of the return is down to the agent's own.
+    The value sees every member's observation. The baseline also sees the other members' actions, so the return
+    minus the baseline is the effect of the agent's own action.
     """
 
     largest_group: Tensor
@@ -47,7 +47,7 @@ class GroupCritic(Critic):
         return self.step(batch)[0]
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The estimates, and the memory after them. The two views run as one batch of 2n."""
+        """Returns the estimates and the new memory. The value and the baseline run as one batch of 2n rows."""
         count = len(batch)
         mates = batch["mates"].shape[1]
         own = self.observer(self.senses(batch.observations)[0])[:, None]  # [n, 1, width]

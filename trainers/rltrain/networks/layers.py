@@ -17,7 +17,7 @@ def activation_layer(name: str | None) -> nn.Module:
 
 
 def linear(inputs: int, outputs: int, gain: float = 1.0, std: float | None = None) -> nn.Linear:
-    """Normal weights with a deviation of `gain` / sqrt(inputs), or of `std`. Zero biases."""
+    """Returns a linear layer with zero biases, and normal weights of deviation `std` or `gain` / sqrt(inputs)."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=gain / math.sqrt(inputs) if std is None else std)
     nn.init.zeros_(layer.bias)
@@ -62,5 +62,5 @@ def standardized(values: Tensor) -> Tensor:
 
 
 def side_by_side(parts: list[Tensor]) -> Tensor:
-    """Joins along axis 1, at no cost for the usual single part."""
+    """Concatenates along axis 1. A single part is returned without a copy."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

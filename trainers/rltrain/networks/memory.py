@@ -7,7 +7,7 @@ from rltrain.config.settings import MemorySettings
 
 
 class LSTM(nn.Module):
-    """Its memory is h, then c."""
+    """An LSTM whose memory vector is the hidden state, followed by the cell state."""
 
     def __init__(self, inputs: int, memory_size: int) -> None:
         super().__init__()
@@ -19,7 +19,7 @@ class LSTM(nn.Module):
                 if name.startswith("weight"):
                     nn.init.xavier_uniform_(block)
                 else:
-                    block.fill_(1 if gate == 1 else 0)  # start out remembering
+                    block.fill_(1 if gate == 1 else 0)  # a forget gate bias of 1
 
     def forward(self, features: Tensor, memory: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """`memory` is [sequences, 1, size], as in Unity. Barracuda needs it transposed before it is sliced."""
@@ -31,7 +31,7 @@ class LSTM(nn.Module):
 
 
 class GRU(nn.Module):
-    """Its memory is the hidden state."""
+    """A GRU whose memory vector is the hidden state."""
 
     def __init__(self, inputs: int, memory_size: int) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class GRU(nn.Module):
         return outputs.reshape(-1, self.output_size), state.transpose(0, 1)
 
     def _one_step(self, features: Tensor, state: Tensor) -> Tensor:
-        """Written out, because no Unity engine has a GRU operator."""
+        """One GRU step from basic operators, because no Unity engine has a GRU operator."""
         size = self.output_size
         weights = dict(self.cell.named_parameters())
         new = nn.functional.linear(features, weights["weight_ih_l0"], weights["bias_ih_l0"])

@@ -9,13 +9,13 @@ from rltrain.networks.compilable import is_known_layer
 
 
 def modules_with_modes(network: nn.Module) -> list[nn.Module]:
-    """Those that may work otherwise in training. Built-in networks have none, and so pay nothing for a switch."""
+    """Returns the modules that may behave differently in training mode. Built-in networks have none."""
     return [each for each in network.modules() if not is_known_layer(type(each)) or getattr(each, "dropout", False)]
 
 
 @contextlib.contextmanager
 def evaluation_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterward each is as it was, so a layer that its author froze stays frozen."""
+    """Puts the modules in evaluation mode, and afterward restores each one's own mode."""
     switched = [each for each in modules if each.training]
     for module in switched:
         module.training = False

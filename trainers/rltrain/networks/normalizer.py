@@ -33,7 +33,7 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor, is_settled: Tensor | None = None) -> None:
-        """`values` is [n, size]. The sums need float64, which MPS lacks, and so are taken on the CPU.
+        """Adds [n, size] samples. The sums need float64, which MPS lacks, and so are taken on the CPU.
 
         `is_settled` is [size]. For those inputs, values far outside the known range get less weight, so that an
         outlier or a new level of the game changes the scale gradually.
@@ -88,7 +88,7 @@ class Normalizer(nn.Module):
 
 
 def _drop_empty_moments(_normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Formats 1 and 2 hold moments for a sensor without values."""
+    """Drops the moments that formats 1 and 2 store for a sensor of size 0."""
     empty = tuple(name.removesuffix("mean") for name in state if name.endswith(".mean") and not state[name].numel())
     for name in [each for each in state if each.startswith(f"{prefix}moments.") and each.startswith(empty)]:
         del state[name]

@@ -1,4 +1,4 @@
-"""The policy: all that acting, opponents and export need."""
+"""Policies: the networks that choose actions in training, as opponents, and in exported models."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ GAUSSIAN_RANGE = 3.0  # ML-Agents clamps an unsquashed sample to this, and divid
 
 
 class Policy(nn.Module):
-    """A body, and whatever head a subclass gives it by writing `distribution`.
+    """The base class of policies. It builds the body; a subclass adds a head and implements `distribution`.
 
     It has `spec`, `settings`, the `Body` as `body`, and `progress`, a tensor that goes from 0 to 1 over `max_steps`.
     """
@@ -47,30 +47,33 @@ class Policy(nn.Module):
         return settings.activation or cls.default_activation
 
     def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
-        """From [n, body.size] features, and the [n, sum(branches)] mask that is 1 where allowed."""
+        """Returns the action distribution for [n, body.size] features and an [n, sum(branches)] mask (1: allowed)."""
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> ActionDistribution:
-        """The distribution for each row of a batch, as `policy(batch)` gives it."""
+        """Returns the action distribution for each row of a batch. Call it as `policy(batch)`."""
         return self.distribution(self.body(batch), batch.mask)
 
     def step(
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
     ) -> tuple[ActionDistribution, Tensor | None]:
-        """One decision. `memory` is [n, 1, memory size], if there is any."""
+        """Returns the distribution for one decision, and the new memory. Memory is [n, 1, memory size], or None."""
         features, memory = self.body.step(observations, memory)
         return self.distribution(features, mask), memory
 
     def training_action(self, actions: ActionDistribution, mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        """The action to play in training. By default, `explore` is applied to a sample."""
+        """Returns the action to play in training. By default, `explore` is applied to a sample."""
         return self.explore(actions.sample(), mask, state)
 
     def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        """Noise for training only. `state` is [n, exploration_size], zero at an episode's start; write to it."""
+        """Returns the action with exploration noise. It is called in training only.
+
+        `state` is [n, exploration_size]. It is zero at an episode's start, and keeps what is written to it in place.
+        """
         return action
 
     def to_env_scale(self, continuous: Tensor) -> Tensor:
-        """[n, continuous] from -1 to 1, as the environment gets them. By default they are unchanged."""
+        """Maps [n, continuous] actions to the range -1 to 1 that the environment gets. The default is the identity."""
         return continuous
 
     def to_model_scale(self, continuous: Tensor) -> Tensor:
@@ -79,7 +82,7 @@ class Policy(nn.Module):
 
 
 class StochasticPolicy(Policy):
-    """A Gaussian for the continuous actions, and a categorical for each branch.
+    """A policy with a Gaussian for the continuous actions, and a categorical for each branch.
 
     The standard deviation is learned as one number for each action, fixed at `initial_std`, moved
     linearly from there to `final_std`, or computed by the network. With `squash`, a continuous

@@ -12,7 +12,7 @@ _dtype = ContextVar("image_dtype", default=torch.float32)
 
 @contextlib.contextmanager
 def images_in(precision: str) -> Iterator[None]:
-    """Holds for this thread only, so one that plays meanwhile goes on in float32."""
+    """Sets the precision of image encoders for the calling thread only. An acting thread stays in float32."""
     token = _dtype.set(getattr(torch, precision))
     try:
         yield

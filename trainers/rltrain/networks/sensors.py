@@ -1,6 +1,6 @@
-"""`network_settings.sensors`: reads a sensor as another kind than it came as, or leaves it out.
+"""`network_settings.sensors`: reads a sensor as another kind (vector, image, entities), or ignores it.
 
-That happens inside the network. So buffers, demos and exported models all keep the sensors of the environment.
+The conversion is part of the network, so buffers, demos and exported models keep the environment's sensors.
 """
 
 import math
@@ -20,7 +20,7 @@ _NOTHING = torch.empty(LEFT_OUT)
 
 
 def key_of(spec: BehaviorSpec, index: int) -> str:
-    """What `sensors` calls this sensor. `obs_0` and so on work too."""
+    """Returns the sensor's key under `network_settings.sensors`. `obs_0` and so on are accepted too."""
     return spec.observations[index].name or ("observation" if len(spec.observations) == 1 else f"obs_{index}")
 
 
@@ -39,7 +39,7 @@ def settings_of_each(spec: BehaviorSpec, network: NetworkSettings) -> list[Senso
 
 
 def as_read(spec: BehaviorSpec, network: NetworkSettings) -> BehaviorSpec:
-    """The sensors as the layers get them, in the same order."""
+    """Returns the spec with each sensor in the kind and shape that the layers read."""
     pairs = enumerate(zip(spec.observations, settings_of_each(spec, network), strict=True))
     return attrs.evolve(spec, observations=tuple(_as_read(*pair, key_of(spec, index)) for index, pair in pairs))
 
@@ -77,7 +77,7 @@ class SensorReader(Normalizer):
 
 @attrs.frozen
 class _View:
-    """From [n, ...] values that lie in the order of `layout`, to [n, *sensor.shape] floats."""
+    """Converts [n, ...] values with the axes `layout` to [n, *sensor.shape] floats."""
 
     layout: tuple[int, ...]
     sensor: ObservationSpec
@@ -101,7 +101,7 @@ def _as_read(sensor: ObservationSpec, settings: SensorSettings, key: str) -> Obs
     elif kind in ("goal", sensor.kind):
         read = attrs.evolve(sensor, is_goal=kind == "goal")
     elif kind:
-        # A camera's bytes stand for 0 to 1. Those of a Python env that are no image are its own numbers.
+        # A camera's bytes are scaled to 0 to 1. A Python env's bytes that are not an image keep their values.
         scale = sensor.scale * (255 if sensor.dtype == "uint8" and sensor.declared_shape else 1)
         read = ObservationSpec(_new_shape(sensor, settings, key), sensor.name, scale=scale)
     else:
@@ -128,7 +128,7 @@ def _new_shape(sensor: ObservationSpec, settings: SensorSettings, key: str) -> t
 
 
 def _layout(sensor: ObservationSpec, settings: SensorSettings) -> tuple[int, ...]:
-    """The axes that its values have. An image of one channel is a table."""
+    """Returns the axes of the sensor's values. An image with one channel counts as two-dimensional."""
     if sensor.kind == "vector":
         return tuple(settings.shape or sensor.declared_shape or sensor.shape)
     return sensor.shape[1:] if sensor.kind == "image" and sensor.shape[0] == 1 else sensor.shape

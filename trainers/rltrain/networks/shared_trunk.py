@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rltrain.config.settings import CriticSettings, NetworkSettings
+from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body
 from rltrain.networks.critics import Critic
 from rltrain.networks.distributions import (
@@ -31,7 +32,7 @@ LONGEST_HOLD = 16  # steps
 
 
 class Trunk(Body):
-    """The encoded observations and, beside them, what memory holds. For plain vectors it has no weights."""
+    """A body whose features are the encoded observations and the memory's output. For vectors it has no weights."""
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
         super().__init__(spec, attrs.evolve(settings, num_layers=1, layer_sizes=None, goal_conditioning_type="none"))
@@ -43,11 +44,19 @@ class Trunk(Body):
         for index, encoder in self.senses.images.items():
             self.senses.images[index] = _BoundedEncoder(encoder)
         for moments in self.normalizer.moments.values():
-            moments.get_buffer("count").zero_()  # its made-up first sample would swamp inputs far from 0, or tiny
+            moments.get_buffer("count").zero_()  # ML-Agents' initial sample would distort tiny or offset inputs
         read = [each for each in settings_of_each(spec, settings) if each.kind != "ignore"]
         has_only_vectors = len(self.normalizer.moments) == len(read)
         is_whitened = has_only_vectors and self.senses.size <= MOST_WHITENED_INPUTS
         self.whitening = Whitening(self.senses.size) if is_whitened else None
+
+    def of_members(self, batch: Batch) -> Tensor:
+        """Returns the [n x members, size] features of `batch.members`. Mates use their stored memory at every step."""
+        features = self(batch.members)
+        if batch.members is batch or not self.recurrent:
+            return features
+        mates = features.view(len(batch), -1, self.size)[:, 1:]
+        return torch.cat([self(batch)[:, None], mates], dim=1).flatten(0, 1)
 
     def encode(self, observations: Sequence[Tensor], extra: Tensor | None = None) -> Tensor:
         features, _ = self.senses(observations)
@@ -105,7 +114,7 @@ class TrunkPolicy(Policy):
         return ActionDistribution(continuous, [Categorical(logits) for logits in branches])
 
     def training_action(self, actions: ActionDistribution, mask: Tensor, state: Tensor) -> Actions[Tensor]:
-        """A sample whose noise each agent keeps for a random number of steps, so that it explores further.
+        """Returns a sample whose noise each agent keeps for a random number of steps, so that it explores further.
 
         The odds of k steps fall about as 1/k² (Dabney et al., 2021). `state` holds the steps that are left, Gaussian
         noise for each continuous action, and Gumbel noise for each choice.
@@ -133,7 +142,7 @@ class TwinCritic(Critic):
 
     The continuous action is an input. Q is a state's value plus one advantage from each branch, so its
     cost grows with the sum of the branches' sizes, and its expectation over them is exact.
-    `network_settings.critic` outranks `width` and `layers`.
+    `network_settings.critic` overrides `width` and `layers`.
     """
 
     gain: Tensor
@@ -157,22 +166,22 @@ class TwinCritic(Critic):
         self.register_buffer("shift", torch.zeros(max(widths, default=0)), persistent=False)
 
     def forward(self, features: Tensor, continuous: Tensor) -> Tensor:
-        """[2, n, signals, 1 + sum(branches)]: the value, and each choice's advantage."""
+        """Returns [2, n, signals, 1 + sum(branches)]: the value, and each choice's advantage."""
         return self.later_layers(self.first_layer(features, continuous))
 
     def first_layer(self, features: Tensor, continuous: Tensor) -> Tensor:
-        """[2, n, width] before its normalization."""
+        """Returns the first layer's [2, n, width] output, before normalization."""
         inputs = side_by_side([features, continuous]).expand(TWINS, -1, -1)
         return torch.baddbmm(self.biases[0], inputs, self.weights[0])
 
     def with_action_moved(self, first_layer: Tensor, change: Tensor) -> Tensor:
-        """`first_layer` for an action that differs by [n, continuous] `change`. The features are not read again."""
+        """Returns the first layer's output for an action that differs by the [n, continuous] `change`."""
         if not (size := change.shape[1]):
             return first_layer
         return torch.baddbmm(first_layer, change.expand(TWINS, -1, -1), self.weights[0][:, -size:])
 
     def later_layers(self, hidden: Tensor) -> Tensor:
-        """The outputs of `forward`, from those of `first_layer`."""
+        """Runs the remaining layers on the output of `first_layer`."""
         for weight, bias in list(zip(self.weights, self.biases, strict=True))[1:]:
             width = hidden.shape[2]
             hidden = self._activation(functional.layer_norm(hidden, (width,), self.gain[:width], self.shift[:width]))
@@ -185,7 +194,7 @@ class TwinCritic(Critic):
 
     @staticmethod
     def q_of(outputs: Tensor, choices: Tensor) -> Tensor:
-        """[2, n, signals] from its outputs. `choices` is [n, sum(branches)]: one-hot, or a policy's probabilities."""
+        """Returns the [2, n, signals] Q. `choices` is [n, sum(branches)]: one-hot, or a policy's probabilities."""
         if not choices.shape[1]:
             return outputs.squeeze(3)
         return (outputs * torch.cat([torch.ones_like(choices[:, :1]), choices], dim=1)[:, None]).sum(dim=3)

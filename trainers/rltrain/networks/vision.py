@@ -61,7 +61,7 @@ def _encoder(
 
 
 class _Flatten(nn.Module):
-    """With a constant size, which is the form that Unity's own models use."""
+    """Flattens to a constant size, as Unity's own exported models do."""
 
     def __init__(self, size: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Takes close correlations out of standardized inputs."""
+"""Decorrelates standardized inputs that are strongly correlated."""
 
 import torch
 from torch import Tensor, nn

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-Kernel = Callable[[], Any]  # repeats a call, or a part of one, into the same memory
+Kernel = Callable[[], Any]  # repeats a recorded call, and writes the result to the same memory
 
 
 class Call(NamedTuple):
-    """One operator as it was called."""
+    """One recorded call of a torch operator."""
 
     operator: Any
     args: tuple[Any, ...]
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """While it is entered, notes each operator that runs, and where each parameter has its memory."""
+    """A context manager that records each operator call, and the memory address of each parameter."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Recorder(TorchDispatchMode):
 
 
 def overwritten_by(calls: list[Call]) -> set[int]:
-    """The memory that is changed in place."""
+    """Returns the addresses of the storages that the calls change in place."""
     return memories_in([(call.args[:1], call.kwargs, call.result) for call in calls if call.is_in_place])
 
 
@@ -64,7 +64,7 @@ def memories_in(tree: Any) -> set[int]:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """The same for a tensor and all its views."""
+    """Returns the address of the tensor's storage, which all its views share."""
     return tensor.untyped_storage().data_ptr()
 
 

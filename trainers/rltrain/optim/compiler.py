@@ -1,4 +1,4 @@
-"""Decides when a function of tensors is replayed from a tape, and keeps checking that it may be."""
+"""Decides when a function of tensors is recorded and replayed, and checks regularly that the replay is valid."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ log = logging.getLogger(__name__)
 
 RECORD_AFTER = 32  # calls with the same shapes. Recording costs about as much as that many replays save.
 FIRST_CHECKS = (1, 2, 3, 17, 257)  # calls since the recording
-CHECK_EVERY = 1021  # a prime, to meet every phase
+CHECK_EVERY = 1021  # a prime, so that checks also catch behavior that recurs every k calls
 MAX_TAPES = 64
-MAX_BYTES = 256 << 20  # past either, further shapes are not recorded
+MAX_BYTES = 256 << 20  # beyond this or `MAX_TAPES`, new shapes run uncompiled
 
 Slot = tuple[Hashable, Hashable]  # a caller, and its key
 Inputs = Sequence[Tensor | np.ndarray]  # the function gets an array as a tensor on the CPU
 
 
 class Compiler:
-    """Serves several callers, such as a trainer's optimizers, from one memory budget. Those in `eager` it leaves alone.
+    """Records and replays functions for several callers, such as a trainer's optimizers, within one memory budget.
 
-    Whatever goes wrong, that caller's own function takes over, with one line at `notice_level`.
+    Callers in `eager` run uncompiled. So does a caller whose recording fails, which is logged at `notice_level`.
     """
 
     def __init__(
@@ -54,14 +54,14 @@ class Compiler:
         return caller not in self._eager
 
     def run(self, key: Hashable, function: Callable[..., Any], inputs: Inputs, caller: Hashable = None) -> Any:
-        """`function(*inputs)`. Calls with one `key` have the same shapes, and each may overwrite the last result."""
+        """Returns `function(*inputs)`. Calls with one `key` have the same shapes, and may overwrite earlier results."""
         slot = (caller, key)
         if caller in self._eager or (self._is_full and slot not in self._tapes):
             return _eagerly(function, inputs)
         self._calls[slot] += 1
         age = self._calls[slot] - self._record_after
         if age < 0:
-            if len(self._calls) > 1000:  # batches of ever new sizes
+            if len(self._calls) > 1000:  # the batch size keeps changing, so drop the old counts
                 self._calls = Counter({each: self._calls[each] for each in self._tapes})
             return _eagerly(function, inputs)
         fresh = None
@@ -74,7 +74,7 @@ class Compiler:
             self._check_and_keep(slot, fresh)
         except Exception as error:
             self.give_up(first_line(error), caller)
-        # A recording was a real run. A second one would draw other random numbers, and count its batch twice.
+        # Recording has run the function already. Running it again would draw other random numbers.
         return fresh.result if fresh else _eagerly(function, inputs)
 
     def give_up(self, cause: str, caller: Hashable = None) -> None:

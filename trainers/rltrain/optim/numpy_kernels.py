@@ -1,7 +1,7 @@
 """Repeats a recorded call in NumPy, on the tensors' own memory, where that is quicker than torch.
 
-Each form below takes the array to write to, and then the operator's own arguments. It returns the steps
-that fill the array, or none if it does not cover those arguments.
+Each function in `_FORMS` takes the output array, and then the operator's arguments. It returns the NumPy calls that
+fill the array, or an empty list if it does not support those arguments.
 """
 
 import math
@@ -26,7 +26,7 @@ _UFUNCS |= {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.le
 
 
 def in_numpy(call: Call, limit: int) -> list[Kernel]:
-    """No steps, if the call is better left to torch. Elementwise work is, on more than `limit` numbers."""
+    """Returns the NumPy calls, or [] if torch is better, as for elementwise work on more than `limit` numbers."""
     form = _FORMS.get(call.name)
     if not form or call.kwargs or limit < 0 or not isinstance(call.result, Tensor):
         return []
@@ -68,7 +68,7 @@ def _swish(out: np.ndarray, values: np.ndarray) -> list[Kernel]:
 
 
 def _product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> list[Kernel]:
-    """Torch takes up to ten times as long over a thin matrix, such as a network's first or last layer."""
+    """A matrix product. Torch takes up to ten times as long for a thin matrix, such as a network's last layer."""
     if out.ndim == 3:
         if len(out) > MAX_STACKED_PRODUCTS:
             return []
@@ -84,7 +84,7 @@ def _biased_product(out: np.ndarray, bias: np.ndarray, left: np.ndarray, right: 
 def _total(
     is_mean: bool, out: np.ndarray, values: np.ndarray, dims: Sequence[int] | None = None, *_: bool
 ) -> list[Kernel]:
-    """As a product with a constant vector, which is quicker than a reduction. The axes must be the first or last."""
+    """A sum or mean over the first or last axes, as a product with a constant vector, which beats a reduction."""
     if not values.ndim or values.size > MAX_MULTIPLICATIONS // 4:
         return []
     axes = sorted(dim % values.ndim for dim in dims or range(values.ndim))

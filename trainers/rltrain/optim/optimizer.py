@@ -1,4 +1,4 @@
-"""The one place where a loss becomes a change of weights."""
+"""The optimizer of all trainers: it computes a loss's gradients, and applies them."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Adam:
         return int(self.state["counts"][1])
 
     def minimize(self, loss: LossFunction, *batches: Batch) -> Stats:
-        """One step down `loss(*batches)`. Returns that function's stats."""
+        """Takes one gradient step on `loss(*batches)`, and returns the stats that `loss` gave."""
         is_compiled = self.compiler and self.compiler.serves(self)
         gradients_of = functools.partial(self._compiled_gradients if is_compiled else self.gradients, loss)
         if self.averager and self.averager.is_open:
@@ -68,7 +68,7 @@ class Adam:
         return {tag: value.clone() if isinstance(value, Tensor) else value for tag, value in stats.items()}
 
     def gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
-        """With their norm, a flag that is 1 if they are not finite, and the stats. This is what gets compiled."""
+        """Returns the gradients, their norm, a flag that is 1 if they are not finite, and the stats."""
         total, stats = loss(*batches)
         gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
         if self.max_grad_norm is not None and len({each.data_ptr() for each in gradients}) < len(gradients):
@@ -79,7 +79,7 @@ class Adam:
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
     def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
-        """A loss's first run shows which of the batches' tensors it reads. Those are its inputs from then on."""
+        """Runs `gradients` through the compiler. Its inputs are the batches' tensors that the loss read at first."""
         assert self.compiler
         key = (loss, *(batch.layout for batch in batches))
         if key not in self._reads:
@@ -101,14 +101,14 @@ class Adam:
         return self.compiler.run(key, of_tensors, inputs, self)
 
     def apply(self, gradients: list[Tensor], norm: Tensor, is_bad: Tensor, learning_rate: float) -> None:
-        """Elsewhere than on a CPU, the fused step reads no value, so a GPU is never waited for."""
+        """Applies the gradients, unless `is_bad`. On a GPU this reads no value, so it never waits for the device."""
         taken = self.state["counts"][0]
         self._count_step(is_bad)
         scale = self._clipping_scale(norm)
         means = self.state["means"]
-        # The kernel walks through memory, and so pairs the wrong numbers of tensors that are laid out otherwise.
+        # The fused kernel assumes contiguous tensors, and gives wrong results for others.
         is_dense = all(map(Tensor.is_contiguous, self.parameters + means))
-        # Only these two kernels are known to heed `grad_scale` and `found_inf`.
+        # Only these two kernels are known to respect `grad_scale` and `found_inf`.
         if self._has_fused_kernel and is_dense and (norm.is_cpu or norm.is_cuda):
             try:
                 with torch.set_grad_enabled(False):
@@ -134,7 +134,7 @@ class Adam:
             skipped.add_(is_bad)
 
     def _clipping_scale(self, norm: Tensor) -> Tensor | None:
-        """What the gradients are divided by, if anything."""
+        """Returns the divisor that clips the gradients, or None if they need no clipping."""
         if self.max_grad_norm is None or (norm.is_cpu and norm.item() <= self.max_grad_norm):
             return None
         return (norm / self.max_grad_norm).clamp(min=1)

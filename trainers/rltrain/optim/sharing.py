@@ -21,13 +21,13 @@ NUMBER = -1  # and from 0 on, the gradients of the optimizer with that place
 
 
 class Peers(Protocol):
-    """All learners, of which this is number `index`."""
+    """The group of `count` learners. This process is the one at `index`."""
 
     index: int
     count: int
 
     def add_up(self, tensor: Tensor) -> None:
-        """In place, over all of them."""
+        """Sums the tensor over all learners, in place."""
 
 
 class Optimizer(Protocol):
@@ -50,21 +50,21 @@ class _Request(NamedTuple):
 
 
 class Averager:
-    """One behavior's optimizers on all learners take the same steps, whichever of them ask for those.
+    """Makes one behavior's optimizers take the same steps on all learners.
 
-    Before each average, all say what they want. A learner that wants something else, or has nothing to learn from,
-    adds zeros and takes the step too. So no trainer can leave one waiting, however it branches on its own data.
+    Before each all-reduce, the learners exchange their requests. A learner with another request, or with no data,
+    contributes zeros and takes the step too. So a trainer that branches on its own data cannot cause a deadlock.
     """
 
     def __init__(self, peers: Peers) -> None:
         self.share = Share(peers.index, (1,) * peers.count)
         self.is_open = False
-        self.own_steps = 0  # that this learner has asked for, since it was opened
+        self.own_steps = 0  # gradient steps that this learner has requested in the current update
         self._peers = peers
         self._optimizers: list[Optimizer] = []
 
     def enroll(self, optimizer: Optimizer) -> None:
-        """In the same order on all learners."""
+        """Adds an optimizer. All learners must add theirs in the same order."""
         self._optimizers.append(optimizer)
         optimizer.averager = self
 
@@ -80,7 +80,7 @@ class Averager:
             self.is_open = False
 
     def step(self, optimizer: Optimizer, gradients_of: Callable[..., Gradients], *batches: Batch) -> dict[str, Any]:
-        """The step for all learners' batches joined, as long as the loss is a mean over rows. Returns its stats."""
+        """Takes one step on all learners' batches together, and returns stats. The loss must be a mean over rows."""
         gradients, _, is_bad, stats = gradients_of(*self._portions(batches))
         numbers = {tag: value for tag, value in stats.items() if tag != PRIORITY and _is_scalar(value)}
         own = torch.cat([each.reshape(-1).to(is_bad) for each in (is_bad, *gradients, *numbers.values())])
@@ -93,11 +93,11 @@ class Averager:
         return stats | {tag: each.view_as(numbers[tag]) for tag, each in zip(numbers, means, strict=True)}
 
     def mean(self, value: float) -> float:
-        """Over all learners' rows, from the mean over this one's."""
+        """Returns the mean over all learners' rows, given the mean over this learner's."""
         return float(self._averaged(_Request(NUMBER, 1, self.share.fraction), torch.tensor([value])))
 
     def _portions(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """A buffer that knows nothing of shares, such as that of demonstrations, gives batches of the whole size."""
+        """Cuts full-size batches, such as those of demonstrations, down to this learner's portion."""
         total = len(batches[0]) // batches[0].length  # sequences
         is_portion = getattr(batches[0].buffer, "share", None) is self.share
         if is_portion or any(len(batch) % (total * batch.length) for batch in batches):
@@ -105,7 +105,7 @@ class Averager:
         return [batch.part(0, self.share.portion(total), total) for batch in batches]
 
     def _averaged(self, request: _Request, own: Tensor) -> Tensor:
-        """Serves the first learner's request, and that of all who want the same, until this one's turn has come."""
+        """Returns the average of `own`. Other learners' earlier requests are served first, in rank order."""
         while True:
             requests = self._all_requests(request)
             first = next((each for each in requests if each.subject != NOTHING), None)

@@ -21,7 +21,7 @@ from rltrain.optim.operators import is_replayable
 from rltrain.optim.simplifying import with_reused_memory, with_shared_sigmoids, work_in
 from rltrain.optim.torch_kernels import as_cuda_graph, run_in_torch
 
-# On so few numbers, NumPy takes a fraction of torch's time. Below 0, a replay rounds exactly as the function does.
+# Up to this many numbers, NumPy is quicker than torch. A negative limit makes replays bit-exact, for tests.
 NUMPY_LIMIT = 4096
 
 
@@ -30,7 +30,7 @@ class NotRepeatable(Exception):
 
 
 class Tape:
-    """Making one runs the function once. `result` is what it returned, and each replay overwrites its tensors."""
+    """A recording of one call of a function. `result` is its return value, whose tensors each replay overwrites."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor | np.ndarray]) -> None:
         self._inputs = [torch.as_tensor(each).clone() for each in inputs]
@@ -42,7 +42,7 @@ class Tape:
         self._kernels: list[Kernel] | None = None
 
     def require_same_as(self, other: Tape) -> None:
-        """Two runs on different inputs must have made the same calls, with the same Python numbers."""
+        """Raises `NotRepeatable` unless both recordings made the same calls, with the same Python numbers."""
         if culprit := next(filter(_depends_on_values, self._calls), None):
             raise NotRepeatable(f"it depends on a tensor's values, through {culprit.name}")
         if memories_in([call.result for call in self._calls if call.name == "lift_fresh"]) & overwritten_by(
@@ -58,7 +58,7 @@ class Tape:
 
     @np.errstate(all="ignore")
     def replay(self, inputs: Sequence[Tensor | np.ndarray]) -> Any:
-        """An array is quicker to take in than a tensor, and stands for one on the CPU."""
+        """Repeats the recorded calls on new inputs, and returns `result`. An array counts as a tensor on the CPU."""
         if list(map(Tensor.data_ptr, self._weights)) != self._addresses:
             raise NotRepeatable("its weights are replaced, and not changed in place")
         with torch._C._AutoDispatchBelowADInplaceOrView():
@@ -75,7 +75,7 @@ class Tape:
         return self.result
 
     def _run_and_bind(self) -> list[Kernel]:
-        """Makes each call in the quickest form that it has, and returns those forms."""
+        """Runs each call in NumPy or torch, whichever is quicker, and returns the functions that repeat them."""
         device = self._inputs[0].device
         work = list(work_in(self._calls, self.result))
         if device.type == "cpu" and NUMPY_LIMIT >= 0:
@@ -94,14 +94,14 @@ class Tape:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """What it keeps in memory, give or take the weights that it has views of."""
+        """The approximate memory that the tape keeps."""
         results = tensors_in([call.result for call in self._calls])
         sigmoids = sum(call.args[1].nbytes for call in self._calls if call.name == "silu_backward")
         return sigmoids + sum({memory_of(each): each.untyped_storage().nbytes() for each in results}.values())
 
     @functools.cached_property
     def _signature(self) -> list[Any]:
-        """Tensors that the function made are known by their order, and those it found, by their address."""
+        """The calls in comparable form. New tensors are identified by their order, and others by their address."""
         places = {memory_of(each): f"input {index}" for index, each in enumerate(self._inputs)}
 
         def described(value: Any) -> Any:

@@ -14,7 +14,7 @@ _DRAWS = {"randn_like": Tensor.normal_, "rand_like": Tensor.uniform_}  # the sam
 
 
 def run_in_torch(call: Call) -> Kernel:
-    """Makes the call, and returns the form in which it did."""
+    """Runs the call once, and returns a function that repeats it."""
     operator, args, kwargs, result = call
     # Torch's Python functions parse their arguments faster than its operators do, where they take the same ones.
     if call.is_in_place:
@@ -35,7 +35,7 @@ def run_in_torch(call: Call) -> Kernel:
 
 
 def as_cuda_graph(kernels: list[Kernel], device: torch.device) -> Kernel:
-    """Capturing runs nothing, so this comes after the kernels' first run."""
+    """Returns a function that replays the kernels as one CUDA graph. Capturing does not run them."""
     graph = torch.cuda.CUDAGraph()
     with (
         torch.cuda.device(device),
@@ -55,7 +55,7 @@ def _run(function: Any, /, *args: Any, **kwargs: Any) -> Kernel:
 
 @functools.cache
 def _out_variant(operator: Any) -> Any:
-    """The overload that takes the same arguments, and then a tensor to write to."""
+    """Returns the operator's overload with an `out` argument, or None."""
 
     def parameters(arguments: Sequence[Any]) -> list[tuple[str, str]]:
         return [(each.name, str(each.type)) for each in arguments]

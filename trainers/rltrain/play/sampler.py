@@ -58,7 +58,7 @@ class NewBehavior:
     spec: BehaviorSpec
     teams: tuple[int, ...] = (0,)
     agents: int = 1
-    has_groups: bool = False
+    group_size: int = 1  # of the largest group
 
 
 @attrs.define(eq=False)
@@ -224,7 +224,9 @@ class LocalSampler(Sampler):
 
     def _new_behavior(self, name: str, steps: Steps) -> NewBehavior:
         teams = tuple(np.unique(steps.team).tolist())
-        return NewBehavior(self.envs.specs[name], teams, len(np.unique(steps.agent)), bool(steps.group.any()))
+        agents, first = np.unique(steps.agent, return_index=True)
+        groups, members = np.unique(steps.group[first], return_counts=True)
+        return NewBehavior(self.envs.specs[name], teams, len(agents), int(members[groups > 0].max(initial=1)))
 
     def _act(self, block: Block, acting: ActingPolicy, task: Task) -> Actions[np.ndarray] | None:
         """Fills in the block's decisions, and returns the actions of all its agents."""

@@ -1,4 +1,4 @@
-"""What a reward signal is, and how a trainer mixes several."""
+"""The base class of reward signals, and the container that combines a trainer's signals."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ REWARD_TAG = "Policy/{} Reward"
 
 
 class RewardSignal(nn.Module):
-    """Write `reward`. One that learns also writes `build` and `update`.
+    """A source of rewards. A subclass implements `reward` and, if it learns, `build` and `update`.
 
-    Its modules, buffers and optimizers are checkpointed for it. If its settings have a `demo_path`,
+    Its modules, buffers and optimizers are checkpointed automatically. If its settings have a `demo_path`,
     the demonstrations are in `self.demonstrations`.
     """
 
@@ -41,18 +41,18 @@ class RewardSignal(nn.Module):
         self.build()
 
     def build(self) -> None:
-        """Create networks and optimizers as attributes."""
+        """Creates the signal's networks and optimizers as attributes."""
 
     def reward(self, batch: Batch) -> Tensor:
-        """[n] before `strength`. It is called without gradients."""
+        """Returns the [n] rewards of a batch, before `strength` is applied. It is called without gradients."""
         raise NotImplementedError
 
     def update(self, batch: Batch) -> Stats:
-        """Learn from a minibatch."""
+        """Trains the signal on one minibatch, and returns stats."""
         return {}
 
     def make_body(self, extra_inputs: int = 0, normalizer: Normalizer | None = None) -> Body:
-        """A network as the signal's `network_settings` describe it, but without memory."""
+        """Returns a `Body` that follows the signal's `network_settings`, but has no memory."""
         network = attrs.evolve(self.settings.network_settings, memory=None)
         # An input that moves for the first time is what curiosity and a discriminator should notice.
         return Body(self.spec, network, normalizer or SensorReader(self.spec, network, is_gated=False), extra_inputs)
@@ -90,16 +90,16 @@ class RewardSignals(nn.Module):
         return len(self.members)
 
     def tags(self, pattern: str) -> list[str]:
-        """A TensorBoard tag for each signal, such as `Policy/{} Reward`."""
+        """Returns a TensorBoard tag for each signal, from a pattern such as `Policy/{} Reward`."""
         return [pattern.format(name.capitalize()) for name in self.names]
 
     def per_step_stats(self, rewards: np.ndarray | Tensor) -> Stats:
-        """The mean of [n, signals] rewards. The run scales them to whole episodes."""
+        """Returns each signal's mean of [n, signals] rewards. The run multiplies it by the episode length."""
         return dict(zip(self.tags(REWARD_TAG), rewards.mean(0), strict=True))
 
     @torch.no_grad()
     def rewards(self, batch: Batch) -> Tensor:
-        """[n, signals] with `strength` applied."""
+        """Returns the [n, signals] rewards, with `strength` applied."""
         columns = []
         for index, signal in enumerate(self.members):
             reward = signal.reward(batch)
@@ -109,14 +109,14 @@ class RewardSignals(nn.Module):
         return torch.stack(columns, dim=1)
 
     def discounts(self, is_true_end: np.ndarray) -> np.ndarray:
-        """[n, signals] gamma, or 0 at a true end for the signals that heed it."""
+        """Returns [n, signals] discounts: gamma, or 0 at a termination for signals with `use_terminal_states`."""
         return self.gammas * ~(is_true_end[:, None] & self._stop_at_ends)
 
     def update(self, batch: Batch) -> Stats:
         return {tag: value for signal in self.members for tag, value in signal.update(batch).items()}
 
     def _normalized(self, index: int, reward: Tensor) -> Tensor:
-        """Divided by its root mean square so far. It is not centered, as that would change the task."""
+        """Divides rewards by their running root mean square. Centering them would change the task."""
         self.count[index] += len(reward)
         self.mean_squares[index] += (reward.square() - self.mean_squares[index]).sum() / self.count[index]
         return (reward / (self.mean_squares[index].clamp(min=0).sqrt() + 1e-8)).clamp(-10, 10)

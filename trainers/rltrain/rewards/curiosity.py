@@ -1,4 +1,4 @@
-"""The Intrinsic Curiosity Module (Pathak et al., 2017): pays for outcomes that it fails to predict."""
+"""The Intrinsic Curiosity Module (Pathak et al., 2017): rewards the steps whose outcome it predicts badly."""
 
 import attrs
 import torch
@@ -20,10 +20,10 @@ class CuriositySettings(RewardSignalSettings):
 
 
 class Curiosity(RewardSignal):
-    """A forward model's error, in features that an inverse model keeps to what actions affect.
+    """The reward is a forward model's error. An inverse model trains its features to hold only what actions affect.
 
-    It sees an action as the environment got it, in [-1, 1]. What was clamped off a raw sample had no
-    effect that the inverse model could read, and this way `strength` means the same under every trainer.
+    Both models read actions as the environment got them, clamped to [-1, 1]. So `strength` means the same under
+    every trainer.
     """
 
     Settings = CuriositySettings
@@ -40,7 +40,7 @@ class Curiosity(RewardSignal):
         self.optimizer = Adam(self.parameters(), self.settings.learning_rate)
 
     def reward(self, batch: Batch) -> Tensor:
-        """Nothing before the first update, and at most 1 after `strength`."""
+        """The reward is 0 before the first update, and at most 1 after `strength` is applied."""
         surprise = self._surprise(batch, self.encoder(batch), self.encoder(batch.next))
         return surprise.clamp(max=1 / max(abs(self.settings.strength), 1e-12)) * self.has_learned
 

@@ -1,4 +1,4 @@
-"""Adversarial imitation (Ho and Ermon, 2016): pays for steps that pass for the demonstrator's.
+"""Adversarial imitation (Ho and Ermon, 2016): rewards steps that look like the demonstrations.
 
 With `use_vail`, the discriminator sees them through a bottleneck (Peng et al., 2018).
 """
@@ -56,7 +56,7 @@ class GAIL(RewardSignal):
         self.optimizer = Adam(self.parameters(), settings.learning_rate)
 
     def reward(self, batch: Batch) -> Tensor:
-        """-log(1 - D). It is always positive, so it favors staying alive."""
+        """Returns -log(1 - D). That is always positive, so it favors long episodes."""
         logit, _ = self._discriminate(self._inputs(batch), noisy=False)
         return functional.softplus(logit).clamp(max=MAX_REWARD)
 
@@ -93,7 +93,7 @@ class GAIL(RewardSignal):
         return total, stats
 
     def _inputs(self, batch: Batch) -> list[Tensor]:
-        """The observations as floats, then with `use_actions` the action and whether it ended the episode."""
+        """Returns the observations as floats and, with `use_actions`, the action and whether it ended the episode."""
         inputs = [each / 255 if each.dtype == torch.uint8 else each for each in batch.observations]
         if self.settings.use_actions:
             ended = (batch["status"] != 0).float()[:, None]
@@ -101,7 +101,7 @@ class GAIL(RewardSignal):
         return inputs
 
     def _discriminate(self, inputs: list[Tensor], noisy: bool = True) -> tuple[Tensor, Tensor]:
-        """The [n] logit of being the demonstrator's, and the code that it was read from."""
+        """Returns the [n] logits that the steps are demonstrations, and the features before the last layer."""
         sensors = len(self.spec.observations)
         code = self.encoder.encode(inputs[:sensors], *inputs[sensors:])
         if not self.settings.use_vail:
@@ -110,7 +110,7 @@ class GAIL(RewardSignal):
         return self.head(code + torch.randn_like(code) * self.code_std if noisy else code)[:, 0], code
 
     def _gradient_penalty(self, ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
-        """[n] how far D's slope is from 1 between the two, over all of its inputs together."""
+        """Returns [n] squared distances of D's gradient norm from 1, at random points between the two batches."""
         mixed = [torch.lerp(a, b, torch.rand_like(a)).requires_grad_() for a, b in zip(ours, theirs, strict=True)]
         estimate = self._discriminate(mixed)[0].sigmoid().sum()
         slopes = torch.autograd.grad(estimate, mixed, create_graph=True, materialize_grads=True)

@@ -1,4 +1,4 @@
-"""Random Network Distillation (Burda et al., 2018): pays for observations that it has seldom seen."""
+"""Random Network Distillation (Burda et al., 2018): rewards observations that were seldom seen."""
 
 import attrs
 from torch import Tensor
@@ -15,7 +15,7 @@ class RNDSettings(RewardSignalSettings):
 
 
 class RND(RewardSignal):
-    """A predictor's error in matching a fixed, random network."""
+    """The reward is a predictor's error in matching a fixed, random network."""
 
     Settings = RNDSettings
     compilable = True

@@ -9,7 +9,6 @@ from rltrain.algorithms.auto import choose, steps_per_update
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig, TorchSettings
-from rltrain.errors import UserError
 from rltrain.play.sampler import NewBehavior
 from rltrain.run import timing
 from rltrain.store.checkpoint import Checkpoint
@@ -17,19 +16,19 @@ from rltrain.store.checkpoint import Checkpoint
 
 def chosen_for(new: NewBehavior, task: BehaviorConfig, replay_bytes: int = 0) -> tuple[BehaviorConfig, list[str]]:
     """Returns the config, and the reasons for the user. Its replay takes `replay_bytes` at most."""
-    choice = choose(new.spec, task, new.agents, new.has_groups, replay_bytes)
+    choice = choose(new.spec, task, new.agents, new.group_size, replay_bytes)
     return _combined(task, choice.settings), choice.reasons
 
 
 def with_timed_ratio(
-    config: BehaviorConfig, agents: int, build: Callable[[BehaviorConfig], Any], settings: TorchSettings
+    config: BehaviorConfig, new: NewBehavior, build: Callable[[BehaviorConfig], Any], settings: TorchSettings
 ) -> tuple[BehaviorConfig, str]:
     """Sets `steps_per_update` from the time that an update takes here. Also returns a line for the user."""
     own = config.hyperparameters
     rows = 4 * max(own.batch_size, timing.AGENTS * config.network_settings.sequence_length)
     trial = attrs.evolve(own, buffer_size=rows, buffer_init_steps=rows // 4, max_updates_per_step=1)
-    seconds = timing.seconds_per_update(build(attrs.evolve(config, hyperparameters=trial)), settings)
-    ratio = steps_per_update(seconds, agents)
+    seconds = timing.seconds_per_update(build(attrs.evolve(config, hyperparameters=trial)), new.group_size, settings)
+    ratio = steps_per_update(seconds, new.agents)
     line = f"An update takes {seconds * 1000:.0f} ms here, so steps_per_update is {ratio:g}. Spare time adds updates."
     timed = attrs.evolve(own, steps_per_update=ratio, reward_signal_steps_per_update=ratio)
     return attrs.evolve(config, hyperparameters=timed), line
@@ -55,11 +54,6 @@ def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
     if own_sensors := attrs.asdict(task.network_settings)["sensors"]:
         settings["network_settings"]["sensors"] = (choice["network_settings"].get("sensors") or {}) | own_sensors
     if demo_path := task.hyperparameters.demo_path:
-        if choice["trainer_type"] == "poca":
-            raise UserError(
-                "--auto chose poca, as the agents play in groups, and poca replays no demonstrations. "
-                "Move demo_path from 'hyperparameters' to a 'behavioral_cloning' block."
-            )
         settings["hyperparameters"]["demo_path"] = demo_path
     pinned = task.hyperparameters.pinned
     if "steps_per_update" in pinned.get("hyperparameters", {}):  # on its own, that asks for a fixed ratio

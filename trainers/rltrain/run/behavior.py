@@ -130,9 +130,10 @@ class Behavior:
     def update_once(self, has_spare_time: bool) -> bool:
         """Returns whether it has taken a gradient step."""
         assert isinstance(self.trainer, OffPolicyTrainer)
-        if may_update := not self.is_finished and self.trainer.may_update(has_spare_time):
-            self._timed(self.trainer.update_once)
-        return may_update
+        self.trainer.pace(has_spare_time)
+        if is_due := not self.is_finished and self.trainer.is_ready():
+            self._timed(self.trainer.update)
+        return is_due
 
     @property
     def _plays_itself(self) -> bool:

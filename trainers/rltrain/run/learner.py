@@ -1,4 +1,4 @@
-"""The learning side of a run: every behavior with its trainer, fitted to the hardware."""
+"""The learner: it builds each behavior's trainer, places it on the hardware, and paces its updates."""
 
 import logging
 import tempfile
@@ -21,7 +21,7 @@ ASYNCHRONOUS_BACKLOG = 1000  # such workers learn by themselves, and wait only i
 
 
 class Learner:
-    """Under `torchrun`, each rank has one."""
+    """Holds the behaviors of a run. Under `torchrun`, each rank has its own learner."""
 
     def __init__(self, plan: RunPlan, trainers: Trainers) -> None:
         self.behaviors: dict[str, Behavior] = {}
@@ -35,7 +35,7 @@ class Learner:
         return {name: behavior.acting_policy() for name, behavior in self.behaviors.items()}
 
     def admit(self, rollout: Rollout) -> list[Behavior]:
-        """Returns the behaviors that are new. All are built first, so that a misfit leaves the run as it was."""
+        """Builds and returns the rollout's new behaviors. If one cannot be built, none is added."""
         if not (names := [name for name in rollout.new_behaviors if name not in self.behaviors]):
             return []
         self._trainers.factory.check_names(names, list(self.behaviors))
@@ -46,7 +46,7 @@ class Learner:
         return list(new.values())
 
     def note_stats(self, rollout: Rollout) -> None:
-        """The environments' own stats belong to no behavior, so each unfinished one reports them."""
+        """Gives the environments' own stats, which belong to no behavior, to every unfinished behavior."""
         for behavior in self.behaviors.values():
             if not behavior.is_finished:
                 behavior.note_stats(rollout.stats)
@@ -77,7 +77,7 @@ class Learner:
         budget.seconds -= elapsed - overlapped
 
     def is_done(self) -> bool:
-        """A resumed behavior that has not appeared again yet is waited for, as long as a silent player would be."""
+        """Whether all behaviors have finished. The run waits `timeout_wait` for a resumed one that has not appeared."""
         if not self.behaviors or not all(behavior.is_finished for behavior in self.behaviors.values()):
             return False
         if not (awaited := self._trainers.awaited()):

@@ -24,7 +24,7 @@ class Orchestrator:
         self._update_task()
 
     def run(self, sampler: Sampler) -> None:
-        """Whatever ends it but a second Ctrl-C, the hooks get to finish."""
+        """Trains, and then lets the hooks finish, also after an error. Only a second Ctrl-C skips that."""
         try:
             self._loop(sampler)
         except Stopped:

@@ -16,19 +16,21 @@ MOST_PAIRS = 4
 MOST_SECONDS = 1.0
 
 
-def seconds_per_update(trainer: OffPolicyTrainer, settings: TorchSettings) -> float:
+def seconds_per_update(trainer: OffPolicyTrainer, group_size: int, settings: TorchSettings) -> float:
     """The trainer is of no use afterwards. The quickest pair of updates counts, as only every second has a policy's."""
     with torch.random.fork_rng(devices=[] if trainer.device.type != "cuda" else [trainer.device]):
         actor = Actor(trainer.policy)
         while not trainer.is_ready():
             steps = _random_steps(trainer.spec, trainer.rng)
+            steps.group = (steps.agent // group_size + 1) * (group_size > 1)
             trainer.observe(steps, actor.act(trainer.policy, steps, deterministic=False, learning=True))
+        trainer.pace(has_spare_time=True)
         pairs: list[float] = []
         with hardware.torch_threads(hardware.update_threads(trainer, settings)):
             while len(pairs) < MOST_PAIRS and (len(pairs) < 2 or sum(pairs) < MOST_SECONDS):
                 started = time.perf_counter()
-                trainer.update_once()
-                trainer.update_once()
+                trainer.update()
+                trainer.update()
                 pairs.append(time.perf_counter() - started)
     return min(pairs) / 2
 

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -14,8 +13,6 @@ from rltrain.algorithms.base.off_policy import OffPolicySettings
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.auto import AUTO
-from rltrain.config.loading import behavior_from_dict
-from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig, Config, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer, machine_memory
@@ -93,13 +90,11 @@ class Trainers:
         config, reasons = self.config_for(name, new)
         if reasons and self._needs_timing(name, config):
             trial = functools.partial(self.factory.build, name, new.spec)
-            config, line = auto.with_timed_ratio(config, new.agents, trial, self._config.torch_settings)
+            config, line = auto.with_timed_ratio(config, new, trial, self._config.torch_settings)
             reasons.insert(1, line)
         if reasons:
             log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
         path = loader.starting_point(name, config.init_path, self._settings)
-        if path and reasons and not isinstance(config.hyperparameters, OffPolicySettings):
-            config = self._with_network_of(path, name, config)
         given = self.factory.config_of(name).network_settings
         for key in ("layer_sizes", "activation", "critic"):
             if getattr(given, key) not in (None, getattr(config.network_settings, key)):
@@ -135,17 +130,6 @@ class Trainers:
                 f"The replay buffers of {len(self._replay_bytes)} behaviors need {total / 2**30:,.1f} GiB together, "
                 f"and this machine has {machine_memory() / 2**30:.1f}. Lower their buffer_size, or pass --auto."
             )
-
-    def _with_network_of(self, path: Path, name: str, chosen: BehaviorConfig) -> BehaviorConfig:
-        """An on-policy trainer cannot learn from a teacher, so the old network outranks the choice of `--auto`."""
-        network = loader.network_of(path, self._settings.checkpoint)
-        network["deterministic"] = chosen.network_settings.deterministic
-        network["sensors"] = attrs.asdict(chosen.network_settings)["sensors"] or network["sensors"]
-        if network["memory"] and chosen.network_settings.memory:
-            network["memory"] = network["memory"] | {"sequence_length": chosen.network_settings.sequence_length}
-        pinned = self.factory.config_of(name).hyperparameters.pinned.get("network_settings", {})
-        log.info("'%s' keeps the network_settings of %s.", name, path)
-        return behavior_from_dict(attrs.asdict(chosen) | {"network_settings": merged(network, pinned)}, str(path))
 
     def _resume(self, saved: Checkpoint, spec: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
         build = functools.partial(self.factory.build, saved.behavior, spec)

@@ -236,14 +236,6 @@ def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: 
     return start
 
 
-def network_of(path: Path, which: str) -> dict[str, Any]:
-    """Return the `network_settings` that a checkpoint was trained with."""
-    data, path = _read(path, which)
-    if checkpoint.is_from_mlagents(data):
-        return attrs.asdict(mlagents.config_of(data, path).network_settings)
-    return dict(Checkpoint.from_data(data, path).settings["network_settings"])
-
-
 def warm_start(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> WarmStart:
     """Build a trainer, and give it the saved policy: copied, grown, or as a teacher. Raises `Misfit` if none works."""
     if old_spaces := saved.spec.spaces:

@@ -1,1 +1,1 @@
-"""What algorithms are built on: `Trainer`, its two kinds, and the factory that makes them."""
+"""The base classes of all algorithms, and the code that builds a trainer and places it on the hardware."""

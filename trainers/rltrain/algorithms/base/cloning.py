@@ -17,7 +17,10 @@ from rltrain.optim.optimizer import Adam, Loss, Stats
 
 
 def cloning_loss(policy: Policy, batch: Batch) -> Loss:
-    """The squared error of a sampled continuous action, plus the mean cross-entropy of the branches."""
+    """Returns the behavioral cloning loss of `policy` on a batch of demonstrations.
+
+    It is the squared error of a sampled continuous action, plus the mean cross-entropy of the discrete branches.
+    """
     actions = policy(batch)
     shown = batch.env_action
     terms: list[Tensor] = []
@@ -31,7 +34,7 @@ def cloning_loss(policy: Policy, batch: Batch) -> Loss:
 
 
 class Cloner:
-    """The `behavioral_cloning:` block: some epochs of cloning after each of the trainer's own updates."""
+    """Implements `behavioral_cloning:`, by running some epochs of cloning after each update of the trainer."""
 
     def __init__(
         self, policy: Policy, config: BehaviorConfig, demonstrations: Demonstrations, rng: np.random.Generator

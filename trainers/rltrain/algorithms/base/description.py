@@ -1,4 +1,4 @@
-"""Tells the user what a trainer's networks have become, and which of the settings they do not follow."""
+"""Describes a trainer's networks to the user, and lists the network settings that have no effect."""
 
 from collections.abc import Iterator
 
@@ -38,10 +38,10 @@ def unfollowed_settings(trainer: Trainer) -> Iterator[str]:
             yield f"reward_signals.{name}.network_settings.critic has no effect. It belongs in the behavior's own."
     defaults = NetworkSettings()
     if network.layer_sizes and network.num_layers not in (defaults.num_layers, len(network.layer_sizes)):
-        yield "num_layers has no effect, as layer_sizes outranks it."
+        yield "num_layers has no effect, as layer_sizes overrides it."
     has_other_width = network.layer_sizes and network.hidden_units not in (defaults.hidden_units, *network.layer_sizes)
     if has_other_width and not trainer.policy.body.senses.images:
-        yield "hidden_units has no effect, as layer_sizes outranks it."
+        yield "hidden_units has no effect, as layer_sizes overrides it."
     for key, sensor in (network.sensors or {}).items():
         if sensor.kind == "goal" and not _is_conditioned(trainer.policy):
             yield (
@@ -65,7 +65,7 @@ def _is_conditioned(policy: Policy) -> bool:
 
 
 def _critics(trainer: Trainer) -> list[Critic]:
-    """Those with hidden layers of their own."""
+    """Returns the critics that have hidden layers of their own."""
     modules = (each for part in trainer.parts().values() if isinstance(part, nn.Module) for each in part.modules())
     return [each for each in modules if isinstance(each, Critic) and each.hidden_widths]
 

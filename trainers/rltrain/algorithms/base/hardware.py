@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 WORK_PER_THREAD = 20_000_000
 MAX_THREADS = 8
 MAX_COMPILED_WORK = 100_000_000
-# An estimate. From here a core's arithmetic should outlast a GPU's launches and transfers, which take milliseconds.
+# The estimated multiplications per batch from which a GPU is faster, despite its kernel launches and transfers.
 MIN_GPU_WORK = 100_000_000
 
 
@@ -63,9 +63,9 @@ def require_kernels(device: torch.device) -> None:
 def built_on_best_device(
     build: Callable[[torch.device], Trainer], settings: TorchSettings, is_shared: bool = False
 ) -> Trainer:
-    """Unless a device is named, small networks stay on the CPU, where they are quicker without the transfers.
+    """Builds a trainer on the requested device. With no request, only large networks go to a GPU.
 
-    Only a built trainer shows how large its networks are, so one that is worth a GPU is built twice.
+    The size of the networks is known only after building, so a trainer that goes to a GPU is built twice.
     """
     if is_shared and (settings.device or "cpu").lower() != "cpu":
         raise UserError("An asynchronous trainer shares its weights in main memory. Pass --torch-device cpu.")
@@ -86,13 +86,13 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
         return settings.threads
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
     cores = min(usable, psutil.cpu_count(logical=False) or 1)
-    most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share them
+    most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share the cores
     largest = max(_work(trainer, part) for part in trainer.parts().values() if isinstance(part, torch.nn.Module))
     return most if _has_heavy_encoder(trainer) else max(1, min(most, largest // WORK_PER_THREAD))
 
 
 def image_precision(trainer: Trainer, settings: TorchSettings) -> str:
-    """Without kernels of its own for bfloat16, a CPU takes over ten times as long as in float32."""
+    """Returns the requested precision, or float32 if the device would emulate bfloat16, which is ten times slower."""
     if settings.image_precision == "float32" or not _reads_images(trainer):
         return "float32"
     if not _has_bfloat16(trainer.device):
@@ -108,7 +108,10 @@ def compile_updates(trainer: Trainer, settings: TorchSettings, threaded: bool = 
 
 
 def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> Compiler | None:
-    """Unasked, only on a CPU, for networks whose time goes to calls: a tape keeps every intermediate result."""
+    """Returns the compiler for the trainer's updates, or None to run them uncompiled.
+
+    By default only small networks on a CPU are compiled, as a tape keeps every intermediate result in memory.
+    """
     if settings.compile == "false" or trainer.device.type == "mps":  # which has no graphs to capture
         return None
     if trainer.device.type == "cuda" and threaded:  # a capture must have the GPU's random stream to itself
@@ -121,13 +124,13 @@ def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = 
 
 
 def compiles_acting(trainer: Trainer, settings: TorchSettings) -> bool:
-    """Unasked, the trainer must be compilable as well as its policy, since it can change anything in that."""
+    """Whether acting is compiled. By default that needs a compilable trainer too, as it can change its policy."""
     wanted = settings.compile == "true" or (settings.compile == "auto" and declares_compilable(trainer))
     return wanted and trainer.device.type == "cpu" and not _has_heavy_encoder(trainer)
 
 
 def declares_compilable(trainer: Trainer) -> bool:
-    """With its policy and other networks. Each reward signal answers for itself."""
+    """Whether the trainer and all its networks are compilable. Reward signals are checked separately."""
     return is_compilable(trainer, apart_from=trainer.signals)
 
 
@@ -145,7 +148,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def tuned_for_small_networks() -> Iterator[None]:
-    """One thread, and no denormal floats, which Adam's averages decay into and CPUs are slow at."""
+    """Runs torch on one thread, and flushes denormal floats: Adam's averages decay into them, and they are slow."""
     _flush_denormals()
     try:
         with torch_threads(1):
@@ -155,7 +158,7 @@ def tuned_for_small_networks() -> Iterator[None]:
 
 
 def tune_this_thread() -> None:
-    """The same, for good. Both settings belong to a thread."""
+    """Applies `tuned_for_small_networks` permanently to the calling thread."""
     _flush_denormals()
     torch.set_num_threads(1)
 
@@ -175,7 +178,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def _undeclared_optimizers(trainer: Trainer) -> list[Adam]:
-    """Those of a trainer or a signal that is not compilable."""
+    """Returns the optimizers that belong to a trainer or reward signal that is not compilable."""
     verdicts = dict.fromkeys(trainer.optimizers(), declares_compilable(trainer))
     for signal in trainer.signals.members:
         verdicts |= {part: is_compilable(signal) for part in vars(signal).values() if isinstance(part, Adam)}
@@ -183,7 +186,7 @@ def _undeclared_optimizers(trainer: Trainer) -> list[Adam]:
 
 
 def _sensors(trainer: Trainer) -> tuple[ObservationSpec, ...]:
-    """As the networks read them."""
+    """Returns the sensors after `network_settings.sensors` has been applied."""
     return as_read(trainer.spec, trainer.config.network_settings).observations
 
 
@@ -202,14 +205,14 @@ def _is_light(trainer: Trainer) -> bool:
 
 
 def _is_worth_a_gpu(trainer: Trainer) -> bool:
-    """All that learns counts, as critics can be far larger than their policy."""
+    """Compares the size of all trained networks with `MIN_GPU_WORK`. Critics can be far larger than the policy."""
     trained = {parameter for optimizer in trainer.optimizers() for parameter in optimizer.parameters}
     work = sum(each.numel() for each in trained) * trainer.settings.batch_size
     return _has_heavy_encoder(trainer) or work * _passes(trainer) >= MIN_GPU_WORK
 
 
 def _passes(trainer: Trainer) -> int:
-    """The layers of attention run once for each entity."""
+    """Returns how often the layers run for one row. With attention, that is once for each entity."""
     return max(1, sum(sensor.shape[0] for sensor in _sensors(trainer) if sensor.kind == "entities"))
 
 

@@ -25,7 +25,7 @@ _TOO_LARGE = (
 
 @contextlib.contextmanager
 def limiting_weights() -> Iterator[None]:
-    """Refuse the first layer that makes the networks too large to train.
+    """Refuses the first layer that makes the networks too large to train.
 
     The system grants far more memory than it has, and kills the process that fills it. A layer registers its weights
     before it fills them, so they are counted then.
@@ -48,7 +48,7 @@ def limiting_weights() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Give a failed allocation its cure."""
+    """Turns a failed allocation into an error that names the settings to lower."""
     try:
         yield
     except (MemoryError, RuntimeError, ValueError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The off-policy cycle: keep a ring of steps, and take gradient steps at a steady ratio to them."""
+"""The off-policy cycle: store steps in a replay buffer, and take gradient steps at a fixed ratio to them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,10 @@ from rltrain.algorithms.base.trainer import Trainer, averaged
 from rltrain.config.fields import Range, SearchRanges, at_least, between, positive
 from rltrain.config.settings import Hyperparameters
 from rltrain.experience.batch import Batch
-from rltrain.experience.demo_replay import DemoReplayBuffer
 from rltrain.experience.priorities import PRIORITY
 from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.critics import Network, frozen_copy
 from rltrain.optim.optimizer import Stats
-from rltrain.specs import Status
 
 # A trained critic forgets what a small replay lacks, and its policy collapses. So a run that resumes without its
 # replay takes no update until replay holds this share of all steps so far, or `LONGEST_REFILL` steps.
@@ -51,92 +49,69 @@ class OffPolicySettings(Hyperparameters):
 
 
 class OffPolicyTrainer(Trainer):
-    """Learns from replay, with a gradient step for every `steps_per_update` steps.
+    """The base class of algorithms that learn from replay, with a gradient step for every `steps_per_update` steps.
 
-    A target is `batch.rewards + batch.discount * value(batch.bootstrap)`.
+    The Q-learning target of a batch is `batch.rewards + batch.discount * value(batch.bootstrap)`.
     """
 
     Settings: ClassVar[Any] = OffPolicySettings
-    replays_demos: ClassVar[bool] = False  # if true, half of each batch is from the demos, and none is prioritized
+    Buffer: ClassVar[type[ReplayBuffer]] = ReplayBuffer
     goes_with_critic: ClassVar[tuple[str, ...]] = ()  # tensors that `--initialize-from` copies with the critics
-    DEBTS: ClassVar = ("_paid_until", "_signal_debt")  # private, but several learners must agree on them
+    DEBTS: ClassVar = ("_learned_until", "_signal_updates_due")  # private, but several learners must agree on them
     buffer: ReplayBuffer
 
     def prepare(self) -> None:
         self._sources: list[Tensor] = []
         self._targets: list[Tensor] = []
-        self._paid_until: float | None = None  # the step up to which gradient steps have been taken
-        self._spent_until = 0.0  # the same, at the ratio of max_updates_per_step
-        self._signal_debt = 0.0
+        self._learned_until: float | None = None  # the step up to which `steps_per_update` has been met
+        self._extra_until = 0.0  # the same for `max_updates_per_step`
+        self._is_paced = self._has_spare_time = False
+        self._signal_updates_due = 0.0
         self._reward_stats: Stats = {}  # of the last sample
         super().prepare()
 
     def make_buffer(self) -> ReplayBuffer:
         settings = self.settings
-        sizes = settings.buffer_size, self.policy.body.memory_size, self.sequence_length
-        if self.replays_demos and self.demonstrations:
-            return DemoReplayBuffer(self.spec, *sizes, self.demonstrations.values())
-        return ReplayBuffer(self.spec, *sizes, settings.priority_alpha if settings.prioritized_replay else 0)
+        exponent = settings.priority_alpha if settings.prioritized_replay else 0
+        return self.Buffer(
+            self.spec, settings.buffer_size, self.policy.body.memory_size, self.sequence_length, exponent
+        )
 
     def target_of(self, network: Network) -> Network:
-        """A copy that moves `tau` of the way toward `network` after each gradient step."""
+        """Returns a target network: a copy that moves `tau` of the way toward `network` after each gradient step."""
         target = frozen_copy(network)
         self._sources += network.parameters()
         self._targets += target.parameters()
         return target
 
+    def pace(self, has_spare_time: bool) -> None:
+        """From now on, `update` takes one gradient step. In spare time, `max_updates_per_step` makes more due."""
+        self._is_paced = True
+        self._has_spare_time = has_spare_time
+
     def is_ready(self) -> bool:
         settings = self.settings
-        if self._paid_until is None:
-            refill = min(REFILL_SHARE * self.steps, LONGEST_REFILL) if self.updates else 0
-            warm_up = min(max(settings.buffer_init_steps, settings.batch_size, refill), settings.buffer_size)
-            buffer = self.buffer
-            is_warm = buffer.share.whole(buffer.size) >= warm_up or buffer.size == buffer.capacity
-            has_waited = self.steps >= min(settings.buffer_init_steps, settings.buffer_size)  # rows outnumber steps
-            if not (is_warm and has_waited and buffer.starts):
-                return False
-            self._paid_until = self._spent_until = self.steps - settings.steps_per_update
-        return self.steps - self._paid_until >= settings.steps_per_update and self.buffer.starts > 0
+        if not self.buffer.starts:
+            return False
+        if self._learned_until is None:
+            return self._has_enough_replay()
+        has_extra = self._has_spare_time and (self.steps - self._extra_until) * settings.max_updates_per_step >= 1
+        return has_extra or self.steps - self._learned_until >= settings.steps_per_update
 
     def update(self) -> dict[str, float]:
-        """Steps count as they arrive, not by the trajectory, so each tick owes only a few gradient steps."""
-        assert self._paid_until is not None
-        settings = self.settings
+        """Takes the gradient steps that are due, and returns their mean stats."""
         stats = []
-        self.optimizer.learning_rate = self.scheduled_learning_rate(settings.learning_rate)
-        while self.steps - self._paid_until >= settings.steps_per_update:
-            self._paid_until += settings.steps_per_update
+        self.optimizer.learning_rate = self.scheduled_learning_rate(self.settings.learning_rate)
+        for _ in range(self._count_off_gradient_steps()):
             stats += self._gradient_step()
             self.updates += 1
-        return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
-
-    def may_update(self, has_spare_time: bool) -> bool:
-        """Whether `steps_per_update` calls for a gradient step or, in spare time, `max_updates_per_step` allows one."""
-        if self.is_ready():
-            return True
-        unspent = (self.steps - self._spent_until) * self.settings.max_updates_per_step
-        return has_spare_time and self._paid_until is not None and self.buffer.starts > 0 and unspent >= 1
-
-    def update_once(self) -> dict[str, float]:
-        """In place of `update`, where the clock sets the pace. Neither debt nor credit lasts beyond the backlog."""
-        assert self._paid_until is not None
-        settings = self.settings
-        oldest = self.steps - self.backlog
-        self._paid_until = min(max(self._paid_until, oldest) + settings.steps_per_update, self.steps)
-        self._spent_until = max(self._spent_until, oldest) + 1 / settings.max_updates_per_step
-        self.optimizer.learning_rate = self.scheduled_learning_rate(settings.learning_rate)
-        stats = self._gradient_step()
-        self.updates += 1
         return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
 
     def sample(self) -> Batch:
         """Returns a batch with n-step `rewards`, `discount` and `bootstrap`. Signals compute rewards anew each time."""
         settings = self.settings
-        if isinstance(self.buffer, DemoReplayBuffer):
-            batch = self.buffer.sample_with_demonstrations(settings.batch_size, self.rng)
-        else:
-            correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
-            batch = self.buffer.sample(settings.batch_size, self.rng, correction)
+        correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
+        batch = self.buffer.sample(settings.batch_size, self.rng, correction, with_demos=True)
         transitions, batch.related["bootstrap"] = self.buffer.following(batch, settings.n_step)
         exists = np.stack(transitions)[..., None] >= 0  # [n_step, n, 1]
         rows = np.where(exists[..., 0], transitions, batch.rows).ravel()
@@ -151,8 +126,8 @@ class OffPolicyTrainer(Trainer):
         return batch
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
-        """[n, signals] the discount after the step in each row of replay."""
-        return self.signals.discounts(self.buffer["status"][rows] == Status.TERMINATED)
+        """Returns the [n, signals] discount after the step in each of the buffer's `rows`."""
+        return self.signals.discounts(self.buffer.ends_for_good(rows))
 
     @property
     def backlog(self) -> int:
@@ -162,19 +137,42 @@ class OffPolicyTrainer(Trainer):
         size = self.buffer.row_bytes * self.buffer.capacity
         return f"{super().describe()} The replay buffer will grow to {size / 2**20:,.0f} MiB."
 
+    def _has_enough_replay(self) -> bool:
+        settings, buffer = self.settings, self.buffer
+        refill = min(REFILL_SHARE * self.steps, LONGEST_REFILL) if self.updates else 0
+        warm_up = min(max(settings.buffer_init_steps, settings.batch_size, refill), settings.buffer_size)
+        is_warm = buffer.share.whole(buffer.size) >= warm_up or buffer.size == buffer.capacity
+        return is_warm and self.steps >= min(settings.buffer_init_steps, settings.buffer_size)  # rows outnumber steps
+
+    def _count_off_gradient_steps(self) -> int:
+        """Returns how many gradient steps to take now, and notes them as taken."""
+        ratio = self.settings.steps_per_update
+        if self._learned_until is None:
+            self._learned_until = self._extra_until = self.steps - ratio
+        if self._is_paced:  # updates that were skipped, or taken ahead, are forgotten after `backlog` steps
+            oldest = self.steps - self.backlog
+            self._learned_until = min(max(self._learned_until, oldest) + ratio, self.steps)
+            self._extra_until = max(self._extra_until, oldest) + 1 / self.settings.max_updates_per_step
+            return 1
+        count = 0
+        while self.steps - self._learned_until >= ratio:
+            self._learned_until += ratio
+            count += 1
+        return count
+
     def _gradient_step(self) -> list[Stats]:
         settings = self.settings
         batch = self.sample()
         stats: list[Any] = [self.learn(batch)]
         errors = stats[0].pop(PRIORITY, None)
-        if settings.prioritized_replay and errors is not None and not isinstance(self.buffer, DemoReplayBuffer):
+        if settings.prioritized_replay and errors is not None:
             self.buffer.set_priorities(batch, errors.cpu().numpy())
         self._move_target_networks()
         if self.signals.learn:
             stats.append(self._reward_stats)
-            self._signal_debt += settings.steps_per_update / settings.reward_signal_steps_per_update
-            while self._signal_debt >= 1:
-                self._signal_debt -= 1
+            self._signal_updates_due += settings.steps_per_update / settings.reward_signal_steps_per_update
+            while self._signal_updates_due >= 1:
+                self._signal_updates_due -= 1
                 stats.append(self.signals.update(self.buffer.sample(settings.batch_size, self.rng)))
         return stats + (self.cloner.update(self.steps) if self.cloner else [])
 

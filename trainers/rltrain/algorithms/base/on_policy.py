@@ -44,7 +44,10 @@ class OnPolicySettings(Hyperparameters):
 
 
 class OnPolicyTrainer(Trainer):
-    """Has `self.policy` and `self.critic`. Its batches have `log_prob`, `advantage` and `returns`."""
+    """The base class of algorithms that learn from fresh steps, such as PPO.
+
+    It builds `self.policy` and `self.critic`. Its batches also have `log_prob`, `advantage` and `returns`.
+    """
 
     Settings: ClassVar[Any] = OnPolicySettings
     Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
@@ -66,7 +69,7 @@ class OnPolicyTrainer(Trainer):
         )
 
     def make_critic(self) -> Any:
-        """What becomes `self.critic`. By default, a `ValueNetwork`."""
+        """Returns the network for `self.critic`, or None. The default is a `ValueNetwork`."""
         return ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
 
     def make_buffer(self) -> RolloutBuffer:
@@ -85,7 +88,7 @@ class OnPolicyTrainer(Trainer):
 
     @property
     def steps_for_update(self) -> int:
-        """ML-Agents waits until its segments exceed `buffer_size`."""
+        """The steps that an update needs. As in ML-Agents, finished segments must exceed `buffer_size`."""
         return self.settings.buffer_size + (self.learns_from == "segments")
 
     def is_ready(self) -> bool:
@@ -109,19 +112,19 @@ class OnPolicyTrainer(Trainer):
         return averaged(stats)
 
     def minibatches(self, rows: np.ndarray) -> Iterator[Batch]:
-        """If one batch is asked to be the whole buffer, it takes all rows, however far they overshot."""
+        """Yields one epoch. If `batch_size` equals `buffer_size`, one batch holds all rows, even if there are more."""
         settings = self.settings
         is_one_batch = settings.batch_size == settings.buffer_size and self.learns_from != "segments"
         size = sys.maxsize if is_one_batch else settings.batch_size
         return self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
 
     def estimate_targets(self, rows: np.ndarray) -> Stats:
-        """Fills in `advantage` and `returns`."""
+        """Writes the buffer's `advantage` and `returns` columns for `rows`, and returns stats."""
         buffer = self.buffer
         values, baselines = self.values_and_baselines()
         rewards = np.zeros_like(values)  # [buffer.size, signals]
         rewards[rows] = self.evaluate(self.signals.rewards, rows)
-        discounts = self.signals.discounts(buffer.is_true_end())
+        discounts = self.signals.discounts(buffer.ends_for_good(np.arange(buffer.size)))
         next_rows = buffer["next"][: buffer.size]
         gae = links.advantages(rewards, values, discounts, self.settings.lambd, next_rows, buffer.segment_links())
         buffer["returns"][rows] = (gae + values)[rows]
@@ -136,26 +139,26 @@ class OnPolicyTrainer(Trainer):
         return stats | self.signals.per_step_stats(rewards[rows])
 
     def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:
-        """[buffer.size, signals] twice: what to bootstrap from, and what to compare a return with."""
+        """Returns the values to bootstrap from, and the baselines of the advantage. Both are [buffer.size, signals]."""
         values = self.run_critic()
         return values, values
 
     def after_epochs(self, rows: np.ndarray) -> Stats:
-        """Called once an update, while `rows` are still in the buffer."""
+        """Called after the last epoch of an update, while `rows` are still in the buffer. Returns stats."""
         return {}
 
     @torch.no_grad()
     def evaluate(self, function: Callable[[Batch], Tensor], rows: np.ndarray) -> np.ndarray:
-        """`function` for each of `rows` on its own, a few batches' worth at a time."""
+        """Applies `function` to `rows` in chunks, and joins the results."""
         size = max(self.settings.batch_size, 256)
         chunks = (Batch(self.buffer, rows[start : start + size]) for start in range(0, len(rows), size))
         return torch.cat([function(chunk) for chunk in chunks]).cpu().numpy()
 
     @torch.no_grad()
     def run_critic(self) -> np.ndarray:
-        """The critic's output for every row. It runs only here and in the loss, never while acting.
+        """Returns the critic's output for every row of the buffer.
 
-        A recurrent one walks along each agent's rows, and leaves its memory in them.
+        A recurrent critic reads each agent's rows in order, and stores its memory in the column `critic_memory`.
         """
         buffer = self.buffer
         critic = self.critic
@@ -174,7 +177,7 @@ class OnPolicyTrainer(Trainer):
 
     @torch.no_grad()
     def kl_from_actor(self, rows: np.ndarray) -> float:
-        """How far the policy has moved from the one that collected `rows`."""
+        """Returns the KL divergence between the policy that collected `rows` and the current policy."""
         size = max(self.settings.batch_size, 256)
         batches = self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
         divergences = [batch.mean(kl_estimate(self._measured_log_ratio(batch))) for batch in batches]
@@ -189,7 +192,7 @@ class OnPolicyTrainer(Trainer):
         return averager.mean(float(own_mean)) if averager and averager.is_open else own_mean
 
     def _measured_log_ratio(self, batch: Batch) -> Tensor:
-        """Of the policy to the one that acted. Measuring must not move a plugin's batch statistics."""
+        """Returns log(current policy / acting policy), without changing a plugin's batch normalization statistics."""
         with evaluation_mode(self._modules_with_modes):
             return self.policy(batch).log_prob(batch.action) - batch.log_prob
 
@@ -212,5 +215,5 @@ class OnPolicyTrainer(Trainer):
 
 
 def kl_estimate(log_ratio: Tensor) -> Tensor:
-    """[n] from [n, actions] of log(new / old): an unbiased estimate of KL(old, new) that is never negative."""
+    """Returns [n] unbiased, non-negative estimates of KL(old, new), from the [n, actions] log(new / old)."""
     return (log_ratio.exp() - 1 - log_ratio).sum(dim=1)

@@ -15,12 +15,12 @@ _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in COLLECTIONS}
 
 
 def is_part(value: Any) -> bool:
-    """Whether it is a network, an optimizer, a tensor or a number."""
+    """Whether the value is a network, an optimizer, a tensor or a number."""
     return isinstance(value, Tensor | int | float | np.number) or hasattr(value, "load_state_dict")
 
 
 def state_of(value: Any) -> Any:
-    """Raises `TypeError` for what `torch.load(weights_only=True)` could not read."""
+    """Returns the value as plain data. Raises `TypeError` if `torch.load(weights_only=True)` could not read that."""
     if hasattr(value, "load_state_dict"):
         return value.state_dict()
     if isinstance(value, COLLECTIONS):
@@ -33,7 +33,7 @@ def state_of(value: Any) -> Any:
 
 
 def restored(live: Any, state: Any) -> Any:
-    """`live` with `state` in it. That is done in place where possible, as others may refer to it."""
+    """Loads `state` into `live` and returns the result: in place where possible, as other objects may refer to it."""
     if hasattr(live, "load_state_dict"):
         live.load_state_dict(state)
         return live
@@ -51,7 +51,7 @@ def is_collection(state: Any) -> bool:
 
 
 def shapes(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf's dotted name and shape. A collection may grow, so it counts as one leaf."""
+    """Yields each leaf's dotted name and shape. A collection may grow, so it counts as one leaf."""
     if isinstance(state, Mapping | list) and not is_collection(state):
         for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
             yield from shapes(item, f"{path}.{key}".lstrip("."))
@@ -60,7 +60,7 @@ def shapes(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def require_same_shapes(state: Any, own: Any) -> None:
-    """`Tensor.copy_` would broadcast a smaller one in silence."""
+    """Raises `ValueError` if any shape differs. `Tensor.copy_` would silently broadcast a smaller tensor."""
     found = dict(shapes(state))
     needed = dict(shapes(own))
     for name in needed | found:

@@ -101,7 +101,7 @@ def joined_rollout(news: Sequence[News]) -> Rollout:
         seen = [each.rollout.new_behaviors[name] for each in news if name in each.rollout.new_behaviors]
         teams = tuple(sorted({team for each in seen for team in each.teams}))
         agents = sum(each.agents for each in seen)
-        joined.new_behaviors[name] = NewBehavior(seen[0].spec, teams, agents, any(each.has_groups for each in seen))
+        joined.new_behaviors[name] = NewBehavior(seen[0].spec, teams, agents, max(each.group_size for each in seen))
     return joined
 
 
