@@ -184,6 +184,7 @@ def test_an_intel_mac_is_told_why_not(bootstrap, mocker):
         ("rltrain tune config/ppo/CartPole.yaml", {"tune"}),
         ("rltrain plot results/x", {"plot"}),
         ("rltrain eval Walker.onnx", {"onnxruntime"}),
+        ("rltrain eval results/x --onnx", {"onnxruntime"}),
         ("rltrain record results/x --out x.gif", {"examples"}),
         ("rltrain --set stats_writers=[wandb,mlflow]", {"wandb", "mlflow"}),
         ("rltrain pull someone/model", {"hub"}),
