@@ -199,6 +199,10 @@ def test_limits(text):
         load(text)
 
 
+def test_a_set_for_every_behavior_suits_a_config_that_lists_none():
+    assert load("environment_parameters: {gravity: 3}", "behaviors.*.max_steps=2").default_settings.max_steps == 2
+
+
 def test_a_set_never_does_nothing_in_silence(caplog):
     assert load("default_settings: {max_steps: 1}", "behaviors.*.max_steps=2").default_settings.max_steps == 2
     load("behaviors: {3DBall: }", "behaviors.3dball.max_steps=2")

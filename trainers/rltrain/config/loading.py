@@ -50,9 +50,8 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     for path, value in overrides:
         for names in _targets(tree, path):
             tree = _with_override(tree, path, names, value)
-    complete = _with_complete_behaviors(tree, was_legacy)
-    config = structure(_with_auto_tasks(complete, {path.source for path, _ in overrides}), Config)
-    saving = config.checkpoint_settings
+    # Only this section is read so far, as an override may suit the saved config's trainer and not the default one.
+    saving = structure({key: tree[key] for key in tree if key == "checkpoint_settings"}, Config).checkpoint_settings
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
@@ -61,6 +60,8 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
             overrides = [*place, *(each for each in overrides if each[0].source != auto.FLAG)]
             trust.require(own, dict(overrides))
             return load_config(own, overrides)
+    complete = _with_complete_behaviors(tree, was_legacy)
+    config = structure(_with_auto_tasks(complete, {path.source for path, _ in overrides}), Config)
     _check_names(config, tree)
     if parameters or (isinstance(source, str | Path) and Path(source).name == CONFIGURATION):
         _warn_of_new_parameters(tree, parameters if isinstance(parameters, dict) else {})
@@ -136,7 +137,7 @@ def _targets(tree: Tree, path: Text) -> list[list[str]]:
     names = path.split(".")
     listed = tree.get("behaviors")
     listed = listed if isinstance(listed, dict) else {}
-    if names[:2] == ["behaviors", "*"] and tree.get("default_settings") is not None:
+    if names[:2] == ["behaviors", "*"] and (tree.get("default_settings") is not None or not listed):
         return [["default_settings", *names[2:]], *[names] * bool(listed)]
     is_new = not any(f"{path}.".startswith(f"behaviors.{name}.") for name in ["*", *listed])
     if names[0] == "behaviors" and names[1:] and listed and is_new:
