@@ -8,34 +8,43 @@ theme:
   highlightjs: false  # it would load from the network
 
 nav:
-  - index.md
-  - install.md
-  - Training:
-      - Unity: unity.md
-      - python-envs.md
-      - using-a-policy.md
-      - configuration.md
-      - networks.md
-      - trainers.md
+  - Home: index.md
+  - Tutorial:
+      - install.md
+      - Your first agent: tutorial.md
+  - How-to:
+      - unity.md
       - auto.md
       - runs.md
-      - measures.md
+      - recipes.md
       - changing-the-game.md
-      - dashboard.md
       - doctor.md
-      - tuning.md
-      - callbacks.md
-      - sharing.md
-      - unity-for-libraries.md
       - troubleshooting.md
-  - Measurements:
-      - performance.md
+      - dashboard.md
+      - measures.md
+      - tuning.md
       - scaling.md
-      - results.md
-  - Extending:
+      - sharing.md
+      - python-envs.md
+      - using-a-policy.md
+      - callbacks.md
+      - unity-for-libraries.md
+  - Reference:
+      - glossary.md
+      - commands.md
+      - configuration.md
+      - trainers.md
+      - networks.md
+      - runs-reference.md
+      - unity-reference.md
+      - python-reference.md
       - plugins.md
       - reference.md
+  - Internals:
       - architecture.md
+      - distributed.md
+      - performance.md
+      - results.md
 
 # With --strict, each warning fails the build.
 validation:

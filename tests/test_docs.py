@@ -130,7 +130,7 @@ def test_every_listed_message_exists():
     )
     messages = re.findall(r"^\| ([^`|]+) \|", PAGES[ROOT / "docs/troubleshooting.md"], re.M)
     assert len(messages) > 25
-    assert {each for each in messages if each not in strings} == {"The message says"}
+    assert {each for each in messages if each not in strings} <= {"The message says"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,4 @@
 # Runs the README's two commands on each system.
-# This workflow has not run yet: it has only been checked with actionlint.
 name: Test
 
 on:
