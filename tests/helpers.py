@@ -95,7 +95,7 @@ def saved(behavior="Toy", run=RUN, which="latest"):
 
 def shipped(behavior="Toy"):
     """The checkpoint that `<Behavior>.onnx` is of."""
-    return checkpoint.Checkpoint.from_data(*checkpoint.find_shipped(RUN / behavior))
+    return saved(behavior, which=checkpoint.SHIPPED)
 
 
 def scalars(folder):

@@ -5,7 +5,7 @@ import torch
 
 from helpers import RUN, TOY, fill, longer, make_trainer, saved, write_config
 from rltrain.algorithms.base.averaging import LATEST
-from rltrain.run.hooks import evaluations
+from rltrain.play.playback import Playback
 from rltrain_mocks.suite import assert_onnx_matches_policy
 
 SMALL = {"buffer_size": 1000, "buffer_init_steps": 32, "critic_units": 16, "steps_per_update": 1}
@@ -66,11 +66,11 @@ def test_the_average_spans_a_twentieth_of_the_updates_up_to_a_thousand(mocker, u
 
 @pytest.mark.slow
 def test_the_model_and_the_evaluation_have_the_checkpoints_average(cli, mocker):
-    playback = mocker.spy(evaluations.WatchedPlayback, "__init__")
+    playback = mocker.spy(Playback, "__init__")
     config = write_config(trainer_type="nsac", hyperparameters=SMALL, max_steps=400)
     assert cli(config, *TOY, "--set", "evaluation.every_steps=400").code == 0
     shipped = dict(saved().policy().named_parameters())
-    evaluated = dict(playback.call_args.args[4]["Toy"].named_parameters())
+    evaluated = dict(playback.call_args.args[2]["Toy"].named_parameters())
     assert not torch.equal(shipped["head.0.weight"], saved().trainer[LATEST]["head.0.weight"])
     torch.testing.assert_close(evaluated, shipped, rtol=0, atol=0)
     assert_onnx_matches_policy(RUN / "Toy.onnx", saved().policy())

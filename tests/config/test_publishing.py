@@ -1,12 +1,14 @@
 """Only settings that cannot hold a secret leave the machine."""
 
 import json
+import socket
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 import rltrain
 from helpers import ROOT, small
@@ -68,10 +70,13 @@ def test_no_file_of_a_push_repeats_what_is_withheld():
     run = rltrain.train({"behaviors": {"Toy": behavior}}, "toy:hybrid", run_id=SECRET, overrides=overrides)
     with SummaryWriter(run / "Toy") as writer:  # as mlagents-learn does
         writer.add_text("Hyperparameters", f"demo_path: {SECRET}")
+        writer.file_writer.add_summary(hparams({"token": SECRET}, {})[1])  # as a plugin's stats writer may
+    [theirs] = (run / "Toy").glob(f"events.*.{socket.gethostname()}.*")
+    theirs.rename(theirs.with_name(f"events.out.tfevents.1700000000.{SECRET}.local.12.0"))
     (run / "run_logs/timers.json").write_text(json.dumps({"command_line_arguments": SECRET}))
 
     files = files_to_publish(run, "me/agent")
-    assert [name for name, data in files.items() if SECRET.encode() in data] == []
+    assert [name for name, data in files.items() if SECRET.encode() in data or SECRET in name] == []
     for name, data in files.items():
         Path("pulled", name).parent.mkdir(parents=True, exist_ok=True)
         Path("pulled", name).write_bytes(data)

@@ -28,8 +28,7 @@ class Run:
             self.gauge.tick()
 
     def end_episode(self, reward):
-        self.behavior.scores.add(np.array([reward]))
-        self.gauge.note_episodes(1)
+        self.behavior.scores.add(np.array([reward]), step=self.behavior.steps)
 
     def line(self, capsys):
         display = Display()

@@ -6,6 +6,7 @@ import re
 import signal
 from pathlib import Path
 
+import attrs
 import pytest
 import torch
 
@@ -13,8 +14,10 @@ import rltrain
 from helpers import RUN, saved, scalars, small
 from lever import LENGTH, NAME, Lever, good_until, script_weights, train
 from rltrain.algorithms.nsac import NSAC
+from rltrain.export.onnx import to_onnx
 from rltrain.store import checkpoint
 from rltrain.tools.inspection import inspect
+from rltrain_mocks import mock_spec
 
 RESUME = {"checkpoint_settings.resume": True}
 MODEL = RUN / "Toy.onnx"
@@ -239,3 +242,45 @@ def test_a_second_env_that_fails_hands_the_evaluations_to_trainings(monkeypatch,
     assert "From now on, they use training's environments" in caplog.text
     assert saved(which="best").step == 200
     assert MODEL.read_bytes() == BEST.read_bytes()
+
+
+@pytest.mark.parametrize(("flags", "step"), [([], 100), (["--checkpoint", "latest"], 200)], ids=["default", "latest"])
+def test_inference_and_initialize_from_take_the_model_that_ships(monkeypatch, cli, flags, step):
+    script_weights(monkeypatch, good_until(150))
+    train()
+    start = ("--initialize-from", "ppo", "--run-id", "new", "--set", "behaviors.*.max_steps=0")
+    assert cli(RUN / "configuration.yaml", *start, *flags).code == 0
+    taken = saved(run="results/new").trainer["policy"]["logits.bias"]
+    assert torch.equal(taken, saved(which="best" if step == 100 else "latest").trainer["policy"]["logits.bias"])
+    assert "checkpoint: latest" in Path("results/new/configuration.yaml").read_text()
+
+    def stop(*_):
+        raise rltrain.Stopped
+
+    monkeypatch.setattr(Lever, "step", stop)
+    assert f"from step {step}." in cli("--inference", *flags).err
+
+
+@pytest.mark.parametrize(("pay", "last_step"), [(1.0, 400), (0.5, 600)], ids=["same game", "changed rewards"])
+def test_a_stop_rule_does_not_compare_with_the_scores_of_another_game(monkeypatch, pay, last_step):
+    script_weights(monkeypatch, lambda step: 1 - 1e-9)
+    settings = {"stop": {"steps_without_improvement": 300}, "score_episodes": 10}
+    train(overrides={"env_settings.env_kwargs.pay": 1.0}, **settings)
+    train(overrides=RESUME | {"env_settings.env_kwargs.pay": pay}, max_steps=1000, **settings)
+    assert saved().step == last_step
+
+
+def test_an_earlier_best_model_is_exported_for_the_unity_package_of_the_resume(mock_env):
+    def train_with(version, max_steps):
+        spec = attrs.evolve(mock_spec("discrete", ["vector", "entities"]), unity_version=version)
+        config = {"behaviors": {"Toy": small(max_steps=max_steps)}, "evaluation": {"episodes": 2}}
+        rltrain.train(config, mock_env({"Toy": spec}), seed=1, resume=RUN.exists(), overrides=overrides)
+
+    overrides = {"evaluation.every_steps": 40}
+    train_with("2.0.1", 40)
+    best = saved(which="best")
+    overrides = {"evaluation.automatic": False}
+    train_with("3.0.0", 48)
+    assert saved(which="best").step == best.step
+    for_new_package = attrs.evolve(best, spec=attrs.evolve(best.spec, unity_version="3.0.0"))
+    assert BEST.read_bytes() == to_onnx(for_new_package.policy()) != to_onnx(best.policy())

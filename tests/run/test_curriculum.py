@@ -74,6 +74,6 @@ def test_episodes_of_an_earlier_lesson_do_not_count_for_the_next():
     policy = learner.behaviors["Toy"].trainer.policy
     run.learn_from(Rollout(episodes() + episodes() + episodes()))
     assert curriculum.lessons == {"level": 1}
-    assert learner.behaviors["Toy"].scores.recent_mean is None
+    assert learner.behaviors["Toy"].scores.returns.mean() is None
     run.learn_from(Rollout(episodes()))
     assert curriculum.lessons == {"level": 2}

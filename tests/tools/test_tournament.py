@@ -12,7 +12,7 @@ import torch
 from helpers import RUN, free_port, write_config
 from players import guesser, write_mlagents_run, write_model
 from rltrain import ActionSpec, StochasticPolicy
-from rltrain.config.settings import NetworkSettings
+from rltrain.config.settings import MemorySettings, NetworkSettings
 from rltrain.play.matches import Arena
 from rltrain_mocks import mock_spec
 
@@ -131,7 +131,7 @@ def test_a_stopped_tournament_rates_the_matches_that_had_ended(cli, files, mocke
 
     def stop_in_the_fourth(arena, *arguments):
         if not next(left):
-            arena.envs.stop.set()
+            arena.sampler.envs.stop.set()
         return play(arena, *arguments)
 
     mocker.patch.object(Arena, "play", stop_in_the_fourth)
@@ -155,3 +155,11 @@ def test_bad_input_is_explained(cli, files, words, cause):
     result = cli("tournament", *words)
     assert result.code == 2
     assert cause in result.err
+
+
+def test_players_with_and_without_memory_share_a_behavior(cli):
+    memory = MemorySettings(memory_size=8)
+    spec = guesser(0.5).spec
+    write_model("memory.onnx", StochasticPolicy(spec, NetworkSettings(hidden_units=4, memory=memory)))
+    found = ratings(cli, "memory.onnx", write_model("strong.onnx", guesser(0.95)), *QUIZ)
+    assert list(found) == ["strong.onnx", "memory.onnx"]

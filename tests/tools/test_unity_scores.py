@@ -3,7 +3,18 @@
 import json
 
 import attrs
+import numpy as np
 import pytest
+from mlagents_envs.base_env import (
+    ActionSpec,
+    BaseEnv,
+    BehaviorMapping,
+    BehaviorSpec,
+    DecisionSteps,
+    ObservationSpec,
+    ObservationType,
+    TerminalSteps,
+)
 
 import rltrain
 from helpers import RUN, saved
@@ -56,3 +67,34 @@ def test_the_checkbox_counts_only_where_the_package_has_it(package, cli, version
 def test_a_python_env_gets_the_likeliest_actions(package):
     train(Lever, max_steps=50)
     assert saved().run["scores"]["best"] == rltrain.evaluate(RUN, Lever)["Toy"].mean == 2
+
+
+class LeverScene(BaseEnv):
+    """One agent of a Unity game, as `mlagents_envs` shows it. Action 1 pays 1, and each episode has one step."""
+
+    behavior_specs = BehaviorMapping(
+        {"Toy?team=0": BehaviorSpec([ObservationSpec((1,), (1,), ObservationType.DEFAULT, "")], ActionSpec(0, (2,)))}
+    )
+
+    def reset(self):
+        self.reward = None
+
+    def set_actions(self, behavior_name, action):
+        self.reward = np.float32(action.discrete[:, 0])
+
+    def get_steps(self, behavior_name):
+        seen, zero = [np.zeros((1, 1), np.float32)], np.zeros(1, np.int32)
+        endings = TerminalSteps.empty(self.behavior_specs[behavior_name])
+        if self.reward is not None:
+            endings = TerminalSteps(seen, self.reward, zero > 0, zero, zero, np.float32(zero))
+        return DecisionSteps(seen, np.float32(zero), zero, None, zero, np.float32(zero)), endings
+
+    step = close = set_action_for_agent = lambda *_: None
+
+
+def test_a_unity_game_behind_mlagents_envs_is_sampled_too(package):
+    train(LeverScene, max_steps=50)
+    assert saved().run["scores"]["best"] < 1
+    assert rltrain.evaluate(RUN, LeverScene)["Toy"].mean == pytest.approx(0.6, abs=0.2)
+    train(LeverScene, {"evaluation.deterministic_inference": True, "checkpoint_settings.force": True}, max_steps=50)
+    assert saved().run["scores"]["best"] == 1

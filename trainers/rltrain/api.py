@@ -1,4 +1,4 @@
-"""`train` and `evaluate`, for Python programs."""
+"""The Python API's `train` and `evaluate`."""
 
 import logging
 import os
@@ -55,7 +55,7 @@ def train(
         given.append(override("env_settings.seed", seed, "seed"))
     if force:
         given.append(override("checkpoint_settings.force", force, "force"))
-    if resume:  # it outranks the config's initialize_from, as the flag does
+    if resume:  # like the flag, it overrides the config's initialize_from
         given.append(override("checkpoint_settings.resume", resume, "resume"))
         given.append(override("checkpoint_settings.initialize_from", None, "resume"))
     loaded = load_config(config, given)
@@ -115,5 +115,5 @@ def _overrides(env: EnvSource | Path, values: Mapping[str, Any]) -> list[Overrid
 
 
 def _unnamed(env: EnvSource | Path) -> EnvSource:
-    """A factory or an env object. A name goes into the config instead."""
+    """Return `env` if it is a factory or an env object. A name or a path goes into the config instead."""
     return None if isinstance(env, str | Path) else env

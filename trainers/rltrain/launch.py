@@ -1,4 +1,4 @@
-"""Carries out a plan: builds the learner, the hooks and the sampler that it calls for, and runs the loop."""
+"""Runs a plan: builds its learner, hooks and sampler, and starts the training loop."""
 
 import contextlib
 import functools
@@ -22,12 +22,11 @@ from rltrain.report.display import say
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.best_by_games import BestByGames
 from rltrain.run.hooks.callbacks import Callbacks
-from rltrain.run.hooks.curriculum import Curriculum
-from rltrain.run.hooks.diagnostics import Diagnostics, HealthChecks
-from rltrain.run.hooks.evaluations import Evaluations
+from rltrain.run.hooks.curriculum import Curriculum, StopRules
+from rltrain.run.hooks.diagnostics import Diagnostics
+from rltrain.run.hooks.evaluations import Evaluations, ExtraEnvs
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
-from rltrain.run.hooks.stop_rules import StopRules
 from rltrain.run.hooks.summaries import Summaries, Timers
 from rltrain.run.hooks.warm_starts import WarmStarts
 from rltrain.run.interrupts import stop_on_signals
@@ -50,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
-    """Returns the run's folder. `extra_hooks` are called after the run's own."""
+    """Train, or play for `--inference`, and return the run's folder. `extra_hooks` run after the built-in ones."""
     show_messages(plan.config.debug)
     stop = threading.Event()
     with stop_on_signals(stop), hardware.tuned_for_small_networks(), contextlib.ExitStack() as stack:
@@ -59,7 +58,7 @@ def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
             plan = attrs.evolve(plan, config=peers.agree_on(plan.config))
         stack.enter_context(memory_limit.explained())
         stack.enter_context(seeded(plan.config.env_settings.seed))
-        store = None if peers and peers.index else RunStore(plan.config)  # the first rank writes for all
+        store = None if peers and peers.index else RunStore(plan.config)  # only rank 0 writes files
         if plan.config.checkpoint_settings.inference:
             inference.watch(plan, stop)
         else:
@@ -77,7 +76,7 @@ def _train(
     stack: contextlib.ExitStack,
 ) -> None:
     config = plan.config
-    trainers = Trainers(config)
+    trainers = Trainers(plan.config_for_loading)
     if trainers.are_done():
         if store:
             _report_nothing_to_train(trainers, store)
@@ -107,7 +106,7 @@ def _train(
         sampler = evaluations.training = SharedSampler(sampler)
     hooks = [*hooks, *extra_hooks]
     if peers:
-        watchers = [each for each in hooks if isinstance(each, Diagnostics)]  # it follows agents from tick to tick
+        watchers = [each for each in hooks if isinstance(each, Diagnostics)]  # it needs every single tick
         RankOrchestrator(learner, hooks, stop, peers, watchers, context.seed).run(sampler)
     else:
         Orchestrator(learner, hooks, stop).run(sampler)
@@ -126,7 +125,7 @@ def _hooks(
     stop: threading.Event,
     stack: contextlib.ExitStack,
 ) -> list[Hook]:
-    """In the order in which they are called. Without a `store`, only those that every rank needs."""
+    """Build the hooks, in calling order. Without a `store`, build only those that every rank needs."""
     config = plan.config
     self_play = SelfPlay(config.env_settings.seed)
     curriculum = Curriculum(config, trainers.checkpoints.values())
@@ -135,15 +134,13 @@ def _hooks(
     if not store:
         return hooks
     saving = Saving(store, hooks)
-    players = learners * _players_per_learner(config)
-    evaluations = Evaluations(plan, trainers, store, summaries, saving, stop, players)
-    stack.callback(evaluations.close)
+    extra_envs = stack.enter_context(contextlib.closing(ExtraEnvs(plan, stop, learners * _players_per_learner(config))))
+    evaluations = Evaluations(plan, extra_envs, trainers, store, summaries, saving)
     diagnostics = Diagnostics(config, trainers.warm_starts, curriculum, self_play)
     summaries.listeners.append(diagnostics.on_summary)
-    champions = stack.enter_context(contextlib.closing(BestByGames(plan, self_play, saving, stop, players)))
-    hooks += [saving, champions, HealthChecks(list(config.behaviors)), diagnostics, evaluations]
+    hooks += [saving, BestByGames(extra_envs, self_play, saving), diagnostics, evaluations]
     if config.dashboard_port is not None:
-        from rltrain.dashboard.server import serving  # it needs an extra
+        from rltrain.dashboard.server import serving  # needs the `dashboard` extra
 
         dashboard = Dashboard(config, curriculum, self_play, summaries, saving, diagnostics, evaluations, stop)
         say(f"Dashboard: {stack.enter_context(serving(dashboard.board, config.dashboard_port))}")
@@ -168,7 +165,7 @@ def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
 
 
 def open_sampler(plan: RunPlan, context: EnvContext, factory: TrainerFactory, learners: int) -> Sampler:
-    """`context` is that of its first environment. Each of the run's `learners` opens one."""
+    """Open the sampler of one of the run's `learners`. `context` is that of its first environment."""
     config = plan.config
     if plan.sampling == "offline":
         return OfflineSampler(factory.specs_of_demos())

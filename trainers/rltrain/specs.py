@@ -98,6 +98,12 @@ class BehaviorSpec:
     actions: ActionSpec
     unity_version: str | None = None  # of com.unity.ml-agents; the exported graph depends on it
     spaces: EnvSpaces | None = attrs.field(default=None, eq=False, repr=False)
+    from_base_env: bool = attrs.field(default=False, repr=False)  # a `BaseEnv` does not report its Unity package
+
+    @property
+    def is_unity(self) -> bool:
+        """Whether the behavior is in a Unity game."""
+        return bool(self.unity_version) or self.from_base_env
 
     def fits(self, other: BehaviorSpec) -> bool:
         """Whether one network can serve both. Names and pixel types may differ."""
@@ -106,7 +112,7 @@ class BehaviorSpec:
 
     def advice(self, for_unity: str, for_python: str) -> str:
         """Pick the message that suits this behavior's kind of environment."""
-        return for_unity if self.unity_version else for_python
+        return for_unity if self.is_unity else for_python
 
     def with_statistics(self, statistics: str | None) -> BehaviorSpec:
         """Return a copy with these wrapper statistics in its `spaces`, if it has any."""

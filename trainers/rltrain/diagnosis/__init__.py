@@ -1,1 +1,1 @@
-"""Says why a behavior is not learning: faults of its scene, and of the course of its training."""
+"""Finds out why a behavior is not learning, from its scene and from its learning curves."""

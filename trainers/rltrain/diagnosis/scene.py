@@ -1,4 +1,4 @@
-"""Faults of a scene, from a survey of its first steps. A false alarm costs trust, so each needs clear evidence."""
+"""Finds problems in a scene, from its first steps. Each check needs clear evidence, to avoid false alarms."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from rltrain.specs import BehaviorSpec, ObservationSpec, Steps
 
 @attrs.frozen
 class Finding:
-    """`message` has the cause and the cure. A field that does not apply is None."""
+    """One problem. `message` gives its cause and its fix. A field that does not apply is None."""
 
     code: str
     behavior: str | None
@@ -28,7 +28,7 @@ class Finding:
         return f"[{self.code}] {f'{self.behavior!r}: ' if self.behavior else ''}{self.message}"
 
 
-TICKS_PER_CHUNK = 64  # they are looked at together, so that a survey costs training next to nothing
+TICKS_PER_CHUNK = 64  # ticks are processed in chunks, so that a survey barely slows training
 
 
 class SensorRange:
@@ -40,10 +40,10 @@ class SensorRange:
         self.low = np.full(shape, np.inf, np.float32)
         self.high = np.full(shape, -np.inf, np.float32)
         self.is_binary = np.ones(shape, bool)
-        self.sums: set[float] = set()  # of rows, while all are binary
+        self.sums: set[float] = set()  # the distinct sums of an observation, while all inputs are 0 or 1
 
     def add(self, values: np.ndarray) -> None:
-        """`values` is [n, *shape]."""
+        """Widen the ranges to include `values`, which is [n, *shape]."""
         if self.spec.kind == "entities":
             values = values[values.any(axis=2)]  # without the padding
         if not values.size:
@@ -56,7 +56,7 @@ class SensorRange:
 
     @property
     def is_constant(self) -> np.ndarray:
-        """Up to rounding, as the networks judge it."""
+        """For each input, whether it has varied only by rounding. The networks use the same threshold."""
         return self.high - self.low <= ROUNDING * np.maximum(1, np.abs(self.high))
 
     @property
@@ -65,7 +65,7 @@ class SensorRange:
 
     @property
     def is_rays(self) -> bool:
-        """By its name, or its layout: each ray has a flag for each tag, one for a miss, and a share of its length."""
+        """Whether this looks like a ray sensor, by name or by layout: flags, then a distance, for each ray."""
         if "ray" in self.spec.name.lower().replace("array", ""):
             return True
         size = len(self.low)
@@ -78,7 +78,7 @@ class SensorRange:
 
 
 class Survey:
-    """Call `flush` before reading it."""
+    """Collects statistics of one behavior's observations, rewards and episodes. Call `flush` before reading them."""
 
     def __init__(self, spec: BehaviorSpec) -> None:
         self.spec = spec
@@ -87,7 +87,7 @@ class Survey:
         self._episodes: list[FinishedEpisodes] = []
         self._rewards: list[np.ndarray] = [np.zeros(0)]
         self._chunk: list[Steps] = []
-        self._is_under_way: set[int] = set()  # slots
+        self._is_under_way: set[int] = set()  # the slots of agents that are in an episode
 
     def add(self, steps: Steps, episodes: FinishedEpisodes | None, other_agents: int = 0) -> None:
         self.ticks += 1
@@ -105,7 +105,7 @@ class Survey:
             return
         rows = Steps.concatenate(self._chunk)
         self._chunk = []
-        for sensor, values in zip(self.sensors, rows.observations, strict=False):  # workers that learn send none
+        for sensor, values in zip(self.sensors, rows.observations, strict=False):  # A3C's workers send none
             if sensor.spec.kind != "image" or sensor.is_constant.all():
                 sensor.add(values)
         goes_on = []
@@ -116,7 +116,7 @@ class Survey:
 
     @property
     def living_rewards(self) -> np.ndarray:
-        """Those of the actions that did not end an episode."""
+        """The rewards of the steps that did not end an episode."""
         return np.concatenate(self._rewards)
 
     @property
@@ -124,13 +124,13 @@ class Survey:
         return np.append(self.living_rewards, self.of_episodes("last_reward"))
 
     def of_episodes(self, field: str) -> np.ndarray:
-        """[episodes] one field of `FinishedEpisodes`."""
+        """Return one field of `FinishedEpisodes`, for all episodes so far."""
         return np.concatenate([np.zeros(0), *(getattr(each, field) for each in self._episodes)])
 
 
 FEWEST_STEPS = 200
 FEWEST_EPISODES = 5
-ENDLESS_TICKS = 1100  # above the commonest limit, of 1,000 decisions
+ENDLESS_TICKS = 1100  # just above the most common episode limit, of 1,000 decisions
 LARGEST_INPUT = 40
 LARGEST_REWARD = 500
 LARGEST_USUAL_REWARD = 50
@@ -139,15 +139,16 @@ FAINTEST_DISCOUNT = 0.05
 SLOWEST_TIME_SCALE = 10
 USUAL_TIME_SCALE = 20
 USUAL_AGENTS = 8
-SECONDS_PER_AGENT = 5e-5  # what one more agent adds to a tick, on the wire and in the policy
-RAREST_DEATH = 0.03  # as a share of episodes. An untrained policy that moves little seldom reaches an edge
-# The checks that hold for any policy. To the others, a solved game looks broken: each episode is alike.
+SECONDS_PER_AGENT = 5e-5  # the time that one more agent adds to a tick, for messages and inference
+RAREST_DEATH = 0.03  # as a share of episodes. It is low, as an untrained policy seldom moves far enough to fall
+# The findings that are valid for a trained policy too. Its episodes are all alike, which misleads the other checks.
 FOR_ANY_POLICY = ("blank_camera", "unscaled_observation", "reward_scale")
 
 Fault = tuple[str, str]  # a code and a message
 
 
 def scene_findings(name: str, survey: Survey, config: BehaviorConfig) -> list[Finding]:
+    """Return the problems with one behavior's sensors, episodes and rewards."""
     survey.flush()
     if survey.steps < FEWEST_STEPS:
         return []
@@ -166,7 +167,7 @@ def scene_findings(name: str, survey: Survey, config: BehaviorConfig) -> list[Fi
 
 
 def speed_findings(surveys: dict[str, Survey], config: Config, seconds_per_tick: float) -> list[Finding]:
-    """For Unity alone."""
+    """Return what makes a Unity scene slower to train in than it need be."""
     if not any(survey.spec.unity_version and survey.steps >= FEWEST_STEPS for survey in surveys.values()):
         return []
     messages = []
@@ -189,7 +190,7 @@ def _sensor_faults(
     sensor: SensorRange, survey: Survey, config: BehaviorConfig
 ) -> Iterator[tuple[str, list[int] | None, str]]:
     spec = sensor.spec
-    if not np.isfinite(sensor.low).any():  # it has shown nothing
+    if not np.isfinite(sensor.low).any():  # the sensor has had no values
         return
     if spec.kind == "image":
         if sensor.is_constant.all():
@@ -217,11 +218,10 @@ def _sensor_faults(
 def _constant_inputs(sensor: SensorRange, survey: Survey) -> Iterator[tuple[str, list[int], str]]:
     size = len(sensor.low)
     written = int(np.flatnonzero((sensor.low != 0) | (sensor.high != 0)).max(initial=-1)) + 1
-    is_unity = survey.spec.unity_version is not None
-    # A one-hot may have states that were not reached, and an input may be drawn once an episode.
+    # Inputs can look constant if a one-hot has unvisited states, or if they change only between episodes.
     has_varied = not sensor.is_one_hot and survey.episode_count + survey.most_agents >= FEWEST_EPISODES
     constant = np.flatnonzero(sensor.is_constant[:written]).tolist() if has_varied else []
-    trailing = list(range(written, size)) if has_varied or is_unity else []
+    trailing = list(range(written, size)) if has_varied or survey.spec.is_unity else []
     messages = []
     if trailing:
         cure = survey.spec.advice(
@@ -253,7 +253,7 @@ def _episode_faults(survey: Survey) -> Iterator[Fault]:
             "endless_episode",
             f"No episode ended in {survey.ticks:,} decisions. {cure} Until then, no reward is reported.",
         )
-    # One choice that earns more or less is a task of its own kind.
+    # Very short episodes are fine if their returns differ, as in a bandit task.
     is_a_choice = np.ptp(survey.of_episodes("total")) > 0 if len(lengths) else False
     was_cut = survey.of_episodes("is_terminated") == 0
     if len(lengths) >= FEWEST_EPISODES and ((lengths <= 2) & (was_cut | (not is_a_choice))).mean() > 0.9:
@@ -272,7 +272,7 @@ def _no_reward(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
         return
     check = survey.spec.advice("Check that AddReward is reached.", "Check the reward that step returns.")
     cure = (
-        f"{check} If the goal is too hard to meet by chance, reward getting closer, "
+        f"{check} If the goal is too hard to reach by chance, reward getting closer, "
         "start nearer with a curriculum, or add a demo."
     )
     if not rewards[0]:
@@ -286,7 +286,7 @@ def _dying_pays(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     lengths = survey.of_episodes("length")
     if died.sum() < FEWEST_EPISODES or not len(survey.living_rewards) or survey.rewards.max() > 0:
         return
-    if died.mean() < RAREST_DEATH or np.median(lengths[died]) > 300:  # an end so hard to come by is the goal
+    if died.mean() < RAREST_DEATH or np.median(lengths[died]) > 300:  # then the ending is the goal
         return
     gamma = config.reward_signals["extrinsic"].gamma
     steps = lengths[~died].max() if not died.all() else ENDLESS_TICKS
@@ -313,7 +313,7 @@ def _reward_scale(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
         source = survey.spec.advice("is passed to AddReward", "step returns")
         yield (
             "reward_scale",
-            f"One step pays up to {sizes.max():.3g}, and {config.trainer_type} is tuned to about 1. Scale what "
+            f"One step pays up to {sizes.max():.3g}, and {config.trainer_type} is tuned for about 1. Scale what "
             f"{source}, set strength: {signal.strength / (sizes.max() if is_large else largest):.1g} under "
             "reward_signals.extrinsic, or pass --auto.",
         )
@@ -321,10 +321,10 @@ def _reward_scale(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
 
 def _short_horizon(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     living = survey.living_rewards
-    if not len(living) or np.ptp(living) > 0:  # rewards along the way lead there
+    if not len(living) or np.ptp(living) > 0:  # shaped rewards guide the agent to the goal
         return
     is_paid = survey.of_episodes("last_reward") != living[0]
-    if is_paid.sum() < FEWEST_EPISODES or is_paid.mean() < 0.2:  # rare luck says nothing of the shortest way
+    if is_paid.sum() < FEWEST_EPISODES or is_paid.mean() < 0.2:  # too few to estimate the shortest way
         return
     gamma = config.reward_signals["extrinsic"].gamma
     soonest = survey.of_episodes("length")[is_paid].min()

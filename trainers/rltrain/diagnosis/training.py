@@ -1,4 +1,4 @@
-"""Faults of the course of training, from a behavior's summaries."""
+"""Finds problems in a behavior's learning curves, such as a plateau or a diverging critic."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,26 +9,23 @@ from rltrain.config.parameters import CompletionCriteria
 from rltrain.config.settings import BehaviorConfig
 from rltrain.diagnosis.scene import Fault
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.specs import ActionSpec
+from rltrain.specs import BehaviorSpec
 
 FIRST_EPISODES = 30
-COLLAPSED_SHARE = 0.02  # of a uniform choice's entropy
-COLLAPSED_GAUSSIAN = -2.0  # the entropy at a deviation of 0.03
+COLLAPSED_SHARE = 0.02  # entropy below this share of a uniform choice's has collapsed
+COLLAPSED_GAUSSIAN = -2.0  # the entropy of a Gaussian with a standard deviation of 0.03
 FLAT_SUMMARIES = 10
 FLAT_STEPS = 20_000
 SUMMARIES_WITHOUT_A_WINNER = 3
 
 
-class Course:
-    """One behavior's episodes and summaries since its start or its last new lesson."""
+class TrainingChecks:
+    """Checks one behavior's episodes and summaries, from `step` until the next lesson begins."""
 
-    def __init__(
-        self, config: BehaviorConfig, actions: ActionSpec, step: int, is_trained: bool = False, is_unity: bool = True
-    ) -> None:
+    def __init__(self, config: BehaviorConfig, spec: BehaviorSpec, step: int, is_trained: bool = False) -> None:
         self._is_trained = is_trained or step > 0
-        self._is_unity = is_unity
         self._config = config
-        self._actions = actions
+        self._spec = spec
         self._first_step = step
         self._first_returns: list[float] = []
         self._returns: list[float] = []  # since the last summary
@@ -46,11 +43,11 @@ class Course:
     def faults(
         self, step: int, scalars: Mapping[str, float], lessons: Mapping[str, CompletionCriteria], teams: int
     ) -> Iterator[Fault]:
-        """For one summary. `lessons` are those that wait for this behavior, by parameter."""
+        """Yield the problems that one summary shows. `lessons` holds the criteria that this behavior must meet."""
         returns = self._returns
         self._returns = []
         yield from self._diverging_critic(scalars)
-        if self._config.self_play:  # there, the reward says nothing of strength
+        if self._config.self_play:  # in self-play, the reward does not measure strength
             yield from self._self_play(scalars, teams, bool(returns))
         elif returns and len(self._first_returns) == FIRST_EPISODES:
             yield from self._entropy_collapse(scalars, float(np.mean(returns)))
@@ -64,7 +61,7 @@ class Course:
         signal = self._config.reward_signals.get("extrinsic")
         if not (signal and self._first_returns):
             return
-        # After a time limit the rewards count as going on, and SAC's values include its entropy.
+        # Values can exceed any return: they are bootstrapped past time limits, and SAC's include an entropy bonus.
         horizon = 1 / max(1 - signal.gamma, 1e-3)
         repeats = max(1, horizon / scalars.get("Environment/Episode Length", 1))
         if abs(value) > 10 * (self._largest_value * abs(signal.strength) * repeats + horizon):
@@ -75,16 +72,17 @@ class Course:
             )
 
     def _entropy_collapse(self, scalars: Mapping[str, float], reward: float) -> Iterator[Fault]:
-        if "Policy/Entropy" not in scalars or any("Entropy Coeff" in tag for tag in scalars):  # that holds it up
+        tunes_its_entropy = any("Entropy Coeff" in tag for tag in scalars)
+        if "Policy/Entropy" not in scalars or tunes_its_entropy:
             return
-        uniform = sum(map(math.log, self._actions.branches))
-        floor = COLLAPSED_GAUSSIAN if self._actions.continuous else COLLAPSED_SHARE * uniform
+        uniform = sum(map(math.log, self._spec.actions.branches))
+        floor = COLLAPSED_GAUSSIAN if self._spec.actions.continuous else COLLAPSED_SHARE * uniform
         has_improved = reward > np.mean(self._first_returns) + 0.5 * np.std(self._first_returns)
         if scalars["Policy/Entropy"] < floor and not has_improved and not self._is_trained:
             yield (
                 "entropy_collapse",
-                f"It has stopped exploring, at an entropy of {scalars['Policy/Entropy']:.2g}, and earns no more than "
-                "at its start. Raise beta, or lower learning_rate.",
+                f"The agent has stopped exploring, at an entropy of {scalars['Policy/Entropy']:.2g}, and earns no more "
+                "than at its start. Raise beta, or lower learning_rate.",
             )
 
     def _plateau(self, step: int, returns: list[float], lessons: Mapping[str, CompletionCriteria]) -> Iterator[Fault]:
@@ -110,7 +108,7 @@ class Course:
 
     def _self_play(self, scalars: Mapping[str, float], teams: int, has_episodes: bool) -> Iterator[Fault]:
         if teams < 2:
-            team = "Team Id in Behavior Parameters" if self._is_unity else "team in env_settings.agents"
+            team = self._spec.advice("Team Id in Behavior Parameters", "team in env_settings.agents")
             yield (
                 "self_play_one_team",
                 "self_play is on, but all agents are of one team, so there is no opponent. Give the other side "
@@ -120,7 +118,7 @@ class Course:
         has_winner = scalars.get("Self-play/Draw Rate", 1) < 1
         self._winnerless_summaries = 0 if has_winner else self._winnerless_summaries + has_episodes
         if self._winnerless_summaries >= SUMMARIES_WITHOUT_A_WINNER:
-            how = "Just before EndEpisode, call SetReward with" if self._is_unity else "As the last reward, return"
+            how = self._spec.advice("Just before EndEpisode, call SetReward with", "As the last reward, return")
             yield (
                 "self_play_no_winner",
                 f"No game has had a winner, so the ELO cannot move. {how} a "

@@ -1,1 +1,1 @@
-"""Policies against environments: the sampler, episodes, evaluation and recording."""
+"""Runs policies in environments: the sampler, episode tracking, evaluation, matches and recording."""

@@ -1,4 +1,4 @@
-"""Runs a policy for one behavior's agents, and keeps what each carries from decision to decision."""
+"""Runs a policy for one behavior's agents, and keeps each agent's recurrent memory and exploration noise."""
 
 import functools
 import logging
@@ -14,52 +14,52 @@ from rltrain.specs import Actions, Decisions, Steps, with_room_for
 
 
 class Actor:
-    """Acts for the learning policy and its opponents alike, with a memory and a noise state for each agent."""
+    """Chooses the actions of one behavior's agents. With `compiled`, the forward pass is recorded and replayed."""
 
     def __init__(self, policy: Policy, compiled: bool = False) -> None:
         self._memory_size = policy.body.memory_size
         # By slot: the recurrent memory, then the state of the exploration noise.
-        self._carried = np.zeros((0, self._memory_size + policy.exploration_size), np.float32)
+        self._state = np.zeros((0, self._memory_size + policy.exploration_size), np.float32)
         self._compiler = Compiler("Acting", logging.DEBUG) if compiled else None
         self._device = policy.progress.device
         self._modules_with_modes: dict[Policy, list[nn.Module]] = {}
 
     def forget(self, slots: np.ndarray) -> None:
-        self._carried[slots[slots < len(self._carried)]] = 0
+        self._state[slots[slots < len(self._state)]] = 0
 
     def act(self, policy: Policy, steps: Steps, deterministic: bool, learning: bool) -> Decisions | None:
-        """One forward pass for the deciding rows. Only while `learning` does the policy explore."""
+        """Run one forward pass for the agents that need a decision. The policy explores only if `learning`."""
         endings = steps.endings
         slots = steps.agent[endings:]
-        carries = self._carried.shape[1] > 0
-        if carries:
-            self._carried = with_room_for(steps.agent, self._carried)
-            self._carried[steps.agent[:endings]] = 0
+        has_state = self._state.shape[1] > 0
+        if has_state:
+            self._state = with_room_for(steps.agent, self._state)
+            self._state[steps.agent[:endings]] = 0
         if not len(slots):
             return None
 
-        carried = self._carried[slots] if carries else np.zeros((len(slots), 0), np.float32)
-        arrays = [carried, steps.mask[endings:].astype(np.float32), *(each[endings:] for each in steps.observations)]
+        state = self._state[slots] if has_state else np.zeros((len(slots), 0), np.float32)
+        arrays = [state, steps.mask[endings:].astype(np.float32), *(each[endings:] for each in steps.observations)]
         decide = functools.partial(self._decide_on_device, policy, deterministic, learning)
         if self._compiler:
             outputs = self._compiler.run((*decide.args, len(slots)), decide, arrays)
         else:
             outputs = decide(*map(torch.from_numpy, arrays))
         found = {name: each.numpy().copy() for name, each in outputs.items()}
-        if carries:
-            self._carried[slots] = found["carried"]
+        if has_state:
+            self._state[slots] = found["state"]
         return Decisions(
             Actions(found["continuous"], found["discrete"]),
             found.get("env_continuous", found["continuous"]),
             found.get("log_prob"),
-            carried[:, : self._memory_size] if self._memory_size else None,
+            state[:, : self._memory_size] if self._memory_size else None,
         )
 
     @torch.no_grad()
     def _decide_on_device(
         self, policy: Policy, deterministic: bool, learning: bool, *inputs: Tensor
     ) -> dict[str, Tensor]:
-        """It takes and gives tensors on the CPU. A replay skips all of this but the kernels."""
+        """Run the policy on its device, with inputs and outputs on the CPU."""
         if policy not in self._modules_with_modes:
             self._modules_with_modes[policy] = modules_with_modes(policy)
         with evaluation_mode(self._modules_with_modes[policy]):
@@ -68,11 +68,11 @@ class Actor:
 
 
 def _decide(
-    policy: Policy, deterministic: bool, learning: bool, carried: Tensor, mask: Tensor, *observations: Tensor
+    policy: Policy, deterministic: bool, learning: bool, state: Tensor, mask: Tensor, *observations: Tensor
 ) -> dict[str, Tensor]:
     size = policy.body.memory_size
-    distribution, memory = policy.step(observations, mask, carried[:, None, :size] if size else None)
-    noise = carried[:, size:]
+    distribution, memory = policy.step(observations, mask, state[:, None, :size] if size else None)
+    noise = state[:, size:]
     if deterministic:
         action = distribution.mode()
     else:
@@ -83,6 +83,6 @@ def _decide(
         outputs["env_continuous"] = policy.to_env_scale(action.continuous)
     if learning and policy.needs_log_probs:
         outputs["log_prob"] = distribution.log_prob(action)
-    if carried.shape[1]:
-        outputs["carried"] = noise if memory is None else torch.cat([memory[:, 0], noise], dim=1)
+    if state.shape[1]:
+        outputs["state"] = noise if memory is None else torch.cat([memory[:, 0], noise], dim=1)
     return outputs

@@ -1,4 +1,4 @@
-"""Records a run's models at play, as demonstrations or as a GIF."""
+"""Records a policy's play, as demonstrations or as a GIF."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FRAME_MILLISECONDS = 40
 
 
 def record_episodes(playback: Playback, behavior: str, episodes: int) -> Recording:
-    """The first episodes to begin, one after the other, as if one agent had played them all."""
+    """Record the first `episodes` episodes to begin, joined as if one agent had played them all."""
     spec = playback.policies[behavior].policy.spec
     playing: dict[int, list[tuple[Steps, Actions[np.ndarray]]] | None] = {}  # by slot; None if not wanted
     done: list[list[tuple[Steps, Actions[np.ndarray]]]] = []
@@ -29,11 +29,10 @@ def record_episodes(playback: Playback, behavior: str, episodes: int) -> Recordi
         limit.tick(len(done))
         if not (block := _block_of(rollout, behavior)):
             continue
-        for lost in (block.dropped, block.skipped):
-            for slot in () if lost is None else lost.tolist():
-                playing[slot] = None
+        for slot in () if block.skipped is None else block.skipped.tolist():
+            playing[slot] = None
         for slot in () if block.dropped is None else block.dropped.tolist():
-            del playing[slot]
+            playing.pop(slot, None)
         for row in range(len(block.steps or ())):
             step, action = _row(block, row, spec)
             slot = int(step.agent[0])
@@ -66,19 +65,19 @@ def _row(block: Block, row: int, spec: BehaviorSpec) -> tuple[Steps, Actions[np.
 
 
 def frame_in(rendering: np.ndarray | None, block: Block | None, row: int = -1) -> np.ndarray | None:
-    """[H, W, 3] uint8: the env's own rendering or, failing that, what one agent's first camera sees."""
+    """Return a [H, W, 3] uint8 frame: the env's rendering or, without one, an agent's first camera."""
     if rendering is not None:
         return rendering
     images = [sensor[row] for sensor in (block.steps.observations if block and block.steps else ()) if sensor.ndim == 4]
     if not images:
         return None
     image = images[0] if images[0].dtype == np.uint8 else (images[0].clip(0, 1) * 255).astype(np.uint8)
-    newest = image[-3:] if len(image) % 3 == 0 else image[[-1, -1, -1]]  # a stack runs oldest first
+    newest = image[-3:] if len(image) % 3 == 0 else image[[-1, -1, -1]]  # stacked frames are oldest first
     return newest.transpose(1, 2, 0)
 
 
 def record_gif(playback: Playback, behavior: str, episodes: int) -> bytes:
-    """Follows one agent, for `episodes` or MAX_FRAMES frames."""
+    """Record one agent for `episodes` episodes, or `MAX_FRAMES` frames at most."""
     frames: list[Image.Image] = []
     followed = None
     limit = EpisodeLimit()

@@ -1,7 +1,9 @@
-"""Adds up each agent's episode."""
+"""Tracks agents' episodes: their returns and lengths, and the measures that the env reports for them."""
 
 import logging
 import math
+import statistics
+from collections import deque
 from collections.abc import Iterable
 
 import attrs
@@ -22,7 +24,7 @@ MAX_LISTED = 40
 
 
 class Names:
-    """The measures that one behavior has had. `is_success` and the `chosen` one always find room."""
+    """The names of a behavior's measures, up to a limit. `is_success` and `chosen` are exempt from the limit."""
 
     def __init__(self, chosen: str | None = None) -> None:
         self.seen = set[str]()
@@ -30,6 +32,7 @@ class Names:
         self._is_full = False
 
     def admit(self, name: str) -> bool:
+        """Register a name, and return whether it is within the limit."""
         if len(self.seen) < MAX_NAMES or name in self._favored:
             self.seen.add(name)
         elif name not in self.seen and not self._is_full:
@@ -38,7 +41,7 @@ class Names:
         return name in self.seen
 
     def by_name(self, episodes: Iterable[Measures | None]) -> dict[str, list[float]]:
-        """Each measure's values. An env that gives `is_success` has failed where it gives none, as at a time limit."""
+        """Return each measure's values. If the env reports `is_success`, an episode without it counts as a failure."""
         values: dict[str, list[float]] = {}
         unjudged = 0
         for measures in episodes:
@@ -53,7 +56,7 @@ class Names:
 
 @attrs.define
 class RecordedStat:
-    """One key of Unity's `StatsRecorder`, over a stretch of play."""
+    """Aggregates the values of one key of Unity's `StatsRecorder`."""
 
     how: Aggregation
     _total: float = 0.0
@@ -65,21 +68,22 @@ class RecordedStat:
             self._count = 1 if self.how == "latest" else self._count + 1
 
     def over(self, episodes: int) -> float | None:
-        """A sum is given by the episode, so that stretches of any length compare."""
+        """Return the aggregate. A sum is divided by `episodes`, so that it does not depend on the period's length."""
         divisor = episodes if self.how == "sum" else self._count
         return self._total / divisor if divisor else None
 
 
 class StatByEpisode:
-    """Such a key belongs to no episode, so each that ends in a stretch of play gets the value of that stretch.
+    """Turns a key of Unity's `StatsRecorder` into one value for each episode.
 
-    A stretch is of whole rollouts, as one from a worker does not tell in which of its ticks a value came.
+    Unity ties such values to no episode, so all episodes that end in a period get that period's aggregate. A period
+    consists of whole rollouts, because a worker's rollout does not say in which tick a value arrived.
     """
 
     def __init__(self, how: Aggregation = "mean") -> None:
         self._stat = RecordedStat(how)
         self._episodes = 0
-        self._open_stats: Stats = []  # of the rollout under way
+        self._open_stats: Stats = []  # of the current rollout
         self._open_episodes = 0
 
     @property
@@ -98,7 +102,7 @@ class StatByEpisode:
         self._open_episodes += count
 
     def take(self) -> list[float]:
-        """A value for each episode of the stretch, which ends here unless it has none."""
+        """End the period, and return a value for each of its episodes. A period without episodes continues."""
         if not (episodes := self._episodes):
             return []
         value = self._stat.over(episodes)
@@ -108,6 +112,7 @@ class StatByEpisode:
 
 
 def warn_of_absent(behavior: str, measure: str, seen: Iterable[str], consequence: str) -> None:
+    """Warn that the env has not reported the measure that `score_by` names."""
     names = sorted(seen)
     listed = ", ".join(names[:MAX_LISTED]) + f" and {len(names) - MAX_LISTED} more" * (len(names) > MAX_LISTED)
     log.warning(
@@ -129,9 +134,9 @@ class FinishedEpisodes:
     length: np.ndarray  # in decisions
     number: np.ndarray  # in the order in which episodes began, from 0
     in_group: np.ndarray
-    last_reward: np.ndarray  # with the group's
+    last_reward: np.ndarray  # including the group's reward
     is_terminated: np.ndarray
-    outcome: np.ndarray  # 1, 0.5 or 0 by the last reward's sign; NaN after a time-out, or if mates play on
+    outcome: np.ndarray  # 1, 0.5 or 0 by the last reward's sign. NaN after a time limit, or if teammates play on
     measures: list[Measures | None] = attrs.Factory(lambda self: [None] * len(self.reward), takes_self=True)
 
     @property
@@ -139,12 +144,37 @@ class FinishedEpisodes:
         return self.reward + self.group_reward
 
 
+class EpisodeWindow:
+    """The returns of the last `size` episodes, or of all, each with the step at which its episode ended."""
+
+    def __init__(self, size: int | None = None) -> None:
+        self.values = deque[float](maxlen=size)
+        self._steps = deque[float](maxlen=size)
+
+    def add(self, returns: list[float], step: float) -> None:
+        self.values.extend(returns)
+        self._steps.extend([step] * len(returns))
+
+    def clear(self) -> None:
+        self.values.clear()
+        self._steps.clear()
+
+    def mean(self, since: float | None = None, at_least: int = 0) -> float | None:
+        """Return the mean return, or None. With `since`, use the episodes after that step, or the last `at_least`."""
+        count = len(self.values) if since is None else max(at_least, sum(step > since for step in self._steps))
+        return statistics.fmean(list(self.values)[-count:]) if count and self.values else None
+
+    def mean_of_last(self, steps: int) -> float | None:
+        """Return the mean return of the episodes that ended within `steps` of the newest one."""
+        return self.mean(since=self._steps[-1] - steps) if self._steps else None
+
+
 class EpisodeTracker:
-    """Follows the agents of one behavior, by slot."""
+    """Adds up the current episode of each agent of one behavior."""
 
     def __init__(self) -> None:
         self.begun = 0
-        self._totals = np.zeros((0, 5))  # by slot; a length of 0 marks one that is free
+        self._totals = np.zeros((0, 5))  # a row for each slot. A length of 0 marks a free slot
 
     def add_block(self, block: Block) -> FinishedEpisodes | None:
         if block.dropped is not None:
@@ -152,6 +182,7 @@ class EpisodeTracker:
         return self.add(block.steps) if block.steps else None
 
     def add(self, steps: Steps) -> FinishedEpisodes | None:
+        """Add one tick's steps. Returns the episodes that ended in it, if any."""
         slots = steps.agent
         endings = steps.endings
         self._totals = totals = with_room_for(slots, self._totals)
@@ -162,7 +193,7 @@ class EpisodeTracker:
             groups_still_playing = totals[totals[:, _LENGTH] > 0, _GROUP]
 
         deciding = totals[slots[endings:]]
-        is_under_way = deciding[:, _LENGTH] > 0  # a reward before the first action belongs to none
+        is_under_way = deciding[:, _LENGTH] > 0  # a reward before the first action belongs to no episode
         deciding[:, _REWARD] += steps.reward[endings:] * is_under_way
         deciding[:, _GROUP_REWARD] += steps.group_reward[endings:] * is_under_way
         deciding[:, _LENGTH] += 1
@@ -198,7 +229,7 @@ class EpisodeTracker:
         )
 
     def unfinished(self) -> dict[int, float]:
-        """The reward so far, with the group's, of each episode under way, by its number."""
+        """Return the reward so far of each unfinished episode, including its group's, by episode number."""
         rows = self._totals[self._totals[:, _LENGTH] > 0]
         return {int(row[_NUMBER]): float(row[_REWARD] + row[_GROUP_REWARD]) for row in rows}
 

@@ -1,4 +1,4 @@
-"""Plays episodes without learning, and says how good they were."""
+"""Scores policies by playing whole episodes."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ from rltrain.play.sampler import Block
 
 @attrs.frozen
 class Score:
-    """Of whole episodes, with the group's reward included. The mean is within ± `ci95` at 95% confidence."""
+    """The result of an evaluation.
+
+    `mean` and `std` are of the episodes' returns, including group rewards. The true mean is within ± `ci95` of `mean`,
+    at 95% confidence. `measures` has the mean of each measure that the env reported, by name.
+    """
 
     mean: float
     std: float
     ci95: float
     episodes: int
-    measures: dict[str, float] = attrs.field(factory=dict, hash=False)  # the env's own, each a mean, by name
-    measure_ci95: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)  # of those that episodes give
+    measures: dict[str, float] = attrs.field(factory=dict, hash=False)
+    measure_ci95: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)  # for per-episode measures
 
     @staticmethod
     def of(rewards: list[float]) -> Score:
@@ -39,15 +43,15 @@ class Score:
 
 
 def _student_t(freedom: int) -> float:
-    """The two-sided 95% point. Beyond the table, the series is right to three digits."""
+    """Return the t value for a two-sided 95% interval. Beyond the table, the series is exact to three digits."""
     table = (0.0, 12.706, 4.303, 3.182, 2.776, 2.571)
     return table[freedom] if freedom < len(table) else 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
 
 
 class _Sample:
-    """The first `size` episodes to *begin*. Taking the first to end would favor short ones.
+    """Collects the first `size` episodes to *begin*, as taking the first to end would favor short ones.
 
-    Unity's stats belong to no episode, so all count that come until the sample is complete.
+    Unity's stats belong to no episode, so all that arrive before the sample is complete are counted.
     """
 
     def __init__(self, size: int) -> None:
@@ -82,7 +86,7 @@ class _Sample:
         self._take_ended()
 
     def cut_short(self) -> None:
-        """Counts the episodes under way with their reward so far."""
+        """Count the unfinished episodes, with their reward so far."""
         self._ended |= {number: (reward, None) for number, reward in self._episodes.unfinished().items()}
         self._take_ended()
 
@@ -110,9 +114,11 @@ def evaluate(
     behaviors: Collection[str] | None = None,
     patience: float = math.inf,
 ) -> dict[str, Score]:
-    """Scores the `behaviors`, by default all. One that is absent when the others are done is given ten times as long.
+    """Play `episodes` episodes for each of `behaviors` (by default, all), and return their scores.
 
-    After `patience` ticks in which no episode has been counted, those under way count with their reward so far.
+    If a behavior has not appeared when the others are done, play continues for ten times as long. After `patience`
+    ticks without a finished episode, the unfinished ones count with their reward so far. `on_progress` gets the share
+    done.
     """
     samples: dict[str, _Sample] = defaultdict(lambda: _Sample(episodes))
     last_tick = math.inf

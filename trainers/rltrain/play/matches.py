@@ -1,4 +1,4 @@
-"""Games between two players, each of which has the agents of one side."""
+"""Plays matches between two players. Each player is a set of policies that controls one side's agents."""
 
 from __future__ import annotations
 
@@ -10,36 +10,39 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from rltrain.envs.base import Stopped, Tick
+from rltrain.config.parameters import Distribution
+from rltrain.envs.base import Tick
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import UserError
 from rltrain.networks.policy import Policy
-from rltrain.play.actor import Actor
-from rltrain.play.playback import EpisodeLimit, no_model_of
-from rltrain.play.sampler import require_fit
-from rltrain.specs import Actions, Status, Steps
+from rltrain.play.playback import EpisodeLimit, Playback
+from rltrain.play.sampler import ActingPolicy, LocalSampler, Task
+from rltrain.specs import Status, Steps
 
 HOME = 0
 AWAY = 1
-SCOUTING_TICKS = 20  # in a game of turns, the sides do not all show at once
+SCOUTING_TICKS = 20  # in a turn-based game, the sides do not all appear in the first tick
 MAX_SCOUTING_TICKS = 500
 
 Player = Mapping[str, Policy]  # by behavior
 
 
 class NoSides(UserError):
-    """The environment is no game between two sides."""
+    """The environment is not a game between two sides."""
 
 
 @attrs.frozen
 class Sides:
-    """The lowest team is at home, and the others are away. Without teams, each of two behaviors is a side."""
+    """Splits a game's agents into two sides.
 
-    seats: frozenset[tuple[str, int]]  # each a behavior and a team that it plays for
+    The lowest team is the home side, and all other teams are away. Without teams, each of two behaviors is a side.
+    """
+
+    seats: frozenset[tuple[str, int]]  # the (behavior, team) pairs in the game
 
     @staticmethod
     def scout(envs: EnvPool, rivals: Collection[str] = ()) -> Sides:
-        """Watches idle agents for a moment. If there are `rivals`, other behaviors are bystanders."""
+        """Find the sides by stepping idle agents for a moment. If `rivals` names behaviors, all others are ignored."""
         seats = set[tuple[str, int]]()
         tick = envs.reset()
         for count in range(MAX_SCOUTING_TICKS):
@@ -56,18 +59,24 @@ class Sides:
             )
         return Sides(frozenset(seats))
 
+    @property
+    def home_team(self) -> int | None:
+        """The lowest team, or None if all agents are in one team."""
+        teams = {team for _, team in self.seats}
+        return min(teams) if len(teams) > 1 else None
+
     def of(self, behavior: str, teams: np.ndarray) -> np.ndarray:
-        """[n] HOME or AWAY."""
-        known = {team for _, team in self.seats}
-        is_away = teams != min(known) if len(known) > 1 else np.full(len(teams), behavior != min(self.seats)[0])
-        return is_away.astype(np.int64)
+        """Return HOME or AWAY for each of a behavior's agents, given their `teams`."""
+        if self.home_team is None:
+            return np.full(len(teams), HOME if behavior == min(self.seats)[0] else AWAY)
+        return np.where(teams == self.home_team, HOME, AWAY)
 
     def behaviors(self, side: int) -> set[str]:
         return {name for name, team in self.seats if self.of(name, np.array([team]))[0] == side}
 
 
-class Result(NamedTuple):
-    """As the home player sees it."""
+class MatchResult(NamedTuple):
+    """The result of a match, for the home player."""
 
     wins: int
     draws: int
@@ -75,134 +84,126 @@ class Result(NamedTuple):
 
 
 @attrs.define(eq=False)
-class _Party:
-    """A group, or an agent that is in none, for the length of one game."""
+class _Squad:
+    """An agent group, or a single agent without a group, during one game."""
 
     key: Hashable
     side: int
-    counts: bool
+    counts: bool  # whether its game is one of the match's
     members: int = 0
     playing: int = 0
     total: float = 0.0
-    last: float = 0.0  # the reward of those who ended last, unless time ran out
+    last: float = 0.0  # the final reward of the member that ended last, or 0 at a time limit
 
 
 class _Referee:
-    """Judges the first `games` of the home side to *begin*. Taking the first to end would favor short ones.
+    """Judges the home side's first `games` games to *begin*, as taking the first to end would favor short ones.
 
-    Nothing says which agents share a field, so those who end in the same tick are paired in their order. A party
-    that ends without an opponent is measured against zero.
+    The env does not say which agents play each other, so squads that end in the same tick are paired in order. A squad
+    that ends without an opponent is compared with a score of zero.
     """
 
     def __init__(self, sides: Sides, games: int, by_total: bool) -> None:
         self.verdicts = Counter[int]()  # 1, 0 or -1
         self._sides = sides
         self._rivals = {name for name, _ in sides.seats}
-        self._unbegun = games
+        self._games_to_begin = games
         self._by_total = by_total
-        self._parties: dict[Hashable, _Party] = {}
-        self._party_of: dict[tuple[str, int], _Party] = {}  # by behavior and slot
+        self._squads: dict[Hashable, _Squad] = {}
+        self._squad_of: dict[tuple[str, int], _Squad] = {}  # by behavior and slot
 
     def watch(self, tick: Tick) -> None:
         for name, slots in tick.dropped.items():
             for slot in slots.tolist():
-                if party := self._leave(name, slot):  # its game is void, and another is played instead
-                    self._unbegun += party.counts
-                    party.counts = False
+                if squad := self._leave(name, slot):  # its game is void, and another is played instead
+                    self._games_to_begin += squad.counts
+                    squad.counts = False
         rivals = {name: steps for name, steps in tick.steps.items() if name in self._rivals}
-        self._judge([party for name, steps in rivals.items() for party in self._end(name, steps[: steps.endings])])
+        self._judge([squad for name, steps in rivals.items() for squad in self._end(name, steps[: steps.endings])])
         for name, steps in rivals.items():
-            self._go_on(name, steps[steps.endings :])
+            self._continue(name, steps[steps.endings :])
 
-    def _end(self, name: str, steps: Steps) -> list[_Party]:
-        """Returns the parties that have nobody left."""
+    def _end(self, name: str, steps: Steps) -> list[_Squad]:
+        """Add the agents' final rewards. Returns the squads whose members have all ended."""
         ended = []
         rewards = (steps.reward + steps.group_reward).tolist()
         for slot, reward, status in zip(steps.agent.tolist(), rewards, steps.status.tolist(), strict=True):
-            if party := self._leave(name, slot):
-                party.total += reward
-                party.last = reward if status == Status.TERMINATED else 0.0
-                ended += [party] * (not party.playing)
+            if squad := self._leave(name, slot):
+                squad.total += reward
+                squad.last = reward if status == Status.TERMINATED else 0.0
+                ended += [squad] * (not squad.playing)
         return ended
 
-    def _leave(self, name: str, slot: int) -> _Party | None:
-        if party := self._party_of.pop((name, slot), None):
-            party.playing -= 1
-            if not party.playing:
-                del self._parties[party.key]
-        return party
+    def _leave(self, name: str, slot: int) -> _Squad | None:
+        if squad := self._squad_of.pop((name, slot), None):
+            squad.playing -= 1
+            if not squad.playing:
+                del self._squads[squad.key]
+        return squad
 
-    def _go_on(self, name: str, steps: Steps) -> None:
+    def _continue(self, name: str, steps: Steps) -> None:
         columns = (steps.agent, steps.group, self._sides.of(name, steps.team), steps.reward + steps.group_reward)
         for slot, group, side, reward in zip(*(column.tolist() for column in columns), strict=True):
-            if party := self._party_of.get((name, slot)):
-                party.total += reward
+            if squad := self._squad_of.get((name, slot)):
+                squad.total += reward
                 continue
             key = (side, group) if group else (name, slot)
-            if key not in self._parties:
-                counts = side == HOME and self._unbegun > 0
-                self._unbegun -= counts
-                self._parties[key] = _Party(key, side, counts)
-            self._party_of[name, slot] = party = self._parties[key]
-            party.members += 1
-            party.playing += 1
+            if key not in self._squads:
+                counts = side == HOME and self._games_to_begin > 0
+                self._games_to_begin -= counts
+                self._squads[key] = _Squad(key, side, counts)
+            self._squad_of[name, slot] = squad = self._squads[key]
+            squad.members += 1
+            squad.playing += 1
 
-    def _judge(self, ended: list[_Party]) -> None:
-        home = [party for party in ended if party.side == HOME]
-        away = [self._merit(party) for party in ended if party.side == AWAY]
-        for party, against in zip(home, away if len(away) == len(home) else itertools.repeat(0.0), strict=False):
-            if party.counts:
-                self.verdicts[int(np.sign(self._merit(party) - against))] += 1
+    def _judge(self, ended: list[_Squad]) -> None:
+        home = [squad for squad in ended if squad.side == HOME]
+        away = [self._score(squad) for squad in ended if squad.side == AWAY]
+        for squad, against in zip(home, away if len(away) == len(home) else itertools.repeat(0.0), strict=False):
+            if squad.counts:
+                self.verdicts[int(np.sign(self._score(squad) - against))] += 1
 
-    def _merit(self, party: _Party) -> float:
-        return round(party.total / party.members, 6) if self._by_total else float(np.sign(party.last))
+    def _score(self, squad: _Squad) -> float:
+        return round(squad.total / squad.members, 6) if self._by_total else float(np.sign(squad.last))
 
 
 @attrs.define(eq=False)
 class Arena:
-    """The last reward's sign decides a game, and a time-out is a draw. With `by_total`, the higher total wins."""
+    """Plays matches on a sampler, with these environment `parameters`.
 
-    envs: EnvPool
+    The sign of the last reward decides a game, and a time limit is a draw. With `by_total`, the higher return wins.
+    """
+
+    sampler: LocalSampler
     sides: Sides
+    parameters: Mapping[str, Distribution]
     deterministic: bool = False
     by_total: bool = False
     ticks: int = 0  # of all matches so far
 
-    def play(self, home: Player, away: Player, games: int, on_games: Callable[[int], None] | None = None) -> Result:
-        """`on_games` is told how many have ended."""
+    def play(
+        self, home: Player, away: Player, games: int, on_games: Callable[[int], None] | None = None
+    ) -> MatchResult:
+        """Play `games` games. `on_games` is called with the number that have ended."""
         referee = _Referee(self.sides, games, self.by_total)
-        actors: dict[tuple[str, int], Actor] = {}
         limit = EpisodeLimit()
-        tick = self.envs.reset()
-        while not self.envs.stop.is_set():
-            referee.watch(tick)
+        for _ in self._playback(home, away).ticks():
+            referee.watch(self.sampler.last_tick)
+            self.ticks += 1
             ended = referee.verdicts.total()
             if on_games:
                 on_games(ended)
             if ended == games:
-                return Result(referee.verdicts[1], referee.verdicts[0], referee.verdicts[-1])
+                break
             limit.tick(ended)
-            for (name, _), actor in actors.items():
-                if name in tick.dropped:
-                    actor.forget(tick.dropped[name])
-            actions = {name: self._act(name, steps, (home, away), actors) for name, steps in tick.steps.items()}
-            tick = self.envs.step(actions)
-            self.ticks += 1
-        raise Stopped
+        return MatchResult(referee.verdicts[1], referee.verdicts[0], referee.verdicts[-1])
 
-    def _act(
-        self, name: str, steps: Steps, players: tuple[Player, Player], actors: dict[tuple[str, int], Actor]
-    ) -> Actions[np.ndarray]:
-        spec = self.envs.specs[name]
-        actions = spec.actions.idle(steps.mask[steps.endings :])
-        sides = self.sides.of(name, steps.team)
-        for side in np.unique(sides).tolist():
-            if (policy := players[side].get(name)) is None:
-                raise no_model_of(name, players[side])
-            if (name, side) not in actors:
-                require_fit(name, policy.spec, spec)
-                actors[name, side] = Actor(policy)
-            if decisions := actors[name, side].act(policy, steps[sides == side], self.deterministic, False):
-                rows = sides[steps.endings :] == side
-                actions.continuous[rows], actions.discrete[rows] = decisions.env_action
-        return actions
+    def _playback(self, home: Player, away: Player) -> Playback:
+        """Seat the players as in self-play: the away player is the opponent of the home team."""
+        task = Task(self.parameters, resets=self.ticks + 1)
+        if self.sides.home_team is None:
+            policies = {**home, **away} | {name: home[name] for name in self.sides.behaviors(HOME)}
+            return Playback(self.sampler, policies, task, self.deterministic)
+        opponents = {name: ActingPolicy(policy, deterministic=self.deterministic) for name, policy in away.items()}
+        task = attrs.evolve(task, learning_team=self.sides.home_team, opponents=opponents)
+        return Playback(self.sampler, {**away, **home}, task, self.deterministic)

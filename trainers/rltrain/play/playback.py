@@ -1,4 +1,4 @@
-"""Plays policies without learning, on environments of their own."""
+"""Plays policies without learning, and opens the environments for that."""
 
 import contextlib
 import random
@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 import torch
 
+from rltrain.algorithms.base import hardware
 from rltrain.config.settings import Config, EnvSettings, EvaluationSettings
 from rltrain.envs.base import EnvContext, Stopped, seed_global_generators
 from rltrain.envs.opening import EnvSource, open_envs
@@ -21,15 +22,17 @@ from rltrain.networks.policy import Policy
 from rltrain.play.sampler import ActingPolicy, LocalSampler, Rollout, Sampler, Task
 from rltrain.specs import BehaviorSpec
 
-EVALUATION_SEED = 1_000_003  # added to the run's, so that its episodes are not those it trained on
+EVALUATION_SEED = 1_000_003  # added to the run's seed, so that evaluation episodes differ from training's
 MAX_EPISODE_TICKS = 50_000
 DETERMINISTIC_SINCE = (2, 2, 1)  # the first Unity package whose agents have Deterministic Inference
 
 
 class Playback:
-    """A behavior that has no policy gets one from `make_policy`, or is an error.
+    """Plays policies on a sampler, without learning. Evaluations, matches, recordings and `--inference` all use it.
 
-    `deterministic` says whether policies take the likeliest actions. Given settings, each plays as in its game.
+    `deterministic` says whether policies take their likeliest actions. Given `EvaluationSettings`, each policy acts as
+    it will in its game. `make_policy` is called for a behavior that `policies` lacks; without it, that is an error.
+    `watch` is called with each tick, and may raise to end the play. Without it, the environments' stop flag ends it.
     """
 
     def __init__(
@@ -39,15 +42,19 @@ class Playback:
         task: Task,
         deterministic: bool | EvaluationSettings,
         make_policy: Callable[[str, BehaviorSpec], Policy] | None = None,
+        watch: Callable[[Rollout], None] | None = None,
     ) -> None:
         self._sampler = sampler
+        self._envs = sampler.envs if isinstance(sampler, LocalSampler) else None
         self._task = task
         self._deterministic = deterministic
         self._make_policy = make_policy
+        self._watch = watch
         self.policies = {name: self._acting(name, policy) for name, policy in policies.items()}
 
     def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
-        while not self._is_stopped():
+        """Play, and yield each tick's rollout, until the caller leaves the loop or `Stopped` is raised."""
+        while self._watch or not (self._envs and self._envs.stop.is_set()):
             if with_frames:
                 self._task = attrs.evolve(self._task, frames=self._task.frames + 1)
             rollout = self._sampler.collect(self.policies, self._task)
@@ -57,29 +64,24 @@ class Playback:
                     raise no_model_of(name, self.policies)
                 policy = self._make_policy(name, new.spec)
                 self.policies[name] = self._acting(name, policy, policy.settings.deterministic)
+            if self._watch:
+                self._watch(rollout)
             yield rollout
         raise Stopped
-
-    def spec_of(self, behavior: str, policy: Policy) -> BehaviorSpec:
-        """The environment's, if it is at hand. Only that tells the Unity package of another trainer's model."""
-        live = self._sampler.envs.specs if isinstance(self._sampler, LocalSampler) else {}
-        return live.get(behavior, policy.spec)
-
-    def _is_stopped(self) -> bool:
-        return isinstance(self._sampler, LocalSampler) and self._sampler.envs.stop.is_set()
 
     def _acting(self, name: str, policy: Policy, never_samples: bool = False) -> ActingPolicy:
         how = self._deterministic
         if isinstance(how, bool):
             return ActingPolicy(policy, deterministic=how or never_samples)
-        spec = self.spec_of(name, policy)
+        # A model of another trainer does not store its Unity package, so prefer the environment's spec.
+        spec = self._envs.specs.get(name, policy.spec) if self._envs else policy.spec
         in_unity = how.deterministic_inference and has_deterministic_inference(spec)
-        return ActingPolicy(policy, deterministic=in_unity if spec.unity_version else how.deterministic)
+        return ActingPolicy(policy, deterministic=in_unity if spec.is_unity else how.deterministic)
 
 
 def has_deterministic_inference(spec: BehaviorSpec) -> bool:
-    """Whether Unity can take the likeliest actions. Unless that box is ticked, it samples."""
-    return version_numbers(spec.unity_version) >= DETERMINISTIC_SINCE
+    """Whether the Unity package has the Deterministic Inference box. Unless it is ticked, Unity samples."""
+    return spec.from_base_env or version_numbers(spec.unity_version) >= DETERMINISTIC_SINCE
 
 
 def no_model_of(behavior: str, known: Iterable[str]) -> UserError:
@@ -88,13 +90,13 @@ def no_model_of(behavior: str, known: Iterable[str]) -> UserError:
 
 
 class EpisodeLimit:
-    """Ends the wait for an episode that never does."""
+    """Raises an error if play makes no progress for too long, as when an episode never ends."""
 
     def __init__(self) -> None:
         self._achieved = self._ticks = 0
 
     def tick(self, achieved: int) -> int:
-        """Returns the ticks since `achieved` last rose."""
+        """Count a tick, and return how many have passed since `achieved` last rose."""
         self._ticks = 0 if achieved > self._achieved else self._ticks + 1
         self._achieved = achieved
         if self._ticks >= MAX_EPISODE_TICKS:
@@ -106,13 +108,13 @@ class EpisodeLimit:
 
 
 def can_start_envs(settings: EnvSettings) -> bool:
-    """The Editor and attached players are started by the user."""
+    """Whether rltrain starts the environments. The Editor and attached players are started by the user."""
     return bool(settings.env_path) and not settings.attach
 
 
 @contextlib.contextmanager
 def separate_sampler(config: Config, env: EnvSource, stop: threading.Event, **context: Any) -> Iterator[LocalSampler]:
-    """Its environments leave nothing in the run's folder. `context` holds more fields of their `EnvContext`."""
+    """Open environments that write nothing to the run's folder. `context` sets more fields of their `EnvContext`."""
     context |= {"seed": (config.env_settings.seed + EVALUATION_SEED) % 2**31, "debug": config.debug, "stop": stop}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as logs:
         first = EnvContext(config.env_settings, config.engine_settings, log_dir=Path(logs), **context)
@@ -121,8 +123,18 @@ def separate_sampler(config: Config, env: EnvSource, stop: threading.Event, **co
 
 
 @contextlib.contextmanager
+def playing(
+    config: Config, env: EnvSource = None, stop: threading.Event | None = None, **context: Any
+) -> Iterator[LocalSampler]:
+    """Open a `separate_sampler` for a command that does not train, with torch set up and seeded as for training."""
+    opened = separate_sampler(config, env, stop or threading.Event(), **context)
+    with hardware.tuned_for_small_networks(), seeded(config.env_settings.seed), opened as sampler:
+        yield sampler
+
+
+@contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds torch, `random` and `np.random`, and restores their states afterwards."""
+    """Seed torch, `random` and `np.random`, and restore their states afterwards."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     with (
@@ -130,7 +142,7 @@ def seeded(seed: int) -> Iterator[None]:
         torch.random.fork_rng(devices=[0], enabled=torch.mps.is_available(), device_type="mps"),
     ):
         torch.manual_seed(seed)
-        seed_global_generators(seed + 2**31)  # beyond the seeds that training's environments get
+        seed_global_generators(seed + 2**31)  # above all seeds that training's environments get
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Bradley-Terry ratings on the ELO scale, where 400 points more are odds of ten to one."""
+"""Fits Bradley-Terry ratings on the ELO scale, where a lead of 400 points means odds of ten to one."""
 
 import math
 from collections import defaultdict
@@ -14,12 +14,12 @@ MEAN_RATING = 1200.0
 def fit(
     design: np.ndarray, points: np.ndarray, games: np.ndarray, known: np.ndarray | float = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The likeliest [n] ratings and their [n, n] covariance, by Newton's method.
+    """Return the maximum-likelihood ratings [n] and their covariance [n, n], found by Newton's method.
 
-    In each of m pairings, one side leads by `design @ ratings + known`, and took `points` from `games`. A draw is
-    half a point. What the games leave open, such as the mean of all ratings, stays at zero.
+    In each of m pairings, the first side leads by `design @ ratings + known`, and won `points` in `games`. A draw is
+    half a point. Whatever the games do not determine, such as the mean of all ratings, stays at zero.
     """
-    # In torch, whose threads a run controls. Those of numpy's BLAS would spin on the players' cores.
+    # Use torch, whose thread count the run controls. The threads of numpy's BLAS would slow the Unity players.
     signs, taken, played, head_start = (torch.tensor(each).double() for each in (design, points, games, known))
     ratings = signs.new_zeros(signs.shape[1])
     for _ in range(200):
@@ -28,16 +28,16 @@ def fit(
         covariance = torch.linalg.pinv(information, rtol=1e-10, hermitian=True)
         step = covariance @ (signs.T @ (taken - played * chance))
         longest = float(step.abs().max())
-        ratings += ELO_PER_LOGIT * step / max(longest, 1)  # a whole step may overshoot
+        ratings += ELO_PER_LOGIT * step / max(longest, 1)  # a full Newton step may overshoot
         if longest < 1e-6:
             break
     return ratings.numpy(), ELO_PER_LOGIT**2 * covariance.numpy()
 
 
 def rate(wins: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each player's rating and its 95% interval, from [n, n] tables of the row's results against the column.
+    """Return each player's rating and 95% interval. The [n, n] tables hold each row's results against each column.
 
-    Each pair that has met gets one draw more, so that a player who never loses has a finite rating.
+    Each pair that has played gets one extra draw, so that a player who never loses has a finite rating.
     """
     games = wins + wins.T + draws
     first, second = np.nonzero(np.triu(games))
@@ -48,20 +48,20 @@ def rate(wins: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def are_linked(met: np.ndarray) -> bool:
-    """Whether the pairs that are nonzero in this symmetric table put all players on one scale."""
+    """Whether all players are connected by games. `met` is a symmetric table, nonzero for pairs that played."""
     links = (met > 0).astype(float)
     return bool(np.linalg.matrix_rank(np.diag(links.sum(axis=1)) - links) == len(met) - 1)
 
 
-Snapshot = tuple[str, int]  # a behavior, and how many of its snapshots came before
-OPEN_SNAPSHOTS = 100  # of each behavior. Older ones keep their rating, so that a long run's fit stays quick
-PRIOR_DRAWS = 4  # tie each snapshot to the one before it, so that a few lucky games do not lift it far
+Snapshot = tuple[str, int]  # a behavior, and the number of its snapshot, from 0
+OPEN_SNAPSHOTS = 100  # only a behavior's newest snapshots are refitted, so that a long run's fit stays quick
+PRIOR_DRAWS = 4  # assumed draws against the previous snapshot, so that a few lucky games do not lift a rating far
 
 
 class Ladder:
-    """The learner's games count for the snapshot that follows them.
+    """Rates self-play snapshots from training's games. The learner's games count for its next snapshot.
 
-    Unlike the running ELO, all games are fitted at once, with a term for what the learning team gains by its side.
+    Unlike the running ELO, it fits all games at once, with a term for the advantage of each team's side.
     """
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Ladder:
         self.games += 1
 
     def refit(self, newest: dict[str, int]) -> None:
-        """Brings `ratings` up to date, as far as each behavior's `newest` snapshot."""
+        """Update `ratings`, up to each behavior's `newest` snapshot."""
         free = [(name, n) for name, last in newest.items() for n in range(max(last - OPEN_SNAPSHOTS, 0), last + 1)]
         for key in [key for key in self._scores if key[0][1] < newest.get(key[0][0], 0) - OPEN_SNAPSHOTS]:
             del self._scores[key]

@@ -1,8 +1,9 @@
-"""The interface through which a run gets experience, and the sampler that plays in this process."""
+"""Samplers run policies in environments, and return the experience. This has their interface and the local ones."""
 
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,18 +23,18 @@ from rltrain.specs import Actions, BehaviorSpec, Decisions, Steps
 
 @attrs.frozen(eq=False)
 class ActingPolicy:
-    """A policy, and how it is to act."""
+    """A policy, with the options for how it acts and its trainer's progress."""
 
     policy: Policy
-    revision: Any = None  # changes whenever its weights do, so that copies can be kept up to date
+    revision: Any = None  # changes with the weights, so that workers know when to update their copies
     deterministic: bool = False
-    learning: bool = False  # if true, it explores, and its log-probabilities are kept
+    learning: bool = False  # if true, the policy explores, and log-probabilities are stored
     compiled: bool = False
     steps: int = 0
     updates: int = 0
     is_finished: bool = False
     backlog: int = 1024  # how many steps may be sampled ahead of the learner
-    shared_weights: Path | None = None  # of an asynchronous trainer
+    shared_weights: Path | None = None  # the file that holds an asynchronous trainer's weights
 
 
 Policies = Mapping[str, ActingPolicy]  # by behavior
@@ -41,19 +42,19 @@ Policies = Mapping[str, ActingPolicy]  # by behavior
 
 @attrs.frozen(eq=False)
 class Task:
-    """What the environments should be playing now. A sampler compares it with the one that it had before."""
+    """What the environments should play now. A sampler applies whatever differs from the previous task."""
 
     parameters: Mapping[str, Distribution] = attrs.Factory(dict)
     learning_team: int | None = None
-    opponents: Policies = attrs.Factory(dict)  # they play every other team
+    opponents: Policies = attrs.Factory(dict)  # these policies play all teams but the learning one
     version: int = 0  # rises with each lesson and learning team, so that earlier episodes can be told apart
-    resets: int = 0  # one more resets every environment
-    frames: int = 0  # one more asks for a frame
+    resets: int = 0  # a change resets every environment
+    frames: int = 0  # a change asks for a rendered frame
 
 
 @attrs.frozen
 class NewBehavior:
-    """A behavior as its first tick shows it. It waits for a policy."""
+    """A behavior that has just appeared and has no policy yet, as seen in its first tick."""
 
     spec: BehaviorSpec
     teams: tuple[int, ...] = (0,)
@@ -63,18 +64,18 @@ class NewBehavior:
 
 @attrs.define(eq=False)
 class Block:
-    """One behavior in one tick. In self-play, `steps` has only the learning team's rows."""
+    """One behavior's experience in one tick. In self-play, `steps` has only the learning team's rows."""
 
     behavior: str
     steps: Steps | None = None
     decisions: Decisions | None = None
     dropped: np.ndarray | None = None  # slots, as in `Tick`
     skipped: np.ndarray | None = None
-    updates: float = 0  # that the acting policy had had; a mean, if there were several
+    updates: float = 0  # the acting policy's update count, averaged if blocks were joined
     task_version: int = 0
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
-    learned: tuple[int, dict[str, float]] | None = None  # from a worker that learns: steps, and stats
-    ticks: int = 1  # how many it stands for, where those of several samplers are joined
+    learned: tuple[int, dict[str, float]] | None = None  # from an A3C worker: its steps, and its update's stats
+    ticks: int = 1  # how many ticks were joined into this block
 
     def show_to(self, trainer: Trainer) -> None:
         for slots in (self.dropped, self.skipped):
@@ -89,7 +90,7 @@ class Block:
 
 @attrs.define(eq=False)
 class Rollout:
-    """The experience of one tick or, from a sampler that plays on by itself, of several."""
+    """The experience of one tick, or of several if the sampler runs in the background."""
 
     blocks: list[Block] = attrs.Factory(list)
     stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)
@@ -113,40 +114,41 @@ class Rollout:
 
 
 class Sampler:
-    """Call `collect`, then `start_step`, and learn while the game computes its frame."""
+    """A source of experience. Call `collect` and `start_step`, then learn while the game computes its frame."""
 
     def collect(self, policies: Policies, task: Task) -> Rollout:
-        """Waits for experience. A behavior without a policy is reported as new, and waits for one."""
+        """Wait for experience. A behavior without a policy is reported as new, and waits until it has one."""
         raise NotImplementedError
 
     def start_step(self) -> None:
-        """Sends the actions of the last `collect`. A sampler that plays on by itself needs no such call."""
+        """Send the actions chosen in the last `collect`. A background sampler ignores this call."""
 
     def is_stepping(self) -> bool:
         """Whether a game in another process is still computing the frame that `start_step` asked for."""
         return False
 
     def close(self) -> None:
-        """Ends its environments."""
+        """Close the environments."""
 
 
 class LocalSampler(Sampler):
-    """One tick for each call. Threads, workers and evaluations all play through one of these."""
+    """Plays one tick for each call, in this process. Threads, workers and evaluations all use one."""
 
     def __init__(self, envs: EnvPool) -> None:
         self.envs = envs
-        self._actors: dict[str, Actor] = {}
-        self._policies: dict[str, Policy] = {}  # that the actors were made for
+        self.last_tick = Tick()  # of the last `collect`, with the rows of all teams
+        # By behavior, and by whether it plays the opponents: a policy, and the actor that was made for it.
+        self._actors: dict[str, dict[bool, tuple[Policy, Actor]]] = defaultdict(dict)
         self._parameters: Mapping[str, Distribution] = {}
-        self._adapted: dict[str, object] = {}  # by behavior, what the environments last took from its policy
+        self._adapted: dict[str, object] = {}  # by behavior, the policy's state that the envs last received
         self._resets: int | None = None
         self._frames = 0
-        self._held: Tick | None = None  # until each of its behaviors has a policy
+        self._held: Tick | None = None  # a received tick, kept until all its behaviors have policies
         self._actions: dict[str, Actions[np.ndarray]] | None = None
         self._env_seconds = 0.0  # since the last `collect`
 
     def wait_for_tick(self, task: Task) -> None:
-        """The next `collect` then acts at once, so its policies can be newer than this wait."""
+        """Receive the next tick without acting, so that the next `collect` can act at once with newer weights."""
         started = time.perf_counter()
         self._held = self._held or self._receive(task)
         self._env_seconds += time.perf_counter() - started
@@ -160,6 +162,7 @@ class LocalSampler(Sampler):
         if new:
             return Rollout(new_behaviors=new)
         rollout = Rollout(stats=tick.stats, frame=self.envs.render() if task.frames != self._frames else None)
+        self.last_tick = tick
         rollout.is_waiting = tick.is_waiting
         rollout.statistics = tick.statistics
         rollout.game_seconds = self.envs.game_seconds
@@ -206,7 +209,7 @@ class LocalSampler(Sampler):
                     self._restart_episodes(task)
 
     def _restart_episodes(self, task: Task) -> None:
-        """A held tick is discarded, as its observations are on the earlier scale. Its agents count as dropped."""
+        """Reset the envs. A tick that was kept has observations on the old scale, so its agents are dropped."""
         stale = self._held or Tick()
         self._resets = None
         self._held = tick = self._receive(task)
@@ -229,15 +232,12 @@ class LocalSampler(Sampler):
         return NewBehavior(self.envs.specs[name], teams, len(agents), int(members[groups > 0].max(initial=1)))
 
     def _act(self, block: Block, acting: ActingPolicy, task: Task) -> Actions[np.ndarray] | None:
-        """Fills in the block's decisions, and returns the actions of all its agents."""
+        """Fill in the block's decisions, and return the actions of all its agents."""
         name = block.behavior
         steps = block.steps
-        if self._policies.get(name) is not acting.policy:
-            require_fit(name, acting.policy.spec, self.envs.specs[name])
-            self._actors[name] = Actor(acting.policy, acting.compiled)
-            self._policies[name] = acting.policy
         if block.dropped is not None:
-            self._actors[name].forget(block.dropped)
+            for _, actor in self._actors[name].values():
+                actor.forget(block.dropped)
         if steps is None:
             return None
         if name not in task.opponents:
@@ -248,7 +248,7 @@ class LocalSampler(Sampler):
         ours = steps[is_ours]
         block.steps = ours if len(ours) else None
         block.decisions = self._decide(name, acting, ours)
-        theirs = self._decide(name, task.opponents[name], steps[~is_ours])
+        theirs = self._decide(name, acting, steps[~is_ours], task.opponents[name])
         decides_for_us = is_ours[steps.endings :]
         block.opponent_teams = steps.team[steps.endings :][~decides_for_us]
         actions = acting.policy.spec.actions.idle(steps.mask[steps.endings :])
@@ -257,13 +257,22 @@ class LocalSampler(Sampler):
                 actions.continuous[rows], actions.discrete[rows] = decisions.env_action
         return actions
 
-    def _decide(self, name: str, acting: ActingPolicy, steps: Steps) -> Decisions | None:
-        decisions = self._actors[name].act(acting.policy, steps, acting.deterministic, acting.learning)
+    def _decide(
+        self, name: str, acting: ActingPolicy, steps: Steps, opponent: ActingPolicy | None = None
+    ) -> Decisions | None:
+        """Choose the actions of the behavior's own policy or, if one is given, of its opponent."""
+        own = opponent or acting
+        policy, actor = self._actors[name].get(own is opponent, (None, None))
+        if actor is None or policy is not own.policy:
+            require_fit(name, own.policy.spec, self.envs.specs[name])
+            actor = Actor(own.policy, acting.compiled)
+            self._actors[name][own is opponent] = own.policy, actor
+        decisions = actor.act(own.policy, steps, own.deterministic, own.learning)
         if decisions is None:
             return None
-        # A discrete choice shows nothing, but its probability does.
-        telling = decisions.action.continuous if decisions.action.continuous.size else decisions.log_prob
-        if telling is not None and not np.isfinite(telling).all():
+        # NaN does not show in a discrete action, so check its log-probability instead.
+        checked = decisions.action.continuous if decisions.action.continuous.size else decisions.log_prob
+        if checked is not None and not np.isfinite(checked).all():
             raise RltrainError(
                 f"The policy of '{name}' gives NaN or inf, so its actions were not sent. Resume with a lower "
                 "learning_rate, and look for huge rewards or observations."
@@ -272,7 +281,7 @@ class LocalSampler(Sampler):
 
 
 class OfflineSampler(Sampler):
-    """For trainers that learn from demos alone. It starts no environment, and its blocks are empty."""
+    """A sampler for trainers that learn only from demos. It starts no environment, and its blocks are empty."""
 
     def __init__(self, specs: Mapping[str, BehaviorSpec]) -> None:
         self._specs = specs
@@ -288,28 +297,28 @@ def require_fit(name: str, model: BehaviorSpec, env: BehaviorSpec) -> None:
         raise UserError(f"The model of '{name}' does not fit this environment. Use the one it was trained in.\n{table}")
 
 
-FIRST_EVALUATION = 1 << 40  # the task versions from here on are those of evaluations
+FIRST_EVALUATION = 1 << 40  # evaluations use task versions from this number up
 
 
 class Interrupted(RltrainError):
-    """An evaluation has to hand the environments back to training."""
+    """An evaluation has to stop, because training needs the environments back."""
 
 
 def evaluation_task(training: Task, number: int) -> Task:
-    """Training's parameters without its opponents. The environments reset at a switch to this task, and back."""
+    """Return a task with training's parameters and no opponents. Switching to it, or back, resets the envs."""
     return Task(training.parameters, version=FIRST_EVALUATION + number, resets=-2 - number, frames=training.frames)
 
 
 class SharedSampler(Sampler):
-    """Wraps training's sampler. Training never gets an evaluation's steps, nor an evaluation training's."""
+    """Lets evaluations borrow training's sampler, and keeps their steps apart from training's."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.is_broken = False  # a call has raised, so the environments are gone or hung
         self.is_waiting = False  # the Editor is stopped or paused
         self._sampler = sampler
-        self._evaluation: Task | None = None  # the one that the environments play
+        self._evaluation: Task | None = None  # the evaluation's task, while the environments play it
         self._version = 0  # of training's task
-        self._kept = Rollout()  # for training, from the ticks of an evaluation
+        self._kept = Rollout()  # training's blocks that arrived during an evaluation
 
     def collect(self, policies: Policies, task: Task) -> Rollout:
         is_evaluation = task.version >= FIRST_EVALUATION

@@ -101,7 +101,7 @@ class Behavior:
             measures = self._measures.by_name(episodes.measures)
             self._note_episodes(episodes, measures)
             if is_current and self._plays_itself:
-                self.scores.add(episodes.total, measures)
+                self.scores.add(episodes.total, measures, self.steps)
         if self._awaited_measure:
             self._look_for_measure(self._awaited_measure)
 

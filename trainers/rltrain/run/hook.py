@@ -1,4 +1,4 @@
-"""How a feature attaches to the training loop."""
+"""The interface through which features, such as saving and self-play, attach to the training loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,34 +9,34 @@ from rltrain.run.behavior import Behavior
 
 
 class Hook:
-    """The events stand in the order in which the loop calls them."""
+    """A feature that the training loop calls. The methods are listed in the order in which they are called."""
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
-        """They are built, and have not acted yet. A resumed one has its checkpoint in `resumed`."""
+        """Called before new behaviors first act. A resumed behavior has its checkpoint in `resumed`."""
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
-        """Its trainer has seen the block. `episodes` are those of the current task that ended in it."""
+        """Called after the trainer has observed `block`. `episodes` are the current task's that ended in it."""
 
     def next_task(self, task: Task) -> Task:
-        """`task`, or a changed copy."""
+        """Return the task that the environments should play: `task` itself, or a changed copy."""
         return task
 
     def after_learning(self, behavior: Behavior) -> None:
-        """It has taken the updates that its last block made due, if any."""
+        """Called after the behavior has taken the updates that were due, if any."""
 
     def after_rollout(self, rollout: Rollout) -> None:
-        """Once in each pass of the loop."""
+        """Called once in each pass of the loop."""
 
     def finish(self) -> None:
-        """The loop has ended, be it by an error."""
+        """Called when the loop has ended, also after an error."""
 
     def state_dict(self, behavior: Behavior) -> dict[str, Any]:
-        """Its entries in the `run` part of that behavior's checkpoints."""
+        """Return this hook's entries for the `run` part of the behavior's checkpoint."""
         return {}
 
 
 class Every:
-    """Tells when a behavior has passed another multiple of `interval` steps."""
+    """A schedule that is due each time a behavior passes a multiple of `interval` steps."""
 
     def __init__(self, interval: int | None, behavior: Behavior) -> None:
         self._interval = interval

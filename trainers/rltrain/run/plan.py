@@ -1,4 +1,4 @@
-"""Flags, YAML and the stored run, resolved once into a plan that nothing changes afterwards."""
+"""Resolves the flags, the YAML and the stored run into one immutable plan."""
 
 import logging
 import secrets
@@ -18,6 +18,7 @@ from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
 from rltrain.play.playback import can_start_envs
 from rltrain.report.callback import Callback
+from rltrain.store.checkpoint import SHIPPED
 from rltrain.store.loader import without_outranked_init_paths
 from rltrain.workers import ranks
 
@@ -28,21 +29,30 @@ Sampling = Literal["local", "thread", "processes", "ray", "asynchronous", "offli
 
 @attrs.frozen
 class RunPlan:
-    """Its config has all that was left open decided, so that the saved copy repeats the run."""
+    """All that a run needs to start. `config` has a fixed seed and absolute paths, so that it repeats the run."""
 
     config: Config
     env: EnvSource  # a factory or an object, or None for the one that the config names
     side_channels: PerPlayer
     sampling: Sampling
-    has_ranks: bool  # several learners, under torchrun
+    has_ranks: bool  # whether it runs under torchrun
     callbacks: tuple[Callback, ...] = ()
+    loads_shipped: bool = False  # start from the model that ships, as the user has named no checkpoint
+
+    @property
+    def config_for_loading(self) -> Config:
+        """The config with the checkpoint to load. It is never saved, as a resume always starts from the latest."""
+        if not self.loads_shipped:
+            return self.config
+        settings = attrs.evolve(self.config.checkpoint_settings, checkpoint=SHIPPED)
+        return attrs.evolve(self.config, checkpoint_settings=settings)
 
     @property
     def can_start_more_envs(self) -> bool:
         """Whether evaluations and matches may start environments that the user has not asked for.
 
-        A function may return the same env each time, unless the run has it make several anyway. A caller's side
-        channels may be what sets up the game, and were not made for one more player.
+        A user's function may return the same env each time, so it is called again only if the run needs several envs
+        anyway. A caller's side channels may set up the game, and an extra player would lack them.
         """
         config = self.config
         is_elsewhere = self.sampling in ("processes", "ray", "asynchronous")
@@ -60,23 +70,25 @@ def resolve(
     from_python: bool = False,
     callbacks: tuple[Callback, ...] = (),
 ) -> RunPlan:
-    """`config` has `overrides` in it already. They tell what the user asked for in this very command."""
+    """Make the plan. `overrides` are already applied to `config`, and show what the user gave in this command."""
     if not config.behavior_configs:
         raise UserError("The config names no behavior. Add a 'behaviors:' section, or 'default_settings:'.")
-    # Another process would get only copies of the caller's objects.
+    # A Python caller's objects must stay in this process, as another process would get only copies.
     holds_objects = env is not None or bool(side_channels) or split_prefix(config.env_settings.env_path)[0] != "unity"
     sampling = _sampling(config, stays_here=from_python and holds_objects)
     config = attrs.evolve(
         config,
-        env_settings=_settled_env(config.env_settings, env, sampling),
-        checkpoint_settings=_settled_start(config.checkpoint_settings),
+        env_settings=_resolved_env(config.env_settings, env, sampling),
+        checkpoint_settings=_resolved_start(config.checkpoint_settings),
     )
     given = {path.rpartition(".")[2] for path, value in overrides if value}
     if config.checkpoint_settings.initialize_from and "initialize_from" in given and "init_path" not in given:
         config = without_outranked_init_paths(config)
     has_several_players = config.env_settings.num_envs > 1 or config.cluster_settings.worker_count > 0
     channels = per_player(side_channels, has_several_players)
-    plan = RunPlan(config, env, channels, sampling, ranks.are_launched(), callbacks)
+    start = config.checkpoint_settings
+    loads_shipped = start.checkpoint == "latest" and "checkpoint" not in given and (start.inference or not start.resume)
+    plan = RunPlan(config, env, channels, sampling, ranks.are_launched(), callbacks, loads_shipped)
     _refuse_conflicts(plan)
     return plan
 
@@ -94,7 +106,7 @@ def _sampling(config: Config, stays_here: bool) -> Sampling:
 
 
 def _all_trainers(config: Config, trait: str, value: bool) -> bool:
-    """Such a trainer needs a sampler of its own, which it cannot share with other kinds."""
+    """Whether all trainers have this trait. It needs a special sampler, so a mix of trainers is refused."""
     kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
     special = {kind for kind in kinds if kind != AUTO and getattr(registry.load("trainers", kind), trait) == value}
     if special and special != kinds:
@@ -102,7 +114,7 @@ def _all_trainers(config: Config, trait: str, value: bool) -> bool:
     return bool(special)
 
 
-def _settled_env(settings: EnvSettings, env: EnvSource, sampling: Sampling) -> EnvSettings:
+def _resolved_env(settings: EnvSettings, env: EnvSource, sampling: Sampling) -> EnvSettings:
     settings = with_absolute_paths(settings)
     if settings.seed < 0:
         settings = attrs.evolve(settings, seed=secrets.randbelow(10_000))
@@ -113,12 +125,12 @@ def _settled_env(settings: EnvSettings, env: EnvSource, sampling: Sampling) -> E
         try:
             return attrs.evolve(settings, env_path=FilePath(find_build(target).as_posix()))
         except UserError:
-            if sampling != "ray":  # there, the build may be on the workers' nodes alone
+            if sampling != "ray":  # with Ray, the build may exist only on the workers' machines
                 raise
     return settings
 
 
-def _settled_start(settings: CheckpointSettings) -> CheckpointSettings:
+def _resolved_start(settings: CheckpointSettings) -> CheckpointSettings:
     resume = settings.resume or settings.load_model or (settings.inference and not settings.initialize_from)
     if resume and settings.initialize_from:
         log.warning("Both resume and initialize_from are set. The run is resumed.")

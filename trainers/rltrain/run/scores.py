@@ -1,4 +1,4 @@
-"""How well a behavior is doing: its scores, whether its best model is clearly better, and whether to stop."""
+"""Tracks a behavior's scores, to decide which model ships and when a stop rule applies."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.config.settings import BehaviorConfig
-from rltrain.play.episodes import StatByEpisode, Stats
+from rltrain.play.episodes import EpisodeWindow, StatByEpisode, Stats
 from rltrain.play.evaluation import Score
 from rltrain.store.checkpoint import Result
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Clock:
-    """Counts the seconds since it was made, without those in which it was paused."""
+    """Counts the seconds since it was made, except while it is paused."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
@@ -43,16 +43,16 @@ class Clock:
             self._paused_at = None
 
 
-FEWEST_EPISODES = 10  # that training must have finished before anything is concluded from them
-LATEST_EPISODES = 20  # of training, that stand in for weights that have not been evaluated
+FEWEST_EPISODES = 10  # training's episodes are not used for decisions until there are this many
+LATEST_EPISODES = 20  # this many of training's episodes estimate the score of weights that were not evaluated
 LEAST_LEAD = 0.02  # a score that leads by less than this share of itself is not clearly better
 NO_SCORE = -math.inf  # which any score beats, also where lower is better
 
 
 class Scores:
-    """Evaluations score a model. The stop rules go by the mean of a window of training's episodes.
+    """One behavior's scores: from evaluations, which choose the best model, and from training's recent episodes.
 
-    A score is a mean of the reward, or of the measure that `score_by` names.
+    A score is the mean return, or the mean of the measure that `score_by` names.
     """
 
     def __init__(self, config: BehaviorConfig) -> None:
@@ -60,34 +60,35 @@ class Scores:
         self._goal = config.stop.reward if config.stop.score is None else config.stop.score
         self._measure = config.score_by
         self._sign = -1 if config.lower_is_better else 1
-        self._rewards: deque[float] = deque(maxlen=config.score_episodes)
-        self._recent: deque[float] = deque(maxlen=config.score_episodes)  # what each episode is scored by
-        self._stat = StatByEpisode()  # if the measure is one of Unity's
+        self.returns = EpisodeWindow(config.score_episodes)
+        self._recent: deque[float] = deque(maxlen=config.score_episodes)  # each recent episode's return or measure
+        self._stat = StatByEpisode()  # used if the measure is a key of Unity's StatsRecorder
         self.clock = Clock()
         self.stopped_for: str | None = None  # the reason, once a stop rule has applied
-        self.best = NO_SCORE  # that of best.pt
-        self.best_result: Result | None = None  # the same in full, if it has been measured since this start
+        self.best = NO_SCORE  # the score of best.pt
+        self.best_result: Result | None = None  # that score with its interval, if it was measured since this start
         self.score: float | None = None  # of the latest evaluation
         self.is_behind_best = False  # whether the latest evaluation or match found best.pt clearly better
-        self._training_at_best: Result | None = None
+        self._training_at_best: Result | None = None  # training's recent score when best.pt was saved
         self._peak = NO_SCORE
         self._peak_step = 0
         self._latest: float | None = None
 
     @property
     def name(self) -> str:
-        """What messages call the score."""
+        """The score's name in messages."""
         return self._measure or "score"
 
     def beats(self, score: float, other: float) -> bool:
         return other == NO_SCORE or self._sign * score > self._sign * other
 
     def clearly_beats(self, one: Result, other: Result) -> bool:
+        """Whether `one` leads by more than the two confidence intervals allow, and by at least `LEAST_LEAD`."""
         lead = self._sign * (one.score - other.score)
         return lead > max(math.hypot(one.ci95, other.ci95), LEAST_LEAD * abs(one.score))
 
     def set_best(self, result: Result | None, is_current: bool = False) -> None:
-        """`is_current` says that best.pt has just got the current weights."""
+        """Set the score of best.pt. Pass `is_current` if best.pt has just been saved from the current weights."""
         self.best = result.score if result else NO_SCORE
         self.best_result = result
         if is_current or not result:
@@ -96,42 +97,32 @@ class Scores:
     def ships_best(self, is_evaluated: bool) -> bool:
         """Whether best.pt is clearly better than the current weights.
 
-        If those are not evaluated, training's episodes now are compared with those at the time of best.pt. Unless
-        they clearly differ, the latest evaluation decides.
+        If the current weights were not evaluated, training's recent episodes are compared with those from when best.pt
+        was saved. If they do not clearly differ, the latest evaluation decides.
         """
         then = self._training_at_best
         if is_evaluated or not (then and (now := self._of_training())):
             return self.is_behind_best
         return self.clearly_beats(then, now) or (self.is_behind_best and not self.clearly_beats(now, then))
 
-    def add(self, rewards: np.ndarray, measures: Mapping[str, Sequence[float]] | None = None) -> None:
-        """Of episodes that have just ended."""
-        self._rewards.extend(rewards.tolist())
+    def add(self, rewards: np.ndarray, measures: Mapping[str, Sequence[float]] | None = None, step: int = 0) -> None:
+        """Add the returns and measures of training episodes that have ended at `step`."""
+        self.returns.add(rewards.tolist(), step)
         self._stat.add_episodes(len(rewards))
         self._recent.extend((measures or {}).get(self._measure, ()) if self._measure else rewards.tolist())
 
     def add_stats(self, stats: Stats) -> None:
-        """Those of a rollout, before its episodes."""
+        """Add a rollout's values from Unity's StatsRecorder. Call this before adding the rollout's episodes."""
         self._stat.begin_rollout([each for each in stats if each[0] == self._measure])
 
-    @property
-    def recent_mean(self) -> float | None:
-        """Of the reward."""
-        return sum(self._rewards) / len(self._rewards) if self._rewards else None
-
-    def mean_of_last(self, episodes: int) -> float | None:
-        """Of the reward."""
-        rewards = list(self._rewards)[-episodes:] if episodes else []
-        return statistics.fmean(rewards) if rewards else None
-
     def track_training(self, step: int) -> None:
-        """Gives the stop rules the mean of training's episodes, once there is a full window of them."""
+        """Give the stop rules the mean of training's recent episodes, once the window is full."""
         self._recent.extend(self._stat.take())
         if len(self._recent) == self._recent.maxlen:
             self.track(statistics.fmean(self._recent), step)
 
     def result_of(self, evaluation: Score) -> Result | None:
-        """None if it lacks the measure. A sum that Unity has added nothing to is 0."""
+        """Return the evaluation's score, or None if it lacks the measure. A Unity sum with no values counts as 0."""
         if not self._measure:
             return Result(evaluation.mean, evaluation.ci95, evaluation.episodes)
         score = evaluation.measures.get(self._measure, 0.0 if self._stat.how == "sum" else None)
@@ -139,20 +130,24 @@ class Scores:
         return None if score is None else Result(score, ci95, evaluation.episodes, self._measure)
 
     def track(self, score: float, step: int) -> None:
-        """For the stop rules."""
+        """Give the stop rules a new score."""
         self._latest = score
         if self.beats(score, self._peak):
             self._peak = score
             self._peak_step = step
 
     def start_over(self, step: int) -> None:
-        """Scores from an easier lesson are no measure for a harder one."""
-        self._rewards.clear()
-        self._recent.clear()
-        self._stat.take()
+        """Forget all scores at a new lesson, as those of an easier lesson are not comparable."""
         self.set_best(None)
         self.score = None
         self.is_behind_best = False
+        self.forget_training(step)
+
+    def forget_training(self, step: int) -> None:
+        """Forget training's episodes, and the scores that the stop rules go by."""
+        self.returns.clear()
+        self._recent.clear()
+        self._stat.take()
         self._peak = NO_SCORE
         self._peak_step = step
         self._latest = None
@@ -170,7 +165,7 @@ class Scores:
         return None
 
     def describe_rules(self, is_last_lesson: bool) -> list[str]:
-        """When each stop rule would apply."""
+        """Say in words when each stop rule will apply."""
         rules = self._rules
         moments = []
         if rules.minutes is not None:
@@ -184,7 +179,7 @@ class Scores:
 
     def state_dict(self) -> dict[str, Any]:
         peak = {"peak": self._peak, "best_step": self._peak_step}
-        state: dict[str, Any] = {"best": self.best, "score": self.score, "recent": list(self._rewards), **peak}
+        state: dict[str, Any] = {"best": self.best, "score": self.score, "recent": list(self.returns.values), **peak}
         if self._measure:
             state |= {"by": self._measure, "sign": self._sign, "values": list(self._recent), "how": self._stat.how}
         return state
@@ -197,7 +192,7 @@ class Scores:
         self.score = state.get("score")
         self._peak = state.get("peak", state["best"])
         self._peak_step = state["best_step"]
-        self._rewards.extend(state["recent"])
+        self.returns.add(state["recent"], step=-math.inf)
         self._recent.extend(state.get("values", state["recent"]))
         self._stat = StatByEpisode(state.get("how", "mean"))
 

@@ -1,1 +1,1 @@
-"""The folder of a run: checkpoints, resuming, and starting from another run."""
+"""A run's folder: its layout, the checkpoint format, saving and loading."""

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 FORMAT = 3
 LATEST = "checkpoint.pt"
 BEST = "best.pt"
+SHIPPED = "shipped"  # selects the model that ships, as `latest` and `best` select theirs
 RUN_PARTS = {"random", "lessons", "self_play", "scores"}  # the keys of `Checkpoint.run` that every format has
 RESULT = "result"  # an optional key: the `Result` of these weights
 SHIPS_BEST = "ships_best"  # an optional key: true if best.pt is clearly better than this checkpoint
@@ -87,7 +88,7 @@ class Checkpoint:
                 f"{path} was written by mlagents-learn. To take that run over, train under a new --run-id "
                 "with --initialize-from."
             )
-        if not isinstance(data.get("format"), int):
+        if not (isinstance(data.get("format"), int) and isinstance(data.get("step", 0), int)):  # a step names files
             raise UserError(f"{path} is not a checkpoint of rltrain or ML-Agents.")
         if data["format"] > FORMAT:
             raise UserError(f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it.")
@@ -177,9 +178,11 @@ def numbered(folder: Path) -> dict[int, Path]:
 def find(folder: Path, which: str = "latest") -> tuple[dict[str, Any], Path]:
     """Return the data and the file of a checkpoint in a behavior's folder.
 
-    `which` is `latest` (the newest undamaged checkpoint), `best`, or a step. Behaviors save at different steps, so a
-    step selects the newest checkpoint up to that step.
+    `which` is `latest` (the newest undamaged checkpoint), `best`, `shipped` (the latest, unless best.pt is clearly
+    better) or a step. Behaviors save at different steps, so a step selects the newest checkpoint up to that step.
     """
+    if which == SHIPPED:
+        return find_shipped(folder)
     steps = numbered(folder)
     if which != "latest":
         earlier = [path for step, path in steps.items() if which.isdecimal() and step <= int(which)]
@@ -202,7 +205,6 @@ def find(folder: Path, which: str = "latest") -> tuple[dict[str, Any], Path]:
 
 
 def find_shipped(folder: Path) -> tuple[dict[str, Any], Path]:
-    """Like `find`, for the model to ship: the latest checkpoint, unless best.pt is clearly better."""
     data, path = find(folder)
     if data.get("run", {}).get(SHIPS_BEST) and (best := folder / BEST).exists():
         with contextlib.suppress(DamagedCheckpoint):

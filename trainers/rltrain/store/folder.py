@@ -1,4 +1,4 @@
-"""The layout of a run's folder, which is that of ML-Agents."""
+"""The layout of a run's folder, which is the same as in ML-Agents."""
 
 import re
 import unicodedata
@@ -18,7 +18,7 @@ EVENT_FILE_LENGTH = 45  # with a time and a process id in its name
 
 
 def folder_name(behavior: str) -> str:
-    """The behavior's name, with whatever is unsafe in a file name written as %XX."""
+    """Return the behavior's name, with characters that are unsafe in a file name written as %XX."""
 
     def escape(match: re.Match[str]) -> str:
         return f"%{ord(match[0][0]):02X}{match[0][1:]}"
@@ -28,7 +28,7 @@ def folder_name(behavior: str) -> str:
 
 
 class RunFolder:
-    """Says where things are, and reads them. `RunStore` writes."""
+    """The paths in a run's folder, and read-only checks of it. `RunStore` does the writing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,7 +45,7 @@ class RunFolder:
         return self.of(behavior) / "last_replay_buffer.npz"
 
     def behaviors(self) -> list[str]:
-        """Those that have a checkpoint."""
+        """Return the names of the behaviors that have a checkpoint."""
         saved = [each for each in self.behavior_folders() if has_checkpoint(each)]
         return [unquote(each.name).strip("\0") for each in saved]
 
@@ -56,7 +56,7 @@ class RunFolder:
         return self.configuration.exists() or bool(self.behaviors())
 
     def behavior_folders(self) -> list[Path]:
-        """A folder that holds only a configuration of its own is another run's, as with the ids `a` and `a/b`."""
+        """Return the subfolders, except the logs and other runs. The run `a/b` lies inside the run `a`."""
         inside = sorted(self.path.iterdir()) if self.path.is_dir() else []
         folders = [each for each in inside if each.is_dir() and not each.is_symlink() and each.name != LOGS]
         return [each for each in folders if not (each / CONFIGURATION).exists() or own_files(each)]
@@ -71,13 +71,13 @@ class RunFolder:
             raise UserError(f"'{behavior}' needs the folder {folder}, which holds another run. Use another --run-id.")
 
     def twin_of(self, behavior: str) -> Path | None:
-        """A folder of another spelling that the disk takes for this behavior's, as Windows and macOS ignore case."""
+        """Return a folder that differs from this behavior's only in case, if the disk treats both as one."""
         own = self.of(behavior)
         others = [each for each in self.behavior_folders() if own.exists() and each.name != own.name]
         return next((each for each in others if _folded(each.name) == _folded(own.name) and each.samefile(own)), None)
 
     def check_not_nested(self) -> None:
-        """The id `a/b` is fine, unless `b` is one of the run `a`'s own folders."""
+        """Refuse an id such as `a/b` if `b` is a behavior's folder, or the logs, of the run `a`."""
         path = self.path.resolve()
         for folder in () if self.configuration.exists() else (path, *path.parents):
             if (folder.parent / CONFIGURATION).exists() and (folder.name == LOGS or own_files(folder)):
@@ -85,7 +85,7 @@ class RunFolder:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Those that rltrain or ML-Agents wrote in a behavior's folder."""
+    """Return the files in a behavior's folder that rltrain or ML-Agents wrote."""
     models = rf"(checkpoint|best|{re.escape(folder.name)}-\d+)\.(pt|onnx|gif)|{re.escape(SPARE)}"
     names = rf"{models}|last_replay_buffer\.(npz|hdf5)|events\.out\.tfevents\..*"
     pattern = rf"({names})({re.escape(UNFINISHED)}|{re.escape(EARLIER)})?"
@@ -97,7 +97,7 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 def check_path_length(file: Path) -> None:
-    """Otherwise Windows would say that the file cannot be found, at the first checkpoint."""
+    """Refuse a path that is too long for Windows, which would report it as missing at the first checkpoint."""
     if (length := len(str(file.absolute()))) > longest_path():
         raise UserError(
             f"The paths in {file.parent.absolute()} need {length} characters, and Windows allows {longest_path()}. "

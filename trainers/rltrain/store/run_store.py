@@ -50,6 +50,7 @@ class RunStore:
         self.is_rollback = self._settings.checkpoint != "latest"
         self._erases = self._settings.force and not self._settings.resume
         self._project = Path(self._settings.export_to).expanduser() if self._settings.export_to else None
+        self.has_new_game = False  # whether a resume has changed the env or its parameters
         self._lock: filelock.BaseFileLock | None = None
         self._has_begun = False
         self._is_configuration_behind = False
@@ -88,6 +89,8 @@ class RunStore:
         folder = self._folder.of(behavior)
         if folder.name not in self._opened:
             self._check_spelling(behavior)
+            if (model := self._folder.model_of(behavior)).exists() and not (self._settings.resume or self._erases):
+                raise UserError(f"Training would replace {model}. Move it, pass --force, or choose another --run-id.")
             with self._explaining_errors():
                 if not self._has_begun:
                     self._begin()
@@ -179,6 +182,8 @@ class RunStore:
         folder = self._folder
         if self._settings.resume and (changed := changes.since(folder.configuration, self._config)):
             log.info("What has changed since the last start:%s", changes.listed(changed))
+            is_other_env = any(path[0] == "environment_parameters" or path[-1] == "env_path" for path, _, _ in changed)
+            self.has_new_game = is_other_env or changes.alter_the_game(changed)
             if changes.alter_the_game(changed):  # the saved replay buffers hold the old game's rewards
                 remove(map(folder.replay_of, folder.behaviors()))
         if self._erases:

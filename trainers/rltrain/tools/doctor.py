@@ -1,4 +1,4 @@
-"""Plays a scene with random actions, and says what is wrong with it and with the install."""
+"""`rltrain doctor`: plays a scene with random actions, and reports problems with it and with the installation."""
 
 import contextlib
 import platform
@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from importlib import metadata
 
 import numpy as np
@@ -15,14 +16,13 @@ from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import Config
 from rltrain.diagnosis import scene
 from rltrain.diagnosis.scene import Finding, Survey
-from rltrain.envs.base import Stopped, Tick
+from rltrain.envs.base import Stopped
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import RltrainError, did_you_mean
 from rltrain.play.episodes import EpisodeTracker
-from rltrain.play.playback import separate_sampler
+from rltrain.play.playback import playing
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.interrupts import stop_on_signals
-from rltrain.specs import Actions, ActionSpec
 from rltrain.tools.terminal import progress_bar
 
 SECONDS = 30
@@ -47,80 +47,65 @@ def install_report(config: Config) -> dict[str, str]:
 
 
 def examine(config: Config, steps: int | None) -> tuple[list[Finding], dict[str, Survey]]:
-    """For `steps` agent steps or, with None, about half a minute. Ctrl-C or Stop in the Editor ends it early."""
-    play = _RandomPlay(max(config.env_settings.seed, 0))
+    """Play `steps` agent steps, or about half a minute. Returns the findings, and each behavior's survey.
+
+    Ctrl-C, or Stop in the Editor, ends the play early.
+    """
+    surveys: dict[str, Survey] = {}
+    skipped = Counter[str]()
+    seconds_per_tick = 0.0
     stop = threading.Event()
-    with stop_on_signals(stop), separate_sampler(config, None, stop) as sampler, contextlib.suppress(Stopped):
+    with stop_on_signals(stop), playing(config, None, stop) as sampler, contextlib.suppress(Stopped):
         sampler.envs.set_parameters(Curriculum(config).values)
-        play.run(sampler.envs, steps)
-    if (seen := play.steps + play.skipped.total()) < scene.FEWEST_STEPS:
+        with progress_bar("Playing at random") as show:
+            for ticks, seconds in enumerate(_survey(sampler.envs, config, surveys, skipped), start=1):
+                seconds_per_tick = seconds / ticks
+                played = sum(each.steps for each in surveys.values())
+                done = played / steps if steps else max(seconds / SECONDS, played / ENOUGH_STEPS)
+                show(done)
+                # Telling an endless episode from a long one can take more steps than the user asked for.
+                may_end = any(not each.episode_count and each.ticks < scene.ENDLESS_TICKS for each in surveys.values())
+                if done >= 1 and not (may_end and seconds < SECONDS):
+                    break
+    if (seen := sum(each.steps for each in surveys.values()) + skipped.total()) < scene.FEWEST_STEPS:
         raise RltrainError(
             f"{seen} steps are too few to judge an environment by. Let it play {scene.FEWEST_STEPS} or more."
         )
-    findings = []
-    for name, survey in play.surveys.items():
+    return [*_findings(config, surveys, skipped), *scene.speed_findings(surveys, config, seconds_per_tick)], surveys
+
+
+def _survey(envs: EnvPool, config: Config, surveys: dict[str, Survey], skipped: Counter[str]) -> Iterator[float]:
+    """Play random actions, and fill in `surveys` and the steps with NaN. Yields the seconds played after each tick."""
+    rng = np.random.default_rng(max(config.env_settings.seed, 0))
+    trackers: dict[str, EpisodeTracker] = defaultdict(EpisodeTracker)
+    tick = envs.reset()
+    started = time.perf_counter()
+    while not envs.stop.is_set():
+        skipped.update({name: len(slots) for name, slots in tick.skipped.items()})
+        for name, slots in tick.dropped.items():
+            trackers[name].forget(slots)
+        actions = {}
+        for name, steps in tick.steps.items():
+            if name not in surveys:
+                surveys[name] = Survey(envs.specs[name])
+            surveys[name].add(steps, trackers[name].add(steps))
+            mask = steps.mask[steps.endings :]
+            # `idle` picks each branch's highest entry, so random entries give a random allowed choice.
+            actions[name] = chosen = envs.specs[name].actions.idle(mask * (1 + rng.random(mask.shape)))
+            chosen.continuous[:] = rng.uniform(-1, 1, chosen.continuous.shape)
+        yield time.perf_counter() - started
+        tick = envs.step(actions)
+
+
+def _findings(config: Config, surveys: dict[str, Survey], skipped: Counter[str]) -> Iterator[Finding]:
+    for name, survey in surveys.items():
         behavior = config.behaviors.get(name) or config.default_settings
         if behavior is None:
             hint = did_you_mean(name, config.behaviors)
             origin = survey.spec.advice("the Behavior Name in Behavior Parameters", "the name that the env gives")
             message = f"The config has no entry of this name. It must be {origin}. {hint}"
-            findings.append(Finding("unknown_behavior", name, None, None, message))
-        findings += scene.scene_findings(name, survey, behavior or behavior_from_dict({}, ""))
-    for name, count in play.skipped.items():
+            yield Finding("unknown_behavior", name, None, None, message)
+        yield from scene.scene_findings(name, survey, behavior or behavior_from_dict({}, ""))
+    for name, count in skipped.items():
         message = f"{count:,} steps held NaN or inf. Look for a division by zero, or a normalized vector of length 0."
-        findings.append(Finding("not_a_number", name, None, None, message))
-    return findings + scene.speed_findings(play.surveys, config, play.seconds_per_tick), play.surveys
-
-
-class _RandomPlay:
-    """Surveys each behavior under uniformly random actions."""
-
-    def __init__(self, seed: int) -> None:
-        self.surveys: dict[str, Survey] = {}
-        self.skipped: Counter[str] = Counter()
-        self.seconds_per_tick = 0.0
-        self._trackers: dict[str, EpisodeTracker] = defaultdict(EpisodeTracker)
-        self._rng = np.random.default_rng(seed)
-
-    @property
-    def steps(self) -> int:
-        return sum(survey.steps for survey in self.surveys.values())
-
-    def run(self, envs: EnvPool, steps: int | None) -> None:
-        tick = envs.reset()
-        started = time.perf_counter()
-        ticks = 0
-        with progress_bar("Playing at random") as show:
-            while not envs.stop.is_set():
-                actions = self._look(tick, envs)
-                ticks += 1
-                seconds = time.perf_counter() - started
-                self.seconds_per_tick = seconds / ticks
-                done = self.steps / steps if steps else max(seconds / SECONDS, self.steps / ENOUGH_STEPS)
-                show(done)
-                # It takes more steps than may have been asked for to tell an endless episode from a long one.
-                is_unsure = any(
-                    not each.episode_count and each.ticks < scene.ENDLESS_TICKS for each in self.surveys.values()
-                )
-                if done >= 1 and not (is_unsure and seconds < SECONDS):
-                    return
-                tick = envs.step(actions)
-
-    def _look(self, tick: Tick, envs: EnvPool) -> dict[str, Actions[np.ndarray]]:
-        self.skipped.update({name: len(slots) for name, slots in tick.skipped.items()})
-        for name, slots in tick.dropped.items():
-            self._trackers[name].forget(slots)
-        for name, steps in tick.steps.items():
-            if name not in self.surveys:
-                self.surveys[name] = Survey(envs.specs[name])
-            self.surveys[name].add(steps, self._trackers[name].add(steps))
-        return {
-            name: self._actions(envs.specs[name].actions, each.mask[each.endings :])
-            for name, each in tick.steps.items()
-        }
-
-    def _actions(self, spec: ActionSpec, mask: np.ndarray) -> Actions[np.ndarray]:
-        """`idle` takes the highest entry of each branch, so random entries make it a random choice."""
-        actions = spec.idle(mask * (1 + self._rng.random(mask.shape)))
-        actions.continuous[:] = self._rng.uniform(-1, 1, actions.continuous.shape)
-        return actions
+        yield Finding("not_a_number", name, None, None, message)

@@ -1,4 +1,4 @@
-"""`huggingface_hub`, with its errors put in a user's terms. It finds the token and the address by itself."""
+"""`rltrain push` and `rltrain pull`: publishes runs on the Hugging Face Hub, and downloads them."""
 
 import contextlib
 import functools
@@ -38,6 +38,7 @@ _LOG_IN = "Log in with 'hf auth login', or set HF_TOKEN"
 
 @contextlib.contextmanager
 def hub_for(repo_id: str) -> Iterator[huggingface_hub.HfApi]:
+    """Yield a Hub client, and turn its errors into clear messages. The client finds the user's token by itself."""
     try:
         huggingface_hub.utils.validate_repo_id(repo_id)
     except errors.HFValidationError as error:
@@ -50,7 +51,7 @@ def hub_for(repo_id: str) -> Iterator[huggingface_hub.HfApi]:
         raise UserError(f"{repo_id} has no such revision. Give a branch, a tag or a commit.") from error
     except errors.RepositoryNotFoundError as error:
         raise UserError(f"The Hub has no model {repo_id} that you may see. Check the name. {_LOG_IN}.") from error
-    except Exception as error:  # its HTTP library, and with it the kinds of error, differ from release to release
+    except Exception as error:  # the error types depend on the HTTP library, which differs between releases
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
             raise UserError(f"The Hub refuses you {repo_id}. {_LOG_IN}. To push, it must allow writing.") from error
         raise RltrainError(f"The transfer of {repo_id} has failed: {first_line(error).rstrip('.')}.") from error
@@ -59,7 +60,7 @@ def hub_for(repo_id: str) -> Iterator[huggingface_hub.HfApi]:
 CARD = "README.md"
 CONFIG_AS_JSON = "config.json"
 STATUS = "run_logs/training_status.json"
-TIMERS = "run_logs/timers.json"  # only pulled, as mlagents-learn writes its command line there
+TIMERS = "run_logs/timers.json"  # never pushed, as mlagents-learn writes its command line there
 
 _ABOUT_THE_RUN = {CONFIGURATION, CARD, CONFIG_AS_JSON, STATUS, TIMERS}
 # A name from the Hub becomes a path here, so it must not lead out of the folder on any system.
@@ -71,7 +72,7 @@ _OF_A_BEHAVIOR = re.compile(
 
 
 def last_steps(names: Iterable[str]) -> dict[str, int]:
-    """For the folder of each behavior with a checkpoint, the step of its last numbered one."""
+    """Return the step of the last numbered checkpoint, for each behavior folder among these file names."""
     steps: dict[str, int] = {}
     for match in map(_OF_A_BEHAVIOR.fullmatch, sorted(names)):
         if match and match["kind"] == "pt":
@@ -80,14 +81,14 @@ def last_steps(names: Iterable[str]) -> dict[str, int]:
 
 
 def shared(names: Iterable[str]) -> list[str]:
-    """Of relative paths, those that a trainer wrote, less the replay and the players' logs."""
+    """Select the relative paths to push or pull: a trainer's files, except replay buffers and player logs."""
     names = sorted(names)
     at_the_top = _ABOUT_THE_RUN | {f"{folder}.onnx" for folder in last_steps(names)}
     return [name for name in names if name in at_the_top or _OF_A_BEHAVIOR.fullmatch(name)]
 
 
 def pull(repo_id: str, run_dir: Path, revision: str | None) -> None:
-    """The folder appears whole, or not at all."""
+    """Download a run. The folder appears only once it is complete."""
     if run_dir.exists():
         raise UserError(f"{run_dir} exists, and a pull replaces nothing. Choose another --run-id, or delete it.")
     with hub_for(repo_id) as hub:
@@ -106,12 +107,12 @@ def pull(repo_id: str, run_dir: Path, revision: str | None) -> None:
             patiently(lambda: draft.rename(run_dir))
 
 
-MAKE_THE_ENV = ("env_settings.env_path", "env_settings.env_kwargs", "env_settings.wrappers")
-WRITTEN_ANEW_OR_PRIVATE = (CONFIGURATION, CONFIG_AS_JSON, CARD, TIMERS)
+ENV_KEYS = ("env_settings.env_path", "env_settings.env_kwargs", "env_settings.wrappers")
+NOT_COPIED = (CONFIGURATION, CONFIG_AS_JSON, CARD, TIMERS)
 
 
 def files_to_publish(run_dir: Path, repo_id: str, included: Sequence[str] = ()) -> dict[str, bytes]:
-    """By their paths in the repository. `included` are the dotted keys whose free text is published."""
+    """Return the contents to upload, by path. `included` names the settings whose free text may be published."""
     paths = [path for pattern in ("*", "*/*") for path in run_dir.glob(pattern)]
     own = [path for path in paths if path.is_file() and not path.is_symlink() and not path.parent.is_symlink()]
     names = shared(path.relative_to(run_dir).as_posix() for path in own)
@@ -122,14 +123,14 @@ def files_to_publish(run_dir: Path, repo_id: str, included: Sequence[str] = ()) 
     config, withheld = public(whole, included)
     adapter, _ = split_prefix((whole.get("env_settings") or {}).get("env_path"))
     card = model_card(repo_id, config, steps, adapter == "unity", withheld)
-    if adapter != "unity" and any(key.startswith(MAKE_THE_ENV) for key in withheld):  # or it would play another game
+    if adapter != "unity" and any(key.startswith(ENV_KEYS) for key in withheld):  # or eval would play another game
         config["env_settings"]["env_path"] = trust.WITHHELD_ENV
     if withheld:
         log.info(
             "These can hold free text, and are not published: %s. To publish one, pass --include KEY.",
             ", ".join(withheld),
         )
-    files = {name: scrubbed(run_dir / name, included) for name in names if name not in WRITTEN_ANEW_OR_PRIVATE}
+    files = {_without_host(name): scrubbed(run_dir / name, included) for name in names if name not in NOT_COPIED}
     files[CONFIGURATION] = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
     files[CONFIG_AS_JSON] = json.dumps(config, default=str).encode()
     files[CARD] = card.encode()
@@ -137,12 +138,12 @@ def files_to_publish(run_dir: Path, repo_id: str, included: Sequence[str] = ()) 
 
 
 def push(files: dict[str, bytes], repo_id: str, message: str, private: bool) -> str:
-    """Returns the model's address."""
+    """Upload the files, and return the model's URL."""
     with hub_for(repo_id) as hub:
         repo = hub.create_repo(repo_id, private=private or None, exist_ok=True)
         if private and not hub.model_info(repo.repo_id).private:
             raise UserError(f"{repo.repo_id} exists and is public. Make it private on the Hub, or choose another name.")
-        # An earlier push's checkpoints would pass for this run's.
+        # Delete an earlier push's checkpoints, which would be mistaken for this run's.
         stale = [name for name in shared(hub.list_repo_files(repo.repo_id)) if name not in files]
         operations: list[Any] = [huggingface_hub.CommitOperationDelete(name) for name in stale]
         operations += [huggingface_hub.CommitOperationAdd(name, data) for name, data in files.items()]
@@ -164,7 +165,7 @@ def _config_of(run_dir: Path) -> dict[str, Any]:
 def model_card(
     repo_id: str, config: Mapping[str, Any], last_steps: Mapping[str, int], is_unity: bool, withheld: list[str]
 ) -> str:
-    """`config` is the published one, and `withheld` the keys that it lacks. `last_steps` is by behavior folder."""
+    """Write the README. `config` is the published config, and `withheld` lists the keys that were left out of it."""
     adapter, target = split_prefix((config.get("env_settings") or {}).get("env_path"))
     behaviors = [unquote(folder) for folder in last_steps]
     tags = [*behaviors, "deep-reinforcement-learning", "reinforcement-learning"]
@@ -206,13 +207,13 @@ def scrubbed(path: Path, included: Sequence[str]) -> bytes:
 
 
 def _checkpoint(path: Path, included: Sequence[str]) -> bytes:
+    """Return a checkpoint without the free text in its settings, or in those of a stored teacher."""
     data = checkpoint.read_data(path)
     behavior = data.get("behavior")
     included = [each.replace("default_settings", "behaviors.*", 1) for each in included]
     has_changed = False
 
     def scrub(state: dict[str, Any]) -> None:
-        """A teacher's settings are stored too, further down."""
         nonlocal has_changed
         for key, item in state.items():
             if key == "settings" and isinstance(item, dict):
@@ -230,16 +231,26 @@ def _checkpoint(path: Path, included: Sequence[str]) -> bytes:
 
 
 def _events(path: Path) -> bytes:
-    """Without text summaries, in which mlagents-learn writes a behavior's settings."""
+    """Return an event file with only its curves. Other records can hold text, such as ML-Agents' settings."""
     records = RecordWriter(file := io.BytesIO())
     for event in LegacyEventFileLoader(str(path)).Load():
-        if not any(value.tensor.string_val for value in event.summary.value):
+        are_curves = event.HasField("summary") and all(map(_is_curve, event.summary.value))
+        if are_curves or event.WhichOneof("what") in ("file_version", "session_log"):
             records.write(event.SerializeToString())
     return file.getvalue()
 
 
+def _is_curve(value: Any) -> bool:
+    return value.WhichOneof("value") in ("simple_value", "histo") or value.metadata.plugin_data.plugin_name == "scalars"
+
+
+def _without_host(name: str) -> str:
+    """Remove the computer's name, which ML-Agents puts into the name of an event file between numbers."""
+    return re.sub(r"(?<=/events\.out\.tfevents\.)(\d+)\..+?(?=\.\d+\.\d+$)", r"\1.host", name)
+
+
 def _status(path: Path) -> bytes:
-    """With each path cut down to the file's name."""
+    """Return training_status.json with each path shortened to its file name."""
 
     def shortened(value: Any) -> Any:
         if isinstance(value, dict):

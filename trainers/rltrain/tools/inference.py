@@ -1,4 +1,4 @@
-"""`--inference`: play a run's models until told to stop. Nothing is learned, and nothing written."""
+"""`--inference`: plays a run's models until it is stopped, without learning or writing anything."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ from rltrain.envs.base import Stopped
 from rltrain.networks.policy import Policy
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.evaluation import Score
-from rltrain.play.playback import Playback, separate_sampler
+from rltrain.play.playback import Playback, playing
 from rltrain.play.sampler import LocalSampler, NewBehavior, Task
 from rltrain.report.display import say
 from rltrain.run.hooks.curriculum import Curriculum
@@ -22,13 +22,14 @@ from rltrain.tools.trained import TrainedRun
 
 
 def watch(plan: RunPlan, stop: threading.Event) -> None:
-    config = plan.config
+    """Play, and print each behavior's reward every `summary_freq` steps."""
+    config = plan.config_for_loading
     start = _as_stored(config) or _as_trainers(config)
     trackers: dict[str, EpisodeTracker] = defaultdict(EpisodeTracker)
     rewards: dict[str, list[float]] = defaultdict(list)
     steps: Counter[str] = Counter()
 
-    opened = separate_sampler(config, plan.env, stop, side_channels=plan.side_channels)
+    opened = playing(config, plan.env, stop, side_channels=plan.side_channels)
     with contextlib.suppress(Stopped), opened as sampler:
         for rollout in start(sampler).ticks():
             for block in rollout.blocks:
@@ -45,7 +46,7 @@ def watch(plan: RunPlan, stop: threading.Event) -> None:
 
 
 def _as_trainers(config: Config) -> Callable[[LocalSampler], Playback]:
-    """The policies that a resume, or --initialize-from, would start with."""
+    """Play the policies that `--resume` or `--initialize-from` would load."""
     trainers = Trainers(config)
     task = Task(Curriculum(config, trainers.checkpoints.values()).values)
 
@@ -60,7 +61,7 @@ def _as_trainers(config: Config) -> Callable[[LocalSampler], Playback]:
 
 
 def _as_stored(config: Config) -> Callable[[LocalSampler], Playback] | None:
-    """For a run of mlagents-learn, which cannot be resumed."""
+    """Play a run of `mlagents-learn`, which cannot be resumed. Returns None for any other run."""
     settings = config.checkpoint_settings
     if not (settings.resume and RunFolder(settings.run_dir).behaviors()):
         return None

@@ -1,4 +1,4 @@
-"""What is in a demo, a checkpoint or a model."""
+"""`rltrain inspect`: describes a run, a demo, a checkpoint or an ONNX file."""
 
 import math
 from pathlib import Path
@@ -7,8 +7,10 @@ from typing import Any
 from rltrain.demos.loading import read_recordings
 from rltrain.demos.recording import widest_spec
 from rltrain.errors import UserError
+from rltrain.export.model_file import read_model
+from rltrain.export.onnx import UNITY_OPERATORS
 from rltrain.specs import BehaviorSpec
-from rltrain.store import checkpoint
+from rltrain.store import checkpoint, mlagents
 from rltrain.store.folder import RunFolder
 
 
@@ -31,7 +33,7 @@ def _agent(spec: BehaviorSpec) -> dict[str, Any]:
 
 
 def _run(path: Path) -> dict[str, Any] | None:
-    """Of a run's folder, or of one behavior's in it."""
+    """Describe a run's folder or one behavior's folder. Returns None for any other folder."""
     if (path / checkpoint.LATEST).exists():
         return _checkpoint(path / checkpoint.LATEST)
     folder = RunFolder(path)
@@ -57,8 +59,7 @@ def _demo(path: str) -> dict[str, Any]:
 def _checkpoint(path: Path) -> dict[str, Any]:
     data = checkpoint.read_data(path)
     if checkpoint.is_from_mlagents(data):
-        steps = [int(value) for value in data.get("global_step", {}).values()]
-        return {"kind": "ML-Agents checkpoint", "step": steps[0] if steps else None, "parts": list(data)}
+        return {"kind": "ML-Agents checkpoint", "step": mlagents.step_of(data), "parts": list(data)}
     saved = checkpoint.Checkpoint.from_data(data, path)
     result = checkpoint.Result.stored_in(saved.run)
     return {
@@ -78,9 +79,6 @@ def _checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _model(path: Path) -> dict[str, Any]:
-    from rltrain.export.model_file import read_model
-    from rltrain.export.onnx import UNITY_OPERATORS
-
     model = read_model(path)
 
     def shapes(values: Any) -> dict[str, list[int | str]]:

@@ -21,8 +21,8 @@ from rltrain.networks.policy import Policy
 from rltrain.play.sampler import require_fit
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint, mlagents
-from rltrain.store.checkpoint import Checkpoint
-from rltrain.store.folder import RunFolder
+from rltrain.store.checkpoint import SHIPPED, Checkpoint
+from rltrain.store.folder import RunFolder, folder_name
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class Model:
     @staticmethod
     def in_folder(folder: Path, which: str | None = None) -> Model:
         """Read `latest`, `best` or a step from a behavior's folder. The default is the model to ship."""
-        data, file = checkpoint.find(folder, which) if which else checkpoint.find_shipped(folder)
-        ships = which is None or (which == "latest" and file == checkpoint.find_shipped(folder)[1])
+        data, file = checkpoint.find(folder, which or SHIPPED)
+        ships = which is None or (which == "latest" and file == checkpoint.find(folder, SHIPPED)[1])
         return Model._of(data, file, folder.parent / f"{folder.name}.onnx" if ships else None)
 
     @staticmethod
@@ -130,7 +130,9 @@ class Model:
 def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
     """Return where a checkpoint's ONNX file belongs. The latest one has `<Behavior>.onnx`, unless best.pt ships."""
     folder = file.absolute().parent
-    if file.name != checkpoint.LATEST:
+    run = RunFolder(folder.parent)
+    is_in_run = run.configuration.exists() or run.logs.is_dir() or folder.name == folder_name(data.get("behavior", ""))
+    if file.name != checkpoint.LATEST or not is_in_run:
         return file.with_suffix(".onnx")
     if data.get("run", {}).get(checkpoint.SHIPS_BEST):
         return file.with_name(f"{folder.name}-{data['step']}.onnx")

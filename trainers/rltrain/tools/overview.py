@@ -1,4 +1,4 @@
-"""`rltrain runs`: how far each run in a folder got, and the settings in which they differ."""
+"""`rltrain runs`: finds the runs in a folder, and reports their progress and the settings in which they differ."""
 
 import contextlib
 import itertools
@@ -32,7 +32,7 @@ _EVENT_FILE = r"events\.out\.tfevents\.(\d+(\.\d{6}(?=\.\d+$))?)"
 
 
 def runs_in(path: Path) -> list[Path]:
-    """`path` if it is a run, or else all the runs below it."""
+    """Return `path` if it is a run, or else all runs below it."""
     if not path.is_dir():
         raise UserError(f"{path} is no folder. Give a run's folder, or one that holds runs, such as results.")
     if not (found := list(_runs_below(path))):
@@ -45,7 +45,7 @@ def behavior_folders(run: Path) -> list[Path]:
 
 
 def settings_of(run: Path) -> dict[str, Any]:
-    """Empty if there are none, as `mlagents-learn` writes them only at its end."""
+    """Read a run's settings as plain data. They may be empty, as `mlagents-learn` writes them only at its end."""
     file = run / CONFIGURATION
     try:
         settings = scalars.untyped(reader.read_file(file)) if file.is_file() else {}
@@ -57,7 +57,7 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 
 def recipe_of(settings: dict[str, Any]) -> dict[str, Any]:
-    """Less what only says where a run is, and less all seeds."""
+    """Return the settings that affect learning: without seeds, ports and the run's location."""
     start = (settings.get("checkpoint_settings") or {}).get("initialize_from")
     recipe = _without({"seed", "base_port", "dashboard_port", "debug"}, settings | {"checkpoint_settings": None})
     if kwargs := (settings.get("env_settings") or {}).get("env_kwargs"):  # a seed in there may choose the level
@@ -66,13 +66,13 @@ def recipe_of(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def seed_of(settings: dict[str, Any]) -> int | None:
-    """None where `mlagents-learn` drew one, as it does not save that."""
+    """Return the run's seed, or None if `mlagents-learn` chose one, which it does not save."""
     seed = (settings.get("env_settings") or {}).get("seed")
     return seed if isinstance(seed, int) and seed >= 0 else None
 
 
 def starts_in(*folders: Path) -> list[float]:
-    """When training began, each time, in these behaviors' folders. Each start opens an event file, named by it."""
+    """Return the times at which training started, from the names of the event files in these behavior folders."""
     names = (file.name for folder in folders for file in folder.glob("events.out.*"))
     return sorted(float(match[1]) for name in names if (match := re.match(_EVENT_FILE, name)))
 
@@ -98,7 +98,7 @@ def _without(keys: set[str], tree: Any) -> Any:
 
 Settings = dict[tuple[str, ...], Any]  # by each key's path
 SECTION = "set"  # the value of a key that has keys of its own
-CLOCK_SLACK_SECONDS = 2  # some file systems keep times no finer
+CLOCK_SLACK_SECONDS = 2  # some file systems store times in steps of 2 seconds
 
 
 @attrs.frozen
@@ -106,7 +106,7 @@ class Row:
     """One behavior of one run."""
 
     run: str
-    behavior: str | None  # None if none has appeared
+    behavior: str | None  # None if the run has no behavior yet
     state: str
     steps: int = 0
     max_steps: int | None = None
@@ -115,7 +115,7 @@ class Row:
     seconds: float | None = None
     model_step: int | None = None  # of the model that ships
     model_score: float | None = None
-    settings: dict[str, Any] = attrs.Factory(dict)  # those in which the rows differ
+    settings: dict[str, Any] = attrs.Factory(dict)  # only the settings in which the rows differ
 
 
 def overview(path: Path) -> list[Row]:
@@ -150,12 +150,12 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | None) -> Row:
     if not checkpoint.numbered(folder):
         steps = max(steps, _facts(folder / checkpoint.LATEST).get("step") or 0)
     timers = RunFolder(run).logs / "timers.json"
-    last_heard = max((point.wall_time for point in points), default=0)
+    last_summary = max((point.wall_time for point in points), default=0)
     if _is_running(run):
         state = "running"
     elif isinstance(max_steps, int | float) and steps >= max_steps:
         state = "finished"
-    elif timers.is_file() and timers.stat().st_mtime + CLOCK_SLACK_SECONDS >= last_heard:
+    elif timers.is_file() and timers.stat().st_mtime + CLOCK_SLACK_SECONDS >= last_summary:
         state = "stopped"
     else:
         state = "unfinished"
@@ -171,9 +171,9 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | None) -> Row:
 
 
 def _shipped(folder: Path) -> tuple[int | None, float | None]:
-    """The step and the score of the model that ships."""
+    """Return the step and the score of the model that ships."""
     try:
-        data, _ = checkpoint.find_shipped(folder)
+        data, _ = checkpoint.find(folder, checkpoint.SHIPPED)
     except UserError:
         return None, None
     result = checkpoint.Result.stored_in(data.get("run", {}))
@@ -189,7 +189,7 @@ def _facts(file: Path) -> dict[str, Any]:
 
 
 def _seconds(folder: Path, times: list[float], timers: Path) -> float | None:
-    """From each start to its last summary. The timers are exact, but know only the last start."""
+    """Return the training time. timers.json has that of the last start; earlier ones count up to their last summary."""
     starts = starts_in(folder)
     spans = [
         max((time - start for time in times if start <= time < end), default=0.0)
@@ -203,12 +203,12 @@ def _seconds(folder: Path, times: list[float], timers: Path) -> float | None:
 
 def _is_running(run: Path) -> bool:
     try:
-        if (run / LOCK).exists():
+        if (run / LOCK).exists() and not (run / LOCK).is_symlink():  # locking would empty a link's target
             with filelock.FileLock(run / LOCK, timeout=0):
                 pass
     except filelock.Timeout:
         return True
-    except OSError:  # such as in a folder that may only be read
+    except OSError:  # such as in a read-only folder
         pass
     return False
 
@@ -224,7 +224,11 @@ def _flat(tree: dict[str, Any], path: tuple[str, ...] = ()) -> Settings:
 
 
 def _differing(rows: Sequence[Settings]) -> list[tuple[str, ...]]:
-    """A key that a row lacks is one that its trainer does not have, and no difference, unless the user named it."""
+    """Return the keys whose values differ between rows.
+
+    A missing key is ignored, as it belongs to another trainer. Keys that the user names, such as reward signals, always
+    count.
+    """
     keys = dict.fromkeys(key for row in rows for key in row)
     for key in keys:
         if key[:-1] in (("reward_signals",), ("environment_parameters",), ("env_settings", "env_kwargs")):
@@ -236,6 +240,6 @@ def _differing(rows: Sequence[Settings]) -> list[tuple[str, ...]]:
 
 
 def _short_names(keys: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
-    """The last word of each, or its whole path where that would mislead."""
+    """Name each key by its last part, or by its whole path if that would be ambiguous."""
     last_words = [key[-1] for key in keys]
     return {key: key[-1] if len(key) <= 2 and last_words.count(key[-1]) == 1 else ".".join(key) for key in keys}

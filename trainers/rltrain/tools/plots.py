@@ -1,4 +1,4 @@
-"""Learning curves, as a picture and as CSV."""
+"""`rltrain plot`: draws learning curves, and writes them as CSV."""
 
 import contextlib
 import csv
@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 COLUMNS = ["group", "behavior", "step", "mean", "min", "max", "runs"]
 AUTHOR = "rltrain plot"  # in the metadata of a PNG
 LONGEST_LABEL = 40
-LABELS_INSIDE = 4  # more would hide the curves, so the picture grows by a legend below them
+LABELS_INSIDE = 4  # a legend with more labels would hide the curves, so it goes below them
 LABEL_INCHES = 0.21
 
 
 @attrs.frozen(eq=False)
 class Curve:
-    """The mean of some runs, and their range."""
+    """One behavior's curve, over a group of runs."""
 
     group: str
     behavior: str
@@ -43,7 +43,7 @@ class Curve:
 
     @staticmethod
     def through(lines: list[np.ndarray], group: str, behavior: str) -> "Curve":
-        """Each line is [2, n]: a run's steps, and its values."""
+        """Interpolate the runs' curves to shared steps. Each line is [2, n]: one run's steps and values."""
         steps = np.unique(np.concatenate([line[0] for line in lines]))
         values = np.array([np.interp(steps, line[0], line[1], left=np.nan, right=np.nan) for line in lines])
         return Curve(group, behavior, steps.astype(np.int64), values)
@@ -55,14 +55,14 @@ class Curve:
 
 
 def plot(groups: Mapping[str, Sequence[Path]], tag: str, out: Path | None) -> list[Path]:
-    """Write `out`, and the same data beside it. Only a file that the user named, or that a plot wrote, is replaced."""
-    out = out or _sparing_others(Path("curves.png"))
+    """Write `out`, and a CSV file beside it. A file is replaced only if the user named it or a plot wrote it."""
+    out = out or _unused_name(Path("curves.png"))
     if (kind := out.suffix.lower()) not in (".png", ".svg", ".csv"):
         raise UserError(f"--out must end in .png, .svg or .csv, and {out} does not.")
     found = curves(groups, tag)
     files = {out: _table(found)}
     if kind != ".csv":
-        files = {out: _picture(found, tag, kind[1:]), _sparing_others(out.with_suffix(".csv")): files[out]}
+        files = {out: _picture(found, tag, kind[1:]), _unused_name(out.with_suffix(".csv")): files[out]}
     for path, data in files.items():
         write_for_user(path, data)
     return list(files)
@@ -88,7 +88,7 @@ def curves(groups: Mapping[str, Sequence[Path]], tag: str) -> list[Curve]:
     return found
 
 
-def _sparing_others(path: Path) -> Path:
+def _unused_name(path: Path) -> Path:
     """Return `path`, or a name such as `scores.rltrain.csv` if a file that no plot wrote is there."""
     if not path.exists():
         return path
@@ -96,7 +96,7 @@ def _sparing_others(path: Path) -> Path:
         start = file.read(256)
         if start.startswith(f"{','.join(COLUMNS)}\r\n".encode()) or f"Software\0{AUTHOR}".encode() in start:
             return path
-    return _sparing_others(path.with_suffix(f".rltrain{path.suffix}"))
+    return _unused_name(path.with_suffix(f".rltrain{path.suffix}"))
 
 
 def _table(found: list[Curve]) -> bytes:
@@ -110,7 +110,7 @@ def _table(found: list[Curve]) -> bytes:
 
 
 def _labels(found: list[Curve]) -> list[str]:
-    """A long name loses its middle, as runs' names tend to differ at either end."""
+    """Return the legend's labels. A long name is shortened in the middle, as run names differ at their ends."""
     has_several = len({curve.behavior for curve in found}) > 1
     half = LONGEST_LABEL // 2
     labels = []
@@ -157,7 +157,7 @@ _NUMBER_AT_THE_END = r"[-_. ]*(seed|\bs|(?<=_)s)?[-_. ]*\d*$"
 
 
 def grouped(runs: Sequence[Path], by: str) -> dict[str, list[Path]]:
-    """Under their labels. `by` is auto, config, name or none."""
+    """Group the runs that are averaged together, by label. `by` is auto, config, name or none."""
     settings = {run: overview.settings_of(run) for run in runs}
     alike: dict[Hashable, list[Path]] = defaultdict(list)
     for run, own in settings.items():
@@ -165,7 +165,7 @@ def grouped(runs: Sequence[Path], by: str) -> dict[str, list[Path]]:
         alike[{"none": run, "name": _stem(run.resolve().name)}.get(by, recipe)].append(run)
     groups = list(alike.values())
     if by == "auto":
-        groups = [part for members in groups for part in _surely_seeds(members, settings)]
+        groups = [part for members in groups for part in _seed_groups(members, settings)]
         if len(groups) > len(alike):
             log.info("Some runs share a config, but may be of different scenes. --group averages them all the same.")
     labels = [_label(members) for members in groups]
@@ -175,8 +175,8 @@ def grouped(runs: Sequence[Path], by: str) -> dict[str, list[Path]]:
     }
 
 
-def _surely_seeds(runs: list[Path], settings: dict[Path, dict[str, Any]]) -> list[list[Path]]:
-    """Of runs with one config. A seed is used again only to try something else."""
+def _seed_groups(runs: list[Path], settings: dict[Path, dict[str, Any]]) -> list[list[Path]]:
+    """Split runs with equal configs into groups that certainly differ only in their seed."""
     parts: dict[Hashable, list[Path]] = defaultdict(list)
     seeds = {run: overview.seed_of(settings[run]) for run in runs}
     if _are_distinct([seeds[run] for run in runs]) and _share_their_env(runs, settings[runs[0]]):
@@ -193,7 +193,7 @@ def _are_distinct(seeds: list[int | None]) -> bool:
 
 
 def _share_their_env(runs: list[Path], settings: dict[str, Any]) -> bool:
-    """A Python env is known by its name, and a build if none of its files has changed since the first run began."""
+    """Whether the runs certainly had the same env. A build must be unchanged since the first run began."""
     env_path = (settings.get("env_settings") or {}).get("env_path")
     if len(runs) == 1 or not isinstance(env_path, str) or env_path == FROM_FACTORY:
         return False

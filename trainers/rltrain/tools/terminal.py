@@ -1,4 +1,4 @@
-"""The progress bar of a command that takes a while."""
+"""Terminal output for commands: a progress bar and aligned tables."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 @contextlib.contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the share done. It draws on a terminal's stderr, and leaves nothing behind."""
+    """Show a temporary progress bar if stderr is a terminal. Yields a function that takes the share done."""
     from rich.console import Console  # imported late, so that --help stays quick
     from rich.markup import escape
     from rich.progress import Progress
@@ -18,7 +18,7 @@ def progress_bar(description: str) -> Iterator[Callable[[float], None]]:
 
 
 def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """The columns in `left` hold words. The others hold numbers, and are set to the right."""
+    """Format rows as a table. The columns in `left` are left-aligned, and all others are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{'<' if index in left else '>'}{width}" for index, width in enumerate(widths)]
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)

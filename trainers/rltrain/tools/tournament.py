@@ -1,4 +1,4 @@
-"""Plays each entrant against each other one, from both sides, and rates them."""
+"""`rltrain tournament`: plays every entrant against every other one, on both sides, and rates them."""
 
 import contextlib
 import itertools
@@ -18,20 +18,21 @@ from rltrain.envs.pool import EnvPool
 from rltrain.errors import RltrainError, UserError
 from rltrain.play import ratings
 from rltrain.play.matches import AWAY, HOME, Arena, NoSides, Player, Sides
-from rltrain.play.sampler import require_fit
+from rltrain.play.playback import playing
+from rltrain.play.sampler import LocalSampler, require_fit
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.tools.terminal import progress_bar
-from rltrain.tools.trained import ALL, TrainedRun, playing
+from rltrain.tools.trained import ALL, TrainedRun
 
 log = logging.getLogger(__name__)
 
-MAX_ENTRANTS = 50  # the matches grow with the square
+MAX_ENTRANTS = 50  # the number of matches grows with the square of this
 ODD_AGAINST_EVEN = {"*[13579]": AgentRole(team=1)}  # for PettingZoo agents such as player_1 and player_2
 
 
 @attrs.frozen
-class Standing:
-    """The rating is within ± `ci95` of its true distance from the field's mean, at 95% confidence."""
+class Rating:
+    """One entrant's rating. Relative to the mean of all entrants, it is right within ± `ci95`, at 95% confidence."""
 
     name: str
     rating: float
@@ -41,15 +42,15 @@ class Standing:
 
 @attrs.frozen(eq=False)
 class Table:
-    """Best first. `wins` and `draws` are [n, n], of the row against the column."""
+    """A tournament's results, best first. `wins` and `draws` are [n, n], for each row against each column."""
 
-    standings: list[Standing]
+    ranking: list[Rating]
     wins: np.ndarray
     draws: np.ndarray
 
 
 def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
-    """`which` applies to the folders. By default a lone run enters all its checkpoints, and others their latest."""
+    """Open the entrants. `which` picks each run's checkpoint: by default all of a single run, else the shipped one."""
     distinct = list({path.resolve(): path for path in paths}.values())
     which = which or (ALL if len(distinct) == 1 else None)
     entrants = []
@@ -68,16 +69,16 @@ def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
 def play(
     entrants: Sequence[TrainedRun], overrides: Iterable[Override], games: int, deterministic: bool, by_total: bool
 ) -> Table:
-    """`games` for each pair, in the environment and the lesson of the first entrant that is from a run."""
+    """Play `games` games for each pair. The first entrant from a run gives the environment and the lesson."""
     host = next((each for each in entrants if each.folder), entrants[0])
     config = host.config(overrides)
     wins = np.zeros((len(entrants), len(entrants)), np.int64)
     draws = np.zeros_like(wins)
     stop = threading.Event()
     try:
-        with stop_on_signals(stop), _field(host, config, stop) as (envs, sides):
-            arena = Arena(envs, sides, deterministic, by_total)
-            players = [_player(each, envs, config) for each in entrants]
+        with stop_on_signals(stop), _open_game(host, config, stop) as (sampler, sides):
+            arena = Arena(sampler, sides, host.task(config).parameters, deterministic, by_total)
+            players = [_player(each, sampler.envs, config) for each in entrants]
             schedule = _schedule(entrants, players, sides, games)
             with progress_bar(f"Playing {len(schedule)} matches") as show:
                 for number, (home, away, count) in enumerate(schedule):
@@ -100,7 +101,8 @@ def play(
 
 
 @contextlib.contextmanager
-def _field(host: TrainedRun, config: Config, stop: threading.Event) -> Iterator[tuple[EnvPool, Sides]]:
+def _open_game(host: TrainedRun, config: Config, stop: threading.Event) -> Iterator[tuple[LocalSampler, Sides]]:
+    """Open the environments, and find their sides. PettingZoo agents without teams are split into odd and even."""
     settings = config.env_settings
     rivals = [name for name, behavior in config.behaviors.items() if behavior.self_play]
     with playing(config, None, stop) as sampler:
@@ -111,12 +113,12 @@ def _field(host: TrainedRun, config: Config, stop: threading.Event) -> Iterator[
             if settings.agents or split_prefix(settings.env_path)[0] != "pettingzoo":
                 raise
         else:
-            yield sampler.envs, sides
+            yield sampler, sides
             return
     log.info("env_settings.agents names no teams, so agents with odd numbers play those with even ones.")
     with_teams = attrs.evolve(config, env_settings=attrs.evolve(settings, agents=ODD_AGAINST_EVEN))
-    with _field(host, with_teams, stop) as field:
-        yield field
+    with _open_game(host, with_teams, stop) as game:
+        yield game
 
 
 def _player(entrant: TrainedRun, envs: EnvPool, config: Config) -> Player:
@@ -134,7 +136,7 @@ def _player(entrant: TrainedRun, envs: EnvPool, config: Config) -> Player:
 def _schedule(
     entrants: Sequence[TrainedRun], players: Sequence[Player], sides: Sides, games: int
 ) -> list[tuple[int, int, int]]:
-    """Each match's home player, away player and games. One who has the models of only one side stays on it."""
+    """Return each match's home player, away player and games. An entrant with only one side's models stays on it."""
     can_play = [[sides.behaviors(side) <= player.keys() for side in (HOME, AWAY)] for player in players]
     needs = f"One side needs {sorted(sides.behaviors(HOME))}, and the other {sorted(sides.behaviors(AWAY))}."
     for entrant, own in zip(entrants, can_play, strict=True):
@@ -155,5 +157,5 @@ def _table(names: list[str], wins: np.ndarray, draws: np.ndarray) -> Table:
     rating, interval = ratings.rate(wins, draws)
     games = (wins + wins.T + draws).sum(axis=1)
     order = np.argsort(-rating, kind="stable")
-    standings = [Standing(names[each], float(rating[each]), float(interval[each]), int(games[each])) for each in order]
-    return Table(standings, wins[np.ix_(order, order)], draws[np.ix_(order, order)])
+    ranking = [Rating(names[each], float(rating[each]), float(interval[each]), int(games[each])) for each in order]
+    return Table(ranking, wins[np.ix_(order, order)], draws[np.ix_(order, order)])

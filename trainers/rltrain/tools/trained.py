@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from rltrain.errors import UserError, did_you_mean
 from rltrain.export.onnx import to_onnx
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.networks.policy import Policy
-from rltrain.play.playback import Playback, no_model_of, seeded, separate_sampler
+from rltrain.play.playback import Playback, no_model_of, playing, seeded
 from rltrain.play.sampler import LocalSampler, Task
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
@@ -35,7 +34,7 @@ ALL = "all"  # for --checkpoint
 
 @attrs.frozen(eq=False)
 class TrainedRun:
-    """One model of each behavior. With `plays_onnx`, it is the exported files that play."""
+    """One model for each behavior of a run. With `plays_onnx`, the exported files play instead of the checkpoints."""
 
     name: str
     folder: RunFolder | None  # None for a model outside any run
@@ -44,7 +43,7 @@ class TrainedRun:
 
     @staticmethod
     def open(path: Path, which: str | None = None, onnx: bool = False) -> TrainedRun:
-        """`path` is a run's folder, a checkpoint or an ONNX file. By default, a run gives the models that ship."""
+        """Open a run's folder, a checkpoint or an ONNX file. For a folder, the default is the models that ship."""
         if path.is_file():
             if which not in (None, "latest"):
                 raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
@@ -58,7 +57,7 @@ class TrainedRun:
 
     @staticmethod
     def history(path: Path, onnx: bool = False) -> list[TrainedRun]:
-        """Every checkpoint of a run, newest first. Several behaviors go back in step, until each is at its oldest."""
+        """Open every checkpoint of a run, newest first. A behavior with fewer checkpoints repeats its oldest."""
         if path.is_file():
             raise UserError(f"{path} is one file, so the checkpoint '{ALL}' cannot apply. Give the run's folder.")
         folder = _run_at(path)
@@ -74,7 +73,7 @@ class TrainedRun:
         return any(model.is_from_mlagents for model in self.models.values())
 
     def export(self, out: Path | None, unity_version: str | None, env_values: bool = False) -> Iterator[Path]:
-        """Writes each behavior's model, by default where training puts it, and yields its path."""
+        """Write each behavior's ONNX file, by default where training puts it, and yield its path."""
         if out and out.suffix == ".onnx" and len(self.models) > 1:
             raise UserError(f"The run has {len(self.models)} behaviors, so --out must be a folder.")
         if unity_version and not version_numbers(unity_version):
@@ -88,7 +87,7 @@ class TrainedRun:
             policy.spec = attrs.evolve(policy.spec, unity_version=unity_version or policy.spec.unity_version)
             path = model.onnx
             if model.is_from_mlagents:
-                path = path.with_suffix(".rltrain.onnx") if path.exists() else path  # theirs cannot be written again
+                path = path.with_suffix(".rltrain.onnx") if path.exists() else path  # never replace ML-Agents' file
                 if not unity_version and any(each.kind == "entities" for each in policy.spec.observations):
                     log.warning("If Unity package 2.x is to run '%s', its buffer sensor needs --unity-version.", name)
             if out:
@@ -98,13 +97,17 @@ class TrainedRun:
                 yield path
                 continue
             for agent, data in _with_env_values(policy, model).items():
-                # Beside the model that training keeps up to date, unless --out names the file.
+                # Use another name than the model that training updates, unless --out names the file.
                 own = path.with_suffix(f"{agent}{'' if path == out else '.env'}.onnx")
                 write_for_user(own, data)
                 yield own
 
     def config(self, overrides: Iterable[Override] = (), has_env: bool = False) -> Config:
-        """Outside a run, the defaults, which play in the Editor. mlagents-learn saves none until its end."""
+        """Load the run's config, after checking that it is trusted.
+
+        A model outside any run gets the defaults, which play in the Editor. So does an unfinished run of
+        `mlagents-learn`, which saves its config only at the end. `has_env` says that the caller supplies the env.
+        """
         if not self.folder or (self.is_from_mlagents and not self.folder.configuration.exists()):
             config = load_config({}, overrides)
             if not (config.env_settings.env_path or has_env):
@@ -129,7 +132,7 @@ class TrainedRun:
         return config
 
     def task(self, config: Config) -> Task:
-        """With the parameters of the lesson that the run had reached."""
+        """Return the task with the parameters of the lessons that the run had reached."""
         values = {}
         for name, parameter in config.environment_parameters.items():
             reached = max(model.lessons.get(name, 0) for model in self.models.values())
@@ -137,13 +140,13 @@ class TrainedRun:
         return Task(values)
 
     def model_for(self, behavior: str, specs: Mapping[str, BehaviorSpec]) -> Model | None:
-        """A lone model whose name the environment does not know plays the behaviors that it fits."""
+        """Return a behavior's model. A single model with an unknown name plays every behavior that it fits."""
         if behavior in self.models:
             return self.models[behavior]
         model, *others = self.models.values()
         if others or model.behavior in specs:
             return None
-        # With one behavior, the model is tried on it, so that the error shows how they differ.
+        # If the env has one behavior, return the model even if it does not fit, so that the error shows why.
         return model if len(specs) == 1 or model.spec.fits(specs[behavior]) else None
 
     def policy_of(self, model: Model, live: BehaviorSpec | None, config: Config) -> Policy:
@@ -157,13 +160,13 @@ class TrainedRun:
     def playback(
         self, config: Config, env: EnvSource, deterministic: bool | None, render: bool = False
     ) -> Iterator[Playback]:
-        with playing(config, env, threading.Event(), render=render) as sampler:
+        with playing(config, env, render=render) as sampler:
             yield self.playback_on(sampler, config, self.task(config), deterministic)
 
     def playback_on(self, sampler: LocalSampler, config: Config, task: Task, deterministic: bool | None) -> Playback:
-        """It looks at the environment first, as only that can complete the spec of another trainer's model.
+        """Return a `Playback` of the models. If `deterministic` is None, each acts as it will in the game.
 
-        With `deterministic` None, each model takes its actions as it will in the game.
+        The environments are reset first, because a model of another trainer needs their specs.
         """
         specs = sampler.envs.specs
 
@@ -172,7 +175,7 @@ class TrainedRun:
                 raise no_model_of(name, self.models)
             return self.policy_of(model, spec, config)
 
-        sampler.collect({}, task)  # it holds the tick until each behavior has a policy
+        sampler.collect({}, task)  # the sampler keeps this tick until each behavior has a policy
         sampler.start_step()
         with seeded(config.env_settings.seed):
             policies = {name: make_policy(name, spec) for name, spec in specs.items()}
@@ -189,15 +192,8 @@ def only_behavior(wanted: str | None, names: Collection[str]) -> str:
     raise UserError(f"Name one of the run's behaviors with --behavior. {did_you_mean(wanted or '', names)}")
 
 
-@contextlib.contextmanager
-def playing(config: Config, env: EnvSource, stop: threading.Event, render: bool = False) -> Iterator[LocalSampler]:
-    opened = separate_sampler(config, env, stop, render=render)
-    with hardware.tuned_for_small_networks(), seeded(config.env_settings.seed), opened as sampler:
-        yield sampler
-
-
 def _with_env_values(policy: Policy, model: Model) -> dict[str, bytes]:
-    """The models, by what each adds to the file's name: `.AGENT` if the agents' spaces differ, or else nothing."""
+    """Return the models by file suffix: one `.AGENT` for each agent if their spaces differ, or else just ""."""
     from rltrain.export.env_values import with_env_values  # here, as it imports Gymnasium
 
     if not policy.spec.spaces:
@@ -219,7 +215,7 @@ def _run_at(path: Path) -> RunFolder:
 
 
 def _checkpoints_in(folder: Path) -> list[Model]:
-    """One for each step, newest first. Where several files hold a step, the numbered one stands for it."""
+    """Read one checkpoint for each step, newest first. If several files have a step, the numbered one is used."""
     by_step: dict[int, Model] = {}
     unnumbered = [folder / name for name in (checkpoint.BEST, checkpoint.LATEST, SPARE)]
     for file in [*checkpoint.numbered(folder).values(), *unnumbered]:

@@ -1,4 +1,4 @@
-"""Play a scene with random actions, and say what would keep it from being learned."""
+"""Play a scene with random actions, and report problems that would keep an agent from learning."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -11,9 +11,9 @@ from rltrain.config.loading import load_config
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", help="the YAML file that it would train with; without one, the defaults")
-    parser.add_argument("--steps", type=flags.count, metavar="N", help="how many agent steps (half a minute's worth)")
-    parser.add_argument("--auto", action="store_true", help="judge it as for a run with --auto")
+    parser.add_argument("config", nargs="?", help="the YAML file that you will train with; without one, the defaults")
+    parser.add_argument("--steps", type=flags.count, metavar="N", help="agent steps to play (about 30 seconds)")
+    parser.add_argument("--auto", action="store_true", help="check the scene for a run with --auto")
     parser.add_argument("--json", action="store_true", help="print JSON")
     flags.add_config_flags(parser, flags.FOR_PLAYING)
 

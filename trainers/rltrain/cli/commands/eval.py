@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import sys
-import threading
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -12,8 +11,6 @@ import attrs
 
 from rltrain.cli import flags
 from rltrain.errors import UserError, score_text
-
-PATIENCE = 10_000  # ticks for an episode with the likeliest actions, which can get an agent stuck for good
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,49 +27,38 @@ def run(arguments: Namespace) -> None:
 
 
 def _deterministic(arguments: Namespace) -> bool | None:
-    """None for the way in which the game takes its actions."""
+    """Return the flags' choice, or None to act as the game does."""
     return arguments.deterministic if arguments.deterministic or arguments.sample else None
 
 
-def _room_for_json(arguments: Namespace) -> contextlib.AbstractContextManager[Any]:
-    """What the env's own code prints goes to stderr meanwhile."""
+def _stdout_for_json(arguments: Namespace) -> contextlib.AbstractContextManager[Any]:
+    """With --json, send whatever the env's own code prints to stderr."""
     return contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout)
 
 
 def _as_json(score: Any) -> dict[str, Any]:
-    """`measures` is there only if the env has any."""
+    """Convert a score to a dict. `measures` is included only if the env has any."""
     return attrs.asdict(score, filter=lambda field, value: value != {} and field.name != "measure_ci95")
 
 
 def _score(arguments: Namespace) -> None:
-    from rltrain.play.evaluation import evaluate
-    from rltrain.play.playback import has_deterministic_inference
-    from rltrain.tools.terminal import progress_bar
-    from rltrain.tools.trained import TrainedRun, playing
+    from rltrain.tools.ranking import score_run
+    from rltrain.tools.trained import TrainedRun
 
     trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint, arguments.onnx)
     config = trained.config(flags.overrides_from(arguments))
-    task = trained.task(config)
-    ticked = {}  # the scores with Unity's Deterministic Inference
-    with _room_for_json(arguments), playing(config, None, threading.Event()) as sampler:
-        playback = trained.playback_on(sampler, config, task, _deterministic(arguments))
-        with progress_bar("Playing") as show:
-            scores = evaluate(playback, arguments.episodes, show)
-        sampled = [name for name in scores if not (playback.policies[name].deterministic or arguments.sample)]
-        if able := [name for name in sampled if has_deterministic_inference(sampler.envs.specs[name])]:
-            playback = trained.playback_on(sampler, config, attrs.evolve(task, resets=1), True)
-            with progress_bar("Playing with Deterministic Inference") as show:
-                ticked = evaluate(playback, arguments.episodes, show, able, patience=PATIENCE)
+    with _stdout_for_json(arguments):
+        scores, deterministic = score_run(trained, config, arguments.episodes, _deterministic(arguments))
     if arguments.json:
-        extra = {name: {"deterministic": _as_json(score)} for name, score in ticked.items()}
+        extra = {name: {"deterministic": _as_json(score)} for name, score in deterministic.items()}
         print(json.dumps({name: _as_json(score) | extra.get(name, {}) for name, score in scores.items()}))
         return
     for name, score in scores.items():
         print(f"{name}: {score}", *(f"  {key}: {mean:.4g}" for key, mean in score.measures.items()), sep="\n")
-        if (other := ticked.get(name)) and other.mean - score.mean > math.hypot(other.ci95, score.ci95):
+        if (other := deterministic.get(name)) and other.mean - score.mean > math.hypot(other.ci95, score.ci95):
             print(
-                f"  Unity samples its actions, as this did. With Deterministic Inference ticked in Behavior "
-                f"Parameters, it scores {other}."
+                f"  Unity samples its actions, and so did this evaluation. With Deterministic Inference ticked in "
+                f"Behavior Parameters, it scores {other}."
             )
 
 
@@ -84,7 +70,7 @@ def _rank(arguments: Namespace) -> None:
 
     history = TrainedRun.history(arguments.run_dir, arguments.onnx)
     config = history[0].config(flags.overrides_from(arguments))
-    with _room_for_json(arguments):
+    with _stdout_for_json(arguments):
         ranking = rank(history, config, arguments.episodes, _deterministic(arguments))
     entries = {
         name: [{"checkpoint": str(each.checkpoint), "step": each.step, **_as_json(each.score)} for each in own]

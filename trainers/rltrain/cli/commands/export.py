@@ -10,8 +10,8 @@ from rltrain.cli import flags
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_run_flags(parser)
     parser.add_argument("--out", type=Path, help="a folder, or for one behavior an .onnx file")
-    parser.add_argument("--unity-version", help="of the ML-Agents package that will run it (the one trained with)")
-    parser.add_argument("--env-values", action="store_true", help="take and give a Python env's own values")
+    parser.add_argument("--unity-version", help="the ML-Agents package that will run it (as in training)")
+    parser.add_argument("--env-values", action="store_true", help="use a Python env's own observations and actions")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 

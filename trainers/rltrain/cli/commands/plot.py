@@ -15,7 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["auto", "config", "name", "none"],
         default="auto",
         const="config",
-        help="average runs with one config (if given alone), or one name but for a number (auto: sure seeds only)",
+        help="which runs to average: with equal configs (plain --group), with names that differ only by a number, "
+        "or none. The default, auto, averages only runs that differ just in their seed",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
 

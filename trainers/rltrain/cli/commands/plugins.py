@@ -1,4 +1,4 @@
-"""List what is registered, by which package, and what failed to load."""
+"""List the installed trainers and other plugins, with their packages and any that failed to load."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -6,7 +6,7 @@ from rltrain import registry
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none."""
+    """This command has no arguments."""
 
 
 def run(arguments: Namespace) -> None:

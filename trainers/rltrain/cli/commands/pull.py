@@ -7,8 +7,8 @@ from rltrain.config.loading import load_config, override
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("repo_id", help="the model on the Hub, as user/name")
-    parser.add_argument("--run-id", metavar="ID", help="names its folder here, which must not exist (the model's name)")
-    parser.add_argument("--results-dir", default="results", metavar="DIR", help="holds the runs' folders (results)")
+    parser.add_argument("--run-id", metavar="ID", help="the name of the new run folder (the model's name)")
+    parser.add_argument("--results-dir", default="results", metavar="DIR", help="the folder of all runs (results)")
     parser.add_argument("--revision", help="a branch, a tag or a commit (main)")
 
 

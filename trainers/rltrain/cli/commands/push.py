@@ -6,9 +6,9 @@ from pathlib import Path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run_dir", type=Path, help="a folder of rltrain or mlagents-learn")
-    parser.add_argument("repo_id", help="the model on the Hub, as user/name; it is made if need be")
-    parser.add_argument("--private", action="store_true", help="make it private, and refuse one that is public")
-    parser.add_argument("--commit-message", metavar="TEXT", help="of the commit on the Hub")
+    parser.add_argument("repo_id", help="the model on the Hub, as user/name; it is created if needed")
+    parser.add_argument("--private", action="store_true", help="keep the model private; fails if it is already public")
+    parser.add_argument("--commit-message", metavar="TEXT", help="the message of the commit on the Hub")
     parser.add_argument(
         "--include",
         action="append",

@@ -1,4 +1,4 @@
-"""Record a run's model at play, as a .demo or a .gif."""
+"""Record a run's model as it plays, as a .demo or a .gif."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -10,7 +10,7 @@ from rltrain.errors import UserError
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_playing_flags(parser, episodes=None)
     parser.add_argument("--out", type=Path, required=True, help="FILE.demo or FILE.gif")
-    parser.add_argument("--behavior", help="if the run has several")
+    parser.add_argument("--behavior", help="the behavior to record, if the run has several")
 
 
 def run(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Let a run from elsewhere start the programs and write to the places that it names."""
+"""Allow someone else's run to start the programs and write to the folders that its config names."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -67,8 +67,8 @@ def _spec(theirs: Any) -> BehaviorSpec:
         observation_spec(each.shape, _properties(each), each.name, False, each.observation_type.value == 1)
         for each in theirs.observation_specs
     )
-    actions = theirs.action_spec
-    return BehaviorSpec(sensors, ActionSpec(int(actions.continuous_size), tuple(map(int, actions.discrete_branches))))
+    actions = ActionSpec(int(theirs.action_spec.continuous_size), tuple(map(int, theirs.action_spec.discrete_branches)))
+    return BehaviorSpec(sensors, actions, from_base_env=True)
 
 
 def _steps(rows: Any, theirs: Any, spec: BehaviorSpec, team: int) -> Steps:

@@ -1,9 +1,8 @@
-"""In self-play, keeps the strongest policy as the best one. The reward there depends on the opponent."""
+"""Chooses best.pt in self-play by games, because the reward there depends on the opponent."""
 
 import contextlib
 import logging
 import math
-import threading
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,61 +10,56 @@ import attrs
 import numpy as np
 
 from rltrain.envs.base import Stopped
-from rltrain.envs.opening import split_prefix
 from rltrain.errors import RltrainError, first_line
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.matches import Arena, Sides
-from rltrain.play.playback import seeded, separate_sampler
-from rltrain.play.sampler import Block, Rollout, Task
+from rltrain.play.playback import seeded
+from rltrain.play.sampler import Block, LocalSampler, Rollout, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
+from rltrain.run.hooks.evaluations import FREE_TICKS, SHARE, ExtraEnvs
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
-from rltrain.run.plan import RunPlan
 from rltrain.store.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-FEWEST_GAMES = 20  # of a match, on each side
+FEWEST_GAMES = 20  # in a match, on each side
 MOST_GAMES = 100
-SHARE_OF_TICKS = 0.05  # of training's, that matches may take
-FREE_TICKS = 1000  # on top of that, so that a short run has matches too
-CLEAR_RATING_LEAD = 100
+CLEAR_RATING_LEAD = 100  # in ELO points
 
-Verdict = tuple[str | None, bool]  # why the current policy replaces the best, if it does; whether it is clearly weaker
+# The reason why the current policy replaces best.pt, or None; and whether it is clearly weaker than best.pt.
+Verdict = tuple[str | None, bool]
 
 
 @attrs.define(eq=False)
 class _Contest:
-    """What is kept for each behavior."""
+    """When one behavior's matches are due."""
 
-    schedules: list[Every]  # of its matches
-    snapshots: int  # that it had when last looked at
+    schedules: list[Every]
+    snapshots: int  # how many it had at the last check
     judged_step: int
     episodes: int = 0
 
 
 @attrs.define(eq=False)
 class BestByGames(Hook):
-    """The current policy plays the best one on environments of their own. Without those, the ladder rates both.
+    """Plays the current policy against best.pt in extra environments, and keeps the winner.
 
-    Neither touches what training plays, or its random state.
+    If none can be started, the ladder rates both from training's games. Neither way affects training.
     """
 
-    _plan: RunPlan
+    _envs: ExtraEnvs
     _self_play: SelfPlay
     _saving: Saving
-    _stop: threading.Event
-    _players: int  # that training uses
 
     _behaviors: list[Behavior] = attrs.Factory(list)
     _contests: dict[Behavior, _Contest] = attrs.Factory(dict)
-    _has_own_envs: bool = attrs.Factory(lambda self: self._plan.can_start_more_envs, takes_self=True)
+    _has_own_envs: bool = attrs.Factory(lambda self: self._envs.plan.can_start_more_envs, takes_self=True)
     _arena: Arena | None = None
-    _stack: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
     _task: Task = Task()
-    _blocks: Counter[Behavior] = attrs.Factory(Counter)
+    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # training's, summed over its samplers
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self._behaviors += behaviors
@@ -80,11 +74,11 @@ class BestByGames(Hook):
         pools = self._self_play.pools
         if behavior not in self._saving.judged_by_games:
             if len({team for pool in pools.values() for team in pool.teams}) < 2:
-                return  # with no opponent, the reward is all there is
+                return  # without an opponent, evaluations choose the best model
             self._saving.judged_by_games.add(behavior)
-        self._blocks[behavior] += block.ticks
+        self._ticks[behavior] += block.ticks
         contest.episodes += len(episodes.reward) if episodes else 0
-        if contest.snapshots < pools[behavior.name].snapshots:  # the policy is still that of the snapshot
+        if contest.snapshots < pools[behavior.name].snapshots:  # a snapshot of the current policy was just taken
             contest.snapshots = pools[behavior.name].snapshots
             if not self._has_own_envs:
                 self._judge(behavior)
@@ -100,14 +94,11 @@ class BestByGames(Hook):
                 self._judge(behavior)
 
     def finish(self) -> None:
-        """A run that is stopped, or fails, does not wait for a match."""
+        """Judge the final weights. A run that was stopped or has failed does not wait for a match."""
         for behavior in self._contests:
             if behavior.is_finished or not (self._has_own_envs and self._saving.saver_of(behavior).read_best()):
-                with contextlib.suppress(Stopped, RltrainError):  # the last save has said why
+                with contextlib.suppress(Stopped, RltrainError):  # the final save has already reported the error
                     self._judge(behavior)
-
-    def close(self) -> None:
-        self._stack.close()
 
     def _judge(self, behavior: Behavior) -> None:
         contest = self._contests[behavior]
@@ -131,24 +122,23 @@ class BestByGames(Hook):
         return reason if lead >= 0 else None, lead <= -CLEAR_RATING_LEAD
 
     def _by_match(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> Verdict:
-        """All else is alike for both, so in an asymmetric game each meets the same opponent."""
+        """Play a match. Other behaviors use the same policy for both, so an asymmetric game is fair too."""
         episodes = self._contests[behavior].episodes
         if episodes < FEWEST_GAMES:  # a match would take far longer than training has
             return self._by_ladder(behavior, current, best)
         games = int(np.clip(episodes // 20, FEWEST_GAMES, MOST_GAMES))
         try:
-            with seeded(self._plan.config.env_settings.seed + behavior.steps):
-                arena = self._opened()
-                holder = {each.name: each.trainer.policy for each in self._behaviors} | {behavior.name: best.policy()}
-                challenger = holder | {behavior.name: current.policy()}
-                at_home = arena.play(challenger, holder, games)
-                away = arena.play(holder, challenger, games)
+            with seeded(self._envs.plan.config.env_settings.seed + behavior.steps), self._envs.sampler() as sampler:
+                arena = self._arena_on(sampler)
+                champion = {each.name: each.trainer.policy for each in self._behaviors} | {behavior.name: best.policy()}
+                challenger = champion | {behavior.name: current.policy()}
+                at_home = arena.play(challenger, champion, games)
+                away = arena.play(champion, challenger, games)
         except Stopped:
             raise
-        except Exception as error:  # nobody asked for these environments, so no fault of theirs may end the run
+        except Exception as error:  # the user did not ask for these environments, so their failure is not fatal
             log.warning("A match for best.pt failed: %s\nFrom now on, training's own games decide.", first_line(error))
             self._has_own_envs = False
-            self.close()
             return self._by_ladder(behavior, current, best)
         wins = at_home.wins + away.losses
         losses = at_home.losses + away.wins
@@ -156,27 +146,18 @@ class BestByGames(Hook):
         return reason if wins >= losses else None, losses - wins > 2 * math.sqrt(wins + losses)  # two standard errors
 
     def _can_afford_a_match(self) -> bool:
-        samplers = self._players / self._plan.config.env_settings.num_envs  # each of which sends a block a tick
-        training_ticks = max(self._blocks.values(), default=0) / samplers
-        return not self._arena or self._arena.ticks <= FREE_TICKS + SHARE_OF_TICKS * training_ticks
+        return not self._arena or self._arena.ticks <= FREE_TICKS + SHARE * self._envs.training_ticks(self._ticks)
 
-    def _opened(self) -> Arena:
-        """Its environments start on first use, and stay until the run ends."""
-        plan = self._plan
-        if self._arena:
-            self._arena.envs.set_parameters(self._task.parameters)
-            return self._arena
-        settings = plan.config.env_settings
-        count = 1 if split_prefix(settings.env_path)[0] == "unity" else settings.num_envs
-        config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
-        opened = separate_sampler(config, plan.env, self._stop)
-        envs = self._stack.enter_context(opened).envs
-        envs.set_parameters(self._task.parameters)
-        self._arena = Arena(envs, Sides.scout(envs, self._self_play.pools))
+    def _arena_on(self, sampler: LocalSampler) -> Arena:
+        if not self._arena:
+            sampler.envs.set_parameters(self._task.parameters)
+            self._arena = Arena(sampler, Sides.scout(sampler.envs, self._self_play.pools), {})
+        self._arena.sampler = sampler
+        self._arena.parameters = self._task.parameters
         return self._arena
 
 
 def _snapshot_of(saved: Checkpoint) -> int:
-    """The number of the snapshot that was taken at its step, or else of the next."""
+    """Return the number of the snapshot that was taken at the checkpoint's step, or else of the next one."""
     state = saved.run["self_play"]
     return state["snapshots"] - (state["last_snapshot"] == saved.step) if state else -1

@@ -1,4 +1,4 @@
-"""Tells a Python caller's callbacks what happens, in plain values."""
+"""Calls the callbacks that a Python program has passed to `rltrain.train`."""
 
 import copy
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Callbacks(Hook):
-    """What a callback raises is held until the loop's pass is over, so that it never cuts a save or an update short."""
+    """A callback's exception is kept until the end of the loop's pass, so that it never interrupts a save."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = list(callbacks)
@@ -29,13 +29,13 @@ class Callbacks(Hook):
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if episodes:
             for reward, length in zip(episodes.total.tolist(), episodes.length.tolist(), strict=True):
-                self._tell("on_episode", behavior.name, behavior.steps, reward, int(length))
+                self._call("on_episode", behavior.name, behavior.steps, reward, int(length))
 
     def on_summary(self, behavior: str, summary: Summary) -> None:
-        self._tell("on_summary", behavior, copy.deepcopy(summary))  # the dashboard and the doctor keep theirs
+        self._call("on_summary", behavior, copy.deepcopy(summary))  # a copy, as other listeners use it too
 
     def on_saved(self, behavior: str, step: int, path: Path) -> None:
-        self._tell("on_best" if path.name == checkpoint.BEST else "on_checkpoint", behavior, step, path)
+        self._call("on_best" if path.name == checkpoint.BEST else "on_checkpoint", behavior, step, path)
 
     def after_rollout(self, rollout: Rollout) -> None:
         if self._is_asked_to_stop or self._failure:
@@ -46,7 +46,7 @@ class Callbacks(Hook):
             self._failure.add_note("A callback raised this. The run is saved, and resume=True continues it.")
             raise self._failure
 
-    def _tell(self, event: str, *arguments: Any) -> None:
+    def _call(self, event: str, *arguments: Any) -> None:
         for callback in tuple(self._callbacks):
             try:
                 getattr(callback, event)(*arguments)

@@ -1,8 +1,8 @@
-"""Moves each environment parameter through its lessons."""
+"""Applies the config's goals during training: a curriculum's lessons, and the stop rules."""
 
 import logging
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -11,7 +11,7 @@ from rltrain.config.parameters import CompletionCriteria, Distribution
 from rltrain.config.settings import Config
 from rltrain.errors import UserError, did_you_mean
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Task
+from rltrain.play.sampler import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.store.checkpoint import Checkpoint
@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class Curriculum(Hook):
-    """It starts from the lessons that `checkpoints` had reached. `values` is replaced at each new lesson."""
+    """Moves each environment parameter through its lessons, starting from those that `checkpoints` had reached.
+
+    `values` holds the current parameters. It is replaced by a new dict at each new lesson.
+    """
 
     def __init__(self, config: Config, checkpoints: Collection[Checkpoint] = ()) -> None:
         self._parameters = config.environment_parameters
@@ -28,10 +31,10 @@ class Curriculum(Hook):
         self._behaviors: list[Behavior] = []
         self.lessons: dict[str, int] = {}
         for name, parameter in self._parameters.items():
-            # Lessons only advance, so the highest of all behaviors' is the newest.
+            # Lessons only advance, so the highest number in any behavior's checkpoint is the newest.
             reached = max((saved.run["lessons"].get(name, 0) for saved in checkpoints), default=0)
             self.lessons[name] = min(reached, len(parameter.curriculum) - 1)
-        self.starts: dict[str, list[list[int]]] = {}  # by behavior: its step at each new lesson, and that one's number
+        self.starts: dict[str, list[list[int]]] = {}  # by behavior: [step, lesson number] for each new lesson
         self.values = self._current_values()
         self._needs_reset = False
         self._measures: dict[str, float] = {}
@@ -50,12 +53,12 @@ class Curriculum(Hook):
         return not any(map(self._criteria, self.lessons))
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
-        """Under default_settings, only the environment's names can show that a lesson names an unknown one."""
         for name in () if self._behaviors else self.lessons:
             self._announce(name)
         self._behaviors += behaviors
         for each in behaviors:
             self.starts[each.name] = list(each.resumed.run.get("lesson_starts", [])) if each.resumed else []
+        # With default_settings, a misspelled behavior in a lesson shows only now, when the env's names are known.
         known = [*self._listed, *(behavior.name for behavior in self._behaviors)]
         for name in self._rewards.keys() - known:
             raise UserError(
@@ -84,7 +87,7 @@ class Curriculum(Hook):
         return {"lessons": dict(self.lessons), "lesson_starts": list(self.starts[behavior.name])}
 
     def advance(self, behavior: str, progress: float, episodes: FinishedEpisodes | None) -> bool:
-        """Takes in a behavior's news. Returns whether a new lesson has begun."""
+        """Add a behavior's finished episodes, and begin the next lessons if due. Returns whether any began."""
         if episodes:
             self._rewards[behavior]["reward"].extend(episodes.reward.tolist())
             self._rewards[behavior]["group_reward"].extend(episodes.group_reward.tolist())
@@ -103,16 +106,16 @@ class Curriculum(Hook):
         return True
 
     def waiting_for(self, behavior: str) -> dict[str, CompletionCriteria]:
-        """By parameter, what that behavior must do to end the current lesson."""
+        """Return the criteria that this behavior must meet to end the current lessons, by parameter."""
         return {name: each for name in self.lessons if (each := self._criteria(name)) and each.behavior == behavior}
 
     def describe(self) -> list[str]:
-        """Each unfinished parameter's measure against its threshold."""
+        """Return a line for each unfinished parameter, with its measure and its threshold."""
         waiting = {name: criteria for name in self.lessons if (criteria := self._criteria(name))}
         return [f"{name} lesson {self.lessons[name]}: {self._measured(name, each)}" for name, each in waiting.items()]
 
     def overview(self) -> list[str]:
-        """Every parameter's value, its lesson counted from 1, and what the next one is waiting for."""
+        """Return a line for every parameter: its value, its lesson (from 1), and what the next lesson needs."""
         lines = []
         for name, number in self.lessons.items():
             lessons = self._parameters[name].curriculum
@@ -155,3 +158,19 @@ class Curriculum(Hook):
                 measure = 0.25 * self._measures.get(name, measure) + 0.75 * measure
         self._measures[name] = measure
         return len(rewards) >= criteria.min_lesson_length and measure > criteria.threshold
+
+
+class StopRules(Hook):
+    """Finishes a behavior before `max_steps`, as its `stop:` section says. A goal counts only in the last lesson."""
+
+    def __init__(self, behaviors: Mapping[str, Behavior], curriculum: Curriculum) -> None:
+        self._behaviors = behaviors
+        self._curriculum = curriculum
+
+    def after_rollout(self, rollout: Rollout) -> None:
+        for behavior in self._behaviors.values():
+            reason = behavior.scores.reason_to_stop(behavior.steps, self._curriculum.is_complete)
+            if reason and not behavior.is_finished:
+                behavior.is_stopped = True
+                behavior.scores.stopped_for = reason
+                log.info("'%s' stops at step %s, as %s.", behavior.name, f"{behavior.steps:,}", reason)

@@ -1,6 +1,7 @@
-"""Evaluations and GIFs during training. An evaluation freezes the weights that a checkpoint holds, and scores them.
+"""Evaluates checkpoints and records GIFs during training.
 
-On environments of its own it leaves training exactly as it was. Where none can be started, it borrows training's.
+Evaluations play in extra environments, and so do not affect training. If no more environments can be started, as in the
+Editor, they borrow training's.
 """
 
 import contextlib
@@ -11,11 +12,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 
-from rltrain import registry
+from rltrain.algorithms.base.factory import build_policy
 from rltrain.envs.base import Stopped
 from rltrain.envs.measures import SUCCESS
 from rltrain.envs.opening import is_env_object, split_prefix
@@ -30,7 +30,6 @@ from rltrain.play.sampler import (
     LocalSampler,
     NewBehavior,
     Rollout,
-    Sampler,
     SharedSampler,
     Task,
     evaluation_task,
@@ -51,19 +50,27 @@ from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
 
+# Automatic evaluations come at summaries, as long as they have cost no more than this share of training.
+SHARE = 0.05
+FREE_TICKS = 1000  # an extra allowance for Python envs, so that a short run is evaluated too
+FREE_SECONDS = 0.25  # the same, for a run whose updates are paced by the clock
+FEWEST_STEPS_APART = 2000
+MOST_EPISODES = 100
+LEAST_PATIENCE = 2000  # after this many ticks without an ending, episodes count with their reward so far
+
 
 class Cancelled(RltrainError):
-    """The user has given up on an evaluation or a recording. Training goes on."""
+    """The user has cancelled an evaluation or a recording. Training goes on."""
 
 
 @attrs.define(eq=False)
 class Activity:
-    """An evaluation of so many `episodes` or, without them, a recording of one `behavior`."""
+    """The progress of an evaluation of `episodes` episodes, or of a recording of `behavior`."""
 
     episodes: int | None = None
     behavior: str | None = None
     ticks: int = 0
-    episodes_done: int = 0  # by the behavior that has fewest
+    episodes_done: int = 0  # of the slowest behavior
     is_cancelled: bool = False
 
     @property
@@ -86,35 +93,60 @@ class Activity:
         self.episodes_done = round(share * (self.episodes or 0))
 
 
-class WatchedPlayback(Playback):
-    """Tells `activity` of each tick, and raises `Stopped` once `must_stop` returns true."""
+@attrs.define(eq=False)
+class ExtraEnvs:
+    """The environments for evaluations, GIFs and matches. They start on first use, and stay open until `close`."""
 
-    def __init__(self, activity: Activity, must_stop: Callable[[], bool], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._activity = activity
-        self._must_stop = must_stop
+    plan: RunPlan
+    stop: threading.Event
+    training_players: int  # how many environments training uses, over all workers and ranks
+    _open: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)  # by whether they render
 
-    def _is_stopped(self) -> bool:
-        return self._must_stop()
+    @property
+    def can_start(self) -> bool:
+        return can_start_envs(self.plan.config.env_settings) and not is_env_object(self.plan.env)
 
-    def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
-        for rollout in super().ticks(with_frames):
-            self._activity.note_tick(max(len(rollout.blocks) // len(self.policies), 1))
-            yield rollout
+    @property
+    def is_unity(self) -> bool:
+        return split_prefix(self.plan.config.env_settings.env_path)[0] == "unity"
 
+    def require(self) -> None:
+        if not self.can_start:
+            raise UserError("GIFs are recorded in environments of their own, so they need --env, and no --attach.")
 
-# Automatic evaluations come at summaries, while they have cost no more than a share of training.
-SHARE = 0.05
-FREE_TICKS = 1000  # on top of that, on a Python env's own copies, so that a short run has some too
-FREE_SECONDS = 0.25
-FEWEST_STEPS_APART = 2000
-MOST_EPISODES = 100
-LEAST_PATIENCE = 2000  # ticks without an ending, after which episodes count as far as they have come
+    @contextlib.contextmanager
+    def sampler(self, render: bool = False) -> Iterator[LocalSampler]:
+        """Yield their sampler. If the block fails, they are closed, so that the next use starts new ones."""
+        if render not in self._open:
+            self._open[render] = self._start(render)
+        try:
+            yield self._open[render][0]
+        except Exception:
+            self._open.pop(render)[1].close()
+            raise
+
+    def training_ticks(self, ticks: Mapping[Behavior, int]) -> float:
+        """Convert each behavior's ticks, summed over all of training's samplers, to the ticks of one sampler."""
+        return max(ticks.values(), default=0) * self.plan.config.env_settings.num_envs / self.training_players
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][1].close()
+
+    def _start(self, render: bool) -> tuple[LocalSampler, contextlib.ExitStack]:
+        self.require()
+        plan = self.plan
+        settings = plan.config.env_settings
+        count = 1 if render or self.is_unity else settings.num_envs
+        config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
+        context = {"render": render, "side_channels": lambda index: plan.side_channels(self.training_players + index)}
+        stack = contextlib.ExitStack()
+        return stack.enter_context(separate_sampler(config, plan.env, self.stop, **context)), stack
 
 
 @attrs.frozen
 class Gif:
-    """A recording that this start has made."""
+    """A GIF that was recorded since this start."""
 
     behavior: str
     step: int
@@ -126,59 +158,53 @@ class Gif:
 
 @attrs.define(eq=False)
 class _Schedule:
-    """What is kept for each behavior."""
+    """When one behavior is evaluated and recorded."""
 
     summaries: Every
     periodic: Every
     automatic: Every
     gifs: Every
-    is_urgent: bool  # an earlier model ships on the word of an earlier start, whose game may have been another
-    episodes: int  # that training has finished
+    is_urgent: bool  # best.pt ships because of scores from before a resume, and the game may have changed since
+    episodes: int  # how many training has finished
     longest_episode: float = 0
 
 
 @attrs.define(eq=False)
 class Evaluations(Hook):
-    """Its own environments start on first use, and stay until the run ends."""
+    """Runs the automatic and the periodic evaluations, and those that the dashboard asks for."""
 
     _plan: RunPlan
+    _envs: ExtraEnvs
     _trainers: Trainers
     _store: RunStore
     _summaries: Summaries
     _saving: Saving
-    _stop: threading.Event
-    _players: int  # that training uses, and whose side channels are taken
 
     training: SharedSampler = attrs.field(init=False)  # set before the loop starts
-    activity: Activity | None = None  # the one under way
-    listeners: list[Callable[[], None]] = attrs.Factory(list)  # called before each
-    score_listeners: list[Callable[[str, int, Score], None]] = attrs.Factory(list)  # told the behavior and step too
+    activity: Activity | None = None  # the current evaluation or recording
+    listeners: list[Callable[[], None]] = attrs.Factory(list)  # called before each activity
+    score_listeners: list[Callable[[str, int, Score], None]] = attrs.Factory(list)  # get behavior, step and score
     gifs: list[Gif] = attrs.Factory(list)
     _schedules: dict[Behavior, _Schedule] = attrs.Factory(dict)
-    _samplers: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)  # by whether it renders
     _training_task: Task = Task()
     _count: int = 0
-    _unmeasured: set[Behavior] = attrs.Factory(set)  # that have had their warning
+    _unmeasured: set[Behavior] = attrs.Factory(set)  # already warned that `score_by` is missing
     _has_own_envs: bool = attrs.Factory(lambda self: self._plan.can_start_more_envs, takes_self=True)
-    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # of training, added up over its samplers
+    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # training's, summed over its samplers
     _spent_ticks: int = 0
     _spent_seconds: float = 0.0
     _ended_at: float | None = None
 
     def __attrs_post_init__(self) -> None:
         if self._plan.config.evaluation.gif_every_steps:
-            self._require_own_envs()
+            self._envs.require()
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         settings = self._plan.config.evaluation
         for each in behaviors:
             freq = each.config.summary_freq
-            intervals = (
-                freq,
-                settings.every_steps,
-                freq * math.ceil(FEWEST_STEPS_APART / freq),
-                settings.gif_every_steps,
-            )
+            apart = freq * math.ceil(FEWEST_STEPS_APART / freq)
+            intervals = (freq, settings.every_steps, apart, settings.gif_every_steps)
             summaries, periodic, automatic, gifs = (Every(interval, each) for interval in intervals)
             episodes = len(each.resumed.run["scores"]["recent"]) if each.resumed else 0
             self._schedules[each] = _Schedule(
@@ -223,28 +249,28 @@ class Evaluations(Hook):
             log.warning("%s\nTraining goes on without that evaluation or GIF.", error)
 
     def finish(self) -> None:
-        """Evaluates the last weights, which are saved by now, and names the model to ship."""
+        """Evaluate the final weights, which `Saving` has already saved, and name the model to ship."""
         self._ended_at = time.monotonic()
         try:
             if not (self.training.is_broken or self.training.is_waiting):
                 self._evaluate_automatically([each for each in self._schedules if not self._saving.is_evaluated(each)])
         except Stopped:
             pass
-        except (Exception, SystemExit) as error:  # the run is saved, so this is no reason for it to fail
+        except (Exception, SystemExit) as error:  # the run is already saved, so it should not fail now
             log.warning("The last weights could not be evaluated: %s", first_line(error))
         for behavior in self._schedules:
             if text := self._saving.saver_of(behavior).describe():
                 say(text)
 
     def evaluate(self, behaviors: Sequence[Behavior], is_automatic: bool = False) -> dict[str, Score]:
-        """Scores their current weights, and keeps those with the score."""
+        """Score the behaviors' current weights, and save those weights with their scores."""
         settings = self._plan.config.evaluation
         frozen = {each: self._saving.sound_checkpoint(each) for each in behaviors}
         scores = self._play(frozen, is_automatic)
         for behavior, score in scores.items():
             for listener in self.score_listeners:
                 listener(behavior.name, behavior.steps, score)
-            if not is_automatic:  # callbacks and stats writers get no summaries that they did not ask for
+            if not is_automatic:  # callbacks and stats writers get only the evaluations that the user asked for
                 scalars = {f"Evaluation/{name}": mean for name, mean in score.measures.items()}
                 scalars |= {EVALUATION_REWARD: score.mean, "Evaluation/Interval 95": score.ci95}
                 self._summaries.write(behavior.name, Summary(behavior.steps, scalars))
@@ -268,12 +294,8 @@ class Evaluations(Hook):
         self.gifs.append(Gif(behavior.name, behavior.steps, path))
         return path
 
-    def close(self) -> None:
-        while self._samplers:
-            self._samplers.popitem()[1][1].close()
-
     def _evaluate_automatically(self, behaviors: Sequence[Behavior]) -> None:
-        """Leaves out those that games judge, and those whose episodes are not known to end."""
+        """Evaluate the behaviors, except those in self-play and those that have finished too few episodes."""
         can_play = self._has_own_envs or self._plan.sampling != "asynchronous"
         ready = [
             each
@@ -288,27 +310,30 @@ class Evaluations(Hook):
             self.evaluate(ready, is_automatic=True)
         except (Stopped, Cancelled):
             raise
-        except Exception as error:  # nobody asked for more environments, so no fault of theirs may end the run
+        except Exception as error:  # the user did not ask for these environments, so their failure is not fatal
             if borrows:
                 raise
             log.warning("An evaluation failed: %s\nFrom now on, they use training's environments.", first_line(error))
             self._has_own_envs = False
 
     def _can_afford_one(self) -> bool:
-        """Ticks and updates measure the cost, so that a seed repeats. A paced run goes by the clock anyway."""
-        settings = self._plan.config.env_settings
-        is_cheap = self._has_own_envs and split_prefix(settings.env_path)[0] != "unity"
+        """Whether the budget allows another automatic evaluation.
+
+        Cost is counted in ticks and updates, so that a seeded run repeats. A paced run is not repeatable anyway, so
+        there it is counted in seconds.
+        """
+        is_cheap = self._has_own_envs and not self._envs.is_unity
         if any(each.is_paced for each in self._schedules):
             seconds = max(each.scores.clock.seconds for each in self._schedules) - self._spent_seconds
             return self._spent_seconds <= SHARE * seconds + FREE_SECONDS * is_cheap
-        ticks = max(self._ticks.values(), default=0) * settings.num_envs / self._players
+        ticks = self._envs.training_ticks(self._ticks)
         updates = sum(each.trainer.updates for each in self._schedules)
         return self._spent_ticks <= SHARE * (ticks + updates) + FREE_TICKS * is_cheap
 
     def _check_best(self, behavior: Behavior, current: Result, is_automatic: bool) -> None:
-        """Evaluates best.pt again, if its score is from an earlier start or would make it ship.
+        """Evaluate best.pt again, if its score is from before a resume or would make it ship.
 
-        The score may have been luck, and the game may have changed in ways that no setting shows.
+        That score may have been luck, and the game may have changed in ways that no setting shows.
         """
         scores = behavior.scores
         if scores.best == NO_SCORE or (scores.best_result and not scores.clearly_beats(scores.best_result, current)):
@@ -333,65 +358,43 @@ class Evaluations(Hook):
         return {each: scores[each.name] for each in frozen if each.name in scores}
 
     def _borrows(self, is_automatic: bool) -> bool:
-        """Whether to play in training's environments. Once training has ended, that saves starting others."""
-        if self._plan.sampling in ("asynchronous", "offline"):  # such workers would learn from it, or there are none
+        """Whether to play in training's environments. After training, that avoids starting new ones."""
+        if self._plan.sampling in ("asynchronous", "offline"):  # A3C's workers would learn from it, and bc has no envs
             return False
-        return (self._ended_at is not None or not self._has_own_envs) if is_automatic else not self._can_start_envs()
+        return (self._ended_at is not None or not self._has_own_envs) if is_automatic else not self._envs.can_start
 
-    def _must_stop(self) -> bool:
-        """After Ctrl-C, the last evaluation gets a few seconds."""
-        return self._stop.is_set() and (self._ended_at is None or time.monotonic() > self._ended_at + HUNG_SECONDS)
+    def _watch(self, rollout: Rollout) -> None:
+        """Count a tick of the activity, and end it at Ctrl-C. The last evaluation gets a few more seconds."""
+        is_in_grace = self._ended_at is not None and time.monotonic() <= self._ended_at + HUNG_SECONDS
+        if self._envs.stop.is_set() and not is_in_grace:
+            raise Stopped
+        assert self.activity
+        self.activity.note_tick(max(len(rollout.blocks) // len(self._schedules), 1))
 
     @contextlib.contextmanager
     def _playback(self, activity: Activity, policies: Mapping[str, Policy], borrows: bool) -> Iterator[Playback]:
-        """The behaviors that `policies` lacks play with their current weights."""
+        """Yield a `Playback` for one activity. Behaviors that `policies` lacks play with their current weights."""
         config = self._plan.config
-        render = activity.behavior is not None
         for listener in self.listeners:
             listener()
         self._count += 1
         self.activity = activity
         started = time.monotonic()
+        envs = contextlib.nullcontext(self.training) if borrows else self._envs.sampler(render=not activity.episodes)
         try:
-            with seeded(config.env_settings.seed + self._count):
-                if not (borrows or render in self._samplers):
-                    self._open(render)
-                sampler: Sampler = self.training if borrows else self._samplers[render][0]
-                playing = {
+            with seeded(config.env_settings.seed + self._count), envs as sampler:
+                acting = {
                     each.name: policies.get(each.name) or each.trainer.shipped_policy() for each in self._schedules
                 }
                 task = evaluation_task(self._training_task, self._count)
-                yield WatchedPlayback(
-                    activity, self._must_stop, sampler, playing, task, config.evaluation, self._untrained
-                )
-        except Exception:
-            if not borrows and render in self._samplers:
-                self._samplers.pop(render)[1].close()
-            raise
+                yield Playback(sampler, acting, task, config.evaluation, self._untrained, self._watch)
         finally:
             self.activity = None
             self._spent_ticks += activity.ticks
             self._spent_seconds += time.monotonic() - started
 
-    def _open(self, render: bool) -> None:
-        self._require_own_envs()
-        plan = self._plan
-        settings = plan.config.env_settings
-        count = 1 if render or split_prefix(settings.env_path)[0] == "unity" else settings.num_envs
-        config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
-        context = {"render": render, "side_channels": lambda index: plan.side_channels(self._players + index)}
-        stack = contextlib.ExitStack()
-        self._samplers[render] = stack.enter_context(separate_sampler(config, plan.env, self._stop, **context)), stack
-
     def _untrained(self, name: str, spec: BehaviorSpec) -> Policy:
-        """For a behavior that shows up here before it has in training."""
+        """Return a new policy for a behavior that appears in an evaluation before it has appeared in training."""
         self._trainers.factory.check_names([name], [behavior.name for behavior in self._schedules])
         config, _ = self._trainers.config_for(name, NewBehavior(spec))
-        return registry.load("trainers", config.trainer_type).make_policy(spec, config)
-
-    def _can_start_envs(self) -> bool:
-        return can_start_envs(self._plan.config.env_settings) and not is_env_object(self._plan.env)
-
-    def _require_own_envs(self) -> None:
-        if not self._can_start_envs():
-            raise UserError("GIFs are recorded in environments of their own, so they need --env, and no --attach.")
+        return build_policy(spec, config)

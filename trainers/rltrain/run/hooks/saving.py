@@ -61,15 +61,10 @@ class Saving(Hook):
             checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
             # Only now, so that `finish` does not save a behavior whose rollback has failed.
             self._states[behavior] = _State(saver, checkpoints, behavior.steps, time.monotonic())
-            current = self._checkpoint(behavior)
-            if not behavior.resumed:
-                saver.convert(current)  # warns at the start if the model cannot be exported
-                continue
-            scores = behavior.scores
-            scores.best = NO_SCORE
-            if best and best.run["lessons"] == current.run["lessons"] and scores.is_alike(best.run["scores"]):
-                scores.best = best.run["scores"]["best"]
-                scores.is_behind_best = behavior.resumed.run.get(SHIPS_BEST, False)
+            if behavior.resumed:
+                self._resume_scores(behavior, behavior.resumed, best)
+            else:
+                saver.convert(self._checkpoint(behavior))  # warns at the start if the model cannot be exported
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if block.steps:
@@ -119,7 +114,7 @@ class Saving(Hook):
         state.latest_time = time.monotonic()
         if numbered:
             state.numbered_step = saved.step
-            state.saver.rewards[saved.step] = behavior.scores.recent_mean
+            state.saver.rewards[saved.step] = behavior.scores.returns.mean()
             self._store.write_status(saved)
         self._announce(saved, path)
 
@@ -170,6 +165,21 @@ class Saving(Hook):
     def sound_checkpoint(self, behavior: Behavior) -> Checkpoint:
         """Return a checkpoint of the current state. Raises if its weights hold or produce NaN or inf."""
         return require_sound(self._checkpoint(behavior), self._states[behavior].observations)
+
+    def _resume_scores(self, behavior: Behavior, resumed: Checkpoint, best: Checkpoint | None) -> None:
+        """Keep only those stored scores that are comparable with the coming ones, and prepare best.pt to ship."""
+        scores = behavior.scores
+        current = self._checkpoint(behavior)
+        if self._store.has_new_game:  # or a stop rule would compare with the old game's scores
+            scores.forget_training(behavior.steps)
+        scores.best = NO_SCORE
+        if best and best.run["lessons"] == current.run["lessons"] and scores.is_alike(best.run["scores"]):
+            scores.best = best.run["scores"]["best"]
+            scores.is_behind_best = resumed.run.get(SHIPS_BEST, False)
+        if best and (version := current.spec.unity_version) != best.spec.unity_version:  # the ONNX graph depends on it
+            with _warning_on_failure():
+                spec = attrs.evolve(best.spec, unity_version=version)
+                self.saver_of(behavior).save_best(attrs.evolve(best, spec=spec))
 
     def _save_new_steps(self, behavior: Behavior) -> bool:
         """Replace checkpoint.pt if there were steps since the last save. Returns whether it was written."""

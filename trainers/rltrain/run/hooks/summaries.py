@@ -1,4 +1,4 @@
-"""Every `summary_freq` steps, a behavior's stats go to the stats writers and to the terminal."""
+"""Reports progress: summaries for the stats writers and the terminal, and at the end, where the time went."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from rltrain.envs.opening import split_prefix
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.sampler import Block, Rollout
 from rltrain.report.display import Display, Standing, say
-from rltrain.report.stats import StatsWriter, Summary
+from rltrain.report.stats import SKIPPED, StatsWriter, Summary
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.curriculum import Curriculum
@@ -21,7 +21,7 @@ from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
 
-# The pace is taken since the last mark but one. Marks lie as far apart as the run is old, within these seconds.
+# Speed is measured since the second-newest mark. The gap between marks grows with the run, within these seconds.
 SHORTEST_SPAN = 1
 LONGEST_SPAN = 600
 
@@ -34,16 +34,12 @@ class _Mark(NamedTuple):
 
 
 class Gauge:
-    """The terminal and the dashboard both read it, so they agree."""
+    """Measures a behavior's recent reward, its speed and its time left, for the terminal and the dashboard."""
 
     def __init__(self, behavior: Behavior) -> None:
         self._behavior = behavior
         self._clock = behavior.scores.clock
         self._marks = deque([_Mark(self._clock.seconds, behavior.steps)], maxlen=2)
-        self._episode_ends = deque[int](maxlen=behavior.config.score_episodes)  # in steps
-
-    def note_episodes(self, count: int) -> None:
-        self._episode_ends.extend([self._behavior.steps] * count)
 
     def tick(self) -> None:
         last = self._marks[-1].seconds
@@ -56,13 +52,9 @@ class Gauge:
         pace = (behavior.steps - mark.steps) / max(self._clock.seconds - mark.seconds, 1e-3)
         rules = behavior.config.stop
         may_end_sooner = not behavior.is_finished and (rules.reward is not None or rules.steps_without_improvement)
-        return Standing(behavior.steps, self._reward(), pace, self._seconds_left(pace), bool(may_end_sooner))
-
-    def _reward(self) -> float | None:
-        """Of the last `summary_freq` steps, as in a summary. A fixed number of long episodes would span the run."""
-        ends = self._episode_ends
-        count = sum(ends[-1] - end < self._behavior.config.summary_freq for end in ends)
-        return self._behavior.scores.mean_of_last(count)
+        # The reward covers one summary period. A fixed number of long episodes could span the whole run.
+        reward = behavior.scores.returns.mean_of_last(behavior.config.summary_freq)
+        return Standing(behavior.steps, reward, pace, self._seconds_left(pace), bool(may_end_sooner))
 
     def _seconds_left(self, pace: float) -> float | None:
         if self._behavior.is_finished:
@@ -77,7 +69,7 @@ class Gauge:
 
 
 class Summaries(Hook):
-    """Without a `store`, as on each rank but the first, it only empties the tallies."""
+    """Writes a summary every `summary_freq` steps. Without a `store`, as on all ranks but 0, it discards them."""
 
     def __init__(self, store: RunStore | None, writers: Sequence[str], curriculum: Curriculum) -> None:
         self.listeners: list[Callable[[str, Summary], None]] = []
@@ -88,7 +80,7 @@ class Summaries(Hook):
         self._display = Display()
         self._schedules: dict[Behavior, Every] = {}
         self._writers: dict[str, list[StatsWriter]] = {}
-        self._open = contextlib.ExitStack()  # closes every writer, whatever another one raises
+        self._open = contextlib.ExitStack()  # closes every writer, even if one of them raises
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in behaviors:
@@ -100,8 +92,8 @@ class Summaries(Hook):
                 self._display.add(behavior.name, behavior.config.max_steps, behavior.trainer.needs_env)
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
-        if episodes:
-            self.gauges[behavior].note_episodes(len(episodes.reward))
+        if block.skipped is not None and not behavior.is_finished:
+            behavior.tally.add(SKIPPED, [len(block.skipped)], "sum")
 
     def after_learning(self, behavior: Behavior) -> None:
         schedule = self._schedules[behavior]
@@ -149,7 +141,7 @@ class Summaries(Hook):
 
 
 class Timers(Hook):
-    """Its clock leaves out the wait for the first connection, and for a stopped or paused Editor."""
+    """Writes timers.json, and says how to train faster. Time spent waiting for Unity to connect or play is left out."""
 
     def __init__(self, store: RunStore, env_path: str | None) -> None:
         self._store = store
@@ -177,17 +169,17 @@ class Timers(Hook):
         children = {name: {"total": spent, "count": 1, "self": spent} for name, spent in seconds.items()}
         own = total - sum(seconds.values())
         timers = {"name": "root", "total": total, "count": 1, "self": max(own, 0), "children": children}
-        self._store.write_log("timers.json", timers)  # in ML-Agents' shape
+        self._store.write_log("timers.json", timers)  # in the format of ML-Agents
         shares = ", ".join(f"{name} {spent / total:.0%}" for name, spent in seconds.items())
-        cure = self._cure(largest=max(seconds, key=seconds.__getitem__))
-        say(f"Time: {total:.1f} s. {shares}{' (they overlap)' * (own < 0)}. To go faster: {cure}")
+        advice = self._advice(largest=max(seconds, key=seconds.__getitem__))
+        say(f"Time: {total:.1f} s. {shares}{' (they overlap)' * (own < 0)}. To go faster: {advice}")
 
-    def _cure(self, largest: str) -> str:
+    def _advice(self, largest: str) -> str:
         adapter, target = split_prefix(self._env_path)
         if largest == "update":
             return "a larger batch_size, fewer updates, or a GPU for images."
         if largest == "inference":
-            return "more agents or --num-envs, so that each forward pass serves more."
+            return "more agents or --num-envs, so that each forward pass serves more agents."
         if adapter != "unity":
             return "raise --num-envs, with env_settings.subprocesses if each step is slow."
         if target is None:

@@ -1,4 +1,4 @@
-"""What is left to do for an agent of an earlier run as it plays: the handover, and the scale of its new inputs."""
+"""Completes a start from another run during play: distills the old policy, and measures the scale of new inputs."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ MEASURED_STEPS = 10_000
 
 
 class WarmStarts(Hook):
-    """`warm_starts` are the behaviors that `--initialize-from` or `init_path` has started."""
+    """Runs the remaining work of the behaviors that `--initialize-from` or `init_path` has started."""
 
     def __init__(self, warm_starts: Mapping[str, WarmStart]) -> None:
         self._warm_starts = warm_starts
@@ -66,7 +66,11 @@ class WarmStarts(Hook):
         return {"handover": behavior.handover.state_dict()} if behavior.handover and is_under_way else {}
 
     def _measure_new_values(self, behavior: Behavior, observations: Sequence[Any]) -> None:
-        """A sensor has one count of samples. Under the old run's, a new value would take as long to find its scale."""
+        """Give a sensor's new inputs their own mean and variance.
+
+        The normalizer has one sample count for a whole sensor. With the old run's large count, it would adapt to the
+        new inputs far too slowly.
+        """
         for index, measured in self._moments[behavior].items():
             columns = self._warm_starts[behavior.name].new_values[index]
             measured.update(torch.from_numpy(observations[index][:, columns]))

@@ -1,4 +1,4 @@
-"""Warnings about the course of training, from made-up summaries and from real runs."""
+"""Warnings about learning curves, from made-up summaries and from real runs."""
 
 import numpy as np
 import pytest
@@ -7,23 +7,24 @@ import rltrain
 from helpers import RUN, make_trainer, scalars, small
 from rltrain import ActionSpec
 from rltrain.config.parameters import CompletionCriteria
-from rltrain.diagnosis.training import Course
+from rltrain.diagnosis.training import TrainingChecks
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain_mocks import MockEnv, mock_spec
 from toy_envs import Script
 
+SPEC = mock_spec(ActionSpec(0, (4,)))
 LESSON = {"size": CompletionCriteria("Toy", threshold=9)}
 
 
 def faults(rewards, stats=None, lessons=None, teams=2, **settings):
     """The codes that come of a summary for each of `rewards`, 5,000 steps apart."""
-    course = Course(make_trainer("ppo", **settings).config, ActionSpec(0, (4,)), 0)
+    checks = TrainingChecks(make_trainer("ppo", **settings).config, SPEC, 0)
     found = set()
     for number, reward in enumerate(rewards, start=1):
         zeros = np.zeros(40)
-        course.add(FinishedEpisodes(reward + np.tile([-0.1, 0.1], 20), *[zeros] * 7))
+        checks.add(FinishedEpisodes(reward + np.tile([-0.1, 0.1], 20), *[zeros] * 7))
         summary = {"Environment/Episode Length": 100, "Policy/Entropy": 1.0} | (stats or {})
-        found |= {code for code, _ in course.faults(5000 * number, summary, lessons or {}, teams)}
+        found |= {code for code, _ in checks.faults(5000 * number, summary, lessons or {}, teams)}
     return found
 
 
@@ -52,10 +53,10 @@ def test_each_fault_and_its_sound_neighbor(arguments, expected):
 
 
 def test_low_entropy_is_no_collapse_once_the_task_is_learned():
-    course = Course(make_trainer("ppo").config, ActionSpec(0, (4,)), 0)
+    checks = TrainingChecks(make_trainer("ppo").config, SPEC, 0)
     for reward, entropy in ((0, 1.3), (1, 0.001)):
-        course.add(FinishedEpisodes(np.full(40, reward), *[np.zeros(40)] * 7))
-        assert list(course.faults(100, {"Policy/Entropy": entropy}, {}, 1)) == []
+        checks.add(FinishedEpisodes(np.full(40, reward), *[np.zeros(40)] * 7))
+        assert list(checks.faults(100, {"Policy/Entropy": entropy}, {}, 1)) == []
 
 
 def test_a_run_warns_once(caplog):
