@@ -24,7 +24,9 @@ def faults(rewards, stats=None, lessons=None, teams=2, **settings):
         zeros = np.zeros(40)
         checks.add(FinishedEpisodes(reward + np.tile([-0.1, 0.1], 20), *[zeros] * 7))
         summary = {"Environment/Episode Length": 100, "Policy/Entropy": 1.0} | (stats or {})
-        found |= {code for code, _ in checks.faults(5000 * number, summary, lessons or {}, teams)}
+        found |= {
+            code for code, _ in checks.faults(5000 * number, summary, lessons or {}, teams * ("self_play" in settings))
+        }
     return found
 
 
@@ -56,7 +58,7 @@ def test_low_entropy_is_no_collapse_once_the_task_is_learned():
     checks = TrainingChecks(make_trainer("ppo").config, SPEC, 0)
     for reward, entropy in ((0, 1.3), (1, 0.001)):
         checks.add(FinishedEpisodes(np.full(40, reward), *[np.zeros(40)] * 7))
-        assert list(checks.faults(100, {"Policy/Entropy": entropy}, {}, 1)) == []
+        assert list(checks.faults(100, {"Policy/Entropy": entropy}, {}, 0)) == []
 
 
 def test_a_run_warns_once(caplog):

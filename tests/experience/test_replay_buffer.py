@@ -79,3 +79,14 @@ def test_priorities_by_hand():
     batch = buffer.sample(8, np.random.default_rng(0), correction=1)
     assert batch.rows.tolist() == [0, 0, 1, 1, 1, 1, 1, 1]  # 1 to 3, the square roots of the errors
     assert batch.weights == pytest.approx([1, 1, *[1 / 3] * 6], abs=1e-5)
+
+
+@pytest.mark.parametrize("ticks", [60, 170])
+def test_a_recent_window_draws_only_its_rows_and_favors_the_newest(ticks):
+    buffer = ReplayBuffer(SPEC, 100)
+    for serial in range(ticks):
+        buffer.add(*tick([serial], [0], [0], [0]))
+    buffer.recent_window = 21
+    drawn = serials(buffer, buffer.sample(4000, np.random.default_rng(0)).rows)
+    assert (drawn.min(), drawn.max()) == (ticks - 21, ticks - 2)  # the newest row is still pending
+    assert (drawn == ticks - 2).sum() > 5 * (drawn == ticks - 21).sum()

@@ -7,9 +7,11 @@ import pytest
 
 from helpers import make_trainer
 from rltrain import Summary
+from rltrain.play.sampler import Block
 from rltrain.report.display import Display
 from rltrain.run.behavior import Behavior
-from rltrain.run.hooks.summaries import Gauge
+from rltrain.run.hooks.self_play import SelfPlay
+from rltrain.run.hooks.summaries import Gauge, Summaries
 
 
 class Run:
@@ -93,3 +95,21 @@ def test_the_reward_of_long_episodes_is_that_of_the_last_summary_period(monkeypa
     assert run.gauge.read().reward == -122
     run.behavior.scores.start_over(run.behavior.steps)
     assert run.gauge.read().reward is None
+
+
+def test_teams_that_take_turns_share_one_end_time(monkeypatch):
+    now = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("rltrain.run.scores.time", now)
+    striker, goalie = (
+        Behavior(name, make_trainer("ppo", max_steps=1000, self_play={}), (team,)) for team, name in enumerate("SG")
+    )
+    self_play = SelfPlay(seed=0)
+    summaries = Summaries(None, [], None, self_play)
+    for hook in (self_play, summaries):
+        hook.on_new_behaviors([striker, goalie])
+    now.monotonic = lambda: 10
+    striker.trainer.advance(200)  # 20 a second, and 10 a second for the goalie
+    summaries.on_steps(goalie, Block("G", opponent_teams=np.ones(100)), None)
+    standings = [summaries.standing(each) for each in (striker, goalie)]
+    assert [each.seconds_left for each in standings] == [800 / 20 + 1000 / 10] * 2
+    assert [each.turn for each in standings] == ["team 0 learns", "waits while team 0 learns"]

@@ -20,10 +20,11 @@ def test_replay_is_kept_by_default(cli, kind):
     assert np.load(REPLAY)["reward"][: len(rewards) // 2].tolist() == rewards[: len(rewards) // 2].tolist()
 
 
-def test_replay_is_left_out_if_the_game_has_other_settings(cli):
+@pytest.mark.parametrize("change", ["env_settings.env_kwargs.delay=1", "environment_parameters.bonus=2"])
+def test_replay_is_left_out_if_the_game_has_other_settings(cli, change):
     cli(write_config(trainer_type="sac", hyperparameters=SETTINGS, max_steps=600), *TOY)
     before = saved().step
-    assert cli(*longer(700), "--set", "env_settings.env_kwargs.delay=1").code == 0
+    assert cli(*longer(700), "--set", change).code == 0
     assert (np.load(REPLAY)["next"] >= 0).sum() == saved().step - before
 
 

@@ -127,9 +127,9 @@ def _hooks(
 ) -> list[Hook]:
     """Build the hooks, in calling order. Without a `store`, build only those that every rank needs."""
     config = plan.config
-    self_play = SelfPlay(config.env_settings.seed)
+    self_play = SelfPlay(config.env_settings.seed, may_detect=not plan.has_ranks)  # ranks would not agree on when
     curriculum = Curriculum(config, trainers.checkpoints.values())
-    summaries = stack.enter_context(contextlib.closing(Summaries(store, config.stats_writers, curriculum)))
+    summaries = stack.enter_context(contextlib.closing(Summaries(store, config.stats_writers, curriculum, self_play)))
     hooks: list[Hook] = [WarmStarts(trainers.warm_starts), self_play, curriculum, summaries]
     if not store:
         return hooks

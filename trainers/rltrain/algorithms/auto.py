@@ -17,7 +17,6 @@ MEMORY_SIZE = 64
 MANY_ACTIONS = 6  # continuous ones, as a body with joints has. From here the critics are twice as wide
 SMALLEST_IMAGE = 20  # pixels a side, which the default encoder needs
 MOST_REPLAY_STEPS = 1_000_000
-MOST_SELF_PLAY_STEPS = 100_000  # older steps were played against opponents that are gone
 MOST_REPLAY_BYTES = 1 << 30  # of one behavior, as each checkpoint writes them
 MOST_UPDATES_PER_STEP = 2
 LEARNING_SECONDS_PER_STEP = 0.01
@@ -37,11 +36,10 @@ def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: in
     batch_size = min(BATCH_SIZE, max(SMALLEST_BATCH, 2 * BATCH_SIZE // group_size))  # each step brings its mates
     batch_size = max(batch_size, SEQUENCES_PER_BATCH * task.network_settings.sequence_length)
     row_bytes = bytes_per_row(spec, MEMORY_SIZE if task.network_settings.memory else 0)
-    most_steps = MOST_SELF_PLAY_STEPS if task.self_play else MOST_REPLAY_STEPS
     fitting_steps = min(replay_bytes, MOST_REPLAY_BYTES) // row_bytes // 100 * 100
     hyperparameters = {
         "batch_size": batch_size,
-        "buffer_size": max(min(most_steps, fitting_steps), 4 * agents, batch_size),
+        "buffer_size": max(min(MOST_REPLAY_STEPS, fitting_steps), 4 * agents, batch_size),
         "critic_units": 256 if spec.actions.continuous >= MANY_ACTIONS else 128,
         "steps_per_update": steps_per_update(0.005, agents),  # until an update has been timed
         "max_updates_per_step": MOST_UPDATES_PER_STEP,

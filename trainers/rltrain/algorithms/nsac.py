@@ -53,6 +53,7 @@ UPDATES_PER_POLICY_UPDATE = 2
 UPDATES_PER_RESCALING = 8
 UPDATES_PER_WHITENING = 64
 WHITENING_ROWS = 1024
+FEWEST_SELF_PLAY_ROWS = 20_000
 
 
 @attrs.frozen
@@ -106,7 +107,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         step = (settings.learning_rate, settings.max_grad_norm)
         self.optimizer = Adam([*self.critic.parameters(), *self.policy.body.parameters()], *step)
         self.policy_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], *step)
-        self.buffer.favors_recent = True
+        self.buffer.recent_window = self.buffer.capacity
         self.buffer.add_demonstrations(self.demonstrations.values())
         self._largest_targets: list[Tensor] = []  # of each update since the last rescaling
 
@@ -117,6 +118,8 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
 
     def sample(self) -> Batch:
         """Returns a batch with rewards in the critics' unit. All signals share it, so their strengths stay in ratio."""
+        if play := self.config.self_play:  # older steps were played against opponents that have left the pool
+            self.buffer.recent_window = max(play.window * play.save_steps, FEWEST_SELF_PLAY_ROWS)
         batch = super().sample()
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)

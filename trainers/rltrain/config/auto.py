@@ -11,8 +11,8 @@ from rltrain.config.reader import Text, Tree, merged
 AUTO = "auto"
 FLAG = "--auto"
 CHOSEN = ("hyperparameters", "network_settings", "time_horizon", "reward_signals")  # the sections that --auto sets
-# ML-Agents' defaults for these suit runs with a hundred times as many steps.
-_DEFAULTS = {"summary_freq": "2000", "checkpoint_interval": "50000"}
+# ML-Agents' defaults for the two intervals suit runs with a hundred times as many steps.
+_DEFAULTS = {"summary_freq": "2000", "checkpoint_interval": "50000", "detect_self_play": "true"}
 
 
 @attrs.frozen

@@ -40,7 +40,7 @@ def since(file: Path, config: Config) -> list[Change]:
 
 def alter_the_game(changes: Iterable[Change]) -> bool:
     """Whether the changes affect the env, so that the rewards in a saved replay buffer may be outdated."""
-    return any(path[:2] in GAME_SETTINGS for path, _, _ in changes)
+    return any(path[:2] in GAME_SETTINGS or path[0] == "environment_parameters" for path, _, _ in changes)
 
 
 def listed(changes: Iterable[Change]) -> str:

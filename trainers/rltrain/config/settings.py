@@ -235,6 +235,7 @@ class BehaviorConfig:
     summary_freq: int = positive(50_000)
     threaded: bool = False
     self_play: SelfPlaySettings | None = None
+    detect_self_play: bool = False  # if true, `self_play` is filled in once two teams prove to be opponents
     behavioral_cloning: BehavioralCloningSettings | None = None
     score_episodes: int = positive(100)  # how many recent episodes the score is the mean of
     stop: StopSettings = StopSettings()

@@ -56,7 +56,7 @@ class Dashboard(Hook):
         self._saving = saving
         self._curriculum = curriculum
         self._self_play = self_play
-        self._gauges = summaries.gauges
+        self._standing_of = summaries.standing
         self._diagnostics = diagnostics
         self._behaviors: list[Behavior] = []
         self._curves: dict[str, Curves] = defaultdict(Curves)
@@ -137,7 +137,7 @@ class Dashboard(Hook):
             values: dict[str, float | None] = {
                 tag: value for tag, value in behavior.latest_stats.items() if tag.startswith(LOSSES)
             }
-            values["Reward"] = self._gauges[behavior].read().reward
+            values["Reward"] = self._standing_of(behavior).reward
             if pool := self._self_play.pools.get(behavior.name):
                 values["ELO"] = pool.elo
             for name, value in values.items():
@@ -160,7 +160,7 @@ class Dashboard(Hook):
 
     def _describe(self, behavior: Behavior) -> dict[str, Any]:
         scores = behavior.scores
-        standing = self._gauges[behavior].read()
+        standing = self._standing_of(behavior)
         model = self._saving.saver_of(behavior).shipped
         return {
             "name": behavior.name,
@@ -168,6 +168,7 @@ class Dashboard(Hook):
             "steps": behavior.steps,
             "max_steps": behavior.config.max_steps,
             "pace": standing.pace,
+            "turn": standing.turn,
             "seconds_left": standing.seconds_left,
             "may_end_sooner": standing.may_end_sooner,
             "end": self._end_of(behavior),

@@ -43,11 +43,14 @@ class TrainingChecks:
     def faults(
         self, step: int, scalars: Mapping[str, float], lessons: Mapping[str, CompletionCriteria], teams: int
     ) -> Iterator[Fault]:
-        """Yield the problems that one summary shows. `lessons` holds the criteria that this behavior must meet."""
+        """Yield the problems that one summary shows.
+
+        `lessons` holds the criteria that this behavior must meet. `teams` counts the teams, and is 0 without self-play.
+        """
         returns = self._returns
         self._returns = []
         yield from self._diverging_critic(scalars)
-        if self._config.self_play:  # in self-play, the reward does not measure strength
+        if teams:  # in self-play, the reward does not measure strength
             yield from self._self_play(scalars, teams, bool(returns))
         elif returns and len(self._first_returns) == FIRST_EPISODES:
             yield from self._entropy_collapse(scalars, float(np.mean(returns)))

@@ -44,7 +44,7 @@ class ReplayBuffer(AgentBuffer):
         self.add_column("slot", dtype=np.int64)
         self.starts = 0  # how many rows a sample can start from
         self.other_shares: list[dict[str, np.ndarray]] = []  # the `contents` of other learners, to be saved with it
-        self.favors_recent = False  # if true, newer rows are drawn more often
+        self.recent_window = 0  # if set, only this many of the newest rows are drawn, and newer ones more often
         self._length = length
         self._exponent = priority_exponent
         self._head = 0
@@ -172,12 +172,13 @@ class ReplayBuffer(AgentBuffer):
         """Adds the optional columns that a saved buffer has."""
 
     def _random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws rows uniformly or, if `favors_recent`, the newest row ten times as often as the oldest."""
-        rows = rng.integers(self.size, size=count)
-        if self.favors_recent:
-            places = (rng.random(count) ** (1 / 3) * self.size).astype(np.int64)  # from the oldest row on
-            rows = np.where(rng.random(count) < RECENT_SHARE, (self._head + places) % self.size, rows)
-        return rows
+        """Draws rows uniformly or, with a `recent_window`, the newest row ten times as often as its oldest."""
+        if not self.recent_window:
+            return rng.integers(self.size, size=count)
+        size = min(self.size, self.recent_window)
+        uniform = rng.integers(size, size=count)
+        by_age = (rng.random(count) ** (1 / 3) * size).astype(np.int64)  # from the oldest row on
+        return (self._head - size + np.where(rng.random(count) < RECENT_SHARE, by_age, uniform)) % self.size
 
     def _stored_columns(self) -> dict[str, Any]:
         columns = {name: column[: self.size] for name, column in self.columns.items()}

@@ -137,6 +137,7 @@ class FinishedEpisodes:
     last_reward: np.ndarray  # including the group's reward
     is_terminated: np.ndarray
     outcome: np.ndarray  # 1, 0.5 or 0 by the last reward's sign. NaN after a time limit, or if teammates play on
+    team: np.ndarray = attrs.Factory(lambda self: np.zeros(len(self.reward), np.int64), takes_self=True)
     measures: list[Measures | None] = attrs.Factory(lambda self: [None] * len(self.reward), takes_self=True)
 
     @property
@@ -225,6 +226,7 @@ class EpisodeTracker:
             last.reward + last.group_reward,
             last.status == Status.TERMINATED,
             np.where(is_decided, (np.sign(last.reward + last.group_reward) + 1) / 2, np.nan),
+            last.team,
             measures,
         )
 

@@ -30,6 +30,7 @@ class Standing:
     pace: float  # steps a second
     seconds_left: float | None
     may_end_sooner: bool  # by a stop rule that waits for a score
+    turn: str = ""  # in self-play, which team is learning
 
 
 class Display:
@@ -94,7 +95,9 @@ def _notebook_output() -> Any:
 
 
 def _outlook(standing: Standing) -> list[str]:
-    parts = [f"{standing.pace:,.0f} steps/s"] if standing.pace else []
+    parts = [standing.turn] if standing.turn else []
+    if standing.pace:
+        parts.append(f"{standing.pace:,.0f} steps/s")
     if standing.seconds_left is not None:
         left = datetime.timedelta(seconds=round(min(standing.seconds_left, 1e10)))
         parts.append(f"{'at most ' * standing.may_end_sooner}{left} left")

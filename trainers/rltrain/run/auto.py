@@ -39,6 +39,8 @@ def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
     choice = {
         key: saved.settings[key] for key in ("trainer_type", "hyperparameters", "network_settings", "time_horizon")
     }
+    if task.detect_self_play and not task.self_play:
+        choice["self_play"] = saved.settings["self_play"]
     if task.behavioral_cloning and (cloning := saved.settings["behavioral_cloning"]):
         choice["behavioral_cloning"] = {key: cloning[key] for key in ("num_epoch", "batch_size", "samples_per_update")}
     if bool(task.network_settings.memory) != bool(choice["network_settings"]["memory"]):  # to be refused by name

@@ -123,7 +123,7 @@ async function drawBehavior(behavior, place, status) {
   const section = main.children[place] ?? main.appendChild(find("#behavior").content.firstElementChild.cloneNode(true));
   const number = (value, digits) => value?.toLocaleString("en", { maximumFractionDigits: digits });
   find("h2", section).textContent = behavior.name;
-  find(".trainer", section).textContent = behavior.trainer;
+  find(".trainer", section).textContent = [behavior.trainer, behavior.turn].filter(Boolean).join(", ");
   const { left, when } = outlook(behavior, status);
   const { step, score } = behavior.model ?? {};
   const reward = behavior.curves.Reward?.at(-1)[1] ?? undefined;

@@ -64,12 +64,10 @@ class BestByGames(Hook):
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self._behaviors += behaviors
         for each in behaviors:
-            if pool := self._self_play.pools.get(each.name):
-                intervals = (each.config.summary_freq, each.config.steps_between_checkpoints)
-                self._contests[each] = _Contest([Every(n, each) for n in intervals], pool.snapshots, each.steps)
+            self._contest_of(each)
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
-        if not (contest := self._contests.get(behavior)):
+        if not (contest := self._contest_of(behavior)):
             return
         pools = self._self_play.pools
         if behavior not in self._saving.judged_by_games:
@@ -99,6 +97,13 @@ class BestByGames(Hook):
             if behavior.is_finished or not (self._has_own_envs and self._saving.saver_of(behavior).read_best()):
                 with contextlib.suppress(Stopped, RltrainError):  # the final save has already reported the error
                     self._judge(behavior)
+
+    def _contest_of(self, behavior: Behavior) -> _Contest | None:
+        """Returns None for a behavior without self-play. Self-play may be turned on during the run."""
+        if behavior not in self._contests and (pool := self._self_play.pools.get(behavior.name)):
+            intervals = (behavior.config.summary_freq, behavior.config.steps_between_checkpoints)
+            self._contests[behavior] = _Contest([Every(n, behavior) for n in intervals], pool.snapshots, behavior.steps)
+        return self._contests.get(behavior)
 
     def _judge(self, behavior: Behavior) -> None:
         contest = self._contests[behavior]

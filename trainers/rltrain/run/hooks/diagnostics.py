@@ -112,7 +112,8 @@ class Diagnostics(Hook):
             _check_skipped_steps(behavior, state)
 
     def on_summary(self, name: str, summary: Summary) -> None:
-        teams = len({team for pool in self._self_play.pools.values() for team in pool.teams})
+        pools = self._self_play.pools
+        teams = len({team for pool in pools.values() for team in pool.teams}) if name in pools else 0
         for behavior, state in self._states.items():
             if behavior.name == name and behavior.trainer.needs_env and EVALUATION_REWARD not in summary.scalars:
                 faults = state.checks.faults(summary.step, summary.scalars, self._curriculum.waiting_for(name), teams)

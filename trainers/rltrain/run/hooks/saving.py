@@ -109,6 +109,7 @@ class Saving(Hook):
         state = self._states[behavior]
         saved = self.sound_checkpoint(behavior)
         path = state.saver.save(saved, numbered)
+        self._store.record_choice(behavior.name, behavior.config)  # self-play may have been turned on
         state.saver.save_replay(behavior.trainer)
         state.latest_step = saved.step
         state.latest_time = time.monotonic()

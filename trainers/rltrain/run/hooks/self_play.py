@@ -12,14 +12,16 @@ from torch import Tensor
 from rltrain.algorithms.base.factory import seed_of
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.ratings import Ladder
-from rltrain.play.sampler import ActingPolicy, Block, Task
+from rltrain.play.sampler import ActingPolicy, Block, Rollout, Task
 from rltrain.report import stats
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
+from rltrain.run.hooks.rivalry import RivalryDetector
 
 log = logging.getLogger(__name__)
 
-LATEST = -1
+LATEST = -1  # as an index into the pool: the opponent is the current policy
+_DERIVED = ("save_steps", "swap_steps", "team_change")
 _SAVED = (
     "elo",
     "pool",
@@ -90,7 +92,7 @@ class OpponentPool:
         self._number_opponent()
 
     def _number_opponent(self) -> None:
-        """The pool is a ring. The current policy counts as the snapshot to come."""
+        """Sets the opponent's snapshot number from its place in the ring. The current policy has the next number."""
         age = -1 if self.opponent_index == LATEST else (self.snapshots - 1 - self.opponent_index) % len(self.pool)
         self.opponent_snapshot = self.snapshots - 1 - age
 
@@ -100,7 +102,7 @@ class OpponentPool:
         self.pool_elos[place : place + 1] = [self.elo]
         self.snapshots += 1
         self.last_snapshot = self.behavior.steps
-        if place == self.opponent_index:  # the one that plays has lost its rating
+        if place == self.opponent_index:  # the current opponent's snapshot was overwritten
             self.swap()
 
     def _weights(self) -> dict[str, Tensor]:
@@ -114,12 +116,14 @@ class OpponentPool:
 class SelfPlay(Hook):
     """Rates the games, swaps the opponents, and passes the turn to learn from team to team."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, may_detect: bool = True) -> None:
         self.pools: dict[str, OpponentPool] = {}
         self.learning_team: int | None = None
         self.ladder = Ladder()
         self._team_changes = 0
         self._seed = seed
+        self._detector = RivalryDetector() if may_detect else None
+        self._was_detected = False  # if true, episodes were under way, so the first learning team needs a reset too
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in (each for each in behaviors if each.config.self_play):
@@ -136,6 +140,8 @@ class SelfPlay(Hook):
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if not (pool := self.pools.get(behavior.name)):
+            if self._detector and episodes and behavior.config.detect_self_play and not self.pools:
+                self._detector.add(behavior, episodes)
             return
         if block.opponent_teams is not None:
             pool.opponent_steps += len(block.opponent_teams)
@@ -146,11 +152,35 @@ class SelfPlay(Hook):
         if self._is_turn_over():
             self._change_team()
 
+    def after_rollout(self, rollout: Rollout) -> None:
+        """Turns self-play on for behaviors with `detect_self_play`, once their teams prove to be opponents."""
+        if self._detector and (rivals := self._detector.end_rollout()):
+            for behavior, teams in rivals.items():
+                behavior.teams = tuple(sorted(teams))
+                settings = self._detector.settings_for(behavior)
+                behavior.trainer.config = attrs.evolve(behavior.config, self_play=settings)
+                log.info(
+                    "'%s' plays against another team, so self-play is now on, with %s.",
+                    *(behavior.name, ", ".join(f"{key} {getattr(settings, key):,}" for key in _DERIVED)),
+                )
+            self.on_new_behaviors(list(rivals))
+            self._was_detected = True
+
+    def is_waiting(self, behavior: Behavior) -> bool:
+        """Whether the behavior plays only as an opponent now, and so takes no steps."""
+        return behavior.name in self.pools and self.learning_team not in self.pools[behavior.name].teams
+
+    def describe_turn(self, behavior: Behavior) -> str:
+        """Says which team is learning. It is empty without self-play, and for a finished behavior."""
+        if behavior.name not in self.pools or behavior.is_finished:
+            return ""
+        return f"{'waits while ' * self.is_waiting(behavior)}team {self.learning_team} learns"
+
     def next_task(self, task: Task) -> Task:
         opponents = {name: pool.opponent for name, pool in self.pools.items()}
         if opponents == task.opponents and self.learning_team == task.learning_team:
             return task
-        if task.learning_team not in (None, self.learning_team):
+        if task.learning_team != self.learning_team and (task.learning_team is not None or self._was_detected):
             task = attrs.evolve(task, version=task.version + 1, resets=task.resets + 1)
         return attrs.evolve(task, learning_team=self.learning_team, opponents=opponents)
 
@@ -161,7 +191,7 @@ class SelfPlay(Hook):
         return {"self_play": pool.state_dict() | shared, "ladder": self.ladder.state_dict()}
 
     def _rate(self, learner: OpponentPool, outcome: float) -> None:
-        """ELO with K = 1, as in ML-Agents."""
+        """Updates both ELO ratings with K = 1, as in ML-Agents."""
         if rivals := [each for each in self.pools.values() if each.teams - {self.learning_team}]:
             rival = learner if learner in rivals else rivals[0]
             change = outcome - 1 / (1 + 10 ** ((rival.opponent_elo - learner.elo) / 400))

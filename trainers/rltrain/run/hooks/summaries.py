@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from rltrain.report.stats import SKIPPED, StatsWriter, Summary
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.curriculum import Curriculum
+from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
@@ -37,46 +39,54 @@ class Gauge:
     """Measures a behavior's recent reward, its speed and its time left, for the terminal and the dashboard."""
 
     def __init__(self, behavior: Behavior) -> None:
+        self.waiting_steps = 0  # taken only as an opponent. They show how fast it will learn in its own turn
         self._behavior = behavior
         self._clock = behavior.scores.clock
         self._marks = deque([_Mark(self._clock.seconds, behavior.steps)], maxlen=2)
 
+    @property
+    def pace(self) -> float:
+        mark = self._marks[0]
+        return (self._behavior.steps + self.waiting_steps - mark.steps) / max(self._clock.seconds - mark.seconds, 1e-3)
+
+    @property
+    def seconds_to_max_steps(self) -> float:
+        """How long the behavior has to learn until `max_steps`. It is infinite if that is not known yet."""
+        if self._behavior.is_finished:
+            return 0
+        return (self._behavior.config.max_steps - self._behavior.steps) / self.pace if self.pace else math.inf
+
     def tick(self) -> None:
         last = self._marks[-1].seconds
         if self._clock.seconds - last >= min(max(last, SHORTEST_SPAN), LONGEST_SPAN):
-            self._marks.append(_Mark(self._clock.seconds, self._behavior.steps))
+            self._marks.append(_Mark(self._clock.seconds, self._behavior.steps + self.waiting_steps))
 
-    def read(self) -> Standing:
+    def read(self, seconds_of_all_teams: float | None = None, turn: str = "") -> Standing:
+        """In self-play, `seconds_of_all_teams` replaces `seconds_to_max_steps`, and `turn` says who is learning."""
         behavior = self._behavior
-        mark = self._marks[0]
-        pace = (behavior.steps - mark.steps) / max(self._clock.seconds - mark.seconds, 1e-3)
         rules = behavior.config.stop
         may_end_sooner = not behavior.is_finished and (rules.reward is not None or rules.steps_without_improvement)
+        left = 0 if behavior.is_finished else seconds_of_all_teams or self.seconds_to_max_steps
+        if rules.minutes is not None:
+            left = min(left, max(60 * rules.minutes - self._clock.seconds, 0))
         # The reward covers one summary period. A fixed number of long episodes could span the whole run.
         reward = behavior.scores.returns.mean_of_last(behavior.config.summary_freq)
-        return Standing(behavior.steps, reward, pace, self._seconds_left(pace), bool(may_end_sooner))
-
-    def _seconds_left(self, pace: float) -> float | None:
-        if self._behavior.is_finished:
-            return 0
-        config = self._behavior.config
-        limits = []
-        if pace:
-            limits.append((config.max_steps - self._behavior.steps) / pace)
-        if config.stop.minutes is not None:
-            limits.append(max(60 * config.stop.minutes - self._clock.seconds, 0))
-        return min(limits, default=None)
+        known_left = left if left < math.inf else None
+        return Standing(behavior.steps, reward, self.pace, known_left, bool(may_end_sooner), turn)
 
 
 class Summaries(Hook):
     """Writes a summary every `summary_freq` steps. Without a `store`, as on all ranks but 0, it discards them."""
 
-    def __init__(self, store: RunStore | None, writers: Sequence[str], curriculum: Curriculum) -> None:
+    def __init__(
+        self, store: RunStore | None, writers: Sequence[str], curriculum: Curriculum, self_play: SelfPlay
+    ) -> None:
         self.listeners: list[Callable[[str, Summary], None]] = []
-        self.gauges: dict[Behavior, Gauge] = {}
+        self._gauges: dict[Behavior, Gauge] = {}
         self._store = store
         self._kinds = writers
         self._curriculum = curriculum
+        self._self_play = self_play
         self._display = Display()
         self._schedules: dict[Behavior, Every] = {}
         self._writers: dict[str, list[StatsWriter]] = {}
@@ -85,13 +95,15 @@ class Summaries(Hook):
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in behaviors:
             self._schedules[behavior] = Every(behavior.config.summary_freq, behavior)
-            self.gauges[behavior] = Gauge(behavior)
+            self._gauges[behavior] = Gauge(behavior)
             if self._store:
                 folder = self._store.open_folder(behavior.name)
                 self._writers[behavior.name] = [self._open_writer(kind, behavior, folder) for kind in self._kinds]
                 self._display.add(behavior.name, behavior.config.max_steps, behavior.trainer.needs_env)
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
+        if block.opponent_teams is not None and self._self_play.is_waiting(behavior):
+            self._gauges[behavior].waiting_steps += len(block.opponent_teams)
         if block.skipped is not None and not behavior.is_finished:
             behavior.tally.add(SKIPPED, [len(block.skipped)], "sum")
 
@@ -105,10 +117,10 @@ class Summaries(Hook):
         summary = behavior.tally.summarize(schedule.step)
         if self._store:
             self.write(behavior.name, summary)
-            self._display.summary(behavior.name, self.gauges[behavior].read(), summary, self._curriculum.describe())
+            self._display.summary(behavior.name, self.standing(behavior), summary, self._curriculum.describe())
 
     def after_rollout(self, rollout: Rollout) -> None:
-        for gauge in self.gauges.values():
+        for gauge in self._gauges.values():
             gauge.tick()
         if self._display.is_stale():
             self._refresh()
@@ -120,6 +132,17 @@ class Summaries(Hook):
     def close(self) -> None:
         self._display.close()
         self._open.close()
+
+    def standing(self, behavior: Behavior) -> Standing:
+        """Returns a behavior's progress. Teams that take turns all get the time at which the last one will end."""
+        gauge = self._gauges[behavior]
+        if behavior.name not in self._self_play.pools:
+            return gauge.read()
+        turns: dict[frozenset[int], float] = {}  # by the teams of a behavior
+        for pool in self._self_play.pools.values():
+            teams = frozenset(pool.teams)
+            turns[teams] = max(turns.get(teams, 0), self._gauges[pool.behavior].seconds_to_max_steps)
+        return gauge.read(sum(turns.values()), self._self_play.describe_turn(behavior))
 
     def write(self, behavior: str, summary: Summary) -> None:
         assert self._store
@@ -137,7 +160,7 @@ class Summaries(Hook):
         return self._open.enter_context(contextlib.closing(writer))
 
     def _refresh(self) -> None:
-        self._display.refresh({behavior.name: gauge.read() for behavior, gauge in self.gauges.items()})
+        self._display.refresh({behavior.name: self.standing(behavior) for behavior in self._gauges})
 
 
 class Timers(Hook):
