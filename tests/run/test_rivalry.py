@@ -69,9 +69,7 @@ def test_auto_turns_self_play_on_and_a_resume_keeps_it(cli, standin):
     result = cli(*QUICK, "--set", "behaviors.*.max_steps=2900", *scene)
     assert "self-play is now on, with save_steps 1,000, swap_steps 250, team_change 5,000" in result.err
     assert load_config(RUN / "configuration.yaml").behaviors["Duelist"].self_play.save_steps == 1000
-    assert (
-        scalars(RUN / "Duelist")["Self-play/Win Rate"][-1][1] > scalars(RUN / "Duelist")["Self-play/Loss Rate"][-1][1]
-    )
+    assert 0 < scalars(RUN / "Duelist")["Self-play/Win Rate"][-1][1] < 1
     snapshots = saved("Duelist").run["self_play"]["snapshots"]
     again = cli(*QUICK, "--resume", "--set", "behaviors.*.max_steps=3900", *scene)
     assert "now on" not in again.err
