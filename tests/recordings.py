@@ -6,7 +6,7 @@ import numpy as np
 
 from by_hand import LINE
 from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain_mocks import mock_steps
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from rltrain import Actions, ActionSpec, Steps
 from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from survival import Survival, share_of_best_return
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.utils.tensorboard.summary import hparams
 import rltrain
 from helpers import ROOT, small
 from rltrain.config.loading import load_config, to_yaml
-from rltrain.report.history import read_scalars
+from rltrain.report.tensorboard import read_scalars
 from rltrain.tools.hub import files_to_publish
 
 SECRET = "h4nter2"

@@ -15,7 +15,7 @@ from recordings import recording, write
 from rltrain import ActionSpec, Batch, ObservationSpec, UserError
 from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.config.loading import load_config
-from rltrain.demos import demo_file, framing
+from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.loading import read_recordings
 from rltrain_mocks import mock_spec
@@ -24,7 +24,7 @@ from rltrain_mocks import mock_spec
 def test_a_record_holds_the_previous_action_and_is_paired_with_the_next():
     recorded = recording()
     data = demo_file.to_bytes(recorded)
-    pairs = framing.Messages(data).records()
+    pairs = demo_file.Messages(data).records()
     assert [each.action_info.continuous_actions[0] for each in pairs] == approx([0, 0.1, 0.2, 0, 0.4])
 
     write("demos/a.demo", recorded)
@@ -126,11 +126,11 @@ def test_a_demo_of_another_agent_is_shown_sensor_by_sensor(cli):
 
 def rewritten(recorded, change):
     """A demo of these records, each passed through `change`, as Unity could have written it."""
-    messages = framing.Messages(demo_file.to_bytes(recorded))
+    messages = demo_file.Messages(demo_file.to_bytes(recorded))
     records = list(messages.records())
     for message in [messages.brain, *records]:
         change(message)
-    Path("a.demo").write_bytes(framing.pack(messages.meta, messages.brain, records))
+    Path("a.demo").write_bytes(demo_file.pack(messages.meta, messages.brain, records))
     return "a.demo"
 
 

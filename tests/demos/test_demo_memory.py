@@ -8,7 +8,7 @@ import pytest
 
 from rltrain import ActionSpec
 from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain_mocks import mock_spec, mock_steps
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from PIL import Image
 
 from rltrain import EnvContext, ObservationSpec
 from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain.envs.unity import decoding
 from rltrain.envs.unity.base_env import BaseEnvAdapter
 

@@ -30,7 +30,7 @@ ARITHMETIC = """
     x.floor(); x.ceil(); x.sigmoid().logit(0.3); x.relu().xlogy(x.abs()); x.clamp(-1, 1); x.clamp_min(0)
     x.clamp(max=vector); x.clamp_max(0); x.max(vector); x.min(vector); x / len(x); x / x.numel(); x.double().exp()
     x @ matrix; x @ vector; x.mm(matrix); x.mv(vector); vector.addmm(x, matrix, beta=2, alpha=3); (matrix @ x.T).t()
-    rows.bmm(rows.mT); rows[:, :, :4].baddbmm(rows, rows.mT); x * vector.dot(x[0]); x[:, :3].cross(x[:, 3:], dim=1)
+    rows.bmm(rows.mT); rows[:, :, :4].baddbmm(rows, rows.mT); x * vector.dot(x[0])
     torch.einsum("nik,njk->nij", rows, rows); F.linear(x, matrix); F.linear(x, matrix * x.mean(), vector)
     best / 2; best * 0.5; best // 2; best % 2; best << 1; best >> 1; best.clamp(1, 3); (x * 3).long(); x.int() - 1
 """
@@ -39,7 +39,6 @@ LOGIC = """
     (x > 0) & (x < 1); (x > 0) | (x < -1); ~(x > 0); x.logical_and(x > 0); x.relu().logical_or(x < -1)
     x.relu().logical_not(); (x > 1).any(1); (x > -1).all(1); (x > 0).sum(1); (x > 0) * (x < 1); (x > 0) + (x < 1)
     torch.where(x > 0, x, 0); torch.where(x > 0, 1, 2); torch.where(x > 0, x > 1, x < -1); x.masked_fill(x > 0, -1e8)
-    torch.bucketize(x, torch.tensor([-1.0, 0, 1]))
 """
 ACTIVATIONS = """
     F.relu(x); F.relu6(x * 9); F.silu(x); F.mish(x); F.elu(x, 0.5); F.selu(x); F.leaky_relu(x, 0.2); F.rrelu(x)
@@ -52,8 +51,7 @@ REDUCTIONS = """
     x.max(1).values; x.max(1).indices; x.min(1, keepdim=True).values; x - x.max(); x - x.min(); rows.amax((1, 2))
     x.aminmax(dim=1).max; x.argmin(-1); x + x.argmax(); x.std(1); x.var(1, unbiased=False); x - x.var()
     torch.var_mean(x, 1)[1]; torch.std_mean(x, 1, keepdim=True)[0]; x.norm(p=3, dim=1); x.norm(p=math.inf, dim=1)
-    torch.linalg.matrix_norm(rows); F.cosine_similarity(x, x + 1); F.pairwise_distance(x, x * 2); torch.cdist(x, matrix)
-    F.mse_loss(x, x * 2, reduction="none"); x - F.mse_loss(x, x * 2)
+    torch.linalg.matrix_norm(rows); F.cosine_similarity(x, x + 1); F.pairwise_distance(x, x * 2)
 """
 SHAPES = """
     x.view(x.size(0), 2, 3); x.view(len(x), -1); x.reshape(-1, 3); image.flatten(2); x.unflatten(1, (2, 3))
@@ -65,7 +63,7 @@ SHAPES = """
     image[:, [0, 1], :, [2, 3]]; x.index_select(1, torch.tensor(2)); x.chunk(4, 1)[2]; x.split(4, 1)[1]
     x.split([1, 5], 1)[1]; x.unbind(1)[2]; rows.flip(1, 2); rows.roll((1, -2), (1, 2)); x + x[0].roll(1)
     rows.unfold(1, 2, 2); matrix[best]; vector.take(best); x.gather(1, best[:, None]); F.one_hot(best, 6)
-    rows.gather(1, rows[:, :, :2].argmax(1, keepdim=True)); F.pixel_shuffle(image, 2); F.pixel_unshuffle(image, 2)
+    rows.gather(1, rows[:, :, :2].argmax(1, keepdim=True))
 """
 NEW_TENSORS = """
     torch.zeros(len(x), 2); torch.ones(x.shape, dtype=torch.bool); torch.full((len(x), 2), 0.5); torch.zeros_like(x)
@@ -195,7 +193,7 @@ def test_assertions_caches_and_writes(code):
         ("torch.tensor([0.8, 0.2]).expand(len(x), 2).multinomial(3, replacement=True)", 0.2, 0.4),
     ],
 )
-def test_chance_is_drawn_in_the_model(code, mean, std):
+def test_random_numbers_are_drawn_in_the_model(code, mean, std):
     drawn = exported(Network(code))(random_inputs(4000)).float()
     assert drawn.mean().item() == pytest.approx(mean, abs=0.06)
     assert drawn.std().item() == pytest.approx(std, abs=0.06)
@@ -211,6 +209,7 @@ def test_noise_on_weights_is_drawn_anew_for_each_decision():
     ("code", "message"),
     [
         ("x.cumsum(1)", "uses cumsum, which"),
+        ("F.pixel_shuffle(image, 2)", "uses pixel_shuffle"),
         ("F.group_norm(image, 2)", "uses group_norm"),
         ("F.max_pool2d(image, 2, dilation=2)", "max_pool2d with dilation"),
         ("F.max_pool2d_with_indices(image, 2)[1]", "indices of a pool"),

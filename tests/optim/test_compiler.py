@@ -12,7 +12,7 @@ from rltrain.algorithms.a2c import A2C
 from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
 from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain.optim import compiler
 from rltrain.optim.tape import NotRepeatable, Tape
 from rltrain.play.actor import Actor

@@ -151,8 +151,8 @@ def test_built_ins_import_only_public_names_and_each_other():
     assert len(modules) >= 15
     own_parts = {  # which are written for these alone
         "rltrain.algorithms.nsac": {"rltrain.networks.shared_trunk", "rltrain.algorithms.base.averaging"},
-        "rltrain.report.trackers.to_mlflow": {"rltrain.report.trackers.base"},
-        "rltrain.report.trackers.to_wandb": {"rltrain.report.trackers.base"},
+        "rltrain.report.trackers.to_mlflow": {"rltrain.report.trackers.tracker"},
+        "rltrain.report.trackers.to_wandb": {"rltrain.report.trackers.tracker"},
     }
     for module in modules:
         for node in ast.walk(ast.parse((ROOT / "trainers" / f"{module.replace('.', '/')}.py").read_text())):

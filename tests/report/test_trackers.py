@@ -11,7 +11,7 @@ import pytest
 import rltrain
 from helpers import RUN, free_port, saved, scalars, small
 from rltrain.report.stats import REWARD
-from rltrain.report.trackers import base
+from rltrain.report.trackers import tracker as base
 from rltrain_mocks import MockEnv, mock_spec
 from services import offline_variables, without_a_network
 

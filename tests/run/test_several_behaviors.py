@@ -11,7 +11,7 @@ from helpers import saved, small
 from rltrain import registry
 from rltrain.config.loading import load_config
 from rltrain.demos import demo_file
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain_mocks import mock_spec, mock_steps
 
 pytestmark = pytest.mark.slow

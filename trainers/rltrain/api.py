@@ -14,7 +14,7 @@ from rltrain.errors import UserError, show_messages
 from rltrain.launch import launch
 from rltrain.play import evaluation
 from rltrain.play.evaluation import Score
-from rltrain.report.callback import Callback
+from rltrain.report.stats import Callback
 from rltrain.run.plan import resolve
 from rltrain.tools.trained import TrainedRun
 

@@ -20,6 +20,10 @@ class EnvError(RltrainError):
     """An environment crashed, hung or sent something that cannot be used."""
 
 
+class ExportError(RltrainError):
+    """The policy cannot be written as an ONNX model that Unity can import."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the closest choice, or lists all choices if none is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rltrain.report import stats
-from rltrain.report.history import read_scalars
+from rltrain.report.tensorboard import read_scalars
 
 MAX_POINTS = 600
 LOSSES = "Losses/"

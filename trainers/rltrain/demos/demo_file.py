@@ -1,25 +1,27 @@
 """Reads and writes Unity's `.demo` files.
 
-A record holds an observation with the *previous* action, as Unity writes it before deciding. So
-the action taken on record t is in record t + 1.
+A file has a padded header, the brain parameters, and then records. Each is a length-prefixed protobuf message. A record
+holds an observation with the *previous* action, so the action taken on record t is in record t + 1.
 """
 
+import io
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.proto import parse_length_prefixed, serialize_length_prefixed
 from google.protobuf.unknown_fields import UnknownFieldSet
 from mlagents_envs.communicator_objects.agent_info_action_pair_pb2 import AgentInfoActionPairProto
 from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
 
-from rltrain.demos import framing
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain.envs.unity import png
 from rltrain.envs.unity.decoding import COLORS, ENTITY_LIST, MAX_ACTIONS, Decoder, is_one_tag_grid, split_name
 from rltrain.errors import EnvError, UserError
@@ -27,11 +29,60 @@ from rltrain.specs import Actions, ActionSpec, BehaviorSpec, ObservationSpec, St
 
 log = logging.getLogger(__name__)
 
+BODY_START = 33  # the header is padded to this many bytes
 MAX_FILE_BYTES = 1 << 31
 MAX_DECODED_BYTES = 1 << 33
-CHUNK_BYTES = 1 << 15  # of decoded records; only so many are held as messages at a time
-MIN_CHUNK_ROWS = 8  # so that large images are still decoded side by side
-OTHER_COLUMNS_BYTES = 33  # of a row of `Steps`: its ids, rewards and status
+CHUNK_BYTES = 1 << 15  # how many bytes of records are decoded at a time
+MIN_CHUNK_ROWS = 8  # so that large images are still decoded in parallel
+OTHER_COLUMNS_BYTES = 33  # the size of the ids, rewards and status in one row of `Steps`
+
+
+class Messages:
+    """The messages of one file. Records are parsed again on each pass, as parsing makes them 30 times larger."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        body = self._from(BODY_START)
+        self.meta = _read_message(DemonstrationMetaProto, io.BytesIO(data[:BODY_START]))
+        self.brain = _read_message(BrainParametersProto, body)
+        if self.meta is None or self.brain is None:
+            raise EnvError("it is too short, or is another kind of file")
+        self._records_start = body.tell()
+
+    def records(self) -> Iterator[Any]:
+        """Yield the complete records, up to the count in the header. That count is 0 if the file was never closed."""
+        body = self._from(self._records_start)
+        for count in itertools.count(1):
+            record = _read_message(AgentInfoActionPairProto, body)
+            if record is None or not record.agent_info.observations:
+                return
+            yield record
+            if count == self.meta.number_steps:
+                return
+
+    def _from(self, offset: int) -> io.BytesIO:
+        stream = io.BytesIO(self._data)
+        stream.seek(offset)
+        return stream
+
+
+def _read_message(kind: Any, stream: io.BytesIO) -> Any:
+    """Return the next message, or None if the stream has ended or the message is damaged."""
+    try:
+        return parse_length_prefixed(kind, stream)
+    except (DecodeError, ValueError, OverflowError):
+        return None
+
+
+def pack(meta: Any, brain: Any, records: Iterable[Any]) -> bytes:
+    """Return a file's bytes. Like Unity's recorder, this repeats the header at the end."""
+    file = io.BytesIO()
+    serialize_length_prefixed(meta, file)
+    file.seek(BODY_START)  # the gap is filled with zeros
+    for message in itertools.chain([brain], records):
+        serialize_length_prefixed(message, file)
+    file.write(meta.SerializeToString())
+    return file.getvalue()
 
 
 def read(path: Path, image_order: str = "auto") -> Recording:
@@ -48,7 +99,7 @@ def read(path: Path, image_order: str = "auto") -> Recording:
 def _parse(data: bytes, path: Path, image_order: str) -> Recording:
     if data.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the demo itself. Run 'git lfs pull'.")
-    messages = framing.Messages(data)
+    messages = Messages(data)
     meta = messages.meta
     brain = messages.brain
     if meta.api_version not in (0, 1):
@@ -68,14 +119,14 @@ def _parse(data: bytes, path: Path, image_order: str) -> Recording:
         log.warning("%s %s. Its %d whole records are used.", path, cause, count)
 
     records = messages.records()
-    if _adopt_recorded_sizes(messages, last.action_info):
+    if _infer_action_sizes(messages, last.action_info):
         log.warning(
             "%s does not store the sizes of its actuators' branches. They are at least %s.",
             path,
             brain.action_spec.discrete_branch_sizes[:20],
         )
         records = map(_without_mask, records)
-    # Unity converted its own old examples, and those keep each action beside its observation.
+    # In the old example demos that Unity converted, a record holds the action for its own observation.
     decisions = (
         (record.agent_info, (record if is_from_2019_or_before else following).action_info)
         for record, following in itertools.pairwise(itertools.chain(records, [last]))
@@ -85,7 +136,7 @@ def _parse(data: bytes, path: Path, image_order: str) -> Recording:
 
 
 def _decode(decisions: Iterator[tuple[Any, Any]], count: int, decoder: Decoder) -> tuple[Steps, Actions[np.ndarray]]:
-    """A chunk at a time, from `count` pairs of an agent's record and the action that it took."""
+    """Decode `count` pairs of an agent's record and its action, in chunks, to limit memory use."""
     row_bytes = _row_bytes(decoder.spec)
     if count * row_bytes > MAX_DECODED_BYTES:
         raise EnvError(f"it would unpack to more than {MAX_DECODED_BYTES >> 30} GiB, the limit")
@@ -96,10 +147,10 @@ def _decode(decisions: Iterator[tuple[Any, Any]], count: int, decoder: Decoder) 
         actions = _actions(taken, decoder.spec.actions)
         if not all(np.isfinite(values).all() for values in [*steps.observations, steps.reward, actions.continuous]):
             raise EnvError("it holds NaN or inf")
-        if start == 0:  # the first row, repeated, is room for them all
-            room = np.broadcast_to(0, count)
-            all_steps = steps[room]
-            all_actions = Actions(*(column[room] for column in actions))
+        if start == 0:  # allocate the full arrays, by repeating the first row
+            first_row = np.broadcast_to(0, count)
+            all_steps = steps[first_row]
+            all_actions = Actions(*(column[first_row] for column in actions))
         for whole, part in zip(_columns(all_steps, all_actions), _columns(steps, actions), strict=True):
             whole[start : start + chunk_rows] = part
     return all_steps, all_actions
@@ -116,8 +167,11 @@ def _columns(steps: Steps, actions: Actions[np.ndarray]) -> list[np.ndarray]:
     return [*steps.observations, *others, *actions]
 
 
-def _adopt_recorded_sizes(messages: framing.Messages, last_action: Any) -> bool:
-    """The stored spec leaves out actuator components, though their actions are recorded. True if sizes are guessed."""
+def _infer_action_sizes(messages: Messages, last_action: Any) -> bool:
+    """Correct the file's action spec from its records, as Unity leaves actuator components out of the spec.
+
+    Returns True if the branch sizes had to be guessed from the highest recorded choices.
+    """
     spec = messages.brain.action_spec
     branches = len(last_action.discrete_actions)
     if not (last_action.continuous_actions or branches):
@@ -156,7 +210,7 @@ def _actions(messages: Sequence[Any], spec: ActionSpec) -> Actions[np.ndarray]:
 
 
 def to_bytes(recording: Recording) -> bytes:
-    """The file that Unity's recorder would have written."""
+    """Return the recording as the contents of a `.demo` file."""
     steps = recording.steps
     spec = recording.spec
     brain = BrainParametersProto(
@@ -175,7 +229,7 @@ def to_bytes(recording: Recording) -> bytes:
         number_episodes=episodes,
         mean_reward=float(steps.reward.sum()) / episodes,
     )
-    return framing.pack(meta, brain, (_record(recording, row) for row in range(len(steps))))
+    return pack(meta, brain, (_record(recording, row) for row in range(len(steps))))
 
 
 def _record(recording: Recording, row: int) -> Any:
@@ -198,7 +252,7 @@ def _record(recording: Recording, row: int) -> Any:
 def _observation(spec: ObservationSpec, values: np.ndarray) -> dict[str, Any]:
     message: dict[str, Any] = {"name": spec.name, "observation_type": int(spec.is_goal), "shape": spec.shape}
     if spec.dtype == "uint8":
-        # Readers expect such a grid at a third of its value, which is what the mean of Unity's colors gives.
+        # Readers expect a one-tag grid at a third of its value, because Unity fills only one of three colors.
         data, mapping = png.encode(values // COLORS if is_one_tag_grid(spec) else values)
         compressed = {"compression_type": 1, "compressed_data": data, "compressed_channel_mapping": mapping}
         return message | compressed | {"dimension_properties": (1, 2, 2)}

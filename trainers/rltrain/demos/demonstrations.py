@@ -1,27 +1,54 @@
-"""Demonstrations as a buffer that batches are drawn from."""
+"""Holds recorded episodes, and samples batches from them for imitation learning."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
-from rltrain.demos.recording import Recording
 from rltrain.experience.batch import Batch
 from rltrain.experience.buffer import AgentBuffer
-from rltrain.specs import BehaviorSpec
+from rltrain.specs import Actions, BehaviorSpec, Steps
+
+
+@attrs.frozen(eq=False)
+class Recording:
+    """One agent's recorded steps, in order. As in a live tick, a row's reward belongs to the previous action."""
+
+    behavior: str
+    spec: BehaviorSpec
+    steps: Steps
+    actions: Actions[np.ndarray]  # taken on each record's observation, on the environment's scale
+
+    def suits(self, spec: BehaviorSpec) -> bool:
+        """Whether the recording fits `spec`. Its branches may be smaller, as their sizes may have been guessed."""
+        own = self.spec.actions.branches
+        other = spec.actions.branches
+        is_within = len(own) == len(other) and all(map(operator.le, own, other))
+        actions = attrs.evolve(self.spec.actions, branches=other if is_within else own)
+        return attrs.evolve(self.spec, actions=actions).fits(spec)
+
+
+def widest_spec(recordings: Sequence[Recording]) -> BehaviorSpec:
+    """Return the first recording's spec, with each branch at its largest size in any recording."""
+    first = recordings[0].spec
+    sizes = [each.spec.actions.branches for each in recordings]
+    alike = [each for each in sizes if len(each) == len(sizes[0])]
+    return attrs.evolve(first, actions=attrs.evolve(first.actions, branches=tuple(map(max, zip(*alike, strict=True)))))
 
 
 class Demonstrations(AgentBuffer):
-    """Recordings end to end. `transitions` are the rows that have an action and an outcome."""
+    """A buffer that holds several recordings. `transitions` lists the rows that have an action and a next step."""
 
     def __init__(self, recordings: Sequence[Recording], spec: BehaviorSpec, memory_size: int = 0) -> None:
-        """`spec` is that of the agent that will learn from them."""
+        """`spec` is the spec of the agent that will learn from the recordings."""
         super().__init__(spec, sum(len(each.steps) for each in recordings), memory_size)
         for recording in recordings:
             self._append(recording)
         self.transitions = np.flatnonzero(self["next"] >= 0)
-        for branch, columns in enumerate(spec.actions.branch_slices):  # what was done must have been allowed
+        for branch, columns in enumerate(spec.actions.branch_slices):  # a recorded action is always allowed
             self["mask"][np.arange(self.size), columns.start + self["discrete"][:, branch]] = True
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:
@@ -34,15 +61,15 @@ class Demonstrations(AgentBuffer):
             self[name][rows] = _as_type(values, self[name].dtype)
         self["mask"][rows] = steps.mask if recording.spec.actions == self.spec.actions else True
         self["env_continuous"][rows], self["discrete"][rows] = recording.actions
-        leads_on = np.append(steps.status[:-1] == 0, False)  # never across an ending, nor into the next file
-        self["next"][rows] = np.where(leads_on, rows + 1, -1)
+        has_next = np.append(steps.status[:-1] == 0, False)  # no link after an episode's or a file's end
+        self["next"][rows] = np.where(has_next, rows + 1, -1)
         self["reward"][rows[:-1]] = (steps.reward + steps.group_reward)[1:]
         self["status"][rows[:-1]] = steps.status[1:]
-        self["age"][rows] = rows - np.maximum.accumulate(np.where(np.roll(leads_on, 1), 0, rows))
+        self["age"][rows] = rows - np.maximum.accumulate(np.where(np.roll(has_next, 1), 0, rows))
 
 
 def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """One file may hold a camera as PNG, and another as floats."""
+    """Convert pixels between uint8 and float, as demos may store the same camera either way."""
     if values.dtype == dtype:
         return values
     return (values.clip(0, 1) * 255).round() if dtype == np.uint8 else values / 255

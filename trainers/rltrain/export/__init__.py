@@ -1,1 +1,1 @@
-"""Models for Unity."""
+"""Writes policies as ONNX models for Unity, and reads such models back."""

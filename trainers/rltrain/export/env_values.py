@@ -1,4 +1,4 @@
-"""A model that takes an env's own observations and gives its own actions: Unity's graph, with nodes around it."""
+"""Implements `--env-values`: adds nodes to a model, so that it uses a Python env's own observations and actions."""
 
 import itertools
 from typing import Any
@@ -13,12 +13,12 @@ from rltrain.envs.spaces import Path, bounds_of, choices_of, from_json, leaves_o
 from rltrain.export import metadata
 from rltrain.specs import EnvSpaces, ObservationSpec, has_channels_last
 
-_OWN = "env/"  # starts the name of each node that is added here
+_OWN = "env/"  # the name prefix of the nodes that this module adds
 _KEPT = ("action_masks", "recurrent_in", "recurrent_out")
 
 
 def with_env_values(unity_model: bytes, own: EnvSpaces) -> bytes:
-    """Its inputs are `observation` or `observation.KEY`, and its outputs `action` and `deterministic_action`."""
+    """Return a model with the inputs `observation[.KEY]`, and the outputs `action` and `deterministic_action`."""
     model = onnx.load_from_string(unity_model)
     graph = model.graph
     before = _Nodes("in")
@@ -39,7 +39,7 @@ def with_env_values(unity_model: bytes, own: EnvSpaces) -> bytes:
 
 
 def without_env_values(model: onnx.ModelProto) -> None:
-    """Makes it Unity's graph again, which is the one that rltrain plays."""
+    """Undo `with_env_values` in place. rltrain plays models only in Unity's form."""
     graph = model.graph
     sensors = [each for each in graph.value_info if each.name.startswith("obs_")]
     results = [each for each in graph.value_info if each not in sensors]
@@ -50,7 +50,7 @@ def without_env_values(model: onnx.ModelProto) -> None:
 
 
 class _Nodes:
-    """A list of nodes in the making. An input is a tensor's name, or an array, which becomes a constant."""
+    """Builds a list of nodes. An input is a tensor's name, or an array, which becomes a constant."""
 
     def __init__(self, side: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -69,7 +69,7 @@ class _Nodes:
         return self.add("Cast", values, output=output, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, values: str, shape: tuple[int, ...], output: str = "") -> str:
-        """`shape` is that of a row. 0 keeps the batch axis."""
+        """Reshape each row to `shape`. In ONNX, the size 0 keeps the batch axis as it is."""
         return self.add("Reshape", values, np.array([0, *shape], np.int64), output=output)
 
     def columns(self, values: str, indices: np.ndarray) -> str:
@@ -121,13 +121,13 @@ def _decode_actions(nodes: _Nodes, space: spaces.Space, kind: str) -> list[onnx.
 
 
 def _within_bounds(nodes: _Nodes, values: str, box: spaces.Box) -> str:
-    """From [n, size] values between -1 and 1."""
+    """Scale [n, size] values from the range -1 to 1 to the bounds of `box`."""
     low, high = (each.ravel() for each in bounds_of(box))
     values = nodes.add("Mul", values, ((high - low) / 2).astype(np.float32))
     values = nodes.add("Add", values, ((high + low) / 2).astype(np.float32))
     if not np.issubdtype(box.dtype, np.floating):
         values = nodes.add("Floor", nodes.add("Add", values, np.array(0.5, np.float32)))
-    dtype = np.result_type(box.dtype, np.float32)  # one that holds the bounds exactly
+    dtype = np.result_type(box.dtype, np.float32)  # a type that holds the bounds exactly
     values = nodes.add("Max", nodes.cast(values, dtype), low.astype(dtype))
     return nodes.add("Min", values, high.astype(dtype))
 
@@ -138,6 +138,6 @@ def _declared(root: str, path: Path, leaf: Any) -> onnx.ValueInfoProto:
 
 
 def _replace(field: Any, items: list[Any]) -> None:
-    """Protobuf lets a repeated field be changed, but not assigned."""
+    """Replace the items of a repeated protobuf field, which cannot be assigned to."""
     del field[:]
     field.extend(items)

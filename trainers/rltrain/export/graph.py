@@ -1,4 +1,4 @@
-"""An ONNX graph while it is built."""
+"""Builds an ONNX graph node by node."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,16 +9,16 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from rltrain.export.errors import ExportError
+from rltrain.errors import ExportError
 
-OPSET = 9  # the only one with a record on Barracuda, Sentis and the Inference Engine alike
+OPSET = 9  # the only opset that is known to work in Barracuda, Sentis and the Inference Engine
 IR_VERSION = 6  # as in Unity's own models
-_UNWRITABLE = "unwritable "
+_UNSUPPORTED = "unsupported "
 
 
 @attrs.frozen
 class Rows:
-    """A size that is the batch size, `times` over."""
+    """A dynamic size: the batch size multiplied by `times`."""
 
     times: int = 1
 
@@ -28,7 +28,7 @@ Shape = tuple[int | Rows, ...]
 
 @attrs.frozen
 class Value:
-    """A tensor in the graph. Those within one operator's translation have no `shape` noted."""
+    """A tensor in the graph. Intermediate values inside one operator's translation have no `shape`."""
 
     name: str
     dtype: torch.dtype
@@ -36,7 +36,7 @@ class Value:
 
 
 class _Node(NamedTuple):
-    """It becomes a NodeProto only if an output needs it."""
+    """A node that is written to the model only if an output depends on it."""
 
     operator: str
     inputs: list[str]
@@ -45,30 +45,30 @@ class _Node(NamedTuple):
 
 
 class Graph:
-    """Wherever it takes a `Value`, it takes a tensor too, as a constant. What repeats is written once."""
+    """Collects nodes and constants, without duplicates. A tensor in place of a `Value` becomes a constant."""
 
     def __init__(self, inputs: Sequence[Value], weights: Mapping[str, Tensor]) -> None:
-        """A constant that is one of `weights` keeps its name, by which a file is compared with a checkpoint."""
+        """Constants that are in `weights` keep their names, so that a model can be compared with a checkpoint."""
         self._inputs = inputs
         self._weight_names = {layout(tensor): name for name, tensor in weights.items()}
         self._nodes: dict[object, _Node] = {}
         self._constants: dict[object, onnx.TensorProto] = {}
 
     def add(self, operator: str, *inputs: Any, dtype: torch.dtype | None = None, **attributes: Any) -> Value:
-        """A node's output, whose `dtype` is by default that of its first input."""
+        """Add a node, and return its output. The default `dtype` is that of the first input."""
         return Value(self.add_with_outputs(1, operator, *inputs, **attributes)[0], dtype or inputs[0].dtype)
 
     def add_with_outputs(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
-        """The names of a node's outputs. An input of None is an optional one that is left out."""
+        """Add a node, and return the names of its `count` outputs. None stands for an omitted optional input."""
         names = ["" if each is None else self._name(each) for each in inputs]
         outputs = [f"{operator}_{len(self._nodes)}" + f"_{index}" * (count > 1) for index in range(count)]
         is_random = operator.startswith(("Random", "Multinomial"))
         key = object() if is_random else (operator, *names, repr(attributes))
         return self._nodes.setdefault(key, _Node(operator, names, outputs, attributes)).outputs
 
-    def unwritable(self, what: str, dtype: torch.dtype) -> Value:
-        """It is an error only if an output needs it, and not if it serves an assertion, say."""
-        return self.add(_UNWRITABLE + what, dtype=dtype)
+    def unsupported(self, what: str, dtype: torch.dtype) -> Value:
+        """Add a placeholder for an unsupported operator. Export fails only if an output depends on it."""
+        return self.add(_UNSUPPORTED + what, dtype=dtype)
 
     def cast(self, operand: Value | Tensor | Rows | float, dtype: torch.dtype) -> Value | Tensor:
         if isinstance(operand, Rows):
@@ -77,13 +77,13 @@ class Graph:
             return torch.as_tensor(operand, dtype=dtype)
         if operand.dtype == dtype:
             return operand
-        if dtype == torch.bool:  # Unity has no such type, so its Cast would make 0.5 false and leave 2 as it is
+        if dtype == torch.bool:  # Unity has no bool type, so its Cast would make 0.5 false and leave 2 as it is
             size = self.add("Abs", self.cast(operand, torch.float32))
             return self.add("Greater", size, self.cast(0, torch.float32), dtype=dtype)
         return self.add("Cast", operand, dtype=dtype, to=onnx_type(dtype))
 
     def sizes(self, shape: Sequence[int | Rows]) -> Value | Tensor:
-        """A shape as a vector, which reads the batch size off the first input."""
+        """Return `shape` as an int64 vector. The batch size is read from the first input at run time."""
         if not has_rows(shape):
             return torch.tensor(shape, dtype=torch.int64)
         rows = self.add("Gather", self.add("Shape", self._inputs[0], dtype=torch.int64), torch.tensor([0]), axis=0)
@@ -96,14 +96,14 @@ class Graph:
         return self.add("Concat", *map(part, shape), axis=0)
 
     def to_model(self, outputs: Mapping[str, Value]) -> onnx.ModelProto:
-        names = self._claim_names(outputs)
+        names = self._output_names(outputs)
         needed = set(names)
         nodes: list[onnx.NodeProto] = []
         for node in reversed(self._nodes.values()):
             if needed.isdisjoint(node.outputs):
                 continue
-            if node.operator.startswith(_UNWRITABLE):
-                what = node.operator.removeprefix(_UNWRITABLE)
+            if node.operator.startswith(_UNSUPPORTED):
+                what = node.operator.removeprefix(_UNSUPPORTED)
                 raise ExportError(f"The policy uses {what}, which cannot be written in ONNX for Unity.")
             needed.update(node.inputs)
             reads, writes = ([names.get(name, name) for name in side] for side in (node.inputs, node.outputs))
@@ -118,8 +118,8 @@ class Graph:
         opsets = [helper.make_opsetid("", OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="rltrain")
 
-    def _claim_names(self, outputs: Mapping[str, Value]) -> dict[str, str]:
-        """From a node's output to the model's. An input, a constant or a repeat needs a node of its own."""
+    def _output_names(self, outputs: Mapping[str, Value]) -> dict[str, str]:
+        """Map node outputs to the model's output names. An input, constant or duplicate gets an Identity node."""
         computed = {name for node in self._nodes.values() for name in node.outputs}
         names: dict[str, str] = {}
         for name, value in outputs.items():
@@ -144,7 +144,7 @@ class Graph:
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
-    """Tensors with the same layout hold the same numbers."""
+    """Return a key that is equal for tensors that view the same memory in the same way."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 

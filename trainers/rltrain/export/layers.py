@@ -1,4 +1,4 @@
-"""The translations of torch's layers, for the table in `operators.py`."""
+"""Translates torch's layers to ONNX nodes, for the table in `operators.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from rltrain.export.graph import Graph, Value
 
 
 def linear(graph: Graph, out: Value, x: Value, weight: Value | Tensor, bias: Value | Tensor | None = None) -> Value:
-    """Barracuda's Gemm takes only constant weights."""
+    """Use Gemm for constant weights, and MatMul otherwise, as Barracuda's Gemm takes only constants."""
     if isinstance(weight, Tensor) and isinstance(bias, Tensor) and (len(x.shape), weight.ndim) == (2, 2):
         return graph.add("Gemm", x, weight, bias, alpha=1.0, beta=1.0, transB=1)
     if isinstance(weight, Tensor):
@@ -68,7 +68,7 @@ def batch_norm(
 
 
 def lstm(graph: Graph, out: Value, x: Value, state: list[Value], weights: list[Tensor], *options: Any) -> list[Value]:
-    """One layer in one direction, to which `rewrites.py` has reduced it."""
+    """Translate a one-layer, forward LSTM. `rewrites.py` splits other LSTMs into such layers."""
     has_biases, *_, batch_first = options
     if len(weights) != (4 if has_biases else 2):
         raise NotImplementedError("with a projection")
@@ -87,7 +87,7 @@ def lstm(graph: Graph, out: Value, x: Value, state: list[Value], weights: list[T
 def pad(
     graph: Graph, out: Value, x: Value, sizes: list[int], mode: str = "constant", value: float | None = None
 ) -> Value:
-    """`sizes` runs from the last axis backward, in pairs of before and after."""
+    """Translate padding. `sizes` holds (before, after) pairs, starting with the last axis."""
     pairs = [*sizes, *[0] * (2 * len(x.shape) - len(sizes))]
     pads = [*pairs[-2::-2], *pairs[::-2]]
     if mode == "constant":
@@ -129,7 +129,7 @@ def avg_pool(
 
 
 def _window(out: Value, x: Value, *settings: Sequence[int]) -> dict[str, Any]:
-    """A pool's attributes. Opset 9 has no `ceil_mode`, so the end is padded until the output has its size."""
+    """Return a pooling node's attributes. Opset 9 has no `ceil_mode`, so extra padding at the end replaces it."""
     kernel, stride, before = (_per_axis(x, each or settings[0]) for each in settings)
     axes: Any = zip(out.shape[2:], x.shape[2:], kernel, stride, before, strict=True)
     after = [max(start, (count - 1) * step + width - size - start) for count, size, width, step, start in axes]
@@ -137,7 +137,7 @@ def _window(out: Value, x: Value, *settings: Sequence[int]) -> dict[str, Any]:
 
 
 def _per_axis(x: Value, setting: Sequence[int]) -> list[int]:
-    """Torch takes one number for all of an image's axes."""
+    """Expand a setting to one number for each spatial axis, as torch accepts a single number for all."""
     axes = len(x.shape) - 2
     if len(setting) not in (1, axes) or not axes:
         raise NotImplementedError("without an axis for channels")

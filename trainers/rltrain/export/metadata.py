@@ -1,4 +1,4 @@
-"""What the ONNX file of a Gymnasium or PettingZoo agent says of its inputs and outputs."""
+"""Writes and reads the ONNX metadata that describes a Gymnasium or PettingZoo agent's inputs and outputs."""
 
 import json
 from typing import Any
@@ -9,12 +9,12 @@ OBSERVATION_SPACE = "observation_space"
 ACTION_SPACE = "action_space"
 AGENTS = "agents"
 STATISTICS = "wrapper_statistics"
-VALUES = "values"  # what the model takes and gives: "sensors", or ENV_VALUES
+VALUES = "values"  # the kind of inputs and outputs: "sensors" as in Unity, or ENV_VALUES
 ENV_VALUES = "env"
 
 
 def metadata_of(spec: BehaviorSpec) -> dict[str, str]:
-    """Empty for Unity's agents, whose models only Unity needs to understand."""
+    """Return the metadata for a model. Models of Unity agents have none."""
     if spec.spaces is None:
         return {}
     inputs = {

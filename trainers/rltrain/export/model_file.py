@@ -1,4 +1,4 @@
-"""What an ONNX file for Unity says of itself, whichever trainer wrote it."""
+"""Reads an ONNX model for Unity, as exported by rltrain or by ML-Agents."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec
 
 
 class ModelFile:
-    """It has the `spec` of the agent that it was made for, without the sensors' names, and its `memory_size`."""
+    """A model's `memory_size`, and the `spec` of its agent. The file does not store the sensors' names."""
 
     def __init__(self, path: Path) -> None:
         model = read_unity_graph(path)
@@ -43,7 +43,7 @@ class ModelFile:
             )
 
     def differs_from(self, state: Mapping[str, Tensor]) -> bool:
-        """Whether it holds other weights. Exporters keep most tensors under their names, and only those count."""
+        """Whether the model's weights differ from `state`. Only tensors that kept their names are compared."""
         for tensor in self._graph.initializer:
             own = state.get(tensor.name.removeprefix("policy."))
             if own is not None and not np.array_equal(_array(tensor), own.numpy(force=True)):
@@ -56,7 +56,7 @@ class ModelFile:
 
 
 def sensors_of(model: Any) -> tuple[ObservationSpec, ...]:
-    """The shapes of its inputs from `obs_0` on."""
+    """Return a sensor for each of the inputs `obs_0`, `obs_1` and so on."""
     axes = {each.name: each.type.tensor_type.shape.dim[1:] for each in model.graph.input}
     sensors = list[ObservationSpec]()
     while 1 <= len(shape := axes.get(f"obs_{len(sensors)}", ())) <= 3:
@@ -65,7 +65,7 @@ def sensors_of(model: Any) -> tuple[ObservationSpec, ...]:
 
 
 def read_model(path: Path) -> Any:
-    import onnx  # here, as a run that exports nothing yet need not wait for it
+    import onnx  # imported late, as it is slow to load
     from google.protobuf.message import DecodeError
 
     problem = f"{path} is not an ONNX model, or is cut short. 'rltrain export' writes a run's models anew."
@@ -81,7 +81,7 @@ def read_model(path: Path) -> Any:
 
 
 def read_unity_graph(path: Path) -> Any:
-    """The model, without the nodes that `--env-values` puts around it."""
+    """Read a model, and remove any nodes that `--env-values` added."""
     model = read_model(path)
     if metadata.read(model).get(metadata.VALUES) == metadata.ENV_VALUES:
         from rltrain.export.env_values import without_env_values

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.envs.unity.decoding import version_numbers
-from rltrain.export.errors import ExportError
+from rltrain.errors import ExportError
 from rltrain.export.metadata import metadata_of
 from rltrain.networks.policy import Policy
 from rltrain.specs import BehaviorSpec
@@ -22,19 +22,19 @@ UNITY_OPERATORS = frozenset(
 
 
 def has_channel_last_entities(spec: BehaviorSpec) -> bool:
-    """Package 2.x writes a buffer sensor's rows flat into a channel-last tensor, which the graph must undo."""
+    """Whether Unity feeds buffer sensors in a channel-last tensor, as package 2.x does. The graph undoes that."""
     return version_numbers(spec.unity_version)[:1] == (2,)
 
 
 class _UnityGraph(nn.Module):
-    """Unity does no normalizing, masking, sampling or scaling, so all of it is in here."""
+    """Gives a policy Unity's inputs and outputs. It includes normalization, masking, sampling and scaling."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
         spec = policy.spec
         self.inputs = {f"obs_{index}": sensor.shape for index, sensor in enumerate(spec.observations)}
-        self.outputs: list[str] = []  # those of the policy
+        self.outputs: list[str] = []  # all but the constants
         self.constants = {"version_number": [MODEL_VERSION], "memory_size": [policy.body.memory_size]}
         if size := spec.actions.continuous:
             self.outputs += ["continuous_actions", "deterministic_continuous_actions"]
@@ -70,7 +70,7 @@ class _UnityGraph(nn.Module):
 
 
 def to_onnx(policy: Policy) -> bytes:
-    """One self-contained file. It leaves the policy and the random state as they were."""
+    """Return the contents of a self-contained ONNX file. Neither the policy nor the random state changes."""
     from onnx import TensorProto, helper, numpy_helper
 
     from rltrain.export.tracing import to_model

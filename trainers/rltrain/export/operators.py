@@ -1,7 +1,8 @@
-"""The torch operators that ONNX opset 9 has, by their ATen names. `rewrites.py` reduces others to these.
+"""Translates torch operators, by their ATen names, to ONNX opset 9. `rewrites.py` reduces other operators to these.
 
-A translation takes the graph, the result's shape and type as `out`, and the operator's own arguments. It may answer in
-another type, which is then cast. For a form that it cannot write, it raises NotImplementedError with what is wrong.
+A translation takes the graph, the result's shape and dtype as `out`, and the operator's own arguments. If it returns
+another dtype, the result is cast. For unsupported arguments it raises NotImplementedError, with a phrase that describes
+them.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ Translation = Callable[..., Any]
 
 
 def _float_type(out: Value) -> torch.dtype:
-    """Most of opset 9 takes only floats."""
+    """Return the float dtype to compute `out` in, as most operators of opset 9 take only floats."""
     return out.dtype if out.dtype.is_floating_point else torch.float32
 
 
@@ -69,7 +70,7 @@ def _clamp(graph: Graph, out: Value, x: Value, low: Any = None, high: Any = None
 
 def _softmax(operator: str) -> Translation:
     def translate(graph: Graph, out: Value, x: Value, dim: int, dtype: Any = None) -> Value:
-        """Opset 9 takes all axes from `axis` on as one, so it has to be the last."""
+        """Move `dim` to the end first, as opset 9 flattens all axes from `axis` on into one."""
         last = len(x.shape) - 1
         swap = list(range(last + 1))
         swap[dim] = last
@@ -212,7 +213,7 @@ OPERATORS: dict[str, Translation] = {
     **_each("logical_or bitwise_or", _logical("Or")),
     **_each("logical_not bitwise_not", _logical("Not")),
     "where": _where,
-    # Along axes
+    # Softmax and reductions
     "softmax": _softmax("Softmax"),
     "log_softmax": _softmax("LogSoftmax"),
     "sum": _reduction("ReduceSum"),
@@ -222,7 +223,7 @@ OPERATORS: dict[str, Translation] = {
     "amin": _reduction("ReduceMin"),
     "argmax": _arg_extreme("ArgMax"),
     "argmin": _arg_extreme("ArgMin"),
-    # The same numbers in another place
+    # Reshaping and indexing
     **_each("alias clone contiguous detach lift_fresh _to_copy", lambda graph, out, x, *_, **__: x),
     **_each("view reshape flatten squeeze unsqueeze _unsafe_view _reshape_alias", _reshape),
     "permute": _permute,

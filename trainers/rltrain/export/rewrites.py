@@ -1,7 +1,7 @@
-"""Torch operators that ONNX opset 9 or Unity lacks, written in those of `operators.py`.
+"""Rewrites torch operators that ONNX opset 9 or Unity lacks, using only the operators in `operators.py`.
 
-The key is an ATen name, or a name and an overload. A rewrite that returns NotImplemented leaves the call as it is.
-Operators that torch itself writes in others, such as `chunk` or `gru_cell`, need no entry.
+A key is an ATen name, with or without an overload. A rewrite that returns NotImplemented leaves the call unchanged.
+Operators that torch decomposes itself, such as `chunk` or `gru_cell`, need no entry.
 """
 
 import itertools
@@ -22,7 +22,7 @@ def _divide(x: Tensor, y: Any, rounding_mode: str | None = None) -> Tensor:
 
 
 def _equal(x: Tensor, y: Any) -> Any:
-    """Opset 9 compares only whole numbers."""
+    """Compare floats with < and >, as Equal in opset 9 takes only integers."""
     return ~((x < y) | (x > y)) if torch.result_type(x, y).is_floating_point else NotImplemented
 
 
@@ -59,10 +59,6 @@ def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, d
     return (x.abs() ** order).sum(dim, keepdim) ** (1 / order) if order else (x != 0).sum(dim, keepdim)
 
 
-def _cross(x: Tensor, y: Tensor, dim: int = -1) -> Tensor:
-    return x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
-
-
 def _transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     swap = {first % x.ndim: second, second % x.ndim: first} if x.ndim else {}
     return x.permute([swap.get(axis, axis) for axis in range(x.ndim)])
@@ -94,7 +90,7 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
-    """The indexed axes are joined into one. As in NumPy, it comes first unless they were neighbors."""
+    """Flatten the indexed axes into one, and select from it. As in NumPy, non-adjacent axes move to the front."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
         return NotImplemented
@@ -117,10 +113,6 @@ def _gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
 
 def _one_hot(x: Tensor, classes: int = -1) -> Any:
     return x[..., None] == torch.arange(classes) if classes > 0 else NotImplemented
-
-
-def _bucketize(x: Tensor, edges: Tensor, right: bool = False, **_: Any) -> Tensor:
-    return (x[..., None] >= edges if right else x[..., None] > edges).sum(dim=-1)
 
 
 def _randint(noise: Tensor, *bounds: int) -> Tensor:
@@ -159,7 +151,7 @@ def _attention(
 
 
 def _lstm(x: Tensor, state: list[Tensor], weights: list[Tensor], *options: Any) -> Any:
-    """Layer by layer, and only forward, which is all that Barracuda does."""
+    """Split an LSTM into one-layer, forward LSTMs, the only kind that Barracuda runs."""
     has_biases, layers, _, _, bidirectional, batch_first = options
     if layers == 1 and not bidirectional:
         return NotImplemented
@@ -188,25 +180,13 @@ def _circular_pad(x: Tensor, sizes: list[int], mode: str = "constant", value: An
 
 def _adaptive(kind: str) -> Callable[..., Any]:
     def rewrite(x: Tensor, counts: list[int]) -> Any:
-        """Windows of one size, if the input divides into them."""
+        """Use plain pooling, if the input divides evenly into the output's size."""
         kernel = [size // count for size, count in zip(x.shape[-len(counts) :], counts, strict=True)]
         if math.prod(kernel) * math.prod(counts) != x.shape[-len(counts) :].numel():
             return NotImplemented
         return getattr(functional, f"{kind}_pool{len(counts)}d")(x, kernel)
 
     return rewrite
-
-
-def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    *rest, _, height, width = x.shape
-    blocks = x.reshape(math.prod(rest), -1, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(*rest, -1, height * factor, width * factor)
-
-
-def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
-    *rest, channels, height, width = x.shape
-    blocks = x.reshape(-1, channels, height // factor, factor, width // factor, factor).permute(0, 1, 3, 5, 2, 4)
-    return blocks.reshape(*rest, -1, height // factor, width // factor)
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
@@ -233,14 +213,12 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, high: x.clamp(max=high),
     "addmm": lambda bias, x, y, beta=1, alpha=1: bias * beta + x @ y * alpha,
     "baddbmm": lambda bias, x, y, beta=1, alpha=1: bias * beta + x @ y * alpha,
-    "linalg_cross": _cross,
     # Comparisons
     "eq": _equal,
     "ne": lambda x, y: ~(x == y),
     "ge": lambda x, y: ~(x < y),
     "le": lambda x, y: ~(x > y),
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
-    "bucketize": _bucketize,
     # Activations
     "silu": lambda x: x * x.sigmoid(),
     "mish": lambda x: x * functional.softplus(x).tanh(),
@@ -275,9 +253,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     ),
     "linalg_vector_norm": _norm,
     "norm": lambda x, order=2, *args, **_: _norm(x, 2 if order is None else order, *args),
-    "cdist": lambda x, y, order=2, *_: _norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1),
-    "mse_loss": lambda x, y, reduction=1: (torch.clone, torch.mean, torch.sum)[reduction]((x - y).square()),
-    # Moving and picking
+    # Reshaping and indexing
     "t": _transpose,
     "transpose": _transpose,
     "split": _split,
@@ -297,7 +273,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "embedding": lambda weight, index, *_: weight[index],
     "gather": _gather,
     "one_hot": _one_hot,
-    # Chance
+    # Random numbers
     "bernoulli": lambda x, chance=None, **_: (
         torch.rand_like(x, dtype=torch.float32) < (x if chance is None else chance)
     ),
@@ -311,6 +287,4 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda x, sizes, value=0: functional.pad(x, sizes, value=value),
     **{f"adaptive_{kind}_pool{axes}d": _adaptive(kind) for kind in ("avg", "max") for axes in (1, 2, 3)},
     **{f"max_pool{axes}d_with_indices": getattr(torch, f"max_pool{axes}d") for axes in (1, 2, 3)},
-    "pixel_shuffle": _pixel_shuffle,
-    "pixel_unshuffle": _pixel_unshuffle,
 }

@@ -1,4 +1,4 @@
-"""Plays an exported file in onnxruntime, fed the way that Unity feeds it."""
+"""Runs an exported model in onnxruntime, with its inputs prepared as Unity prepares them."""
 
 import logging
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from rltrain.specs import Actions
 log = logging.getLogger(__name__)
 
 
-class _Answers(ActionDistribution):
-    """The two actions that an exported model gives, in place of the distribution that they came from."""
+class _ModelActions(ActionDistribution):
+    """Presents a model's sampled and deterministic outputs as an action distribution."""
 
     def __init__(self, sampled: Actions[Tensor], likeliest: Actions[Tensor]) -> None:
         super().__init__(None, [])
@@ -36,7 +36,7 @@ class _Answers(ActionDistribution):
 
 
 class OnnxPolicy(Policy):
-    """Stands in for `original`, of which it uses only the spec. Its actions are on the environment's scale."""
+    """A policy that runs an ONNX file, with the spec and settings of `original`. Its actions are on the env's scale."""
 
     def __init__(self, path: Path, original: Policy) -> None:
         super().__init__(original.spec, original.settings)
@@ -44,7 +44,7 @@ class OnnxPolicy(Policy):
             import onnxruntime
         except ImportError as error:
             raise UserError(f"Playing an ONNX file needs onnxruntime. {how_to_install('onnxruntime')}") from error
-        # Sessions would share one seed, and two players would then draw the same numbers.
+        # By default all sessions share one seed, so two opponents would sample the same random numbers.
         onnxruntime.set_seed(int(torch.randint(2**31, ())))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -82,4 +82,4 @@ class OnnxPolicy(Policy):
             )
             for kind in ("", self._likeliest)
         )
-        return _Answers(sampled, likeliest), outputs.get("recurrent_out")
+        return _ModelActions(sampled, likeliest), outputs.get("recurrent_out")

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from rltrain.demos.recording import Recording
+from rltrain.demos.demonstrations import Recording
 from rltrain.errors import UserError
 from rltrain.play.playback import EpisodeLimit, Playback
 from rltrain.play.sampler import Block, Rollout

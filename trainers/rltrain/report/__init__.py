@@ -1,1 +1,1 @@
-"""What a run shows: stats, TensorBoard, the terminal and timers."""
+"""Reports training progress to the terminal, TensorBoard and experiment trackers."""

@@ -1,4 +1,4 @@
-"""What a run shows: a progress bar for each behavior, and a plain line for each summary."""
+"""Shows progress in the terminal or a notebook: a bar for each behavior, and a line for each summary."""
 
 import contextlib
 import datetime
@@ -17,24 +17,24 @@ REFRESH_SECONDS = 0.5
 
 
 def say(line: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # Ctrl-C also ends a `tee` that reads us, and the save comes after
+    with contextlib.suppress(OSError, ValueError):  # Ctrl-C may close the output pipe before the run has saved
         print(line, flush=True)
 
 
 @attrs.frozen
 class Standing:
-    """Where a behavior stands. What is not known yet is None."""
+    """A behavior's training progress. A value that is not known yet is None."""
 
     steps: int
-    reward: float | None  # of late
-    pace: float  # steps a second
+    reward: float | None  # the mean of recent episodes
+    pace: float  # steps per second
     seconds_left: float | None
     may_end_sooner: bool  # by a stop rule that waits for a score
     turn: str = ""  # in self-play, which team is learning
 
 
 class Display:
-    """Each behavior is a task of the progress bar, which is drawn only on a terminal or in a notebook."""
+    """Prints summaries. On a terminal or in a notebook, it also draws a progress bar for each behavior."""
 
     def __init__(self) -> None:
         name, details = (TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[details]"))
@@ -88,7 +88,7 @@ class Display:
 
 
 def _notebook_output() -> Any:
-    """A place in the cell that can be drawn anew. Rich's own way needs ipywidgets, and leaves no bar in the file."""
+    """Return a notebook output that can be redrawn. Rich's own needs ipywidgets, and is not saved in the notebook."""
     from IPython.display import DisplayHandle
 
     return DisplayHandle()

@@ -1,4 +1,4 @@
-"""Gathers numbers between two summaries, and says what a writer of summaries looks like."""
+"""Collects training statistics, and defines the `StatsWriter` and `Callback` interfaces that receive them."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ HELD_OUT = {
 
 @attrs.frozen(eq=False)
 class Summary:
-    """What one behavior's stats came to, by TensorBoard tag."""
+    """One behavior's statistics since the previous summary. `scalars` and `histograms` are keyed by TensorBoard tag."""
 
     step: int
     scalars: dict[str, float]
@@ -35,7 +35,11 @@ class Summary:
 
 
 class StatsWriter:
-    """One is made for each behavior. `folder` is that behavior's, and `first_step` is 0 unless resumed."""
+    """The base class for writers of summaries. A run makes one writer for each behavior.
+
+    `behavior` is the behavior's name, and `folder` is its folder in the run. `first_step` is the step at which training
+    starts, which is 0 unless the run is resumed.
+    """
 
     def __init__(self, behavior: str, folder: Path, first_step: int) -> None:
         self.behavior = behavior
@@ -43,15 +47,15 @@ class StatsWriter:
         self.first_step = first_step
 
     def write(self, summary: Summary) -> None:
-        """Called every `summary_freq` steps, and after an evaluation. An `OSError` only gets a warning."""
+        """Write one summary. Called every `summary_freq` steps and after each evaluation. An `OSError` only warns."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Called once, however the run ends."""
+        """Release all resources. Called once when the run ends, also after an error."""
 
 
 class Tally:
-    """Adds up one behavior's stats, by tag."""
+    """Accumulates one behavior's statistics between two summaries."""
 
     def __init__(self) -> None:
         self._totals: dict[str, float] = defaultdict(float)
@@ -69,9 +73,29 @@ class Tally:
                 self._samples[tag].append(value)
 
     def summarize(self, step: int) -> Summary:
-        """And start over."""
+        """Return the summary of all values so far, and clear them."""
         scalars = {tag: float(total / self._counts.get(tag, 1)) for tag, total in self._totals.items()}
         summary = Summary(step, scalars, {tag: np.array(values) for tag, values in self._samples.items()})
         for gathered in (self._totals, self._counts, self._samples):
             gathered.clear()
         return summary
+
+
+class Callback:
+    """Receives events during training. Override any of the methods, and pass an instance to `train`.
+
+    Training waits while a method runs. Raise `Stopped` to save and end the run. Any other exception also saves and ends
+    the run, and is then raised from `train`.
+    """
+
+    def on_episode(self, behavior: str, step: int, reward: float, length: int) -> None:
+        """Called when an episode ends. `reward` is its total, including group reward. `length` counts decisions."""
+
+    def on_summary(self, behavior: str, summary: Summary) -> None:
+        """Called with a behavior's statistics every `summary_freq` steps, and after each evaluation."""
+
+    def on_checkpoint(self, behavior: str, step: int, path: Path) -> None:
+        """Called after a checkpoint is written to `path`, including the final one at the end of the run."""
+
+    def on_best(self, behavior: str, step: int, path: Path) -> None:
+        """Called after a policy with the best score so far is written to `path`."""

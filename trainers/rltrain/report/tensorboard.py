@@ -1,4 +1,4 @@
-"""Writes event files. Each summary is on disk when `write` returns, so `kill -9` loses none."""
+"""Writes summaries to TensorBoard event files, and reads them back."""
 
 import errno
 import os
@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rltrain import StatsWriter, Summary
 
-FRAMING_BYTES = 16  # of each record: its length and two checksums
+FRAMING_BYTES = 16  # what each record adds to its data: a length and two checksums
 
 
 class TensorBoardWriter(StatsWriter):
-    """Writes each summary at once, where the libraries' writers would queue it for a thread."""
+    """Writes each summary to disk before `write` returns, so that a killed run loses none."""
 
     def __init__(self, behavior: str, folder: Path, first_step: int) -> None:
         super().__init__(behavior, folder, first_step)
@@ -27,7 +28,7 @@ class TensorBoardWriter(StatsWriter):
         self._file = self._path.open("wb", buffering=0)
         self._records = RecordWriter(self._file)
         self._event(file_version="brain.Event:2")
-        # This has TensorBoard hide what an earlier process wrote after its last checkpoint.
+        # A START event makes TensorBoard hide what an earlier process wrote after the resumed checkpoint.
         self._event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, summary: Summary) -> None:
@@ -45,7 +46,9 @@ class TensorBoardWriter(StatsWriter):
         data = Event(wall_time=time.time(), **fields).SerializeToString()
         start = self._file.tell()
         self._records.write(data)
-        if self._file.tell() < start + len(data) + FRAMING_BYTES:  # TensorBoard reads nothing after a torn record
+        if (
+            self._file.tell() < start + len(data) + FRAMING_BYTES
+        ):  # TensorBoard reads nothing after an incomplete record
             self._file.truncate(self._file.seek(start))
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -62,4 +65,18 @@ def _histogram(values: np.ndarray) -> dict[str, Any]:
         "sum_squares": values @ values,
         "bucket_limit": limits.tolist(),
         "bucket": np.bincount(np.searchsorted(limits, values), minlength=len(limits)).tolist(),
+    }
+
+
+def events_in(folder: Path) -> EventAccumulator:
+    """Load the events in one behavior's folder, with all scalars (the size limit 0 means no limit)."""
+    return EventAccumulator(str(folder), {"scalars": 0, "histograms": 1, "compressedHistograms": 1}).Reload()
+
+
+def read_scalars(folder: Path) -> dict[str, dict[int, float]]:
+    """Return one behavior's scalars by tag and step, without the values that a resume has rolled back."""
+    events = events_in(folder)
+    return {
+        tag: dict(sorted({each.step: each.value for each in events.Scalars(tag)}.items()))
+        for tag in events.Tags()["scalars"]
     }

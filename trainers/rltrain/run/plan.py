@@ -17,7 +17,7 @@ from rltrain.envs.side_channels import PerPlayer, SideChannels, no_side_channels
 from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
 from rltrain.play.playback import can_start_envs
-from rltrain.report.callback import Callback
+from rltrain.report.stats import Callback
 from rltrain.store.checkpoint import SHIPPED
 from rltrain.store.loader import without_outranked_init_paths
 from rltrain.workers import ranks

@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from rltrain.demos.demonstrations import widest_spec
 from rltrain.demos.loading import read_recordings
-from rltrain.demos.recording import widest_spec
 from rltrain.errors import UserError
 from rltrain.export.model_file import read_model
 from rltrain.export.onnx import UNITY_OPERATORS

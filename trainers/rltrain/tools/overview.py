@@ -18,7 +18,7 @@ from rltrain.config import reader, scalars
 from rltrain.config.loading import CONFIGURATION
 from rltrain.errors import UserError
 from rltrain.report import stats
-from rltrain.report.history import events_in
+from rltrain.report.tensorboard import events_in
 from rltrain.store import checkpoint
 from rltrain.store.folder import RunFolder, own_files
 from rltrain.store.run_store import LOCK

@@ -17,7 +17,7 @@ import numpy as np
 
 from rltrain.envs.opening import FROM_FACTORY, split_prefix
 from rltrain.errors import UserError, did_you_mean, how_to_install
-from rltrain.report.history import read_scalars
+from rltrain.report.tensorboard import read_scalars
 from rltrain.store.files import write_for_user
 from rltrain.tools import overview
 from rltrain.tools.terminal import progress_bar

@@ -10,9 +10,8 @@ from rltrain import registry
 from rltrain.algorithms.base import hardware, memory_limit
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig, Config
-from rltrain.demos.demonstrations import Demonstrations
+from rltrain.demos.demonstrations import Demonstrations, Recording, widest_spec
 from rltrain.demos.loading import read_recordings
-from rltrain.demos.recording import Recording, widest_spec
 from rltrain.envs.opening import split_prefix
 from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean

@@ -1,4 +1,4 @@
-"""Sends summaries to MLflow, which takes its server and experiment from its own variables."""
+"""Sends summaries to MLflow. Its environment variables choose the server and the experiment."""
 
 import contextlib
 import os
@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from rltrain import Summary
-from rltrain.report.trackers.base import Tracker
+from rltrain.report.trackers.tracker import Tracker
 
 
 class MlflowWriter(Tracker):
-    """If the program has started an MLflow run itself, each behavior's is a child of that one."""
+    """Logs to MLflow. If the program has an active MLflow run, each behavior becomes a child run of it."""
 
     name = "mlflow"
 
     def prepare(self) -> None:
-        self._parent = self.library.active_run()  # each thread has its own
+        self._parent = self.library.active_run()  # read here, as MLflow's active run is per thread
 
     def start(self, earlier_id: str | None) -> str:
         self._client = self.library.MlflowClient()
@@ -27,7 +27,7 @@ class MlflowWriter(Tracker):
         return self._id
 
     def send_settings(self, settings: dict[str, Any]) -> None:
-        known = self._client.get_run(self._id).data.params  # which MLflow allows no change to
+        known = self._client.get_run(self._id).data.params  # MLflow does not let a parameter change
         fresh = [self.library.entities.Param(key, value) for key, value in _flat(settings) if key not in known]
         self._client.log_batch(self._id, params=fresh)
 
@@ -49,7 +49,7 @@ class MlflowWriter(Tracker):
         if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # `mlflow.set_experiment` sets it too
             return chosen
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "rltrain")
-        with contextlib.suppress(self.library.MlflowException):  # it exists, perhaps by a run that began just now
+        with contextlib.suppress(self.library.MlflowException):  # the experiment already exists
             return self._client.create_experiment(name)
         return self._client.get_experiment_by_name(name).experiment_id
 
@@ -63,6 +63,6 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str
 
 
 def _allowed(name: str) -> str:
-    """MLflow refuses a whole batch for one name that has other characters, or that reads as a path elsewhere."""
+    """Make a name valid for MLflow, which rejects a whole batch if one name has special characters or `..`."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)[:250]

@@ -1,23 +1,23 @@
-"""Sends summaries to Weights & Biases, which takes its project, mode and key from its own variables and files."""
+"""Sends summaries to Weights & Biases. Its environment variables and files choose the project, mode and key."""
 
 import os
 from typing import Any
 
 from rltrain import Summary
-from rltrain.report.trackers.base import CLOSE_SECONDS, Tracker
+from rltrain.report.trackers.tracker import CLOSE_SECONDS, Tracker
 
 STEP = "step"
 SETTINGS = {
     "console": "off",  # the output and the command line may hold secrets
     "x_disable_meta": True,
     "disable_git": True,  # a remote's URL may hold a token
-    "init_timeout": CLOSE_SECONDS / 2,  # or with its server down, the library holds up Python's exit
+    "init_timeout": CLOSE_SECONDS / 2,  # otherwise an unreachable server delays Python's exit
     "finish_timeout": CLOSE_SECONDS / 2,
 }
 
 
 class WandbWriter(Tracker):
-    """If the program has called `wandb.init` itself, as in a sweep, the summaries go into that run."""
+    """Logs to W&B. If the program has called `wandb.init` itself, as in a sweep, the summaries go to that run."""
 
     name = "wandb"
 
@@ -30,10 +30,10 @@ class WandbWriter(Tracker):
             project=os.environ.get("WANDB_PROJECT", "rltrain"),
             group=os.environ.get("WANDB_RUN_GROUP", self.run_id),
             name=f"{self.run_id}/{self.behavior}",
-            reinit="create_new",  # one for each behavior, and none becomes `wandb.run`
+            reinit="create_new",  # a separate run for each behavior, without setting `wandb.run`
             settings=SETTINGS,
         )
-        # Its own step cannot go back, as a resume from an earlier checkpoint does.
+        # Use a custom step axis. W&B's own step cannot go back when an earlier checkpoint is resumed.
         self._run.define_metric(f"{self._prefix}*", step_metric=self._prefix + STEP)
         return "" if self._is_borrowed else self._run.id
 

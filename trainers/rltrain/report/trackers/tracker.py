@@ -1,4 +1,4 @@
-"""What the trackers share: a thread of their own, so that neither a slow nor a broken one holds up a run."""
+"""The base class of the experiment trackers. Each sends on its own thread, so that it cannot delay training."""
 
 import importlib
 import logging
@@ -18,15 +18,15 @@ from rltrain.report.stats import StatsWriter, Summary
 
 log = logging.getLogger(__name__)
 
-CLOSE_SECONDS = 60  # that the end of a run waits for a tracker
-# One for each library. Or two behaviors would both ask for a login, or both set up a database.
+CLOSE_SECONDS = 60  # how long the end of a run waits for a tracker
+# One lock for each library, so that two behaviors do not both ask for a login or set up a database.
 _STARTING: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 class Tracker(StatsWriter):
-    """Each behavior is one of the tracker's runs, and a resume goes on with it. A failure only gets a warning."""
+    """Logs each behavior as one run of the tracker, and continues that run after a resume. Failures only warn."""
 
-    name: ClassVar[str]  # of the library, of its extra, and in `stats_writers`
+    name: ClassVar[str]  # the library's name, which is also that of its extra and its `stats_writers` entry
 
     def __init__(self, behavior: str, folder: Path, first_step: int) -> None:
         super().__init__(behavior, folder, first_step)
@@ -44,10 +44,10 @@ class Tracker(StatsWriter):
             self._thread.start()
 
     def prepare(self) -> None:
-        """Runs on the training thread. All that follows runs on the tracker's own."""
+        """Do any setup that needs the training thread. The methods below run on the tracker's thread."""
 
     def start(self, earlier_id: str | None) -> str:
-        """Opens the tracker's run, or the earlier one again, and returns its id."""
+        """Start a run in the tracker, or reopen the run `earlier_id`. Returns the run's id."""
         raise NotImplementedError
 
     def send_settings(self, settings: dict[str, Any]) -> None:
