@@ -150,7 +150,7 @@ def scaling() -> None:
 
 def dashboard() -> None:
     """What it costs with no page open: the share of the loop's time that goes to it."""
-    from rltrain.dashboard.hook import Dashboard
+    from rltrain.dashboard.monitor import Dashboard
 
     spent = [0.0]
     call = Dashboard.after_rollout

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rltrain import Summary
-from rltrain.dashboard.curves import MAX_POINTS, Curves
+from rltrain.dashboard.charts import MAX_POINTS, Curves
 from rltrain.report import stats
 from rltrain.report.tensorboard import TensorBoardWriter
 

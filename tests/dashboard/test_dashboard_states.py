@@ -14,8 +14,8 @@ DASHBOARD = {"dashboard_port": 0}
 def boards(mocker, monkeypatch):
     """Each run's board. Nothing is served."""
     script_weights(monkeypatch, good_until(1000))
-    monkeypatch.setattr("rltrain.dashboard.hook.SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr("rltrain.dashboard.hook.LOOK_SECONDS", 0)
+    monkeypatch.setattr("rltrain.dashboard.monitor.SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr("rltrain.dashboard.monitor.POLL_SECONDS", 0)
     made = []
     mocker.patch("rltrain.dashboard.server.serving", lambda board, port: made.append(board) or threading.Lock())
     return made

@@ -8,10 +8,10 @@ import pytest
 
 from helpers import write_config
 from rltrain import UserError
-from rltrain.tuning.ledger import SILENT_SECONDS, Ledger
 from rltrain.tuning.phases import Confirmation, Trials
-from rltrain.tuning.process import Ending
-from rltrain.tuning.subject import Subject
+from rltrain.tuning.search_config import SearchConfig
+from rltrain.tuning.study import SILENT_SECONDS, SharedStudy
+from rltrain.tuning.trial_process import TrialResult
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 
@@ -19,17 +19,17 @@ RATES = {"hyperparameters.learning_rate": {"low": 1e-4, "high": 1e-2}}
 
 
 def phases_of(ranges=RATES, **tuning):
-    subject = Subject(Path(write_config(top={"tuning": {"default_ranges": False, "ranges": ranges, **tuning}})), [])
+    setup = SearchConfig(Path(write_config(top={"tuning": {"default_ranges": False, "ranges": ranges, **tuning}})), [])
     storage = optuna.storages.InMemoryStorage()
-    trials = Trials(Ledger(storage, "trials"), subject, seed=1)
-    return trials, lambda: Confirmation(Ledger(storage, "confirmation"), subject, 1, trials)
+    trials = Trials(SharedStudy(storage, "trials"), setup, seed=1)
+    return trials, lambda: Confirmation(SharedStudy(storage, "confirmation"), setup, 1, trials)
 
 
 def carry_out(phase, score_of):
     jobs = []
     while job := phase.next_job():
         score = score_of(job)
-        phase.ledger.end(job.trial, Ending("failed" if score is None else "complete", score))
+        phase.shared.end(job.trial, TrialResult("failed" if score is None else "complete", score))
         jobs.append(job)
     return jobs
 
@@ -38,7 +38,7 @@ def test_invalid_draws_do_not_count():
     trials, _ = phases_of({"hyperparameters.batch_size": [16, 1000, 2000]}, trials=8)
     jobs = carry_out(trials, lambda job: 0)
     assert [job.values for job in jobs] == [{}] + [{"hyperparameters.batch_size": 16}] * 7
-    assert "invalid" in {entry.outcome for entry in trials.ledger.entries()}
+    assert "invalid" in {entry.outcome for entry in trials.shared.entries()}
 
 
 def test_ranges_with_no_valid_draw_are_refused():
@@ -62,8 +62,8 @@ def test_another_machines_trial_is_taken_over_only_after_its_silence(silence, ou
     trials.next_job()
     theirs = trials.next_job()
     theirs.trial.set_user_attr("owner", {"host": "elsewhere", "seen": time.time() - silence})
-    trials.ledger.give_up_lost_runs()
-    assert [entry.outcome for entry in trials.ledger.entries()] == ["running", outcome]
+    trials.shared.fail_lost_trials()
+    assert [entry.outcome for entry in trials.shared.entries()] == ["running", outcome]
     ours = trials.next_job()
     assert (ours.values == theirs.values) == bool(silence)
     assert (ours.seed == theirs.seed) == bool(silence)
@@ -74,8 +74,8 @@ def test_the_ending_of_a_trial_that_was_given_up_is_ignored():
     trials, _ = phases_of()
     job = trials.next_job()
     job.trial.set_user_attr("owner", {"host": "elsewhere", "seen": 0})
-    trials.ledger.give_up_lost_runs()
-    trials.ledger.end(job.trial, Ending("complete", 1.0))
+    trials.shared.fail_lost_trials()
+    trials.shared.end(job.trial, TrialResult("complete", 1.0))
     assert trials.progress() == (0, 30)
 
 

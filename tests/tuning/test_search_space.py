@@ -11,15 +11,15 @@ from helpers import write_config
 from rltrain import OnPolicySettings, Range, SearchRanges, UserError, positive, registry
 from rltrain.config.loading import behavior_from_dict, parse_override
 from rltrain.config.settings import TuningSettings
-from rltrain.tuning.space import Space
-from rltrain.tuning.subject import Subject
+from rltrain.tuning.search_config import SearchConfig
+from rltrain.tuning.search_space import SearchSpace
 
 RATE = "hyperparameters.learning_rate"
 
 
-def subject_of(*assignments, ranges=None, top=None, **changes):
+def search_config_of(*assignments, ranges=None, top=None, **changes):
     file = write_config(top={"tuning": {"ranges": ranges}} | (top or {}), **changes)
-    return Subject(Path(file), [parse_override(each) for each in assignments])
+    return SearchConfig(Path(file), [parse_override(each) for each in assignments])
 
 
 def draws(space, count):
@@ -32,9 +32,9 @@ def test_every_draw_from_a_built_in_trainers_ranges_is_valid(trainer):
     Path("a.demo").touch()
     Path("config.yaml").write_text(f"behaviors: {{Toy: {{trainer_type: {trainer}}}}}")
     demo = [parse_override("behaviors.Toy.hyperparameters.demo_path=a.demo")] * (trainer == "bc")
-    subject = Subject(Path("config.yaml"), demo)
-    for values in draws(subject.space, 8):
-        assert subject.with_values(values).behaviors["Toy"].hyperparameters.learning_rate == values[RATE]
+    setup = SearchConfig(Path("config.yaml"), demo)
+    for values in draws(setup.space, 8):
+        assert setup.with_values(values).behaviors["Toy"].hyperparameters.learning_rate == values[RATE]
 
 
 def test_a_plugins_ranges_add_to_those_of_its_bases():
@@ -44,21 +44,21 @@ def test_a_plugins_ranges_add_to_those_of_its_bases():
 
         search_ranges: ClassVar[SearchRanges] = {"temperature": Range(1, 10, log=True), "lambd": None}
 
-    space = Space(attrs.evolve(behavior_from_dict({}, ""), hyperparameters=Settings()), TuningSettings())
+    space = SearchSpace(attrs.evolve(behavior_from_dict({}, ""), hyperparameters=Settings()), TuningSettings())
     assert {path for path in space.ranges if path.startswith("hyper")} == {RATE, "hyperparameters.temperature"}
     assert any(values["hyperparameters.temperature"] % 1 for values in draws(space, 5))
 
 
 def test_own_ranges_replace_add_and_remove():
     ranges = {RATE: [0.5], "network_settings": {"num_layers": {"low": 1, "high": 3}}, "hyperparameters.beta": False}
-    drawn = draws(subject_of(ranges=ranges).space, 20)
+    drawn = draws(search_config_of(ranges=ranges).space, 20)
     assert {values[RATE] for values in drawn} == {0.5}
     assert {values["network_settings.num_layers"] for values in drawn} == {1, 2, 3}
     assert "hyperparameters.beta" not in drawn[0]
 
 
 def test_rounding_stays_inside_a_narrow_range():
-    space = subject_of(ranges={"hyperparameters.lambd": {"low": 0.99991, "high": 0.99999}}).space
+    space = search_config_of(ranges={"hyperparameters.lambd": {"low": 0.99991, "high": 0.99999}}).space
     assert all(0.99991 <= values["hyperparameters.lambd"] <= 0.99999 for values in draws(space, 10))
 
 
@@ -70,30 +70,30 @@ def test_rounding_stays_inside_a_narrow_range():
     ],
 )
 def test_what_the_user_has_fixed_is_not_searched(assignment, path):
-    assert path in subject_of().space.ranges
-    assert path not in subject_of(assignment).space.ranges
+    assert path in search_config_of().space.ranges
+    assert path not in search_config_of(assignment).space.ranges
 
 
 def test_the_network_of_a_run_to_start_from_is_not_searched():
-    ranges = subject_of(top={"checkpoint_settings": {"initialize_from": "old"}}).space.ranges
+    ranges = search_config_of(top={"checkpoint_settings": {"initialize_from": "old"}}).space.ranges
     assert [path for path in ranges if path.startswith("network_settings")] == []
 
 
 def test_a_default_that_follows_a_drawn_setting_follows_it():
-    config = subject_of(trainer_type="ddpg").with_values({RATE: 0.002})
+    config = search_config_of(trainer_type="ddpg").with_values({RATE: 0.002})
     assert config.behaviors["Toy"].hyperparameters.critic_learning_rate == 0.002
 
 
 def test_only_the_named_behavior_changes():
-    config = subject_of("tuning.behavior=B", top={"behaviors": {"A": {}, "B": {}}}).with_values({RATE: 0.002})
+    config = search_config_of("tuning.behavior=B", top={"behaviors": {"A": {}, "B": {}}}).with_values({RATE: 0.002})
     assert [each.hyperparameters.learning_rate for each in config.behaviors.values()] == [3e-4, 0.002]
 
 
 def test_editing_the_file_does_not_change_a_running_search():
-    subject = subject_of()
-    subject.keep_copy()
+    setup = search_config_of()
+    setup.keep_copy()
     write_config(max_steps=7)
-    assert subject.with_values({}).behaviors["Toy"].max_steps == 300
+    assert setup.with_values({}).behaviors["Toy"].max_steps == 300
 
 
 CRITERIA = {"measure": "progress", "behavior": "Toy", "threshold": 0.5}
@@ -122,4 +122,4 @@ LESSONS = [{"name": "a", "value": 1, "completion_criteria": CRITERIA}, {"name": 
 )
 def test_bad_input_is_refused_with_its_cure(options, message):
     with pytest.raises(UserError, match=message):
-        subject_of(**options)
+        search_config_of(**options)

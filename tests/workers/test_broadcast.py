@@ -17,7 +17,7 @@ class Listener:
 
     def catch_up(self):
         broadcast = pickle.loads(pickle.dumps(self._sender.pack(self._edition)))
-        self._edition = self._sender.edition
+        self._edition = self._sender.version
         self.acting = self._receiver.unpack(broadcast)[0]["Toy"]
         return broadcast
 

@@ -13,8 +13,7 @@ from rltrain.experience.rollout import RolloutBuffer
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.sampler import ActingPolicy, Block, Rollout
 from rltrain.specs import Decisions
-from rltrain.workers.joining import join, side_by_side
-from rltrain.workers.shards import Shard
+from rltrain.workers.joining import Shard, join, merge_workers
 from rltrain_mocks import mock_spec, mock_steps
 
 SPEC = mock_spec("hybrid", [(1,), ObservationSpec((1, 2, 2), dtype="uint8")])
@@ -105,7 +104,7 @@ def test_joined_blocks_give_the_rows_links_and_episodes_of_single_ticks(kind, se
     for _ in range(8):
         answers = {index: [next(each) for _ in range(rng.integers(8))] for index, each in enumerate(workers)}
         shipped = pickle.loads(pickle.dumps({index: join(blocks) for index, blocks in answers.items()}))
-        joined += side_by_side(shipped, count, policies)
+        joined += merge_workers(shipped, count, policies)
         for index, blocks in copy.deepcopy(answers).items():
             single += Shard(index, count).adopt(Rollout(blocks)).blocks
     assert len(joined) < len(single)
@@ -115,6 +114,6 @@ def test_joined_blocks_give_the_rows_links_and_episodes_of_single_ticks(kind, se
 
 def test_a_joined_tick_is_small_beside_the_backlog_and_tells_the_mean_age_of_its_policies():
     shipped = {index: join([Block("Toy", mock_steps(SPEC, 4), updates=index)]) for index in range(6)}
-    blocks = side_by_side(shipped, 6, {"Toy": ActingPolicy(None, backlog=64)})
+    blocks = merge_workers(shipped, 6, {"Toy": ActingPolicy(None, backlog=64)})
     assert [len(block.steps) for block in blocks] == [8, 8, 8]
     assert [block.updates for block in blocks] == [0.5, 2.5, 4.5]

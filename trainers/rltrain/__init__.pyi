@@ -46,8 +46,7 @@ from .networks.layers import MLP as MLP, linear as linear
 from .networks.policy import Policy as Policy, StochasticPolicy as StochasticPolicy
 from .optim.optimizer import Adam as Adam, Loss as Loss, Stats as Stats
 from .play.evaluation import Score as Score
-from .report.callback import Callback as Callback
-from .report.stats import StatsWriter as StatsWriter, Summary as Summary
+from .report.stats import Callback as Callback, StatsWriter as StatsWriter, Summary as Summary
 from .rewards.base import RewardSignal as RewardSignal
 from .specs import (
     Actions as Actions,

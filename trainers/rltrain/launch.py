@@ -12,7 +12,7 @@ import attrs
 from rltrain.algorithms.base import hardware, memory_limit
 from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.config.settings import Config
-from rltrain.dashboard.hook import Dashboard
+from rltrain.dashboard.monitor import Dashboard
 from rltrain.envs.base import EnvContext
 from rltrain.envs.opening import open_envs
 from rltrain.errors import show_messages

@@ -1,1 +1,1 @@
-"""The live page. It needs the `dashboard` extra."""
+"""A web page for watching and controlling a run. It needs the `dashboard` extra."""

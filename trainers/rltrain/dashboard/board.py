@@ -1,4 +1,4 @@
-"""What the training thread and the server's threads share. Each side replaces a value whole, so neither waits."""
+"""The state that the training thread and the server share. Values are replaced whole, so reads need no lock."""
 
 import logging
 import math
@@ -14,42 +14,42 @@ from rltrain.run.hooks.evaluations import Evaluations
 JOBS = ("save", "evaluate", "gif")
 COMMANDS = (*JOBS, "pause", "continue", "cancel", "stop")
 MAX_WARNINGS = 3
-STALLED_SECONDS = 10  # without a step, after which the run no longer shows as training
+STALLED_SECONDS = 10  # without a step for this long, the page shows the run as stalled
 
 
 @attrs.define
 class Outcome:
-    """What came of a job, or of the whole run."""
+    """The messages that report the result of a job, or of the whole run."""
 
     successes: list[str] = attrs.Factory(list)
     errors: list[str] = attrs.Factory(list)
 
 
 class Board:
-    """The run writes on it how things stand, and the page what it wants done."""
+    """Holds the run's status for the page, and the page's commands for the run."""
 
     def __init__(self, run_id: str, evaluations: Evaluations, stop: threading.Event) -> None:
         self._run_id = run_id
         self._evaluations = evaluations
         self._stop = stop
         self._submitting = threading.Lock()
-        # From the run:
+        # Written by the training thread:
         self.status = "waiting"
         self.last_step_time = math.inf
         self.is_finished = False  # whether every behavior has trained to its end
         self.snapshot: dict[str, Any] = {"lessons": [], "findings": [], "behaviors": []}
         self.outcome = Outcome()
-        self.frames: dict[int, bytes] = {}  # PNG, by the behavior's place in the snapshot
+        self.frames: dict[int, bytes] = {}  # PNG, by the behavior's index in the snapshot
         self.gifs = evaluations.gifs
         self.warnings = Warnings()
         self.has_ended = threading.Event()
-        # From the page:
+        # Written by the server's threads:
         self.last_visit = -math.inf
         self.wants_pause = False
-        self.jobs: list[str] = []  # each stays until it is done
+        self.jobs: list[str] = []  # a job stays in the list until it is done
 
     def submit(self, command: str) -> None:
-        """A job that is waiting or under way is not taken again."""
+        """Accept a command from the page. A job that is already queued or running is ignored."""
         if command == "stop":
             self._stop.set()
         elif command == "cancel":
@@ -72,7 +72,7 @@ class Board:
             status = "stopping"
         if self.has_ended.is_set():
             status = "ended"
-        outcome = self.outcome  # read after the status, as it is written before
+        outcome = self.outcome  # read after the status, because the training thread writes it first
         gifs = list(self.gifs)
         return {
             "run": self._run_id,
@@ -92,7 +92,7 @@ class Board:
 
 
 class Warnings(logging.Handler):
-    """Keeps the log's last warnings, such as that of a crashed player. Findings have a place of their own."""
+    """Keeps the latest logged warnings, such as a player's crash. The page shows the doctor's findings separately."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -100,6 +100,6 @@ class Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not any(isinstance(each, Finding) for each in record.args or ()):
-            first, *rest = record.getMessage().split("\n")  # a player's log may stand between the first and the last
+            first, *rest = record.getMessage().split("\n")  # the middle lines may be a quoted player log
             line = " ".join([time.strftime("%H:%M:%S"), first, *rest[-1:]])
             self.latest = [*self.latest, line][-MAX_WARNINGS:]

@@ -1,4 +1,4 @@
-"""Serves the page on loopback. Everything about the run needs the token from the printed URL."""
+"""Serves the page on loopback. Every request for the run's data needs the token from the printed URL."""
 
 import contextlib
 import logging
@@ -22,13 +22,13 @@ except ImportError as error:
     raise UserError(f"--dashboard needs Flask and Plotly. {how_to_install('dashboard')}") from error
 
 POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
-FAREWELL_SECONDS = 1.0
-HOLD_SECONDS = 20  # for which a request waits for the run's end
+CLOSING_SECONDS = 1.0
+HOLD_SECONDS = 20  # how long a request to /api/ending waits for the run to end
 
 
 @contextlib.contextmanager
 def serving(board: Board, port: int) -> Iterator[str]:
-    """Yields the page's URL. A `port` of 0 takes a free one."""
+    """Run the server, and yield the page's URL. If `port` is 0, a free port is used."""
     token = secrets.token_urlsafe(16)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     try:
@@ -40,14 +40,14 @@ def serving(board: Board, port: int) -> Iterator[str]:
         yield f"http://127.0.0.1:{server.server_port}/#{token}"
     finally:
         if math.isfinite(board.last_visit):  # lets an open page see how the run has ended
-            time.sleep(FAREWELL_SECONDS)
+            time.sleep(CLOSING_SECONDS)
         server.shutdown()
         server.server_close()
 
 
 def _app(board: Board, token: str) -> flask.Flask:
     app = flask.Flask(__name__)
-    app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]  # no other site may rebind its name to us
+    app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]  # protects against DNS rebinding
 
     @app.before_request
     def require_token() -> None:
@@ -56,7 +56,7 @@ def _app(board: Board, token: str) -> flask.Flask:
             flask.abort(403)
 
     @app.after_request
-    def lock_down(response: flask.Response) -> flask.Response:
+    def add_security_headers(response: flask.Response) -> flask.Response:
         response.headers.update({"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff"})
         return response
 

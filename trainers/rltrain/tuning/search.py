@@ -15,10 +15,10 @@ from rltrain.config.loading import to_yaml
 from rltrain.errors import RltrainError, UserError
 from rltrain.run.interrupts import stop_on_signals
 from rltrain.store.files import cure_for, write_for_user
-from rltrain.tuning.ledger import Entry, Ledger, explaining_storage_errors, open_storage
 from rltrain.tuning.phases import Confirmation, Finalist, Trials
 from rltrain.tuning.runner import Runner
-from rltrain.tuning.subject import Subject
+from rltrain.tuning.search_config import SearchConfig
+from rltrain.tuning.study import SharedStudy, TrialRecord, explaining_storage_errors, open_storage
 
 log = logging.getLogger(__name__)
 
@@ -27,45 +27,45 @@ LOCK = ".search.lock"
 
 @attrs.frozen
 class Result:
-    """A search that was stopped has only its trials so far."""
+    """The result of a search. If the search was stopped, only `trials` is filled in."""
 
-    trials: list[Entry]
+    trials: list[TrialRecord]
     finalists: list[Finalist] = attrs.Factory(list)  # the winner first
     config: Path | None = None
 
 
-def tune(subject: Subject, jobs: int = 1, storage_url: str | None = None, out: Path | None = None) -> Result:
+def tune(setup: SearchConfig, jobs: int = 1, storage_url: str | None = None, out: Path | None = None) -> Result:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
-    if jobs > 1 and subject.is_started_by_hand:
+    if jobs > 1 and setup.is_started_by_hand:
         log.warning("You start this environment yourself, so trials run one after another. A build allows --jobs.")
         jobs = 1
     stop = threading.Event()
     with explaining_storage_errors(), stop_on_signals(stop):
-        with _locked(subject.folder):
-            storage = open_storage(storage_url or f"sqlite:///{(subject.folder / 'study.db').as_posix()}")
-            ledger, seed = _join(storage, subject)
-            subject.keep_copy()
-        trials = Trials(ledger, subject, seed)
-        _announce(subject, trials)
-        Runner(trials, subject, jobs, stop).run()
+        with _locked(setup.folder):
+            storage = open_storage(storage_url or f"sqlite:///{(setup.folder / 'study.db').as_posix()}")
+            shared, seed = _join(storage, setup)
+            setup.keep_copy()
+        trials = Trials(shared, setup, seed)
+        _announce(setup, trials)
+        Runner(trials, setup, jobs, stop).run()
         if not stop.is_set() and not trials.best(1):
-            problem = [entry.problem for entry in ledger.entries() if entry.outcome == "failed"][-1]
-            raise RltrainError(f"Every trial failed. Their logs are in {subject.folder}. The last: {problem}")
-        confirmation = Confirmation(Ledger(storage, f"{subject.name}-confirmation"), subject, seed, trials)
-        Runner(confirmation, subject, jobs, stop).run()
+            problem = [entry.problem for entry in shared.entries() if entry.outcome == "failed"][-1]
+            raise RltrainError(f"Every trial failed. Their logs are in {setup.folder}. The last: {problem}")
+        confirmation = Confirmation(SharedStudy(storage, f"{setup.name}-confirmation"), setup, seed, trials)
+        Runner(confirmation, setup, jobs, stop).run()
         if stop.is_set():
-            log.info("Stopped. The same command goes on from here.")
-            return Result(ledger.entries())
-        finalists = _ranked(confirmation.finalists(), subject)
-        out = out or subject.folder / "tuned.yaml"
-        with _locked(subject.folder):
-            write_for_user(out, _ready_config(subject, finalists[0]))
-        return Result(ledger.entries(), finalists, out)
+            log.info("Stopped. Run the same command again to continue.")
+            return Result(shared.entries())
+        finalists = _ranked(confirmation.finalists(), setup)
+        out = out or setup.folder / "tuned.yaml"
+        with _locked(setup.folder):
+            write_for_user(out, _ready_config(setup, finalists[0]))
+        return Result(shared.entries(), finalists, out)
 
 
 def _locked(folder: Path) -> filelock.AcquireReturnProxy:
-    """Against other processes of the search, for a moment."""
+    """Lock the search's folder against its other processes."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return filelock.FileLock(folder / LOCK).acquire()
@@ -73,49 +73,49 @@ def _locked(folder: Path) -> filelock.AcquireReturnProxy:
         raise RltrainError(f"Cannot write to {folder}: {error.strerror}. {cure_for(error)}") from error
 
 
-def _join(storage: optuna.storages.BaseStorage, subject: Subject) -> tuple[Ledger, int]:
-    """With the search's seed. Until a trial has counted, the config is free to change."""
-    ledger = Ledger(storage, subject.name)
-    ledger.give_up_lost_runs()
-    identity = subject.identity()
-    if search := ledger.study.user_attrs.get("search"):
-        if not (changed := changes.listed(changes.between(search["config"], identity))):
-            return ledger, search["seed"]
-        if any(entry.is_settled or entry.outcome == "running" for entry in ledger.entries()):
+def _join(storage: optuna.storages.BaseStorage, setup: SearchConfig) -> tuple[SharedStudy, int]:
+    """Open or create the study, and return it with the search's seed. The config may change until a trial counts."""
+    shared = SharedStudy(storage, setup.name)
+    shared.fail_lost_trials()
+    settings = setup.comparable_settings()
+    if search := shared.study.user_attrs.get("search"):
+        if not (changed := changes.listed(changes.between(search["config"], settings))):
+            return shared, search["seed"]
+        if any(entry.is_counted or entry.outcome == "running" for entry in shared.entries()):
             raise UserError(
-                f"The search '{subject.name}' began with another config, so its trials would not compare. "
+                f"The search '{setup.name}' began with another config, so its trials could not be compared. "
                 f"Undo the change, or choose another --run-id.{changed}"
             )
-        optuna.delete_study(study_name=subject.name, storage=storage)
-        ledger = Ledger(storage, subject.name)
-    seed = subject.config.env_settings.seed
+        optuna.delete_study(study_name=setup.name, storage=storage)
+        shared = SharedStudy(storage, setup.name)
+    seed = setup.config.env_settings.seed
     seed = secrets.randbelow(10_000) if seed < 0 else seed
-    ledger.study.set_user_attr("search", {"config": identity, "seed": seed})
-    return ledger, seed
+    shared.study.set_user_attr("search", {"config": settings, "seed": seed})
+    return shared, seed
 
 
-def _announce(subject: Subject, trials: Trials) -> None:
-    settled, total = trials.progress()
-    steps = subject.tuning.steps or subject.behavior.max_steps
-    ranges = "".join(f"\n  {path}: {span}" for path, span in subject.space.described().items())
-    log.info("%d trials of %s steps in %s, %d of them done.%s", total, f"{steps:,}", subject.folder, settled, ranges)
-    if subject.is_started_by_hand:
-        log.info("Each run needs the game started anew. A line will say when.")
+def _announce(setup: SearchConfig, trials: Trials) -> None:
+    finished, total = trials.progress()
+    steps = setup.tuning.steps or setup.behavior.max_steps
+    ranges = "".join(f"\n  {path}: {span}" for path, span in setup.space.described().items())
+    log.info("%d trials of %s steps in %s, %d of them done.%s", total, f"{steps:,}", setup.folder, finished, ranges)
+    if setup.is_started_by_hand:
+        log.info("You must start the game again for each run. rltrain will tell you when.")
 
 
-def _ranked(finalists: list[Finalist], subject: Subject) -> list[Finalist]:
-    if not subject.tuning.seeds:
+def _ranked(finalists: list[Finalist], setup: SearchConfig) -> list[Finalist]:
+    if not setup.tuning.seeds:
         return finalists
     sound = sorted((each for each in finalists if each.mean is not None), key=lambda each: -(each.mean or 0))
     if not sound:
         raise RltrainError(
-            f"Every finalist failed on a fresh seed. Their logs are in {subject.folder}. "
-            "Go on with more --trials or --finalists."
+            f"Every finalist failed on a fresh seed. Their logs are in {setup.folder}. "
+            "Run it again with more --trials or --finalists."
         )
     return sound + [each for each in finalists if each.mean is None]
 
 
-def _ready_config(subject: Subject, winner: Finalist) -> str:
+def _ready_config(setup: SearchConfig, winner: Finalist) -> str:
     changed = "".join(f"#   {path}: {value}\n" for path, value in winner.values.items())
     heading = f"chose:\n{changed}" if changed else "found nothing better than the config as given.\n"
-    return f"# rltrain tune {heading}{to_yaml(subject.with_values(winner.values))}"
+    return f"# rltrain tune {heading}{to_yaml(setup.with_values(winner.values))}"

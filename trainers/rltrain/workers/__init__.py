@@ -1,1 +1,1 @@
-"""Sampling and learning in other threads and processes, here or on Ray, and gradient sync under torchrun."""
+"""Collects experience in other threads and processes, locally or on Ray, and connects the ranks under torchrun."""

@@ -1,6 +1,6 @@
-"""Workers that learn from what they play, and apply their gradients to weights that all share, with no lock.
+"""A3C-style workers. Each learns from its own experience, and updates shared weights without a lock.
 
-The run's own trainers hold those weights too, and so report and checkpoint as always.
+The main process's trainers use the same shared weights, so reporting and checkpoints work as usual.
 """
 
 import itertools
@@ -21,7 +21,7 @@ ALIGNMENT = 64  # bytes
 
 
 class LearningSampler(LocalSampler):
-    """Its blocks carry `learned` in place of observations and decisions."""
+    """Plays and learns. Its blocks hold the results in `learned`, and no observations or decisions."""
 
     def __init__(self, envs: EnvPool, config: Config, seed: int) -> None:
         super().__init__(envs)
@@ -36,7 +36,7 @@ class LearningSampler(LocalSampler):
                 self._trainers[name] = trainer = self._factory.build(name, acting.policy.spec)
                 share_weights(trainer, acting.shared_weights)
                 hardware.compile_updates(trainer, self._torch_settings)
-            # The run's count lacks what is still on its way there, and schedules must not run backward.
+            # The learner's count lags behind this worker's, and schedules must not run backward.
             self._trainers[name].steps = max(self._trainers[name].steps, acting.steps)
         own = {name: attrs.evolve(acting, policy=self._trainers[name].policy) for name, acting in policies.items()}
         rollout = super().collect(own, task)
@@ -56,7 +56,7 @@ class LearningSampler(LocalSampler):
 
 
 def share_weights(trainer: Trainer, path: Path) -> None:
-    """Moves all that learning changes into a mapped file. The first trainer fills it, and the rest adopt it."""
+    """Move a trainer's tensors into a memory-mapped file. The first caller fills it, and the others read it."""
     tensors = _learned_tensors(trainer)
     starts = list(itertools.accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in tensors), initial=0))
     is_first = not path.exists()
@@ -68,7 +68,7 @@ def share_weights(trainer: Trainer, path: Path) -> None:
 
 
 def _learned_tensors(trainer: Trainer) -> list[torch.Tensor]:
-    """Each once, in an order that is the same in every process."""
+    """List each weight, buffer and optimizer tensor once, in the same order in every process."""
     found = []
     for part in trainer.parts().values():
         if isinstance(part, torch.nn.Module):

@@ -1,4 +1,4 @@
-"""A sampler that keeps playing on a thread of its own, while its process learns or answers a learner."""
+"""A sampler that steps the envs on its own thread, while the main thread learns or talks to the learner."""
 
 import threading
 from collections import Counter, deque
@@ -7,11 +7,11 @@ from rltrain.algorithms.base import hardware
 from rltrain.play.sampler import LocalSampler, Policies, Rollout, Sampler, Task
 from rltrain.workers.broadcast import Broadcast, WeightReceiver, WeightSender
 
-HANDOVER_SECONDS = 0.05  # each handover copies the weights that have changed, so ticks are bundled
+EXCHANGE_SECONDS = 0.05  # ticks are bundled for this long, as each exchange copies the changed weights
 
 
 class BackgroundSampler(Sampler):
-    """It waits once a behavior is its backlog ahead, which bounds how stale its policy can get."""
+    """Pauses once a behavior has `backlog` uncollected steps, which limits how outdated its policy can get."""
 
     def __init__(self, sampler: LocalSampler, shares: int = 1) -> None:
         self._sampler = sampler
@@ -29,18 +29,18 @@ class BackgroundSampler(Sampler):
         self._thread = threading.Thread(target=self._play, daemon=True)
 
     def collect(self, policies: Policies, task: Task) -> Rollout:
-        since = self._sender.edition
+        since = self._sender.version
         self._sender.note(policies, task)
-        return self.exchange(self._sender.pack(since), HANDOVER_SECONDS)
+        return self.exchange(self._sender.pack(since), EXCHANGE_SECONDS)
 
-    def exchange(self, broadcast: Broadcast, patience: float) -> Rollout:
-        """All that was played since the last exchange, after `patience` seconds or once the backlog is full."""
+    def exchange(self, broadcast: Broadcast, timeout: float) -> Rollout:
+        """Pass on new weights, and return the new steps after `timeout` seconds or once the backlog is full."""
         with self._changed:
             self._inbox.append(broadcast)
             if self._thread.ident is None:
                 self._thread.start()
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._error or self._is_full(), patience)
+            self._changed.wait_for(lambda: self._error or self._is_full(), timeout)
             if self._error and not self._outbox.blocks:
                 raise self._error
             rollout = self._outbox
@@ -65,7 +65,7 @@ class BackgroundSampler(Sampler):
         hardware.tune_this_thread()
         rollout = Rollout()
         try:
-            while self._hand_in(rollout):
+            while self._deliver(rollout):
                 rollout = self._play_tick()
                 self._sampler.start_step()
         except (Exception, SystemExit) as error:
@@ -74,13 +74,13 @@ class BackgroundSampler(Sampler):
                 self._changed.notify_all()
 
     def _play_tick(self) -> Rollout:
-        """A player that starts or restarts takes seconds over its tick, so weights are taken again after it."""
+        """Play one tick. New weights are loaded after the wait for the env, which takes seconds at a restart."""
         task = self._task
-        policies = self._policies  # those that this task has opponents for
+        policies = self._policies  # the task has opponents for these behaviors only
         self._sampler.wait_for_tick(task)
         with self._changed:
             self._take_broadcasts()
-        if self._task.resets == task.resets:  # or else the new policies may be an evaluation's
+        if self._task.resets == task.resets:  # after a reset, the new policies may belong to an evaluation
             policies = {name: self._policies[name] for name in policies}
         return self._sampler.collect(policies, task)
 
@@ -88,8 +88,8 @@ class BackgroundSampler(Sampler):
         while self._inbox:
             self._policies, self._task = self._receiver.unpack(self._inbox.popleft())
 
-    def _hand_in(self, rollout: Rollout) -> bool:
-        """Also takes new weights, and waits until it may play on. False if it is to end instead."""
+    def _deliver(self, rollout: Rollout) -> bool:
+        """Queue `rollout`, load new weights, and wait for room in the backlog. Returns False when closing."""
         with self._changed:
             self._outbox.extend(rollout)
             self._waiting_steps.update({block.behavior: len(block.steps) for block in rollout.blocks if block.steps})

@@ -1,4 +1,4 @@
-"""Keeps the policies of a sampler on another thread, or in another process, equal to the learner's."""
+"""Sends the learner's policy weights to samplers in other threads or processes."""
 
 import copy
 from typing import Any
@@ -15,33 +15,33 @@ Role = tuple[str, bool]  # a behavior, and whether this is its opponent
 
 @attrs.frozen(eq=False)
 class Broadcast:
-    """It shares nothing that learning changes, and holds only the weights that earlier ones did not."""
+    """One message from the learner. It holds copies of the weights that the receiver does not have yet."""
 
     task: Task  # without its opponents
-    acting: dict[Role, dict[str, Any]]  # the fields of each `ActingPolicy`, but for the policy
+    acting: dict[Role, dict[str, Any]]  # the fields of each `ActingPolicy`, except the policy
     policies: dict[Role, Policy]
-    weights: dict[Role, dict[int, np.ndarray]]  # by their place in the policy's `state_dict`
+    weights: dict[Role, dict[int, np.ndarray]]  # by index in the policy's `state_dict`
 
 
 @attrs.define(eq=False)
 class _Tracked:
-    """A policy's tensors as they were last seen, and the edition in which each last changed."""
+    """A copy of a policy's tensors, with the version in which each one last changed."""
 
     policy: Policy
     revision: Any
-    first_edition: int
+    first_version: int
     values: list[np.ndarray]
-    editions: list[int]
+    versions: list[int]
 
 
 class WeightSender:
-    """Serves any number of receivers. Each call of `note` makes an edition, and a receiver gets what is newer than its.
+    """Tracks weight changes for any number of receivers. Each call of `note` starts a new version.
 
-    `shares` samplers split each behavior's backlog. Their policies go to `device`, if one is named.
+    Each behavior's backlog is divided among `shares` samplers. If `device` is given, the policies are moved to it.
     """
 
     def __init__(self, shares: int = 1, device: str | None = None) -> None:
-        self.edition = 0
+        self.version = 0
         self._shares = shares
         self._device = device
         self._task = Task()
@@ -49,7 +49,7 @@ class WeightSender:
         self._tracked: dict[Role, _Tracked] = {}
 
     def note(self, policies: Policies, task: Task) -> None:
-        self.edition += 1
+        self.version += 1
         self._task = attrs.evolve(task, opponents={})
         self._acting = {}
         for is_opponent, by_behavior in ((False, policies), (True, task.opponents)):
@@ -60,18 +60,18 @@ class WeightSender:
                 self._track((name, is_opponent), acting)
 
     def pack(self, since: int) -> Broadcast:
-        """For a receiver that has that edition, or with 0, nothing yet."""
+        """Return the changes after the version `since`. With 0, return everything."""
         broadcast = Broadcast(self._task, self._acting, {}, {})
         for role in self._acting:
             tracked = self._tracked[role]
-            if tracked.first_edition > since:
+            if tracked.first_version > since:
                 broadcast.policies[role] = copy.deepcopy(tracked.policy).to(self._device)
-            elif changed := [place for place, edition in enumerate(tracked.editions) if edition > since]:
+            elif changed := [place for place, version in enumerate(tracked.versions) if version > since]:
                 broadcast.weights[role] = {place: tracked.values[place] for place in changed}
         return broadcast
 
     def pack_task(self) -> Broadcast:
-        """Enough to start the environments, which then wait for their policies."""
+        """Return only the task. A worker can start its envs with it, and then waits for the policies."""
         return Broadcast(self._task, {}, {}, {})
 
     def _track(self, role: Role, acting: ActingPolicy) -> None:
@@ -83,17 +83,17 @@ class WeightSender:
         tensors = [each.numpy(force=True) for each in acting.policy.state_dict().values()]
         if not tracked:
             values = [each.copy() for each in tensors]
-            self._tracked[role] = _Tracked(acting.policy, acting.revision, self.edition, values, [0] * len(values))
+            self._tracked[role] = _Tracked(acting.policy, acting.revision, self.version, values, [0] * len(values))
             return
         tracked.revision = acting.revision
         for place, tensor in enumerate(tensors):
             if not np.array_equal(tensor, tracked.values[place]):
                 tracked.values[place] = tensor.copy()
-                tracked.editions[place] = self.edition
+                tracked.versions[place] = self.version
 
 
 class WeightReceiver:
-    """Must get all that is packed for it, in order. Weights are written in place, so tapes stay valid."""
+    """Applies broadcasts, which must all arrive in order. Weights change in place, so compiled policies stay valid."""
 
     def __init__(self) -> None:
         self._policies: dict[Role, Policy] = {}

@@ -1,7 +1,7 @@
-"""A worker's ticks travel as one block, and the learner takes those of many workers side by side.
+"""Packs a worker's ticks for transfer, and merges the ticks of many workers in the learner.
 
-Nearly all that a tick costs the learner is the same for twelve rows as for a thousand. So the first ticks of all
-workers become one `Block`, then their second ticks, and so on, as if one sampler had stepped all their players.
+A tick costs the learner about the same for twelve rows as for a thousand. So the first ticks of all workers become one
+`Block`, then their second ticks, and so on.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import itertools
 import pickle
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.play.sampler import Block, Policies
+from rltrain.play.sampler import Block, Policies, Rollout
 from rltrain.specs import Actions, Decisions, Steps
 
-TICKS_PER_BACKLOG = 8  # at least. An update can only follow a whole tick, so a wider one would overfill the buffer.
+TICKS_PER_BACKLOG = 8  # the minimum. Updates happen between ticks, so larger ticks would overfill the buffer.
 
 Columns = dict[str, np.ndarray]
 
@@ -27,7 +27,7 @@ _STEP_FIELDS = ("agent", "mask", "reward", "status", "team", "group", "group_rew
 
 
 class Table(NamedTuple):
-    """Rows as bytes, which unpickle far faster than an array for each column. The column `tick` numbers their ticks."""
+    """Rows as bytes, which unpickle much faster than one array per column. The column `tick` holds each row's tick."""
 
     layout: bytes  # a pickled structured dtype
     data: bytes
@@ -39,23 +39,23 @@ class JoinedBlock(NamedTuple):
 
     behavior: str
     task_version: int
-    updates: list[float]  # for each tick
-    widest: int  # the rows of its largest tick
-    slots: int  # one more than its highest
+    updates: list[float]  # `Block.updates` for each tick
+    widest: int  # the number of rows in the largest tick
+    slots: int  # the highest slot, plus one
     tables: dict[str, Table]  # by the field of `Block`
     measures: np.ndarray | None  # as in `Steps`
 
 
 def join(blocks: Sequence[Block]) -> list[JoinedBlock]:
-    """In the worker."""
+    """Pack a worker's blocks, grouped by behavior and task version."""
     runs = defaultdict(list)
     for block in blocks:
         runs[block.behavior, block.task_version].append(block)
     return [_joined(run) for run in runs.values()]
 
 
-def side_by_side(by_worker: dict[int, list[JoinedBlock]], workers: int, policies: Policies) -> list[Block]:
-    """In the learner. Each worker's ticks keep their order, and its slot s becomes s * workers + its index."""
+def merge_workers(by_worker: dict[int, list[JoinedBlock]], workers: int, policies: Policies) -> list[Block]:
+    """Merge the workers' ticks into blocks. Ticks keep their order, and slots are renumbered as in `Shard`."""
     alike: dict[Any, list[tuple[int, JoinedBlock]]] = defaultdict(list)
     for index, joined_blocks in by_worker.items():
         for each in joined_blocks:
@@ -111,7 +111,7 @@ def _table(ticks: list[Columns]) -> Table:
 
 
 def _ticks(parts: dict[int, JoinedBlock], workers: int) -> list[Block]:
-    """`parts` are by the index of their worker."""
+    """Return one block for each tick. `parts` is keyed by the worker's index."""
     first = next(iter(parts.values()))
     blocks = []
     for updates in itertools.zip_longest(*(part.updates for part in parts.values())):
@@ -133,7 +133,7 @@ def _ticks(parts: dict[int, JoinedBlock], workers: int) -> list[Block]:
 
 
 def _by_tick(parts: dict[int, JoinedBlock], field: str, workers: int) -> Iterator[tuple[int, Columns]]:
-    """The rows of all parts, for each tick that has any: endings first, and otherwise in the order of the parts."""
+    """Yield each tick's rows from all parts. Endings come first, and otherwise the parts keep their order."""
     tables = {index: part.tables[field] for index, part in parts.items() if field in part.tables}
     if not tables:
         return
@@ -160,3 +160,36 @@ def _dtype(layout: bytes) -> np.dtype:
 
 def _or_nones(measures: np.ndarray | None, rows: int) -> np.ndarray:
     return np.full(rows, None) if measures is None else measures
+
+
+class Shard:
+    """Keeps one worker's agents apart from the others'. Its slot s becomes the run's slot `s * count + index`."""
+
+    def __init__(self, index: int, count: int) -> None:
+        self._index = index
+        self._count = count
+        self._used: dict[str, int] = {}  # how many slots, by behavior
+
+    def adopt(self, rollout: Rollout, joined: Iterable[JoinedBlock] = ()) -> Rollout:
+        """Renumber the rollout's slots in place, and divide its times by the number of workers."""
+        for each in joined:
+            self._note_slots(each.behavior, each.slots)
+        for block in rollout.blocks:
+            if block.steps:
+                self._note_slots(block.behavior, int(block.steps.agent.max()) + 1)
+                block.steps.agent = self._renumbered(block.steps.agent)
+            block.dropped = None if block.dropped is None else self._renumbered(block.dropped)
+            block.skipped = None if block.skipped is None else self._renumbered(block.skipped)
+        rollout.env_seconds /= self._count
+        rollout.acting_seconds /= self._count
+        return rollout
+
+    def drop_all_agents(self) -> list[Block]:
+        """Return blocks that mark all of this worker's agents as dropped."""
+        return [Block(name, dropped=self._renumbered(np.arange(used))) for name, used in self._used.items()]
+
+    def _note_slots(self, behavior: str, slots: int) -> None:
+        self._used[behavior] = max(self._used.get(behavior, 0), slots)
+
+    def _renumbered(self, slots: np.ndarray) -> np.ndarray:
+        return slots * self._count + self._index

@@ -1,4 +1,4 @@
-"""Workers as Ray actors. Their nodes are chosen here, so that a message can always name one."""
+"""Runs workers as Ray actors. rltrain picks each worker's node itself, so that error messages can name it."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from rltrain.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-SUSPECT_SECONDS = 60  # Ray lists a dead node as alive for a while
+SUSPECT_SECONDS = 60  # a node that lost a worker is avoided for this long, as Ray still lists a dead node as alive
 
 
 class RayCluster:
-    """A program that has called `ray.init` itself keeps that connection."""
+    """The `Host` of Ray workers. If the program has called `ray.init` itself, that connection is used."""
 
     device: str | None = "cpu"
 
@@ -39,16 +39,16 @@ class RayCluster:
         self.last_loss: dict[str, float] = {}
 
     def start(self, setup: bytes) -> _Actor:
-        """On the node with the fewest workers for each CPU. They reserve none, as they mostly wait for players."""
+        """Start a worker on the node with the fewest workers per CPU. It reserves no CPU, as it mostly waits."""
         nodes = [node for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
             raise EnvError("The Ray cluster has no live node with a CPU. Start one, then continue with --resume.")
 
-        def burden(node: dict[str, Any]) -> tuple[bool, float]:
+        def load(node: dict[str, Any]) -> tuple[bool, float]:
             is_suspect = time.monotonic() - self.last_loss.get(node["NodeID"], -float("inf")) < SUSPECT_SECONDS
             return is_suspect, (self.workers[node["NodeID"]] + 1) / node["Resources"]["CPU"]
 
-        return _Actor(self, min(nodes, key=burden), setup)
+        return _Actor(self, min(nodes, key=load), setup)
 
     def close(self) -> None:
         if self._owns_connection:
@@ -65,7 +65,7 @@ class RayCluster:
                 "Check the address with 'ray status', or leave it out to start Ray on this machine."
             ) from error
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would exit before the run has saved
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would exit before the run has saved
 
 
 class _Actor:
@@ -106,10 +106,10 @@ class _Actor:
 
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
-    """A Ray that is first imported and started in here listens on loopback, and calls no one.
+    """Make a Ray that is first imported and started in this block listen only on loopback, and contact no one.
 
-    Even with its dashboard and usage statistics off, Ray starts their server, which asks the cloud
-    providers' metadata addresses where it runs. So that server is left out, unless the user wants statistics.
+    Even with its dashboard and usage statistics off, Ray starts their server, which queries the cloud providers'
+    metadata addresses. So that server is not started, unless the user has turned statistics on.
     """
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this means loopback only
     wants_statistics = os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") == "1"

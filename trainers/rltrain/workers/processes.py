@@ -1,6 +1,6 @@
-"""Workers as processes on this machine. On a thread, playing and learning would take turns at the GIL.
+"""Runs workers as local processes, so that playing and learning do not compete for the GIL.
 
-This file is also their program. Unlike with `multiprocessing`, the user's script is not run again.
+This file is also the workers' main program. `multiprocessing` is not used, as it would run the user's script again.
 """
 
 import contextlib
@@ -30,20 +30,20 @@ class ThisMachine:
 
 
 class _Process:
-    """The `Connection` to one of them, over its standard input and output."""
+    """The `Connection` to a local worker, over its standard input and output."""
 
     place = ""
 
     def __init__(self, setup: bytes) -> None:
         command = [sys.executable, "-P", "-m", __name__]
         self._process = watchdog.popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._courier = ThreadPoolExecutor(1)
-        self._courier.submit(self._send, (sys.path, setup))
+        self._io_thread = ThreadPoolExecutor(1)
+        self._io_thread.submit(self._send, (sys.path, setup))
 
     def exchange(self, broadcast: bytes) -> Future[bytes]:
-        self._courier.submit(self._send, broadcast)  # if that fails, so does the read
+        self._io_thread.submit(self._send, broadcast)  # a failed send shows up as a failed read
         assert self._process.stdout
-        return self._courier.submit(pickle.load, self._process.stdout)
+        return self._io_thread.submit(pickle.load, self._process.stdout)
 
     def explain(self, error: BaseException) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -52,9 +52,9 @@ class _Process:
 
     def close(self, politely: bool) -> None:
         if self._process.poll() is None:
-            self._courier.submit(self._send, None)
+            self._io_thread.submit(self._send, None)
             watchdog.end(self._process, QUIT_SECONDS if politely else 0)
-        self._courier.shutdown()
+        self._io_thread.shutdown()
         with contextlib.suppress(OSError), self._process:  # this closes its pipes
             pass
 
@@ -65,13 +65,13 @@ class _Process:
 
 
 def _serve() -> None:
-    gc.freeze()  # torch's objects live for ever, and need no search at each collection and at exit
+    gc.freeze()  # torch's objects are never freed, so the garbage collector can skip them
     watchdog.leave_interrupts_to_the_trainer()
     requests = os.fdopen(os.dup(0), "rb")
     answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # an environment must neither read nor print into the exchange
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # keep the env's own input and output out of the pipes
     os.dup2(2, 1)
-    sys.stdout = sys.stderr  # its own has a pipe's encoding, which on Windows lacks most letters
+    sys.stdout = sys.stderr  # on Windows, the encoding of a piped stdout lacks most characters
     sys.path[:], setup = pickle.load(requests)
     with contextlib.closing(Worker(setup)) as worker, contextlib.suppress(EOFError, BrokenPipeError):
         while (broadcast := pickle.load(requests)) is not None:

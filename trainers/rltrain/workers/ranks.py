@@ -1,4 +1,4 @@
-"""How the learners under `torchrun` find each other, and what they can exchange."""
+"""Connects the processes (ranks) that `torchrun` starts, and wraps their collective calls."""
 
 from __future__ import annotations
 
@@ -19,44 +19,44 @@ from rltrain.config.loading import to_yaml
 from rltrain.config.settings import Config
 from rltrain.errors import RltrainError, UserError, first_line
 
-# The others wait while rank 0 evaluates, which can outlast torch's half hour. A rank that dies is noticed at once.
+# Ranks wait while rank 0 evaluates, which can exceed torch's 30-minute timeout. A dead rank is still noticed at once.
 LONGEST_WAIT = datetime.timedelta(days=1)
 
 
 class Ranks:
-    """All learners, of which this process is number `index`."""
+    """The group of all ranks. This process is rank `index` of `count`."""
 
     def __init__(self) -> None:
         self.index = distributed.get_rank()
         self.count = distributed.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's, in their order."""
+        """Return every rank's `value`, in rank order."""
         values: list[Any] = [None] * self.count
-        with self._naming_the_loss():
+        with self._explaining_lost_rank():
             distributed.all_gather_object(values, value)
         return values
 
     def gather_on_first(self, value: Any) -> list[Any]:
-        """As `gather` on rank 0, and empty on the others."""
+        """Return every rank's `value` on rank 0, and an empty list on the other ranks."""
         values: list[Any] = [None] * self.count * (self.index == 0)
-        with self._naming_the_loss():
+        with self._explaining_lost_rank():
             distributed.gather_object(value, values or None)
         return values
 
     def broadcast(self, value: Any, source: int) -> Any:
-        """That of the rank `source`."""
+        """Return the `value` of the rank `source`."""
         values = [value]
-        with self._naming_the_loss():
+        with self._explaining_lost_rank():
             distributed.broadcast_object_list(values, source)
         return values[0]
 
     def add_up(self, tensor: Tensor) -> None:
-        with self._naming_the_loss():
+        with self._explaining_lost_rank():
             distributed.all_reduce(tensor)
 
     def agree_on(self, config: Config) -> Config:
-        """With rank 0's seed. What decides the course of learning must be the same for all."""
+        """Check that all ranks have the same learning settings, and return `config` with rank 0's seed."""
         learning = Config(
             config.default_settings, config.behaviors, environment_parameters=config.environment_parameters
         )
@@ -68,7 +68,7 @@ class Ranks:
         return attrs.evolve(config, env_settings=attrs.evolve(config.env_settings, seed=seeds[0]))
 
     @contextlib.contextmanager
-    def _naming_the_loss(self) -> Iterator[None]:
+    def _explaining_lost_rank(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -84,7 +84,7 @@ def are_launched() -> bool:
 
 @contextlib.contextmanager
 def joined() -> Iterator[Ranks]:
-    """A program that has set up `torch.distributed` itself keeps its group."""
+    """Join the process group. If the program has set up `torch.distributed` itself, its group is used."""
     with contextlib.ExitStack() as stack:
         if not distributed.is_initialized():
             if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"] and (name := _loopback_interface()):

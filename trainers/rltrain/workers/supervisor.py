@@ -1,4 +1,4 @@
-"""The learner's side of workers: weights go out, rollouts come in, and a lost worker is replaced."""
+"""The learner's side of the workers. It sends weights, receives rollouts, and replaces failed workers."""
 
 import logging
 import math
@@ -16,23 +16,22 @@ from rltrain.envs.restarts import RestartBudget
 from rltrain.errors import EnvError
 from rltrain.play.sampler import Policies, Rollout, Sampler, Task
 from rltrain.workers.broadcast import WeightSender
-from rltrain.workers.joining import JoinedBlock, side_by_side
-from rltrain.workers.shards import Shard
+from rltrain.workers.joining import JoinedBlock, Shard, merge_workers
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 60  # for a worker to import torch, on top of the time in which it deals with silent players itself
+GRACE_SECONDS = 60  # time for a worker to import torch, added to its envs' own timeouts
 
 
 class Connection(Protocol):
-    """To one `Worker`."""
+    """The learner's link to one `Worker`."""
 
-    place: str  # as in " on node X"
+    place: str  # for messages, such as " on node X"
 
     def exchange(self, broadcast: bytes) -> futures.Future[bytes]: ...
 
     def explain(self, error: BaseException) -> str:
-        """Why an exchange failed, as in "died with exit code 9"."""
+        """Describe why an exchange failed, as in "died with exit code 9"."""
 
     def close(self, politely: bool) -> None: ...
 
@@ -40,7 +39,7 @@ class Connection(Protocol):
 class Host(Protocol):
     """Where workers run."""
 
-    device: str | None  # of their policies; None for the learner's
+    device: str | None  # the device of the workers' policies, or None for the learner's device
 
     def start(self, setup: bytes) -> Connection: ...
 
@@ -49,18 +48,18 @@ class Host(Protocol):
 
 @attrs.define(eq=False)
 class _Handle:
-    """One start of one worker."""
+    """The state of one worker process. A restart makes a new handle."""
 
     connection: Connection
-    edition: int | None = None  # of the weights that it has; None until it has been asked to start
+    version: int | None = None  # the version of its weights, or None before its first message
     answer: futures.Future[bytes] | None = None
     asked_at: float = 0.0
-    silent_since: float | None = None  # when it was first asked in vain
+    silent_since: float | None = None  # the time of the first request since its last steps
     has_played: bool = False
 
 
 class Supervisor(Sampler):
-    """A worker for each of `contexts`, with one exchange under way at a time. `shares` samplers split the backlog."""
+    """Runs a worker for each of `contexts`, with one open request each. `shares` samplers divide the backlog."""
 
     def __init__(
         self, host: Host, setup_for: Callable[[EnvContext], bytes], contexts: Sequence[EnvContext], shares: int
@@ -89,8 +88,8 @@ class Supervisor(Sampler):
         for index, shard in enumerate(self._shards):
             if problem := self._take_answer(index, rollout, joined):
                 self._replace(index, problem)
-                rollout.blocks += shard.abandon()
-        rollout.blocks += side_by_side(joined, len(self._workers), policies)
+                rollout.blocks += shard.drop_all_agents()
+        rollout.blocks += merge_workers(joined, len(self._workers), policies)
         return rollout
 
     def close(self) -> None:
@@ -105,20 +104,20 @@ class Supervisor(Sampler):
         return _Handle(self._host.start(self._setup_for(own)))
 
     def _ask(self, workers: list[_Handle]) -> None:
-        """A new worker reads its first message seconds later, so that has no weights, which would be stale by then."""
-        broadcasts: dict[int | None, bytes] = {}  # by the edition that they build on
+        """Send each worker a request. The first has no weights, as they would be outdated before the worker starts."""
+        broadcasts: dict[int | None, bytes] = {}  # by the version that they build on
         for worker in workers:
-            since = worker.edition
+            since = worker.version
             if since not in broadcasts:
                 broadcast = self._sender.pack_task() if since is None else self._sender.pack(since)
                 broadcasts[since] = cloudpickle.dumps(broadcast)
             worker.answer = worker.connection.exchange(broadcasts[since])
-            worker.edition = 0 if since is None else self._sender.edition
+            worker.version = 0 if since is None else self._sender.version
             worker.asked_at = time.monotonic()
             worker.silent_since = worker.silent_since or worker.asked_at
 
     def _take_answer(self, index: int, rollout: Rollout, joined: dict[int, list[JoinedBlock]]) -> str | None:
-        """Adds the worker's answer to those two, if it has come. Returns a problem that calls for another worker."""
+        """Add a worker's answer, if any, to `rollout` and `joined`. If the worker has failed, return the reason."""
         worker = self._workers[index]
         if worker.answer and worker.answer.done():
             if failure := worker.answer.exception():
@@ -138,7 +137,7 @@ class Supervisor(Sampler):
             if has_blocks or answer.is_waiting:
                 worker.silent_since = None
             rollout.extend(self._shards[index].adopt(answer, joined[index]))
-        # An answer that lay waiting through a long update or a pause speaks only for the time when it was asked for.
+        # Measure an answered request up to when it was sent. The answer may have waited through a long update or pause.
         silence = (time.monotonic() if worker.answer else worker.asked_at) - (worker.silent_since or math.inf)
         settings = self._contexts[index].settings
         limit = (settings.num_envs + 1) * settings.timeout_wait + GRACE_SECONDS

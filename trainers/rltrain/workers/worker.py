@@ -1,7 +1,4 @@
-"""What runs in a worker, be that a process on this machine or a Ray actor.
-
-Messages are plain pickles, so that both kinds carry the same bytes.
-"""
+"""The code that runs inside a worker, whether it is a local process or a Ray actor. Messages are plain pickles."""
 
 import logging
 import pickle
@@ -27,7 +24,7 @@ from rltrain.workers.asynchronous import LearningSampler
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.joining import join
 
-PATIENCE_SECONDS = 0.1  # an exchange costs both sides a millisecond or more, so ticks are bundled
+EXCHANGE_SECONDS = 0.1  # ticks are bundled for this long, as an exchange costs each side a millisecond or more
 
 
 def pack_setup(config: Config, env: EnvSource, context: EnvContext, learns: bool) -> bytes:
@@ -39,7 +36,7 @@ def pack_setup(config: Config, env: EnvSource, context: EnvContext, learns: bool
 
 
 def pack_answer(answer: Rollout | Exception, messages: Sequence[tuple[int, str]] = ()) -> bytes:
-    """Blocks travel joined, beside their rollout, unless the worker has learned from them itself."""
+    """Pickle a worker's answer. Its blocks are packed by `join`, unless the worker has learned from them itself."""
     joined = []
     if isinstance(answer, Rollout) and not any(block.learned for block in answer.blocks):
         joined = join(answer.blocks)
@@ -48,7 +45,7 @@ def pack_answer(answer: Rollout | Exception, messages: Sequence[tuple[int, str]]
 
 
 class Worker:
-    """It plays on between exchanges, up to its share of the backlog."""
+    """Runs envs, and keeps playing between exchanges until its share of the backlog is full."""
 
     def __init__(self, setup: bytes) -> None:
         self._setup = setup
@@ -59,14 +56,14 @@ class Worker:
         self._sampler: BackgroundSampler | None = None
 
     def exchange(self, broadcast: bytes) -> bytes:
-        """Answers a `Broadcast` with what was played and logged meanwhile, or with the error that ended the playing."""
+        """Apply a pickled `Broadcast`. Returns the new steps or the error that stopped them, and new log messages."""
         answer: Rollout | Exception
         try:
             self._sampler = self._sampler or BackgroundSampler(self._start())
-            answer = self._sampler.exchange(_unpickled(broadcast), PATIENCE_SECONDS)
+            answer = self._sampler.exchange(_unpickled(broadcast), EXCHANGE_SECONDS)
         except (RltrainError, Stopped) as error:
             answer = error
-        except (Exception, SystemExit):  # the learner may be unable to unpickle any other kind
+        except (Exception, SystemExit):  # sent as text, as the learner may be unable to unpickle the exception
             answer = RltrainError(f"A worker failed:\n{traceback.format_exc()}")
         records = self._messages.buffer
         self._messages.buffer = []
@@ -79,7 +76,7 @@ class Worker:
     def _start(self) -> LocalSampler:
         version, contents = pickle.loads(self._setup)
         if version != (own := metadata.version("rltrain")):
-            raise UserError(f"It has rltrain {own}, and the learner has {version}. Install the same on both.")
+            raise UserError(f"The worker has rltrain {own}, and the learner has {version}. Install the same on both.")
         config, env, fields, learns, registered = _unpickled(contents)
         gymnasium.registry.update(registered)
         show_messages(config.debug)

@@ -53,9 +53,9 @@ def run(arguments: Namespace) -> None:
     overrides += flags.overrides_from(arguments)
     trust.require_if_stored(file, dict(overrides))
     from rltrain.tuning.search import tune
-    from rltrain.tuning.subject import Subject
+    from rltrain.tuning.search_config import SearchConfig
 
-    result = tune(Subject(file, overrides), arguments.jobs, arguments.storage, out)
+    result = tune(SearchConfig(file, overrides), arguments.jobs, arguments.storage, out)
     if arguments.json:
         print(_as_json(result))
     elif result.config:

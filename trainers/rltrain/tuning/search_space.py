@@ -1,4 +1,4 @@
-"""Which settings a search varies, and how a trial draws them."""
+"""Decides which settings a search varies, and samples their values."""
 
 import typing
 from collections.abc import Collection, Mapping, Sequence
@@ -14,19 +14,19 @@ from rltrain.errors import UserError, did_you_mean
 Values = dict[str, Any]  # by dotted path within the behavior
 
 
-class Space:
-    """The ranges that the settings classes offer, less those under a `fixed` path, with the config's own on top."""
+class SearchSpace:
+    """The default ranges of the settings classes, except under `fixed` paths, plus the ranges in `tuning.ranges`."""
 
     def __init__(self, behavior: BehaviorConfig, tuning: TuningSettings, fixed: Collection[str] = ()) -> None:
         offered = _offered(behavior) if tuning.default_ranges else {}
         free = {path: each for path, each in offered.items() if not any(_is_under(path, other) for other in fixed)}
         ranges = {**free, **tuning.own_ranges()}
-        self._is_whole = {path: _is_whole(behavior, path) for path in ranges}
+        self._is_integer = {path: _is_integer(behavior, path) for path in ranges}
         self.ranges: dict[str, Range | Sequence[Any]] = {path: each for path, each in ranges.items() if each}
         if not self.ranges:
             raise UserError("There is nothing to search. Add a range under tuning.ranges.")
         for path, each in self.ranges.items():
-            if self._is_whole[path] and isinstance(each, Range) and (each.low % 1 or each.high % 1):
+            if self._is_integer[path] and isinstance(each, Range) and (each.low % 1 or each.high % 1):
                 raise UserError(f"The range of {path} needs whole numbers, not {each.low} and {each.high}.")
 
     def draw(self, trial: optuna.Trial) -> Values:
@@ -39,14 +39,14 @@ class Space:
         span = self.ranges[path]
         if not isinstance(span, Range):
             return trial.suggest_categorical(path, span)
-        if self._is_whole[path]:
+        if self._is_integer[path]:
             return trial.suggest_int(path, int(span.low), int(span.high), log=span.log)
         readable = float(f"{trial.suggest_float(path, span.low, span.high, log=span.log):.4g}")
         return min(max(readable, span.low), span.high)
 
 
 def _offered(behavior: BehaviorConfig) -> SearchRanges:
-    """A settings class adds to the `search_ranges` of its bases."""
+    """Collect the `search_ranges` of the behavior's settings classes and their base classes."""
     sections = {
         "hyperparameters": behavior.hyperparameters,
         "network_settings": behavior.network_settings,
@@ -58,7 +58,7 @@ def _offered(behavior: BehaviorConfig) -> SearchRanges:
         for cls in reversed(type(settings).__mro__)
         for key, each in vars(cls).get("search_ranges", {}).items()
     }
-    if behavior.network_settings.layer_sizes:  # which outranks it
+    if behavior.network_settings.layer_sizes:  # it overrides hidden_units
         del offered["network_settings.hidden_units"]
     return offered
 
@@ -67,8 +67,8 @@ def _is_under(path: str, section: str) -> bool:
     return f"{path}.".startswith(f"{section}.")
 
 
-def _is_whole(behavior: BehaviorConfig, path: str) -> bool:
-    """Whether the setting is an integer. Refuses a path that leads to no setting."""
+def _is_integer(behavior: BehaviorConfig, path: str) -> bool:
+    """Whether the setting at `path` is an integer. Raises UserError if there is no such setting."""
     value: Any = behavior
     kind = None
     for key in path.split("."):

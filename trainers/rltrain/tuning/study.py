@@ -1,4 +1,4 @@
-"""An Optuna study that several processes share, any of which may be killed."""
+"""Stores a search's trials in an Optuna study that several processes share, and detects lost trials."""
 
 import contextlib
 import socket
@@ -14,19 +14,19 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from rltrain.errors import RltrainError, UserError, first_line
-from rltrain.tuning.process import Ending
-from rltrain.tuning.space import Values
+from rltrain.tuning.search_space import Values
+from rltrain.tuning.trial_process import TrialResult
 
 HEARTBEAT_SECONDS = 30
-SILENT_SECONDS = 300  # after which another machine's run counts as lost
+SILENT_SECONDS = 300  # without a heartbeat for this long, a trial on another machine counts as lost
 
-# Optuna's sampler steers away from pruned trials, but learns nothing from those that it is told have failed.
+# Failed trials are stored as pruned, because Optuna's sampler learns from pruned trials but ignores failed ones.
 _STATES = {"complete": TrialState.COMPLETE, "interrupted": TrialState.FAIL}
 
 
 @attrs.frozen
-class Entry:
-    """A run as the study has it. `outcome` is "running" until it has one."""
+class TrialRecord:
+    """One run, as the study stores it. `outcome` is "running" until the run ends."""
 
     number: int
     outcome: str
@@ -34,41 +34,45 @@ class Entry:
     seed: int | None
     score: float | None
     problem: str | None
-    candidate: int | None  # the trial that it confirms
+    candidate: int | None  # for a confirmation run, the number of the trial that it repeats
 
     @property
-    def is_settled(self) -> bool:
+    def is_counted(self) -> bool:
+        """Whether the run counts toward `tuning.trials`. Invalid and interrupted runs are replaced."""
         return self.outcome in ("complete", "pruned", "failed")
 
 
-class Ledger:
-    """Each running trial names its process and has a heartbeat, so that a lost one can be told from a slow one."""
+class SharedStudy:
+    """An Optuna study in which each running trial stores its process id and a heartbeat.
+
+    Optuna's own heartbeat would detect a killed search only after a timeout. The process id detects it at once.
+    """
 
     def __init__(self, storage: optuna.storages.BaseStorage, name: str) -> None:
         self.study = optuna.create_study(storage=storage, study_name=name, direction="maximize", load_if_exists=True)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TrialRecord]:
         return [_entry(trial) for trial in self.study.get_trials(deepcopy=False) if "owner" in trial.user_attrs]
 
     def begin(self) -> optuna.Trial:
         trial = self.study.ask()
-        self.beat(trial)
+        self.heartbeat(trial)
         return trial
 
-    def beat(self, trial: optuna.Trial) -> None:
+    def heartbeat(self, trial: optuna.Trial) -> None:
         process = psutil.Process()
         owner = {"host": socket.gethostname(), "pid": process.pid, "born": process.create_time(), "seen": time.time()}
         with contextlib.suppress(UpdateFinishedTrialError):
             trial.set_user_attr("owner", owner)
 
-    def end(self, trial: optuna.Trial, ending: Ending) -> None:
-        """Does nothing if another process has given the trial up for lost."""
+    def end(self, trial: optuna.Trial, ending: TrialResult) -> None:
+        """Store a trial's result, unless another process has already marked the trial as lost."""
         with contextlib.suppress(UpdateFinishedTrialError):
             trial.set_user_attr("ending", {"outcome": ending.outcome, "score": ending.score, "problem": ending.problem})
             state = _STATES.get(ending.outcome, TrialState.PRUNED)
             self.study.tell(trial, ending.score if state == TrialState.COMPLETE else None, state, skip_if_finished=True)
 
-    def give_up_lost_runs(self) -> None:
+    def fail_lost_trials(self) -> None:
         for trial in self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             if "owner" in trial.user_attrs and _is_lost(trial.user_attrs["owner"]):
                 with contextlib.suppress(UpdateFinishedTrialError):
@@ -81,7 +85,8 @@ def open_storage(url: str) -> optuna.storages.RDBStorage:
     except (ImportError, RuntimeError, ValueError, sqlalchemy.exc.SQLAlchemyError) as error:
         raise UserError(
             f"Cannot open the search's database: {first_line(error.__cause__ or error)}. --storage takes a URL such "
-            "as postgresql://user@host/name, whose driver must be installed. Without it, study.db must be whole."
+            "as postgresql://user@host/name, whose driver must be installed. "
+            "Without --storage, check that study.db is not damaged."
         ) from error
 
 
@@ -92,16 +97,16 @@ def explaining_storage_errors() -> Iterator[None]:
     except (StorageInternalError, sqlalchemy.exc.SQLAlchemyError) as error:
         raise RltrainError(
             f"The search's database failed: {first_line(error.__cause__ or error)}. "
-            "Once it works again, the same command goes on from there."
+            "Once it works again, run the same command to continue."
         ) from error
 
 
-def _entry(trial: optuna.trial.FrozenTrial) -> Entry:
+def _entry(trial: optuna.trial.FrozenTrial) -> TrialRecord:
     notes = trial.user_attrs
     unended = {TrialState.RUNNING: "running", TrialState.FAIL: "interrupted"}.get(trial.state)
     ending = {"outcome": unended, "score": None, "problem": None} if unended else notes["ending"]
     run = notes.get("run", {})
-    return Entry(
+    return TrialRecord(
         trial.number, values=run.get("values", {}), seed=run.get("seed"), candidate=run.get("candidate"), **ending
     )
 

@@ -1,4 +1,4 @@
-"""The config that is being tuned, and the configs of its trials."""
+"""Loads the config that is being tuned, and derives each trial's config from it."""
 
 import contextlib
 import json
@@ -18,13 +18,13 @@ from rltrain.envs.opening import split_prefix
 from rltrain.errors import UserError, did_you_mean
 from rltrain.run.plan import resolve
 from rltrain.store.files import write_for_user
-from rltrain.tuning.space import Space, Values
+from rltrain.tuning.search_space import SearchSpace, Values
 
-PLAY_BUTTON_SECONDS = 3600  # nobody sits ready for the end of each trial
+PLAY_BUTTON_SECONDS = 3600  # how long a trial waits for the user to press Play
 
 
-class Subject:
-    """Refuses at once a config whose trials could not be compared."""
+class SearchConfig:
+    """The config and the search space. Making one raises UserError if the trials' scores could not be compared."""
 
     def __init__(self, file: Path, overrides: Sequence[Override]) -> None:
         self._file = file
@@ -37,7 +37,7 @@ class Subject:
         if plan.has_ranks:
             raise UserError("tune does not run under torchrun. Use --jobs, or --storage on several machines.")
 
-        self.behavior_name = self._chosen_behavior()  # None for all that go by default_settings
+        self.behavior_name = self._chosen_behavior()  # None for all behaviors that use default_settings
         behavior = config.behaviors[self.behavior_name] if self.behavior_name else config.default_settings
         assert behavior
         self.behavior = behavior
@@ -47,16 +47,16 @@ class Subject:
         env = config.env_settings
         is_editor = split_prefix(env.env_path) == ("unity", None)
         self.is_started_by_hand = (is_editor or env.attach) and plan.sampling != "offline"
-        self.space = Space(behavior, self.tuning, self._fixed_paths())
+        self.space = SearchSpace(behavior, self.tuning, self._fixed_paths())
 
     def keep_copy(self) -> None:
-        """Trials read the copy, so that the user may edit the file meanwhile."""
+        """Copy the config into the search's folder, so that the user can edit the original during the search."""
         data = self._file.read_bytes()
         self._file = self.folder / f"given-{zlib.crc32(data):08x}.yaml"
         write_for_user(self._file, data)
 
-    def identity(self) -> dict[str, Any]:
-        """What all trials of one search must share. A build's path may differ between machines."""
+    def comparable_settings(self) -> dict[str, Any]:
+        """Return the settings that all trials must share. A build's path may differ between machines."""
         whole = to_data(self.config)
         env_keys = ["env_args", "env_kwargs", "num_envs", "num_areas", "agents", "wrappers", "vectorized"]
         if split_prefix(self.config.env_settings.env_path)[0] != "unity":
@@ -69,7 +69,7 @@ class Subject:
         return json.loads(json.dumps(shared, default=repr))
 
     def with_values(self, values: Values, more: Sequence[Override] = ()) -> Config:
-        """As if they were given by `--set`, so the defaults that follow other settings follow these too."""
+        """Load the config with `values` applied as by `--set`, so that dependent defaults change with them."""
         drawn = [override(self._prefix + path, value, "tuning") for path, value in values.items()]
         with _without_warnings():
             config = load_config(self._file, [*self._overrides, *drawn, *more])
@@ -125,7 +125,7 @@ class Subject:
             raise UserError(f"{missing[0]} does not exist. Check the path.")
 
     def _fixed_paths(self) -> list[str]:
-        """What `--set` has set, and what the task leaves no room to vary."""
+        """List the settings that must not be searched: those from `--set`, and those that the task fixes."""
         prefixes = ("behaviors.*.", self._prefix)
         fixed = [path.removeprefix(each) for path, _ in self._overrides for each in prefixes if path.startswith(each)]
         if self.behavior.init_path or self.config.checkpoint_settings.initialize_from:
@@ -137,7 +137,7 @@ class Subject:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """The file's own have been shown once."""
+    """Hide the config's warnings, which were shown when it was first loaded."""
     logging.disable(logging.WARNING)
     try:
         yield

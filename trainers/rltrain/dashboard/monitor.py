@@ -1,4 +1,4 @@
-"""The training thread's side of the dashboard: it puts snapshots of the run on the board."""
+"""The hook that publishes snapshots of the run to the dashboard's `Board`."""
 
 from __future__ import annotations
 
@@ -14,11 +14,9 @@ import attrs
 import numpy as np
 
 from rltrain.config.settings import Config
-from rltrain.dashboard import agent
 from rltrain.dashboard.board import Board
-from rltrain.dashboard.controls import Controls
-from rltrain.dashboard.curves import LOSSES, Curves
-from rltrain.dashboard.ending import last_words
+from rltrain.dashboard.charts import LOSSES, Curves, decision, picture
+from rltrain.dashboard.controls import Controls, final_outcome
 from rltrain.play.evaluation import Score
 from rltrain.play.sampler import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
@@ -32,12 +30,12 @@ from rltrain.run.hooks.summaries import Summaries
 from rltrain.store.folder import RunFolder
 
 SNAPSHOT_SECONDS = 0.5
-LOOK_SECONDS = 0.25  # between two looks at an agent, and at the buttons
-VIEWER_SECONDS = 3  # since its last request, after which a page counts as closed
+POLL_SECONDS = 0.25  # how often the agent panel is updated and the buttons are checked
+VIEWER_SECONDS = 3  # a page that has sent no request for this long counts as closed
 
 
 class Dashboard(Hook):
-    """It shows the state of the hooks that it is given. Leaving it as a context tells the page how the run ended."""
+    """Shows the state of the given hooks. On leaving its `with` block, it publishes how the run ended."""
 
     def __init__(
         self,
@@ -64,7 +62,7 @@ class Dashboard(Hook):
         self._blocks: dict[str, Block] = {}
         self._rendering: np.ndarray | None = None
         self._frames_wanted = 0
-        self._next_look = self._next_snapshot = 0.0
+        self._next_poll = self._next_snapshot = 0.0
         evaluations.score_listeners.append(self._on_score)
         evaluations.listeners.append(self._take_snapshot)
 
@@ -76,7 +74,7 @@ class Dashboard(Hook):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         logging.getLogger("rltrain").removeHandler(self.board.warnings)
         self._publish()
-        self.board.outcome = last_words(error, self._behaviors, self._folder, self._saving)
+        self.board.outcome = final_outcome(error, self._behaviors, self._folder, self._saving)
         self.board.is_finished = bool(self._behaviors) and all(each.is_finished for each in self._behaviors)
         self.board.has_ended.set()
 
@@ -103,19 +101,19 @@ class Dashboard(Hook):
         if is_watched := now - self.board.last_visit < VIEWER_SECONDS:
             self._blocks |= {block.behavior: block for block in rollout.blocks if block.decisions}
             self._rendering = self._rendering if rollout.frame is None else rollout.frame
-        if now < self._next_look or not self._behaviors:
+        if now < self._next_poll or not self._behaviors:
             return
-        self._next_look = now + LOOK_SECONDS
+        self._next_poll = now + POLL_SECONDS
         if is_watched:
             self._frames_wanted += 1
-            self._look_at_agents()
-        has_orders = self.board.jobs or self.board.wants_pause
-        if now >= self._next_snapshot or has_orders:
+            self._update_agent_panels()
+        has_commands = self.board.jobs or self.board.wants_pause
+        if now >= self._next_snapshot or has_commands:
             self._take_snapshot()
         elif is_watched:
             self._publish()
-        if has_orders:
-            self._controls.obey(self._behaviors)
+        if has_commands:
+            self._controls.run_commands(self._behaviors)
             self.board.last_step_time = time.monotonic()
 
     def finish(self) -> None:
@@ -131,7 +129,7 @@ class Dashboard(Hook):
         self._publish()
 
     def _take_snapshot(self) -> None:
-        """Gives each curve another point."""
+        """Add a point to each curve, and publish the result."""
         self._next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
         for behavior in self._behaviors:
             values: dict[str, float | None] = {
@@ -144,12 +142,12 @@ class Dashboard(Hook):
                 self._curves[behavior.name].add(name, behavior.steps, value)
         self._publish()
 
-    def _look_at_agents(self) -> None:
+    def _update_agent_panels(self) -> None:
         for place, behavior in enumerate(self._behaviors):
             if block := self._blocks.get(behavior.name):
-                if picture := agent.picture(self._rendering, block):
-                    self.board.frames[place] = picture
-                self._live[behavior.name] = {"has_frame": bool(picture), **agent.decision(behavior.trainer, block)}
+                if png := picture(self._rendering, block):
+                    self.board.frames[place] = png
+                self._live[behavior.name] = {"has_frame": bool(png), **decision(behavior.trainer, block)}
 
     def _publish(self) -> None:
         self.board.snapshot = {
