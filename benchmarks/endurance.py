@@ -20,7 +20,7 @@ from harness import RESULTS, ROOT, STANDIN, curve, run_parts, spread
 import rltrain
 from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations, Recording
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain.store.checkpoint import Checkpoint
 from rltrain_mocks import MockEnv, mock_spec, mock_steps
 

@@ -19,7 +19,7 @@ from rltrain import registry
 from rltrain.algorithms.base import hardware
 from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations, Recording
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.optim import compiler
 from rltrain.play.actor import Actor

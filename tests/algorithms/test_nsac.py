@@ -13,7 +13,7 @@ from helpers import batch_of, fill, make_trainer, shipped
 from rltrain import ActionDistribution, ActionSpec, Status, UserError
 from rltrain.algorithms.base import hardware
 from rltrain.demos.demonstrations import Demonstrations
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain.networks.distributions import Categorical, SquashedGaussian
 from rltrain.networks.whitening import Whitening
 from rltrain.play.actor import Actor

@@ -84,7 +84,7 @@ def test_every_button_has_its_effect(spawn, page, standin):
         summary_freq=10**6,
     )
     scene = ["--scene", "cue", "--sensor", "png", "--actions", "continuous", "--delay", 1]
-    run = spawn(config, "--dashboard", "--timeout-wait", 8, "--env", standin, "--env-args", *scene)
+    run = spawn(config, "--dashboard", "--env", standin, "--env-args", *scene)
     requested = []
     page.on("request", lambda request: requested.append(request.url))
     page.goto(url := url_of(run))
@@ -105,7 +105,6 @@ def test_every_button_has_its_effect(spawn, page, standin):
     press("Pause", ("#status", "paused"))
     press("Save now", ("#notice", "Saved Cue"))
     paused_at = saved("Cue").step
-    time.sleep(8.5)  # longer than a player may stay silent
     press("Evaluate", ("#notice", "over 3 episodes"))
     assert scalars(RUN / "Cue")["Evaluation/Cumulative Reward"][0][0] == paused_at
     press("Record a GIF", ("#notice", "Recorded"))
@@ -155,9 +154,7 @@ def test_with_workers_it_shows_findings_the_time_left_and_crashes(spawn, page, s
 
     crash_players()
     see(page, "#warnings li", "Restarting it")
-    while run.popen.poll() is None:  # until one of them has no restart left
-        crash_players()
-        time.sleep(0.5)
+    wait_until(lambda: crash_players() or run.popen.poll() is not None)  # until one of them has no restart left
     see(page, "#status", "failed")
     assert run.finish() == 1
     assert "not restarted again" in page.inner_text("#error")

@@ -17,7 +17,7 @@ from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.config.loading import load_config
 from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain_mocks import mock_spec
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from rltrain import UserError
 from rltrain.demos.demonstrations import Demonstrations
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 
 pytestmark = pytest.mark.slow
 

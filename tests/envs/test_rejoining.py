@@ -13,7 +13,7 @@ from rltrain import EnvContext, EnvError, UserError
 from rltrain.config.loading import load_config
 from rltrain.config.parameters import Constant
 from rltrain.envs.opening import open_envs
-from rltrain.envs.unity.server import SERVICE
+from rltrain.envs.unity.grpc_server import SERVICE
 
 pytestmark = pytest.mark.slow
 

@@ -3,46 +3,15 @@
 import functools
 import json
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+import normalized_env
 import rltrain
 from helpers import RUN, saved, scalars, small
-
-ACTED_ON = []  # the observations of the outermost wrapper
-
-
-class Counter(gymnasium.Env):
-    """Shows 100 to 104, and pays 50 a step, so a return is 200. Normalized, the first observation is -sqrt(2)."""
-
-    observation_space = gymnasium.spaces.Box(0, 200, (1,))
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def reset(self, seed=None, options=None):
-        self.steps = 0
-        return np.float32([100]), {}
-
-    def step(self, action):
-        self.steps += 1
-        return np.float32([100 + self.steps]), 50.0, False, False, {}
-
-
-class Spy(gymnasium.ObservationWrapper):
-    def observation(self, observation):
-        ACTED_ON.append(observation.item())
-        return observation
-
-
-def bare():
-    return wrappers.TimeLimit(Counter(), 4)
-
-
-def make():
-    env = wrappers.NormalizeReward(wrappers.NormalizeObservation(Counter()))
-    return Spy(wrappers.TimeLimit(wrappers.ClipReward(env, -10, 10), 4))
+from normalized_env import ACTED_ON, bare, make
 
 
 def copies_inside():
@@ -121,7 +90,7 @@ def test_a_model_is_not_played_without_its_wrapper():
     "top", [{"env_settings": {"subprocesses": True}}, {"cluster_settings": {"workers": 1}}], ids=str
 )
 def test_statistics_come_from_other_processes(top):
-    run = train(f"gym:{__file__}:make", top=top)
+    run = train(f"gym:{normalized_env.__file__}:make", top=top)
     assert statistics()["obs_rms"][0]["mean"] == pytest.approx([102], abs=0.1)
     assert reported_returns() == {200}
     assert rltrain.evaluate(run, episodes=2)["Toy"].mean == 200

@@ -4,7 +4,7 @@ from PIL import Image
 from pytest import approx
 
 from helpers import REACH, RUN, saved, write_config
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain.play.actor import Actor
 
 

@@ -61,7 +61,7 @@ def test_what_workers_cannot_do_is_refused_at_the_start(cli, flags, cause):
     assert not RUN.exists()
 
 
-def test_a_worker_whose_env_hangs_is_replaced(cli, mocker):
+def test_a_worker_whose_env_hangs_is_replaced(cli, mocker, caplog):
     Path("hanging.py").write_text(
         "import pathlib, time, gymnasium\n"
         "from gymnasium.envs.classic_control import CartPoleEnv\n"
@@ -76,8 +76,16 @@ def test_a_worker_whose_env_hangs_is_replaced(cli, mocker):
         "gymnasium.register('Hanging-v0', Hanging)\n"
     )
     mocker.patch("sys.path", [str(Path.cwd()), *sys.path])
-    mocker.patch.object(workers, "GRACE_SECONDS", 15)
+    now = 1
+
+    def clock():
+        """Time passes only from the hang until it is noticed."""
+        nonlocal now
+        now += 10 * (Path("hung").exists() and "has sent no step" not in caplog.text)
+        return now
+
+    mocker.patch.object(workers, "time").monotonic = clock
     code, _, err = cli(write_config(), "--env", "gym:hanging:Hanging-v0", "--workers", 1, "--timeout-wait", 1)
     assert code == 0
-    assert err.count("has sent no step in 17 s") == 1
+    assert err.count("has sent no step in 62 s") == 1
     assert saved().step >= 300

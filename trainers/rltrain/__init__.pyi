@@ -25,7 +25,7 @@ from .config.settings import (
     RewardSignalSettings as RewardSignalSettings,
 )
 from .envs.base import Env as Env, EnvContext as EnvContext, Stopped as Stopped, Tick as Tick
-from .envs.for_libraries.making import (
+from .envs.for_libraries.factories import (
     unity_env as unity_env,
     unity_parallel_env as unity_parallel_env,
     unity_vector_env as unity_vector_env,

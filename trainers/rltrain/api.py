@@ -8,8 +8,8 @@ from typing import Any
 
 from rltrain.config import trust
 from rltrain.config.loading import ConfigSource, Override, auto_override, load_config, override
+from rltrain.envs.base import SideChannels
 from rltrain.envs.opening import EnvSource, is_env_object, split_prefix, without_unused_settings
-from rltrain.envs.side_channels import SideChannels
 from rltrain.errors import UserError, show_messages
 from rltrain.launch import launch
 from rltrain.play import evaluation

@@ -12,7 +12,10 @@ from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
 import rltrain
 from helpers import RUN, free_port, saved, scalars, small, wait_until, write_config
-from rltrain.envs.unity.server import Server, _loopback_hosts
+from rltrain import EnvContext
+from rltrain.config.settings import Config
+from rltrain.envs.opening import open_envs
+from rltrain.envs.unity.grpc_server import Server, _loopback_hosts
 from rltrain.networks.policy import Policy
 from rltrain.run.behavior import Behavior
 from rltrain.run.scores import Scores
@@ -281,6 +284,20 @@ def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, f
     assert code == 0
     assert err.count("Restarting it") == 1
     assert err.count("connected, with") == 3
+
+
+def test_a_player_does_not_time_out_while_the_trainer_is_paused(standin, mocker):
+    clock = mocker.patch("rltrain.envs.unity.connection.time").monotonic
+    clock.return_value = 0
+    with open_envs(Config(), str(standin), EnvContext()) as envs:
+        envs.reset()
+        clock.return_value += 3600  # the player waits for its actions
+        envs.send({})
+        wait_until(lambda: not envs.is_stepping())
+        clock.return_value += 3600  # the player's answer waits to be read
+        tick = envs.receive()
+    assert tick.steps
+    assert not tick.dropped
 
 
 def test_past_the_restart_limit_it_saves_and_fails(cli, standin):

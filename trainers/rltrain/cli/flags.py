@@ -1,7 +1,11 @@
-"""The flags that commands share. Most are `mlagents-learn`'s, which set a key of the config and are checked there."""
+"""The flags that several commands share. Most come from `mlagents-learn`, and each of those sets a config key."""
 
 import argparse
+import contextlib
+import gc
 import logging
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +15,18 @@ from rltrain.config.settings import LOCAL_RAY, Config
 log = logging.getLogger(__name__)
 
 SWITCH = None
-# Section, then flag: (what its value is, help). The key is the flag's name, unless `_KEYS` says otherwise.
+# Section, then flag: (metavar, help text). The key is the flag's name, unless `_KEYS` says otherwise.
 FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
     "checkpoint_settings": {
-        "--run-id": ("ID", "names the run and its folder (ppo)"),
-        "--results-dir": ("DIR", "holds the runs' folders (results)"),
+        "--run-id": ("ID", "the name of the run and of its folder (ppo)"),
+        "--results-dir": ("DIR", "the folder that holds all runs (results)"),
         "--resume": (SWITCH, "continue the run"),
-        "--checkpoint": ("WHICH", "the one to resume: latest, best or a step"),
-        "--force": (SWITCH, "replace an earlier run of this id"),
+        "--checkpoint": ("WHICH", "the checkpoint to resume: latest, best or a step"),
+        "--force": (SWITCH, "overwrite an earlier run with this id"),
         "--initialize-from": ("ID", "start from the networks of another run, or of an mlagents-learn run"),
         "--inference": (SWITCH, "play the run's models until stopped, without training"),
-        "--export-to": ("DIR", "keep each behavior's model there too, as in Assets/Models"),
-        "--save-every-minutes": ("N", "also save by the clock; 0 turns that off (5)"),
+        "--export-to": ("DIR", "also copy each behavior's model to this folder, such as Assets/Models"),
+        "--save-every-minutes": ("N", "also save every N minutes; 0 turns this off (5)"),
         "--load": (SWITCH, "the old name of --resume"),
         "--train": (SWITCH, "has no effect; training is the default"),
     },
@@ -30,21 +34,21 @@ FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "--env": ("ENV", "a Unity build's path, gym:ID, gym:FILE.py:NAME or pettingzoo:MODULE (the Unity Editor)"),
         "--num-envs": ("N", "how many copies of the environment run at once (1)"),
         "--num-areas": ("N", "how many training areas each Unity player replicates (1)"),
-        "--seed": ("N", "seeds the networks and the environments (random)"),
+        "--seed": ("N", "the random seed for the networks and environments (random)"),
         "--base-port": ("PORT", "the first build's port (free ports)"),
-        "--timeout-wait": ("SECONDS", "how long an environment may stay silent (60)"),
-        "--max-lifetime-restarts": ("N", "restarts of one environment in all, or -1 for no limit (10)"),
-        "--restarts-rate-limit-n": ("N", "restarts of one environment in a period, or -1 (1)"),
-        "--restarts-rate-limit-period-s": ("SECONDS", "that period (60)"),
+        "--timeout-wait": ("SECONDS", "how long to wait for an environment to answer (60)"),
+        "--max-lifetime-restarts": ("N", "how often an environment may be restarted, or -1 for no limit (10)"),
+        "--restarts-rate-limit-n": ("N", "how often it may be restarted in one period, or -1 for no limit (1)"),
+        "--restarts-rate-limit-period-s": ("SECONDS", "the length of that period (60)"),
         "--keep-alive": (SWITCH, "on Stop in the Editor, save and wait for the next Play"),
         "--attach": (SWITCH, "wait for --num-envs players that you start, from --base-port up"),
         "--bind-address": ("ADDRESS", "where to listen for players; there is no authentication (loopback)"),
     },
     "engine_settings": {
         "--no-graphics": (SWITCH, "run builds without a window; cameras then see nothing"),
-        "--no-graphics-monitor": (SWITCH, "the same, for all but the first"),
-        "--width": ("PIXELS", "of the window (84)"),
-        "--height": ("PIXELS", "of the window (84)"),
+        "--no-graphics-monitor": (SWITCH, "run all builds but the first without a window"),
+        "--width": ("PIXELS", "the width of a build's window (84)"),
+        "--height": ("PIXELS", "the height of a build's window (84)"),
         "--quality-level": ("N", "Unity's quality level (5)"),
         "--time-scale": ("X", "Unity's time scale (20)"),
         "--target-frame-rate": ("N", "Unity's target frame rate (-1)"),
@@ -55,8 +59,8 @@ FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
         "--compile": ("WHEN", "compile the update: auto, true or false (auto)"),
     },
     "cluster_settings": {
-        "--ray": ("ADDRESS", "run the workers on the Ray cluster there, or with no address, on a local Ray"),
-        "--workers": ("N", "processes that play, each with --num-envs environments, while this one learns (2 on Ray)"),
+        "--ray": ("ADDRESS", "run the workers on this Ray cluster; without an address, start Ray locally"),
+        "--workers": ("N", "how many processes collect experience, each with --num-envs environments (2 on Ray)"),
     },
 }
 _KEYS = {"--env": "env_path", "--load": "load_model", "--train": "train_model", "--torch-device": "device"}
@@ -76,7 +80,9 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
     parser.add_argument("--env-args", nargs=argparse.REMAINDER, help="everything after this goes to the build")
     if "checkpoint_settings" in sections:
         parser.add_argument("--auto", action="store_true", help="choose the trainer, its settings and the networks")
-        parser.add_argument("--dashboard", action="store_true", help="serve a live page, to watch and steer the run")
+        parser.add_argument(
+            "--dashboard", action="store_true", help="serve a web page for watching and controlling the run"
+        )
         parser.add_argument("--deterministic", action="store_true", help="always take the likeliest action")
         for removed in ("--torch", "--tensorflow"):
             parser.add_argument(removed, action="store_true", help="has no effect")
@@ -84,29 +90,45 @@ def add_config_flags(parser: argparse.ArgumentParser, sections: tuple[str, ...] 
 
 def add_run_flags(parser: argparse.ArgumentParser, takes_all: bool = False) -> None:
     parser.add_argument("run_dir", type=Path, help="a folder of rltrain or mlagents-learn, a .pt or an .onnx")
-    choices = "latest, best or a step" + "; all ranks them" * takes_all
+    choices = "latest, best or a step" + "; all compares every checkpoint" * takes_all
     parser.add_argument("--checkpoint", metavar="WHICH", help=f"{choices} (the model that ships)")
 
 
 def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None, takes_all: bool = False) -> None:
     add_run_flags(parser, takes_all)
     default = episodes or "20 for a demo, 1 for a GIF"
-    parser.add_argument("--episodes", type=count, default=episodes, metavar="N", help=f"how many ({default})")
+    parser.add_argument(
+        "--episodes", type=count, default=episodes, metavar="N", help=f"how many episodes to play ({default})"
+    )
     parser.add_argument("--sample", action="store_true", help="sample actions, as Unity does")
     add_config_flags(parser, FOR_PLAYING)
 
 
 def config_from(arguments: argparse.Namespace) -> tuple[Config, list[Override]]:
-    """With the overrides that are in it."""
+    """Load the config with the flags applied. Also returns those flags as overrides."""
     overrides = overrides_from(arguments)
     config = load_config(arguments.config, overrides)
     return made_deterministic(config) if arguments.deterministic else config, overrides
 
 
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """Pause the garbage collector while torch is imported. It would scan torch's many objects again and again."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def overrides_from(arguments: argparse.Namespace) -> list[Override]:
     given = vars(arguments)
     found = []
-    if given.get("--resume") or given.get("--initialize-from"):  # either flag outranks both keys in the file
+    if given.get("--resume") or given.get("--initialize-from"):  # either flag overrides both keys in the file
         found.append(override("checkpoint_settings.resume", False, "--initialize-from"))
         found.append(override("checkpoint_settings.initialize_from", None, "--resume"))
     for section, flags in FLAGS.items():

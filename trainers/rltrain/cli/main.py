@@ -21,15 +21,15 @@ from rltrain.errors import RltrainError, UserError, did_you_mean, show_messages
 
 _NAMES = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 COMMANDS = {name: importlib.import_module(f"{commands.__name__}.{name}") for name in _NAMES}
-TRAIN = COMMANDS.pop("train")  # it needs no word of its own
+TRAIN = COMMANDS.pop("train")  # the default command, which is run without its name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
-        atexit.register(gc.freeze)  # or the collection at exit would walk all of torch
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the players' cores
-    sys.stdout = sys.stdout or io.StringIO()  # None if it was closed before the start
+        atexit.register(gc.freeze)  # skips a slow garbage collection of torch's objects at exit
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # keeps torch's idle threads from using the players' cores
+    sys.stdout = sys.stdout or io.StringIO()  # None if the program was started without one
     sys.stderr = sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Stopped:
         pass
     except KeyboardInterrupt:
-        print("Interrupted. Earlier checkpoints are whole.", file=sys.stderr)
+        print("Interrupted. Earlier checkpoints are intact.", file=sys.stderr)
         return 1
     except RltrainError as error:
         if getattr(arguments, "debug", False):
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if error.errno == errno.ENAMETOOLONG:
             print(f"Error: '{str(error.filename)[:60]}...' is too long for a file's name. Shorten it.", file=sys.stderr)
             return 2
-        if not (name and _has_lost_its_reader(error)):
+        if not (name and _is_closed_pipe(error)):
             raise
     finally:
         _flush_quietly()
@@ -76,14 +76,14 @@ def _other_commands() -> str:
     return "\n".join(["other commands, each with its own --help:", *lines])
 
 
-def _has_lost_its_reader(error: OSError) -> bool:
-    """As when `head` has seen enough. Windows calls a write to such a pipe an invalid argument."""
+def _is_closed_pipe(error: OSError) -> bool:
+    """Whether the output pipe was closed, as by `head`. Windows reports that as an invalid argument."""
     is_invalid_write = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
     return isinstance(error, BrokenPipeError) or (is_invalid_write and not sys.stdout.isatty())
 
 
 def _flush_quietly() -> None:
-    """If whoever read the output has gone, Python would complain at exit and change the exit code."""
+    """Flush the output, or discard it if its pipe is closed. Otherwise Python would report an error at exit."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

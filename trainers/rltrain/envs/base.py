@@ -14,9 +14,11 @@ import numpy as np
 
 from rltrain.config.parameters import Distribution
 from rltrain.config.settings import EngineSettings, EnvSettings
-from rltrain.errors import EnvError
+from rltrain.errors import EnvError, UserError
 from rltrain.specs import Actions, ActionSpec, BehaviorSpec, EnvSpaces, Steps
 
+PerPlayer = Callable[[int], Sequence[Any]]  # from a player's index to the user's side channels for it
+SideChannels = Sequence[Any] | PerPlayer
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
 ActionsByBehavior = Mapping[str, Actions[np.ndarray]]
 
@@ -50,6 +52,19 @@ class Tick:
     statistics: str | None = None  # new `EnvSpaces.statistics`, if they have changed
 
 
+def no_side_channels(index: int) -> Sequence[Any]:
+    return ()
+
+
+def per_player(side_channels: SideChannels, has_several: bool) -> PerPlayer:
+    """Convert the `side_channels` argument, which is a list or a function, to a function of the player's index."""
+    if callable(side_channels):
+        return side_channels
+    if side_channels and has_several:
+        raise UserError("A side channel serves one player. For several, pass a function from index to channels.")
+    return (lambda index: side_channels if index == 0 else ()) if side_channels else no_side_channels
+
+
 @attrs.frozen
 class EnvContext:
     """The settings, seed and other inputs of one instance of an environment."""
@@ -61,7 +76,7 @@ class EnvContext:
     log_dir: Path | None = None
     render: bool = False
     debug: bool = False
-    side_channels: Callable[[int], Sequence[Any]] = lambda index: ()
+    side_channels: PerPlayer = no_side_channels
     stop: threading.Event = attrs.Factory(threading.Event)  # while waiting, raise `Stopped` if set
     wake: threading.Event = attrs.Factory(threading.Event)  # set this when `is_ready` turns true
 

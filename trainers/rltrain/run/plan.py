@@ -12,8 +12,8 @@ from rltrain.config.auto import AUTO
 from rltrain.config.fields import FilePath
 from rltrain.config.loading import Override
 from rltrain.config.settings import LOCAL_RAY, CheckpointSettings, Config, EnvSettings
+from rltrain.envs.base import PerPlayer, SideChannels, no_side_channels, per_player
 from rltrain.envs.opening import FROM_FACTORY, EnvSource, is_env_object, split_prefix, with_absolute_paths
-from rltrain.envs.side_channels import PerPlayer, SideChannels, no_side_channels, per_player
 from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
 from rltrain.play.playback import can_start_envs

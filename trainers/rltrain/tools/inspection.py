@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.demos.demonstrations import widest_spec
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain.errors import UserError
 from rltrain.export.model_file import read_model
 from rltrain.export.onnx import UNITY_OPERATORS

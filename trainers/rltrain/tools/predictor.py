@@ -1,4 +1,4 @@
-"""`load`: a trained policy that a Python program can call, without an environment or Unity."""
+"""Implements `rltrain.load`, which lets a Python program call a trained policy without an env or Unity."""
 
 import contextlib
 import logging

@@ -12,7 +12,7 @@ import attrs
 import cloudpickle
 
 from rltrain.envs.base import EnvContext
-from rltrain.envs.restarts import RestartBudget
+from rltrain.envs.pool import RestartBudget
 from rltrain.errors import EnvError
 from rltrain.play.sampler import Policies, Rollout, Sampler, Task
 from rltrain.workers.broadcast import WeightSender

@@ -11,7 +11,7 @@ from rltrain.algorithms.base import hardware, memory_limit
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.demos.demonstrations import Demonstrations, Recording, widest_spec
-from rltrain.demos.loading import read_recordings
+from rltrain.demos.sources import read_recordings
 from rltrain.envs.opening import split_prefix
 from rltrain.envs.unity.decoding import floats_are_channels_last
 from rltrain.errors import UserError, did_you_mean

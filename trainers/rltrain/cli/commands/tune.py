@@ -1,4 +1,4 @@
-"""Search for better hyperparameters, confirm them on fresh seeds, and write a ready config."""
+"""Search for better hyperparameters, confirm them on fresh seeds, and write the tuned config."""
 
 import importlib.util
 import json
@@ -16,12 +16,12 @@ from rltrain.errors import UserError, how_to_install
 if TYPE_CHECKING:
     from rltrain.tuning.search import Result
 
-_TUNING_FLAGS = {  # each sets that key of `tuning:`
-    "trials": ("N", "how many in all, counting those that are done (30)"),
-    "steps": ("N", "of each trial (max_steps)"),
+_TUNING_FLAGS = {  # each flag sets the key of the same name under `tuning:`
+    "trials": ("N", "the total number of trials, including finished ones (30)"),
+    "steps": ("N", "how many steps each trial trains (max_steps)"),
     "finalists": ("N", "how many of the best trials train again on fresh seeds (3)"),
-    "seeds": ("N", "how many fresh seeds; 0 takes the best trial unconfirmed (3)"),
-    "behavior": ("NAME", "the one to tune, if the config has several"),
+    "seeds": ("N", "how many fresh seeds each finalist gets; with 0, the best trial wins (3)"),
+    "behavior": ("NAME", "the behavior to tune, if the config has several"),
 }
 
 
@@ -31,13 +31,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{key}", metavar=metavar, help=text)
     parser.add_argument("--jobs", type=flags.count, default=1, metavar="N", help="how many runs at once (1)")
     parser.add_argument("--storage", metavar="URL", help="a database that several machines share (a local file)")
-    parser.add_argument("--out", type=Path, help="where the ready config goes (tuned.yaml in the search's folder)")
+    parser.add_argument("--out", type=Path, help="where to write the tuned config (tuned.yaml in the search's folder)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--run-id", dest="--run-id", metavar="ID", help="the search's folder is ID-tuning (ppo)")
     for flag in ("--results-dir", "--initialize-from"):
         metavar_or_switch, text = flags.FLAGS["checkpoint_settings"][flag]
         parser.add_argument(flag, dest=flag, metavar=metavar_or_switch, help=text)
-    parser.add_argument("--resume", action="store_true", help="not needed: a search always goes on where it stopped")
+    parser.add_argument("--resume", action="store_true", help="not needed: a search always continues where it stopped")
     flags.add_config_flags(parser, flags.FOR_PLAYING)
 
 

@@ -1,4 +1,4 @@
-"""One Unity player, as the libraries' APIs need it: reseeded by `reset`, and usable again after a failure."""
+"""Wraps one Unity player for the libraries' APIs: `reset` can reseed it, and restarts it after a failure."""
 
 import contextlib
 import logging

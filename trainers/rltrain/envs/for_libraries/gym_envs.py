@@ -1,4 +1,4 @@
-"""A Unity scene as Gymnasium's `Env` and `VectorEnv`."""
+"""Presents a Unity scene as a Gymnasium `Env` or `VectorEnv`."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise

@@ -1,4 +1,4 @@
-"""A Unity scene as PettingZoo's `ParallelEnv`."""
+"""Presents a Unity scene as a PettingZoo `ParallelEnv`."""
 
 import copy
 from collections import Counter, defaultdict

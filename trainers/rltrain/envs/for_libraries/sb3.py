@@ -1,4 +1,4 @@
-"""A Gymnasium `VectorEnv` that restarts episodes within the same step, as Stable-Baselines3's `VecEnv`."""
+"""Presents a Gymnasium `VectorEnv` with same-step autoreset as a Stable-Baselines3 `VecEnv`."""
 
 from typing import Any
 

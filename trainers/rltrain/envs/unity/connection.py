@@ -20,7 +20,7 @@ from rltrain.config.parameters import Distribution
 from rltrain.envs.base import ActionsByBehavior, Env, EnvContext, Rejoined, RemoteEnv, Stopped, Tick, take_actions
 from rltrain.envs.unity.channels import Channels
 from rltrain.envs.unity.decoding import Decoder, split_name, version_numbers
-from rltrain.envs.unity.server import GOODBYE, Server
+from rltrain.envs.unity.grpc_server import GOODBYE, Server
 from rltrain.errors import EnvError, RltrainError, UserError
 from rltrain.specs import BehaviorSpec, Steps
 

@@ -1,4 +1,4 @@
-"""`unity_env`, `unity_vector_env` and `unity_parallel_env`."""
+"""The public functions that open a Unity scene: `unity_env`, `unity_vector_env` and `unity_parallel_env`."""
 
 import contextlib
 import os
@@ -12,10 +12,9 @@ import attrs
 
 from rltrain.config.loading import load_config, override
 from rltrain.config.settings import EngineSettings
-from rltrain.envs.base import EnvContext
+from rltrain.envs.base import EnvContext, per_player
 from rltrain.envs.for_libraries.game import PARAMETERS, Game
 from rltrain.envs.for_libraries.gym_envs import UnityGymEnv, UnityVectorEnv
-from rltrain.envs.side_channels import per_player
 from rltrain.errors import UserError, did_you_mean, show_messages
 
 if TYPE_CHECKING:
