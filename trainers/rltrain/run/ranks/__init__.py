@@ -1,1 +1,1 @@
-"""Data-parallel training: each rank plays into a buffer of its own, and all meet to learn."""
+"""Data-parallel training: each rank fills its own buffer, and all ranks synchronize to take the same updates."""

@@ -1,4 +1,4 @@
-"""The training loop of one of several ranks."""
+"""The training loop of one rank under torchrun."""
 
 import threading
 import time
@@ -16,19 +16,19 @@ from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.learner import Learner
 from rltrain.run.orchestrator import Orchestrator
-from rltrain.run.ranks.news import News, digest, joined_rollout
 from rltrain.run.ranks.replica import Replica
+from rltrain.run.ranks.reports import RankRound, joined_rollout, summary_block
 from rltrain.workers.ranks import Ranks
 
-LONGEST_ROUND = 1.0  # seconds. No rank plays on for longer, so one without agents holds up no other.
-SHORTEST_ROUND = 0.01  # unless it has collected its part
+LONGEST_ROUND = 1.0  # seconds. This keeps a rank without agents from blocking the others.
+SHORTEST_ROUND = 0.01  # seconds, unless the rank has collected its share of steps
 
 
 class RankOrchestrator(Orchestrator):
-    """Each rank plays a round by itself. Then all meet, add up their news, and take the updates that are due.
+    """Each rank plays one round alone. Then all ranks exchange reports, and take the due updates together.
 
-    Hooks get the news of all ranks, in one order, so lessons and opponents agree by themselves.
-    Those among them that are `watchers` get this rank's own ticks instead.
+    Hooks get the combined results of all ranks in the same order, so every rank picks the same lessons and opponents.
+    The hooks in `watchers` get this rank's own ticks instead.
     """
 
     def __init__(
@@ -45,36 +45,36 @@ class RankOrchestrator(Orchestrator):
         self._watchers = watchers
         self._seed = seed
         self._replicas: dict[str, Replica] = {}
-        self._is_leaving = False
+        self._wants_to_end = False
 
     def _loop(self, sampler: Sampler) -> None:
-        news: list[News] = []
-        while not self._agree_to_end():
-            news = self._ranks.gather(self._play_round(sampler, [each.seconds for each in news]))
-            self._meet(news)
+        rounds: list[RankRound] = []
+        while not self._should_end():
+            rounds = self._ranks.gather(self._play_round(sampler, [each.seconds for each in rounds]))
+            self._synchronize(rounds)
         for replica in self._replicas.values():
             replica.pool_replay(is_last=True)
 
-    def _agree_to_end(self) -> bool:
-        """Any rank can end the run. Only rank 0 stops a behavior, as it has the clocks and the evaluations."""
+    def _should_end(self) -> bool:
+        """Whether any rank wants to end. Also copies the stopped behaviors from rank 0, which checks the stop rules."""
         behaviors = self._learner.behaviors
-        is_leaving = self._is_leaving or self._stop.is_set() or self._learner.is_done()
-        verdicts = self._ranks.gather((is_leaving, [name for name, each in behaviors.items() if each.is_stopped]))
-        for name in verdicts[0][1]:
+        wants_to_end = self._wants_to_end or self._stop.is_set() or self._learner.is_done()
+        votes = self._ranks.gather((wants_to_end, [name for name, each in behaviors.items() if each.is_stopped]))
+        for name in votes[0][1]:
             behaviors[name].is_stopped = True
-        return any(leaves for leaves, _ in verdicts)
+        return any(ends for ends, _ in votes)
 
-    def _play_round(self, sampler: Sampler, last_seconds: list[float]) -> News:
+    def _play_round(self, sampler: Sampler, last_seconds: list[float]) -> RankRound:
         started = time.perf_counter()
         limits = [replica.begin_round(last_seconds) for replica in self._replicas.values()]
         deadline = started + max(SHORTEST_ROUND, min([LONGEST_ROUND, *limits]))
         own = Rollout()
         while True:
             self._call(self._play_tick, sampler, own)
-            if self._is_due_to_meet(own) or time.perf_counter() >= deadline:
+            if self._is_round_over(own) or time.perf_counter() >= deadline:
                 break
         seconds = time.perf_counter() - started
-        return News(own, {name: replica.report() for name, replica in self._replicas.items()}, seconds)
+        return RankRound(own, {name: replica.report() for name, replica in self._replicas.items()}, seconds)
 
     def _play_tick(self, sampler: Sampler, own: Rollout) -> None:
         rollout = sampler.collect(self._learner.policies(), self.task)
@@ -86,21 +86,21 @@ class RankOrchestrator(Orchestrator):
                     hook.on_steps(replica.behavior, block, episodes)
         own.extend(attrs.evolve(rollout, blocks=[]))
 
-    def _is_due_to_meet(self, own: Rollout) -> bool:
-        if self._is_leaving or self._stop.is_set() or not own.new_behaviors.keys() <= self._replicas.keys():
+    def _is_round_over(self, own: Rollout) -> bool:
+        if self._wants_to_end or self._stop.is_set() or not own.new_behaviors.keys() <= self._replicas.keys():
             return True
         return any(replica.has_played_enough() for replica in self._replicas.values())
 
-    def _meet(self, news: list[News]) -> None:
-        rollout = joined_rollout(news)
+    def _synchronize(self, rounds: list[RankRound]) -> None:
+        rollout = joined_rollout(rounds)
         if new := self._learner.admit(rollout):
             self._admit(new)
         self._learner.note_stats(rollout)
-        for name in news[0].reports:
+        for name in rounds[0].reports:
             replica = self._replicas[name]
-            reports = [each.reports[name] for each in news]
+            reports = [each.reports[name] for each in rounds]
             episodes = replica.merge(reports)
-            rollout.blocks.append(block := digest(name, reports))
+            rollout.blocks.append(block := summary_block(name, reports))
             for hook in (each for each in self._hooks if each not in self._watchers):
                 self._call(hook.on_steps, replica.behavior, block, episodes)
             self._update_task()
@@ -120,17 +120,17 @@ class RankOrchestrator(Orchestrator):
                 "to resume or start from a checkpoint, every rank must see the same results folder."
             )
         self._replicas |= {each.name: Replica(each, self._ranks) for each in behaviors}
-        if self._ranks.index:  # a checkpoint gives all ranks one random state
+        if self._ranks.index:  # loading a checkpoint gave all ranks the same random state
             torch.manual_seed(zlib.crc32(behaviors[0].name.encode(), self._seed))
         for hook in self._hooks:
             self._call(hook.on_new_behaviors, behaviors)
 
     def _call(self, function: Callable[..., None], *arguments: Any) -> None:
-        """A rank that is stopped still sees its meeting through, as the others count on it."""
+        """Call `function`, and defer a `Stopped`. This rank must finish its collective calls, or the others hang."""
         try:
             function(*arguments)
         except Stopped:
-            self._is_leaving = True
+            self._wants_to_end = True
 
 
 def _checksum(behavior: Behavior) -> int:

@@ -1,4 +1,4 @@
-"""One behavior on one rank. Between meetings it goes its own way, and each meeting makes it equal to the others."""
+"""Keeps one behavior's trainer equal on all ranks."""
 
 from __future__ import annotations
 
@@ -19,19 +19,23 @@ from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.sampler import Block, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every
-from rltrain.run.ranks.learned import adopt, learned_state
-from rltrain.run.ranks.news import Moments, Report, joined_episodes
-from rltrain.run.ranks.optimizers import averaged_optimizers, names_of_foreign_optimizers
+from rltrain.run.ranks.reports import Moments, Report, joined_episodes
+from rltrain.run.ranks.trainer_state import (
+    averaged_optimizers,
+    learned_state,
+    load_learned_state,
+    names_of_torch_optimizers,
+)
 from rltrain.workers.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-OFF_POLICY_ROUND = 64  # steps of all ranks, or `steps_per_update` if that is more
-ALIKE = 0.75  # from this ratio of the lowest pace to the highest, ranks collect equal parts
+OFF_POLICY_ROUND = 64  # the steps of all ranks in one round, or `steps_per_update` if that is more
+SIMILAR_SPEED = 0.75  # if the slowest rank has this fraction of the top speed, all collect equal shares
 
 
 class Replica:
-    """It is made before its behavior has acted."""
+    """This rank's copy of one behavior. Create it before the behavior takes its first action."""
 
     def __init__(self, behavior: Behavior, ranks: Ranks) -> None:
         self.behavior = behavior
@@ -40,7 +44,7 @@ class Replica:
         self._averager = Averager(ranks)
         for optimizer in averaged_optimizers(trainer):
             self._averager.enroll(optimizer)
-        if ranks.index == 0 and (foreign := names_of_foreign_optimizers(trainer)):
+        if ranks.index == 0 and (foreign := names_of_torch_optimizers(trainer)):
             log.warning(
                 "'%s' has %s from torch.optim, whose gradients the ranks cannot average. Each update then learns "
                 "from one rank's part of the steps. Use rltrain.Adam, or train without torchrun.",
@@ -51,30 +55,32 @@ class Replica:
         generator: Any = trainer.rng.bit_generator
         generator.state = generator.jumped(ranks.index).state  # in place, as the reward signals hold it too
         self._checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
-        self._reports: Sequence[Report] = ()  # of the last meeting
+        self._reports: Sequence[Report] = ()  # from the last synchronization
 
     def begin_round(self, seconds: Sequence[float]) -> float:
-        """`seconds` is how long each rank played the last one. Returns how long this one may last.
+        """Set this rank's quota of steps, and return the round's time limit.
 
-        Ranks of about one pace collect equal parts of what is missing, and so have equal work in the update.
-        Others collect parts in proportion to their paces, and for no longer than that should take, so that none waits
-        for a slow one. Either way, the parts add up to what is missing, however wrong the paces turn out to be.
+        `seconds` has the duration of each rank's last round.
+
+        Ranks of similar speed collect equal shares of the missing steps, so that they have equal work in the update.
+        Otherwise shares are proportional to speed, and the round has a time limit, so that no rank waits for a slow
+        one. The quotas always add up to the missing steps.
         """
         self._report = Report()
         self._first_step = self._trainer.steps
         self._first_moments = [Moments.of(each) for each in self._running_moments()]
         self._missing = missing = self._missing_steps()
-        paces = [each.rows / spent for each, spent in zip(self._reports, seconds, strict=False)] or [0]
-        if min(paces) >= ALIKE * max(paces):
+        speeds = [each.rows / spent for each, spent in zip(self._reports, seconds, strict=False)] or [0]
+        if min(speeds) >= SIMILAR_SPEED * max(speeds):
             self._quota = missing / self._ranks.count
             return math.inf
-        expected_seconds = missing / sum(paces)
-        own_pace = paces[self._ranks.index]
-        self._quota = own_pace * expected_seconds if own_pace else 1  # without agents, it plays on until some come
+        expected_seconds = missing / sum(speeds)
+        own_speed = speeds[self._ranks.index]
+        self._quota = own_speed * expected_seconds if own_speed else 1  # a rank without agents waits for its first step
         return expected_seconds
 
     def record(self, block: Block, task: Task) -> FinishedEpisodes | None:
-        """Returns the episodes of the current task that ended."""
+        """Record a block, and return the finished episodes that belong to the current task."""
         episodes = self.behavior.record(block)
         is_current = block.task_version == task.version
         self._report.add(block, episodes, is_current)
@@ -101,7 +107,7 @@ class Replica:
         return report
 
     def merge(self, reports: Sequence[Report]) -> FinishedEpisodes | None:
-        """Takes in the steps, observations and episodes of all ranks. Returns the episodes of the current task."""
+        """Add the step counts, input statistics and episodes of all ranks. Returns the current task's episodes."""
         trainer = self._trainer
         self._reports = reports
         trainer.advance(sum(each.steps for each in reports) - self._report.steps)
@@ -119,7 +125,7 @@ class Replica:
         return episodes
 
     def update(self) -> None:
-        """Takes the updates that are due. A rank with nothing to learn from follows the others."""
+        """Take the updates that are due. A rank without data applies the other ranks' gradients."""
         behavior = self.behavior
         if behavior.is_finished:
             return
@@ -128,14 +134,14 @@ class Replica:
                 behavior.update()
             while not (self._trainer.needs_env or behavior.is_finished) and self._is_short_of_steps():
                 behavior.update()
-        self._follow_the_leader(has_updated)
+        self._copy_state_from_leader(has_updated)
         if behavior.handover:
             with self._averager.opened():
                 for tag, value in behavior.handover.teach().items():
                     behavior.tally.add(tag, [float(value)])
 
     def pool_replay(self, is_last: bool = False) -> None:
-        """Rank 0 holds the others' replay while it writes a numbered or the last checkpoint, and only then."""
+        """Gather all ranks' replay on rank 0 if a numbered or final checkpoint is due. Otherwise, release it."""
         buffer = self._trainer.buffer
         if isinstance(buffer, ReplayBuffer) and getattr(self._trainer.settings, "save_replay_buffer", False):
             buffer.other_shares = []
@@ -146,11 +152,11 @@ class Replica:
         return [each for each in self._trainer.policy.body.normalizer.modules() if isinstance(each, RunningMoments)]
 
     def _is_short_of_steps(self) -> bool:
-        """For a trainer whose updates are its steps."""
+        """Whether this round needs more steps. It is for trainers without an env, whose updates count as steps."""
         return self._trainer.steps - self._first_step < self._missing
 
     def _missing_steps(self) -> float:
-        """Of all ranks together, until the next update or whatever else goes by the count of steps."""
+        """Return how many steps all ranks together need until the next update, summary, checkpoint or swap."""
         trainer = self._trainer
         config = trainer.config
         if self.behavior.is_finished:
@@ -169,7 +175,7 @@ class Replica:
 
     @contextlib.contextmanager
     def _counting_all_ranks(self) -> Iterator[None]:
-        """An on-policy trainer is ready by what all buffers hold together."""
+        """Make an on-policy trainer's `is_ready` count the steps in the buffers of all ranks."""
         if not isinstance(self._trainer, OnPolicyTrainer):
             yield
             return
@@ -180,10 +186,10 @@ class Replica:
         buffer.finished_steps = min(buffer.finished_steps, self._report.finished_steps)  # 0, if it was cleared
         buffer.finished_episodes = min(buffer.finished_episodes, self._report.finished_episodes)
 
-    def _follow_the_leader(self, has_updated: bool) -> None:
-        """An update changes more than gradients do, such as running statistics. All take that from one rank.
+    def _copy_state_from_leader(self, has_updated: bool) -> None:
+        """Copy the state that gradients do not cover, such as running statistics, from one rank to all others.
 
-        Of those that took the most gradient steps, it is the one that had the most to learn from.
+        The leader is the rank that took the most gradient steps. Among equals, it is the one with the most data.
         """
         efforts = self._ranks.gather((has_updated, self._averager.own_steps, self._report.sequences))
         leader = efforts.index(max(efforts))
@@ -195,6 +201,6 @@ class Replica:
         own = (learned_state(self._trainer), self.behavior.latest_stats) if leads else None
         state, stats = self._ranks.broadcast(own, leader)
         if not leads:
-            adopt(self._trainer, state)
+            load_learned_state(self._trainer, state)
         if not has_updated:
             self.behavior.note_update(stats)

@@ -1,4 +1,4 @@
-"""What each rank brings to a meeting, and how that adds up."""
+"""The reports that ranks exchange after each round, and the functions that combine them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rltrain.specs import Steps
 
 
 class Moments(NamedTuple):
-    """Those of a `RunningMoments`, in float64."""
+    """A float64 copy of the sample count, mean and variance in a `RunningMoments`."""
 
     samples: int
     mean: np.ndarray
@@ -28,7 +28,7 @@ class Moments(NamedTuple):
         return Moments(int(running.count), mean, variance)
 
     def merged(self, branches: Sequence[Moments]) -> Moments:
-        """Each of `branches` has gone on from these, with samples of its own. Sums are taken around the old mean."""
+        """Combine `branches`, each of which started from these moments and added its own samples."""
         samples = self.samples + sum(each.samples - self.samples for each in branches)
         shift = sum(each.samples * (each.mean - self.mean) for each in branches) / samples
         squares = sum(each.samples * (each.variance + (each.mean - self.mean) ** 2) for each in branches)
@@ -44,20 +44,20 @@ class Moments(NamedTuple):
 
 @attrs.define(eq=False)
 class Report:
-    """One behavior on one rank, in the round since the last meeting."""
+    """What one behavior did on one rank in one round."""
 
     ticks: int = 0
     rows: int = 0
-    steps: int = 0  # that count toward `max_steps`
+    steps: int = 0  # the steps that count toward `max_steps`
     episodes: list[FinishedEpisodes] = attrs.Factory(list)
     outdated_episodes: list[FinishedEpisodes] = attrs.Factory(list)  # of an earlier lesson or team
     opponent_teams: list[np.ndarray] = attrs.Factory(list)
     skipped: list[np.ndarray] = attrs.Factory(list)
     last_tick: Steps | None = None
-    # As they stand at the end of the round:
+    # The state at the end of the round:
     moments: list[Moments] = attrs.Factory(list)  # for each normalized sensor
-    gates: dict[str, dict[str, torch.Tensor]] = attrs.Factory(dict)  # the state of each vector sensor's
-    sequences: int = 0  # that a batch can be drawn from
+    gates: dict[str, dict[str, torch.Tensor]] = attrs.Factory(dict)  # the state of each vector sensor's input gate
+    sequences: int = 0  # how many sequences a batch can be drawn from
     finished_steps: int = 0  # in an on-policy buffer
     finished_episodes: int = 0
 
@@ -74,7 +74,7 @@ class Report:
             self.skipped.append(block.skipped)
 
     def compact(self) -> None:
-        """Many small arrays are slow to pickle."""
+        """Concatenate the lists of arrays, as many small arrays are slow to pickle."""
         self.opponent_teams = [np.concatenate(self.opponent_teams)] if self.opponent_teams else []
         for episodes in (self.episodes, self.outdated_episodes):
             if joined := joined_episodes([episodes]):
@@ -82,31 +82,31 @@ class Report:
 
 
 @attrs.frozen(eq=False)
-class News:
-    """One rank's round."""
+class RankRound:
+    """The results of one rank's round."""
 
     rollout: Rollout  # without its blocks
     reports: dict[str, Report]  # by behavior
     seconds: float
 
 
-def joined_rollout(news: Sequence[News]) -> Rollout:
-    """Without blocks. Its seconds are a rank's mean, and a new behavior has the agents of all ranks."""
+def joined_rollout(rounds: Sequence[RankRound]) -> Rollout:
+    """Combine the ranks' rollouts, without blocks. Times are averaged, and a new behavior's agents are summed."""
     joined = Rollout()
-    for each in news:
+    for each in rounds:
         joined.extend(each.rollout)
-    joined.env_seconds /= len(news)
-    joined.acting_seconds /= len(news)
+    joined.env_seconds /= len(rounds)
+    joined.acting_seconds /= len(rounds)
     for name in joined.new_behaviors:
-        seen = [each.rollout.new_behaviors[name] for each in news if name in each.rollout.new_behaviors]
+        seen = [each.rollout.new_behaviors[name] for each in rounds if name in each.rollout.new_behaviors]
         teams = tuple(sorted({team for each in seen for team in each.teams}))
         agents = sum(each.agents for each in seen)
         joined.new_behaviors[name] = NewBehavior(seen[0].spec, teams, agents, max(each.group_size for each in seen))
     return joined
 
 
-def digest(behavior: str, reports: Sequence[Report]) -> Block:
-    """What hooks are shown of a round. Its steps are only a sample: each rank's last tick."""
+def summary_block(behavior: str, reports: Sequence[Report]) -> Block:
+    """Return the block that hooks get for a round. Its steps are only a sample: each rank's last tick."""
     last_ticks = [each.last_tick for each in reports if each.last_tick]
     teams = [teams for each in reports for teams in each.opponent_teams]
     skipped = [slots for each in reports for slots in each.skipped]
@@ -120,7 +120,7 @@ def digest(behavior: str, reports: Sequence[Report]) -> Block:
 
 
 def joined_episodes(by_rank: Sequence[Sequence[FinishedEpisodes]]) -> FinishedEpisodes | None:
-    """Each rank's are spread evenly among the others', so that a window of the latest ones holds some of all."""
+    """Interleave the ranks' episodes evenly, so that a window of recent episodes includes every rank."""
     parts = [each for own in by_rank for each in own]
     if not parts:
         return None

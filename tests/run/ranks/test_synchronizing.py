@@ -19,7 +19,7 @@ from rltrain.algorithms.sac import SAC
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.ranks import loop, replica
-from rltrain.run.ranks.news import Moments
+from rltrain.run.ranks.reports import Moments
 from rltrain.transfer import handover
 from rltrain.transfer.handover import Stage
 from rltrain_mocks import MockEnv, ToyTask, mock_spec
