@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from rltrain.optim.calls import Recorder, memories_in
+from rltrain.optim.calls import Recorder, work_in
 from rltrain.optim.numpy_kernels import in_numpy
-from rltrain.optim.simplifying import with_reused_memory, with_shared_sigmoids, work_in
 from rltrain.optim.tape import NUMPY_LIMIT, Tape
 
 WEIGHT = torch.linspace(-0.2, 0.3, 64 * 64).reshape(64, 64).sin().requires_grad_()
@@ -94,20 +93,7 @@ def test_so_does_one_that_the_caller_writes_to():
     assert tape.replay([torch.zeros(1)]) == 2
 
 
-def test_swish_and_its_slope_share_a_sigmoid():
-    work, _ = calls_of(gradient, torch.randn(128, 64))
-    names = [call.name for call in with_shared_sigmoids(work)]
-    assert names.count("sigmoid") == 3
-    assert "silu_backward" not in names
-
-
-def test_spent_memory_is_used_again():
-    work, result = calls_of(gradient, torch.randn(128, 64))
-    moved = list(with_reused_memory(work, kept=result))
-    assert len(memories_in([call.result for call in moved])) < len(memories_in([call.result for call in work]))
-
-
-def test_neither_changes_a_result_or_a_view_that_is_returned():
+def test_a_gradient_and_a_view_that_is_returned_are_replayed():
     assert_replays(gradient, lambda: torch.randn(128, 64))
 
 

@@ -11,7 +11,7 @@ from rltrain import optim
 from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
 
-TAPE_MODULES = ("tape", "calls", "simplifying", "numpy_kernels", "torch_kernels")
+TAPE_MODULES = ("tape", "calls", "numpy_kernels", "torch_kernels")
 
 
 def learned():

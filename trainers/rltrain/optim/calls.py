@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Kernel = Callable[[], Any]  # repeats a recorded call, and writes the result to the same memory
+_BLANKS = {"empty", "empty_like", "new_empty"}
+_CONSTANTS = {"ones", "ones_like", "zeros", "zeros_like", "new_zeros", "new_ones", "scalar_tensor", "arange"}
 
 
 class Call(NamedTuple):
@@ -70,3 +73,26 @@ def memory_of(tensor: Tensor) -> int:
 
 def _detached(tree: Any) -> Any:
     return tree_map_only(Tensor, Tensor.detach, tree)
+
+
+def work_in(calls: list[Call], result: Any) -> Iterator[Call]:
+    """Yields the calls that a replay must repeat. Views, allocations and constants keep their recorded results."""
+    overwritten = overwritten_by(calls) | memories_in(
+        result
+    )  # the caller may write to the result, as gradient clipping does
+    fixed: set[int] = set()
+    for call in calls:
+        read = memories_in((call.args, call.kwargs))
+        written = {memory_of(each) for each in tensors_in(call.result) if each.numel()} - read
+        is_constant = call.name in _CONSTANTS or (read <= fixed and _is_arithmetic(call))
+        if call.is_in_place:
+            if torch.Tag.inplace_view not in call.operator.tags:
+                yield call
+        elif is_constant and written.isdisjoint(overwritten):
+            fixed |= written
+        elif written and call.name not in _BLANKS:
+            yield call
+
+
+def _is_arithmetic(call: Call) -> bool:
+    return torch.Tag.pointwise in call.operator.tags and torch.Tag.nondeterministic_seeded not in call.operator.tags

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rltrain.optim.calls import Call, Kernel, Recorder, memories_in, memory_of, overwritten_by, tensors_in
+from rltrain.optim.calls import Call, Kernel, Recorder, memories_in, memory_of, overwritten_by, tensors_in, work_in
 from rltrain.optim.numpy_kernels import in_numpy
 from rltrain.optim.operators import is_replayable
-from rltrain.optim.simplifying import with_reused_memory, with_shared_sigmoids, work_in
 from rltrain.optim.torch_kernels import as_cuda_graph, run_in_torch
 
 # Up to this many numbers, NumPy is quicker than torch. A negative limit makes replays bit-exact, for tests.
@@ -77,11 +76,8 @@ class Tape:
     def _run_and_bind(self) -> list[Kernel]:
         """Runs each call in NumPy or torch, whichever is quicker, and returns the functions that repeat them."""
         device = self._inputs[0].device
-        work = list(work_in(self._calls, self.result))
-        if device.type == "cpu" and NUMPY_LIMIT >= 0:
-            work = list(with_reused_memory(list(with_shared_sigmoids(work)), kept=self.result))
         kernels = []
-        for call in work:
+        for call in work_in(self._calls, self.result):
             steps = in_numpy(call, NUMPY_LIMIT)
             for step in steps:
                 step()
@@ -96,8 +92,7 @@ class Tape:
     def nbytes(self) -> int:
         """The approximate memory that the tape keeps."""
         results = tensors_in([call.result for call in self._calls])
-        sigmoids = sum(call.args[1].nbytes for call in self._calls if call.name == "silu_backward")
-        return sigmoids + sum({memory_of(each): each.untyped_storage().nbytes() for each in results}.values())
+        return sum({memory_of(each): each.untyped_storage().nbytes() for each in results}.values())
 
     @functools.cached_property
     def _signature(self) -> list[Any]:
