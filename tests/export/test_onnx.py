@@ -68,6 +68,7 @@ def test_every_combination_updates_resumes_and_exports(mock_env, trainer, action
             "behaviors.Toy.max_steps": steps,
             "checkpoint_settings.resume": steps > 100,
             "env_settings.seed": 1,
+            "evaluation.automatic": steps > 100,  # one evaluation is enough
         }
         rltrain.train({"behaviors": {"Toy": behavior}}, env, overrides=overrides)
         updates.append(saved().trainer["updates"])
