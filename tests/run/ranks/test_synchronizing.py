@@ -230,7 +230,7 @@ def test_a_handover_moves_on_though_the_first_rank_has_no_agents(train, mocker):
 
 
 def test_running_statistics_come_from_the_rank_with_the_most_steps(train, mocker):
-    adopt = mocker.spy(replica, "adopt")
+    adopt = mocker.spy(replica, "load_learned_state")
     learners = trainers(train(mock_envs(1, 40), time_horizon=2))
     assert {call.args[0] for call in adopt.call_args_list} == {learners[0]}
 
