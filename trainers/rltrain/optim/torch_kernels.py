@@ -73,6 +73,12 @@ def _copy_results(call: Call) -> None:
     if isinstance(fresh, Tensor):
         call.result.copy_(fresh)
     else:
-        for target, source in zip(call.result, fresh, strict=True):
-            if isinstance(target, Tensor):
-                target.copy_(source)
+        _copy_each(call.result, fresh)
+
+
+def _copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if isinstance(target, Tensor):
+            target.copy_(source)
+        elif isinstance(target, list | tuple):  # as in the result of cuDNN's recurrent backward pass
+            _copy_each(target, source)

@@ -29,7 +29,7 @@ class Standing:
     reward: float | None  # the mean of recent episodes
     pace: float  # steps per second
     seconds_left: float | None
-    may_end_sooner: bool  # by a stop rule that waits for a score
+    may_end_sooner: bool  # whether a stop rule on the score may end training early
     turn: str = ""  # in self-play, which team is learning
 
 
@@ -61,7 +61,7 @@ class Display:
         for name, task in self._tasks.items() if self._is_drawn else ():
             standing = standings[name]
             reward = [] if standing.reward is None else [f"reward {score_text(standing.reward)}"]
-            details = "  ".join([f"{standing.steps:,}", *reward, *_outlook(standing)])
+            details = "  ".join([f"{standing.steps:,}", *reward, *_progress_notes(standing)])
             with contextlib.suppress(OSError):
                 self._bars.update(task.id, completed=standing.steps, details=details, refresh=self._is_terminal)
         if self._cell and self._tasks:
@@ -79,7 +79,7 @@ class Display:
         ]
         if skipped := summary.scalars.get(stats.SKIPPED):
             parts.append(f"{skipped:,.0f} skipped for NaN or inf")
-        say(", ".join([*parts, *_outlook(standing), *notes]))
+        say(", ".join([*parts, *_progress_notes(standing), *notes]))
 
     def close(self) -> None:
         if self._is_terminal:
@@ -94,7 +94,7 @@ def _notebook_output() -> Any:
     return DisplayHandle()
 
 
-def _outlook(standing: Standing) -> list[str]:
+def _progress_notes(standing: Standing) -> list[str]:
     parts = [standing.turn] if standing.turn else []
     if standing.pace:
         parts.append(f"{standing.pace:,.0f} steps/s")
