@@ -156,7 +156,7 @@ def test_an_imported_policy_grows(cli, standin, sensor, network):
         (model,) = Path("results/theirs").glob("*.onnx")
         policies.append(saved(model.stem, f"results/{actions}").policy())
     assert "added    continuous actions" in result.err
-    assert "start anew" not in result.err
+    assert "start untrained" not in result.err
     steps = mock_steps(policies[0].spec, 50)
     inputs = (list(map(torch.from_numpy, steps.observations)), torch.from_numpy(steps.mask).float())
     before, after = (each.step(*inputs, torch.zeros(50, 1, each.body.memory_size))[0] for each in policies)

@@ -36,7 +36,7 @@ def test_an_occasional_nan_loses_only_its_own_steps(capsys, kind, length):
 
 
 def test_a_run_through_which_no_step_gets_stops_with_the_cause():
-    with pytest.raises(rltrain.RltrainError, match="no step is whole"):
+    with pytest.raises(rltrain.RltrainError, match="no step is usable"):
         rltrain.train({"behaviors": {"Toy": small()}}, lambda: Flaky(2))
 
 

@@ -14,7 +14,7 @@ from quiz import Duel
 from rltrain.algorithms.ppo import PPO
 from rltrain.play import ratings
 from rltrain.play.matches import Sides
-from rltrain.run.hooks.best_by_games import BestByGames
+from rltrain.run.hook import Hook
 
 PERIOD = 400
 # The reward peaks in the second period, against weak opponents. Strength does in the fourth.
@@ -84,7 +84,7 @@ def test_matches_leave_the_weights_as_they_would_be(mocker, capsys):
     scout = mocker.spy(Sides, "scout")
     with_matches = weights("with")
     assert scout.call_count == 1
-    mocker.patch.object(BestByGames, "_judge")
+    mocker.patch("rltrain.launch.BestByGames", return_value=Hook())
     torch.testing.assert_close(weights("without"), with_matches, rtol=0, atol=0)
 
 

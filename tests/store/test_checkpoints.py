@@ -61,15 +61,15 @@ def test_without_saved_replay_a_resumed_run_refills_before_it_updates(cli, keeps
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("behaviors.Cue.network_settings.hidden_units=8", "network_settings.hidden_units: was 16, is now 8"),
-        ("behaviors.Cue.trainer_type=a2c", "trainer_type: was ppo, is now a2c"),
-        ("behaviors.Cue.hyperparameters.shared_critic=true", "shared_critic: was False, is now True"),
-        ("behaviors.Cue.behavioral_cloning.demo_path=gone.demo", "gone.demo does not exist"),
-        ("env_settings.env_args=[--scene, cue, --sensor, png]", "image [3, 20, 20]   <- differs"),
+        ("behaviors.Toy.network_settings.hidden_units=8", "network_settings.hidden_units: was 16, is now 8"),
+        ("behaviors.Toy.trainer_type=a2c", "trainer_type: was ppo, is now a2c"),
+        ("behaviors.Toy.hyperparameters.shared_critic=true", "shared_critic: was False, is now True"),
+        ("behaviors.Toy.behavioral_cloning.demo_path=gone.demo", "gone.demo does not exist"),
+        ("env_settings.env_kwargs.sensor=image", "<- differs"),
     ],
 )
-def test_a_resume_that_does_not_fit_changes_nothing(cli, standin, change, words):
-    config = write_config("Cue", top={"env_settings": {"env_path": standin, "env_args": ["--scene", "cue"]}})
+def test_a_resume_that_does_not_fit_changes_nothing(cli, change, words):
+    config = write_config(max_steps=20, top={"env_settings": {"env_path": "toy:hybrid"}})
     cli(config)
     before = contents(RUN)
     code, _, err = cli(config, *longer(600), "--set", change)

@@ -37,7 +37,7 @@ def test_a_full_disk_keeps_earlier_checkpoints_whole(cli, spawn):
     assert run.finish() == 1
     assert "Traceback" not in run.output
     assert "step 500, reward" in run.output
-    assert f"{os.strerror(errno.EFBIG)}. Earlier checkpoints are whole" in run.output
+    assert f"{os.strerror(errno.EFBIG)}. Earlier checkpoints are intact" in run.output
     assert before.items() <= contents(RUN / "Toy").items()
 
 

@@ -20,10 +20,10 @@ def test_record_writes_whole_episodes_of_the_policy(cli, standin):
 
 
 def test_a_gif_comes_from_the_rendering_or_a_camera(cli, standin):
-    cli(write_config(), *REACH, "--run-id", "drawn")
+    cli(write_config(max_steps=0), *REACH, "--run-id", "drawn")
     scene = ("--scene", "cue", "--sensor", "png", "--delay", 1)
-    cli(write_config(None), "--run-id", "camera", "--env", standin, "--env-args", *scene)
-    cli(write_config(), "--run-id", "blind", "--env", "toy:discrete")
+    cli(write_config(None, max_steps=0), "--run-id", "camera", "--env", standin, "--env-args", *scene)
+    cli(write_config(max_steps=0), "--run-id", "blind", "--env", "toy:discrete")
     for name, code in {"drawn": 0, "camera": 0, "blind": 2}.items():
         assert cli("record", f"results/{name}", "--out", f"{name}.gif", "--episodes", 2, "--sample").code == code
     assert Image.open("drawn.gif").n_frames > 30

@@ -144,7 +144,7 @@ def test_a_stopped_tournament_rates_the_matches_that_had_ended(cli, files, mocke
     [
         (["fair.onnx", "./fair.onnx", *QUIZ], "needs two players"),
         (["fair.onnx", "missing", *QUIZ], "missing holds no checkpoint"),
-        (["fair.onnx", "config.yaml", *QUIZ], "no checkpoint"),
+        (["fair.onnx", "config.yaml", *QUIZ], "not a checkpoint"),
         (["fair.onnx", "other.onnx", *QUIZ], "other.onnx cannot play"),
         (["fair.onnx", "weak.onnx", "--env", "gym:quiz:Quiz-v0"], "Games need two sides"),
     ],

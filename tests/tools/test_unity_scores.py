@@ -19,7 +19,7 @@ from mlagents_envs.base_env import (
 import rltrain
 from helpers import RUN, saved
 from lever import Lever, script_weights, train
-from rltrain.envs.pool import EnvPool
+from rltrain.envs.codec import behavior_spec
 
 ENV = "gym:lever:Lever"
 
@@ -27,13 +27,12 @@ ENV = "gym:lever:Lever"
 @pytest.fixture
 def package(monkeypatch):
     """Has the env report a version of the Unity package."""
-    learn = EnvPool._learn_spec
 
     def report(version):
-        def with_version(pool, name, spec):
-            learn(pool, name, attrs.evolve(spec, unity_version=version))
+        def with_version(*arguments):
+            return attrs.evolve(behavior_spec(*arguments), unity_version=version)
 
-        monkeypatch.setattr(EnvPool, "_learn_spec", with_version)
+        monkeypatch.setattr("rltrain.envs.gym.behavior_spec", with_version)
 
     script_weights(monkeypatch, lambda step: 0.6)  # sampled it scores 1.2, and with the likeliest actions 2
     return report

@@ -95,11 +95,11 @@ def test_inference_does_not_play_an_untaught_policy(cli):
     assert "must first learn" in cli(config, *TOY, "--auto", "--initialize-from", "old", "--inference").err
 
 
-def test_auto_for_groups_keeps_the_old_network(cli, standin):
+def test_auto_for_groups_takes_the_old_policy_as_its_teacher(cli, standin):
     scene = ("--env", standin, "--env-args", "--scene", "group")
     config = write_config(None, max_steps=0)
     cli(config, "--run-id", "old", *scene)
     assert cli(config, "--run-id", "new", "--auto", "--initialize-from", "old", *scene).code == 0
     new = saved("Crew", "results/new")
-    assert new.settings["trainer_type"] == "poca"
-    torch.testing.assert_close(new.policy().body.state_dict(), saved("Crew", "results/old").policy().body.state_dict())
+    assert new.settings["trainer_type"] == "nsac"
+    torch.testing.assert_close(new.run["handover"]["policy"], saved("Crew", "results/old").trainer["policy"])

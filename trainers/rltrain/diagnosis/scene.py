@@ -196,7 +196,7 @@ def _sensor_faults(
         if sensor.is_constant.all():
             cure = survey.spec.advice(
                 "Cameras cannot render under --no-graphics. Otherwise, check the Camera Sensor's Camera.",
-                "Check that the env draws it anew at each step.",
+                "Check that the env redraws it at each step.",
             )
             yield "blank_camera", None, f"Every frame of {spec} is the same. {cure}"
         return

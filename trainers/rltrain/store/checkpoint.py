@@ -85,7 +85,7 @@ class Checkpoint:
     def from_data(data: dict[str, Any], path: Path) -> Checkpoint:
         if is_from_mlagents(data):
             raise UserError(
-                f"{path} was written by mlagents-learn. To take that run over, train under a new --run-id "
+                f"{path} was written by mlagents-learn. To continue from it, train under a new --run-id "
                 "with --initialize-from."
             )
         if not (isinstance(data.get("format"), int) and isinstance(data.get("step", 0), int)):  # a step names files
@@ -160,7 +160,7 @@ def read_data(path: Path) -> dict[str, Any]:
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. {HELD}") from error
     except Exception as error:
-        raise DamagedCheckpoint(f"{path} is cut short, damaged or no checkpoint ({first_line(error)}).") from error
+        raise DamagedCheckpoint(f"{path} is cut short, damaged or not a checkpoint ({first_line(error)}).") from error
     return data if isinstance(data, dict) else {}
 
 
@@ -200,8 +200,8 @@ def find(folder: Path, which: str = "latest") -> tuple[dict[str, Any], Path]:
             if path.exists():
                 return read_data(path), path
         except DamagedCheckpoint as error:
-            log.warning("%s Using the newest whole one instead.", error)
-    raise UserError(f"{folder} holds no whole checkpoint. Restore one, or start over with --force.")
+            log.warning("%s Using the newest intact checkpoint instead.", error)
+    raise UserError(f"{folder} holds no intact checkpoint. Restore one, or start over with --force.")
 
 
 def find_shipped(folder: Path) -> tuple[dict[str, Any], Path]:

@@ -95,7 +95,7 @@ def moved_together(places: Mapping[Path, Path]) -> Iterator[None]:
     except BaseException:
         way_back = {new: old for old, new in places.items() if not old.exists()}
         for file in move(way_back):
-            log.warning("%s is whole, but could not be moved back. Rename it to %s.", file, way_back[file])
+            log.warning("%s is intact, but could not be moved back. Rename it to %s.", file, way_back[file])
         raise
 
 

@@ -53,7 +53,7 @@ def resume(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> Checkpoint:
     """Load all of `saved` into `trainer`. Returns the checkpoint, adapted to any added or removed reward signals."""
     try:
         if saved.settings["trainer_type"] != trainer.config.trainer_type:
-            raise ValueError("it is of another trainer")
+            raise ValueError("another trainer wrote it")
         saved = _with_current_signals(saved, trainer, build)
         trainer.load_state_dict(_with_optional_parts(saved, trainer))
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
@@ -136,11 +136,11 @@ def _refusal(trainer: Trainer, saved: Checkpoint, build: Rebuild, cause: Excepti
         return UserError(
             f"The checkpoint of '{saved.behavior}' cannot be resumed, as these settings alter its networks:"
             f"{changes.listed(blocking)}\nChange them back, or pass --auto to keep the run's own. Or train under a new "
-            "--run-id, where --initialize-from takes over the networks if the policy's still fits."
+            "--run-id, where --initialize-from can reuse the networks if the policy still fits."
         )
     return UserError(
         f"The checkpoint of '{saved.behavior}' cannot be resumed: {first_line(cause).rstrip('.')}. Choose another "
-        "with --checkpoint, or take over its networks under a new --run-id with --initialize-from."
+        "with --checkpoint, or reuse its networks under a new --run-id with --initialize-from."
     )
 
 
@@ -182,7 +182,7 @@ def without_outranked_init_paths(config: Config) -> Config:
             return behavior
         if name is not None and name not in source.behaviors():
             return behavior
-        log.warning("--initialize-from %s outranks the config's init_path, %s.", source.path, path)
+        log.warning("--initialize-from %s overrides the config's init_path, %s.", source.path, path)
         return attrs.evolve(behavior, init_path=None)
 
     behaviors = {name: cleared(behavior, name) for name, behavior in config.behaviors.items()}
@@ -325,14 +325,14 @@ def _take_other_networks(trainer: Trainer, saved: Checkpoint, grower: Grower | N
             return True
         return False
 
-    anew = []
+    untrained = []
     for name, part in trainer.parts().items():
         is_other = isinstance(part, nn.Module) and part is not trainer.policy
         if is_other and not takes(part, saved.trainer.get(name)) and list(part.parameters()):
-            anew.append(name)
-    if anew:
-        log.info("These do not fit, and start anew: %s.", ", ".join(anew))
-    for name in getattr(trainer, "goes_with_critic", ()) if "critic" not in anew else ():
+            untrained.append(name)
+    if untrained:
+        log.info("These networks do not fit, and start untrained: %s.", ", ".join(untrained))
+    for name in getattr(trainer, "goes_with_critic", ()) if "critic" not in untrained else ():
         if (own := getattr(trainer, name)).shape == getattr(saved.trainer.get(name), "shape", None):
             own.data.copy_(saved.trainer[name])
 

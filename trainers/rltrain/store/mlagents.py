@@ -67,7 +67,7 @@ def convert(data: dict[str, Any], path: Path, spec: BehaviorSpec, new: BehaviorC
 def refusal(path: Path, error: Misfit) -> UserError:
     return UserError(
         f"The ML-Agents checkpoint {path} does not fit this behavior: {error}. Use the trainer_type and "
-        "network_settings of its configuration.yaml. If the sensors have changed, its .onnx file must lie beside it."
+        "network_settings of its configuration.yaml. If the sensors have changed, its .onnx file must be next to it."
     )
 
 
@@ -129,7 +129,7 @@ def with_goals(data: dict[str, Any], path: Path, spec: BehaviorSpec) -> Behavior
     fitting = [each for each in choices if sum(itertools.compress(sizes, each)) == goal_size]
     if len(fitting) != 1:
         raise UserError(
-            f"{path} does not say which sensors are goals. Take it over with --initialize-from, in a scene that has "
+            f"{path} does not say which sensors are goals. Load it with --initialize-from, in a scene that has "
             "those goal sensors. With max_steps: 0, that only exports it."
         )
     pairs = zip(spec.observations, fitting[0], strict=True)

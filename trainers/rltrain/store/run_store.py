@@ -211,7 +211,7 @@ class RunStore:
     def _make_folder(self, behavior: str) -> Path:
         """Make the behavior's folder. If the run's folder was deleted during training, make that again too."""
         if not self._folder.configuration.exists():
-            log.warning("%s has been deleted, with its earlier checkpoints. It is made again.", self._folder.path)
+            log.warning("%s has been deleted, with its earlier checkpoints. It is created again.", self._folder.path)
             if not (self._folder.path / LOCK).exists():
                 self._take_lock()
             self._write_configuration()

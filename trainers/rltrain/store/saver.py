@@ -1,6 +1,7 @@
 """Writes one behavior's checkpoints, its replay buffer and its ONNX files."""
 
 import contextlib
+import hashlib
 import itertools
 import logging
 import os
@@ -8,6 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import attrs
 
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig
@@ -64,6 +67,7 @@ class Saver:
         self._in_project = project and project / self.model.name
         self._best_model: Exported | None = None
         self._latest_model: Exported | None = None
+        self._converted: dict[bytes, bytes] = {}  # the last conversion, by its policy's fingerprint
         self._ships_best = False
         self._delivered: bytes | None = None  # the model that this process last put into the project
 
@@ -110,16 +114,19 @@ class Saver:
         try:
             return Checkpoint.read(self.best) if self.best.exists() else None
         except tolerated as error:
-            log.warning("%s The next score takes its place.", error)
+            log.warning("%s The next evaluated model will replace it.", error)
             return None
 
     def convert(self, saved: Checkpoint) -> Exported | None:
         """Convert a checkpoint to ONNX. If that fails, warn and return None."""
+        policy = _fingerprint(saved)
         try:
-            return Exported(to_onnx(saved.policy()), saved.step, Result.stored_in(saved.run))
+            if policy not in self._converted:  # the same weights are often saved as the latest and as the best
+                self._converted = {policy: to_onnx(saved.policy())}
         except ExportError as error:
             self._warn(str(error))
             return None
+        return Exported(self._converted[policy], saved.step, Result.stored_in(saved.run))
 
     def ship(self) -> None:
         """Write the model to ship, to the run's folder and to the project."""
@@ -203,7 +210,7 @@ class Saver:
             self._prepare(self._behavior)
             yield data
         except OSError as error:
-            earlier = "Earlier checkpoints are whole. " * (self._behavior in self._run.behaviors())
+            earlier = "Earlier checkpoints are intact. " * (self._behavior in self._run.behaviors())
             raise SaveError(
                 f"Cannot save '{self._behavior}' at step {saved.step} in {self.folder}: {error.strerror}. "
                 f"{earlier}{cure_for(error)}"
@@ -234,7 +241,7 @@ class Saver:
             path.parent.mkdir(exist_ok=True)
             write_whole(path, model, _draft_suffix())
         if not self._delivered:
-            log.info("%s is kept equal to %s from now on.", path, self.model)
+            log.info("From now on, %s is updated whenever %s changes.", path, self.model)
         self._delivered = model
 
     def _attempt(self, path: Path, write: Callable[[Path, bytes], None], model: Exported) -> bool:
@@ -268,6 +275,11 @@ def check_project_folder(folder: Path, run: RunFolder) -> None:
     except OSError as error:
         raise UserError(f"{flag} cannot be written to: {error.strerror}. Give another folder.") from error
     remove([probe])
+
+
+def _fingerprint(saved: Checkpoint) -> bytes:
+    """Hash all that a checkpoint's ONNX file depends on."""
+    return hashlib.sha256(attrs.evolve(saved, trainer={"policy": saved.trainer["policy"]}, run={}).to_bytes()).digest()
 
 
 def _draft_suffix() -> str:

@@ -53,7 +53,7 @@ def hub_for(repo_id: str) -> Iterator[huggingface_hub.HfApi]:
         raise UserError(f"The Hub has no model {repo_id} that you may see. Check the name. {_LOG_IN}.") from error
     except Exception as error:  # the error types depend on the HTTP library, which differs between releases
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
-            raise UserError(f"The Hub refuses you {repo_id}. {_LOG_IN}. To push, it must allow writing.") from error
+            raise UserError(f"The Hub denies access to {repo_id}. {_LOG_IN}. A push needs a write token.") from error
         raise RltrainError(f"The transfer of {repo_id} has failed: {first_line(error).rstrip('.')}.") from error
 
 

@@ -85,8 +85,8 @@ class Model:
             return self._saved.spec
         if not (export := self._any_export()):
             raise UserError(
-                f"{self.file} does not say what its agent senses, and its run has no .onnx file that would. "
-                "Take it over with --initialize-from and max_steps: 0, which exports it."
+                f"{self.file} does not store its agent's sensors, and its run has no .onnx file that does. "
+                "Load it with --initialize-from and max_steps: 0, which exports it."
             )
         return ModelFile(export).spec
 

@@ -199,7 +199,7 @@ def _with_env_values(policy: Policy, model: Model) -> dict[str, bytes]:
     if not policy.spec.spaces:
         raise UserError(
             f"--env-values needs the spaces of a Gymnasium or PettingZoo env, and {model.file} holds none. "
-            "If it was trained on one, resume its run for a step more, which stores them."
+            "If it was trained on one, resume its run for one more step, which stores them."
         )
     by_suffix = {f".{folder_name(agent)}": own for agent, own in policy.spec.spaces.by_agent().items()}
     plain = to_onnx(policy)
@@ -226,5 +226,5 @@ def _checkpoints_in(folder: Path) -> list[Model]:
         except checkpoint.DamagedCheckpoint as error:
             log.warning("%s It is left out.", error)
     if not by_step:
-        raise UserError(f"{folder} holds no whole checkpoint. Restore one.")
+        raise UserError(f"{folder} holds no intact checkpoint. Restore one.")
     return [by_step[step] for step in sorted(by_step, reverse=True)]

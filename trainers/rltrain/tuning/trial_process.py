@@ -19,7 +19,7 @@ from rltrain.envs import watchdog
 from rltrain.envs.base import Stopped
 from rltrain.errors import EnvError, RltrainError, UserError, first_line
 from rltrain.launch import launch
-from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.episodes import EpisodeWindow, FinishedEpisodes
 from rltrain.play.sampler import Block, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
@@ -32,14 +32,6 @@ QUIT_SECONDS = 30
 Outcome = Literal["complete", "pruned", "failed", "invalid", "interrupted"]
 
 
-@attrs.define
-class _Episodes:
-    """The final step and the reward of each of a behavior's episodes, in order."""
-
-    steps: list[int] = attrs.Factory(list)
-    rewards: list[float] = attrs.Factory(list)
-
-
 class Scoring(Hook):
     """Scores the behavior `name`, or all. After each tenth of the run, it calls `should_continue(stage, score)`."""
 
@@ -47,17 +39,16 @@ class Scoring(Hook):
         self.has_begun = False
         self._name = name
         self._should_continue = should_continue
-        self._episodes: dict[Behavior, _Episodes] = {}
+        self._episodes: dict[Behavior, EpisodeWindow] = {}
         self._stage = 0
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self.has_begun = True
-        self._episodes |= {each: _Episodes() for each in behaviors if self._name in (None, each.name)}
+        self._episodes |= {each: EpisodeWindow() for each in behaviors if self._name in (None, each.name)}
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if episodes and behavior in self._episodes:
-            self._episodes[behavior].rewards += episodes.total.tolist()
-            self._episodes[behavior].steps += [behavior.steps] * len(episodes.total)
+            self._episodes[behavior].add(episodes.total.tolist(), behavior.steps)
 
     def after_rollout(self, rollout: Rollout) -> None:
         stage = min((STAGES * each.steps // max(each.config.max_steps, 1) for each in self._episodes), default=0)
@@ -84,10 +75,8 @@ class Scoring(Hook):
         if not behavior.trainer.needs_env:
             fit = behavior.trainer.assess()
             return fit.get("Held-out/Accuracy", 0) - fit.get("Held-out/Squared Error", 0) if fit else None
-        episodes = self._episodes[behavior]
         since = behavior.steps - behavior.config.max_steps / STAGES
-        count = max(FEWEST_EPISODES, sum(step > since for step in episodes.steps))
-        return statistics.fmean(episodes.rewards[-count:]) if episodes.rewards else None
+        return self._episodes[behavior].mean(since, at_least=FEWEST_EPISODES)
 
 
 @attrs.frozen

@@ -169,7 +169,7 @@ def _count_nan_tick(behavior: Behavior, state: _State) -> None:
     state.step_of_last_nan = behavior.steps
     if state.nan_ticks >= MAX_NAN_TICKS:
         raise RltrainError(
-            f"'{behavior.name}' gets NaN or inf so often that no step is whole. The first warnings name the "
+            f"'{behavior.name}' gets NaN or inf so often that no step is usable. The first warnings name the "
             "sensor. Look for a division by zero or runaway physics in the environment, then --resume."
         )
 

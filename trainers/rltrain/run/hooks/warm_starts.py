@@ -57,7 +57,7 @@ class WarmStarts(Hook):
             if behavior.handover and behavior.handover.stage == Stage.TEACHER_PLAYS:
                 log.warning(
                     "The old policy of '%s' was still playing. The saved model is the new one, which may be far "
-                    "behind it. --resume goes on with the handover.",
+                    "behind it. --resume continues the handover.",
                     behavior.name,
                 )
 
