@@ -1,4 +1,4 @@
-"""A player that the user starts anew takes the place of the lost one."""
+"""A player that the user starts again takes the place of the lost one."""
 
 import contextlib
 import socket
@@ -100,7 +100,7 @@ def test_another_build_cannot_rejoin():
 def test_rejoining_counts_as_a_restart():
     with playing(max_lifetime_restarts=0) as (envs, _, second, _):
         second.join([2])
-        with pytest.raises(EnvError, match=r"(?s)connected anew.*--max-lifetime-restarts is 0"):
+        with pytest.raises(EnvError, match=r"(?s)connected again.*--max-lifetime-restarts is 0"):
             envs.step({})
 
 

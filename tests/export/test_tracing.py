@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rltrain.export.onnx import UNITY_OPERATORS, ExportError
-from rltrain.export.operators import OPERATORS
+from rltrain.export.onnx_operators import OPERATORS
 from rltrain.export.rewrites import REWRITES
 from rltrain.export.tracing import to_model
 

@@ -112,7 +112,7 @@ def test_a_model_without_deterministic_outputs_is_sampled_and_says_so(cli):
     assert "always sampled" in result.err
     del model.graph.input[0]
     onnx.save(model, "old.onnx")
-    assert "no model for ML-Agents" in cli("eval", "old.onnx", "--env", QUIZ).err
+    assert "not an ML-Agents model" in cli("eval", "old.onnx", "--env", QUIZ).err
 
 
 def test_a_stale_model_is_told_by_its_weights_and_not_by_its_time(cli):

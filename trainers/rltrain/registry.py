@@ -100,7 +100,7 @@ def _flaw(kind: Kind, loaded: Any) -> str | None:
     if not callable(loaded) or not all(hasattr(loaded, each) for each in attributes):
         return f"is not {expected}. Make the entry point name one, as module:name."
     if kind in _SETTINGS_BASES and not (inspect.isclass(loaded.Settings) and attrs.has(loaded.Settings)):
-        return f"has Settings that are no attrs class. Subclass {_SETTINGS_BASES[kind]}, under @attrs.frozen."
+        return f"has Settings that are not an attrs class. Subclass {_SETTINGS_BASES[kind]}, under @attrs.frozen."
     if kind == "trainers" and inspect.isfunction(inspect.getattr_static(loaded, "make_policy", None)):
         return (
             "has make_policy as an instance method, but saving and export call it with no trainer. "

@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     show_messages()
     try:
         if (config := getattr(arguments, "config", None)) and not (Path(config).suffix or Path(config).exists()):
-            raise UserError(f"'{config}' is no config file, and no command. {did_you_mean(config, COMMANDS)}")
+            raise UserError(f"'{config}' is neither a config file nor a command. {did_you_mean(config, COMMANDS)}")
         command.run(arguments)
     except Stopped:
         pass

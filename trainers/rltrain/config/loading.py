@@ -225,7 +225,9 @@ def _warn_of_new_parameters(tree: Tree, known: Tree) -> None:
     for name in tree.get("environment_parameters") or ():
         if name not in known and name != STEP_LIMIT:
             hint = did_you_mean(name, known) if known else "It has none."
-            name.warn(f"is no environment parameter of this config. It has no effect unless the game reads it. {hint}")
+            name.warn(
+                f"is not an environment parameter of this config. It has no effect unless the game reads it. {hint}"
+            )
 
 
 def _check_names(config: Config, tree: Tree) -> None:

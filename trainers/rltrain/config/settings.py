@@ -337,7 +337,7 @@ class EngineSettings:
 
 @attrs.frozen
 class CheckpointSettings:
-    """Where a run is stored, and whether it starts anew, resumes or only plays."""
+    """Where a run is stored, and whether it starts fresh, resumes or only plays."""
 
     run_id: FilePath = attrs.field(default=FilePath("ppo"), converter=_without_final_slash)
     checkpoint: str = "latest"  # which one to resume: latest, best or a step

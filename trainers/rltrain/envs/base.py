@@ -90,7 +90,7 @@ class Env(ABC):
 
     Agents may carry any integer ids, and episodes restart by themselves. The actions for a
     behavior are in the order of its deciding rows in the last tick. Arrays that are returned must
-    not be written to later. Raise `EnvError` to have the instance closed and started anew.
+    not be written to later. Raise `EnvError` to have the instance closed and restarted.
     """
 
     restartable = True  # if false, an `EnvError` ends the run

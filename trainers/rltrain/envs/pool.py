@@ -26,7 +26,7 @@ GROUPS_PER_INSTANCE = 1 << 32
 
 
 class RestartBudget:
-    """Counts the restarts of one instance against the limits in the settings."""
+    """Counts the restarts of one player or worker against the limits in the settings."""
 
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings

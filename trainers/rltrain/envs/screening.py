@@ -82,7 +82,7 @@ class Screen:
                 del self._still_images[index]
                 advice = self._spec.advice(
                     "Cameras cannot render under --no-graphics; run without it, or under Xvfb.",
-                    "Check that the env draws it anew at each step.",
+                    "Check that the env draws it again at each step.",
                 )
                 log.warning(
                     "Behavior '%s', sensor %d (%s): the image has not changed in %d steps. %s",

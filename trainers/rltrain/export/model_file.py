@@ -38,7 +38,7 @@ class ModelFile:
         self.memory_size = sum(self._constant("memory_size"))
         if not (self.spec.observations and actions.flat_size):
             raise UserError(
-                f"{path} is no model for ML-Agents: it needs inputs from obs_0 on, and the constant "
+                f"{path} is not an ML-Agents model: it needs inputs from obs_0 on, and the constant "
                 "continuous_action_output_shape or discrete_action_output_shape. Give one that a trainer exported."
             )
 
@@ -68,7 +68,7 @@ def read_model(path: Path) -> Any:
     import onnx  # imported late, as it is slow to load
     from google.protobuf.message import DecodeError
 
-    problem = f"{path} is not an ONNX model, or is cut short. 'rltrain export' writes a run's models anew."
+    problem = f"{path} is not an ONNX model, or is cut short. 'rltrain export' writes a run's models again."
     try:
         model = onnx.load_from_string(path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Rewrites torch operators that ONNX opset 9 or Unity lacks, using only the operators in `operators.py`.
+"""Rewrites torch operators that ONNX opset 9 or Unity lacks, using only those in `onnx_operators.py`.
 
 A key is an ATen name, with or without an overload. A rewrite that returns NotImplemented leaves the call unchanged.
 Operators that torch decomposes itself, such as `chunk` or `gru_cell`, need no entry.

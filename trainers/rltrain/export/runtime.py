@@ -54,7 +54,7 @@ class OnnxPolicy(Policy):
         try:
             self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:
-            raise UserError(f"Cannot load {path}: {error}. 'rltrain export' writes it anew.") from error
+            raise UserError(f"Cannot load {path}: {error}. 'rltrain export' writes it again.") from error
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._outputs = [each.name for each in self._session.get_outputs()]
         self._likeliest = "deterministic_" * any(name.startswith("deterministic_") for name in self._outputs)

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rltrain.errors import ExportError, first_line
 from rltrain.export.graph import Graph, Rows, Shape, Value, layout
-from rltrain.export.operators import OPERATORS
+from rltrain.export.onnx_operators import OPERATORS
 from rltrain.export.rewrites import REWRITES
 from rltrain.networks.distributions import IS_EXPORTING
 from rltrain.optim.calls import memory_of
@@ -50,7 +50,7 @@ class Call(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """The calls of one forward pass. A variable that is no input and no result is a constant, such as a weight."""
+    """The calls of one forward pass. Variables other than inputs and results are constants, such as weights."""
 
     inputs: list[Variable]
     calls: list[Call]

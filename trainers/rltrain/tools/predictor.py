@@ -141,7 +141,7 @@ def load(path: str | os.PathLike[str], behavior: str | None = None, *, env: Any 
             return Predictor(policy, observations, ActionCodec(from_json(own.action)))
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(
-                f"The spaces in {path} cannot be read ({error!r}). Upgrade rltrain, or export anew."
+                f"The spaces in {path} cannot be read ({error!r}). Upgrade rltrain, or export the model again."
             ) from error
 
     predictor = Predictor(policy, SensorCodec(spec.observations), ActionCodec.for_spec(spec.actions))

@@ -73,8 +73,8 @@ class SearchConfig:
         drawn = [override(self._prefix + path, value, "tuning") for path, value in values.items()]
         with _without_warnings():
             config = load_config(self._file, [*self._overrides, *drawn, *more])
-        anew = attrs.evolve(config.checkpoint_settings, force=False, resume=False, load_model=False, inference=False)
-        return attrs.evolve(config, checkpoint_settings=anew, tuning=None)
+        new_run = attrs.evolve(config.checkpoint_settings, force=False, resume=False, load_model=False, inference=False)
+        return attrs.evolve(config, checkpoint_settings=new_run, tuning=None)
 
     def for_run(self, values: Values, run: str, seed: int, steps: int | None, is_parallel: bool) -> Config:
         settings: dict[str, Any] = {

@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from rltrain.errors import UserError
-from rltrain.store.files import cure_for
 
 STARTER = """\
 # Train with:  rltrain FILE --run-id first
@@ -50,6 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from rltrain.store.files import cure_for
+
     path: Path = arguments.file
     if os.path.lexists(path):
         raise UserError(f"{path} exists, and init never overwrites a file. Name a new file: rltrain init other.yaml")

@@ -97,7 +97,7 @@ def _context(settings: dict[str, Any]) -> EnvContext:
     side_channels = settings.pop("side_channels", ())
     for key in settings.keys() - _SECTIONS.keys():
         hint = did_you_mean(key, [*_SECTIONS, PARAMETERS, "side_channels"])
-        raise UserError(f"'{key}' is no setting of this env. {hint}")
+        raise UserError(f"'{key}' is not a setting of this env. {hint}")
     overrides = [override(f"{_SECTIONS[key]}.{key}", value, key) for key, value in settings.items()]
     config = load_config({"stats_writers": []}, overrides)
     env = config.env_settings

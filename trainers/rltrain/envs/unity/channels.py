@@ -57,7 +57,7 @@ class Channels:
         return bytes(self._manager.generate_side_channel_messages())
 
     def incoming(self, data: bytes) -> list[tuple[str, float, Aggregation]]:
-        """Delivers the frames to their channels, and returns the stats among them."""
+        """Deliver the messages to their channels, and return the stats among them."""
         offset = 0
         while offset + 20 <= len(data):  # the manager would loop forever on a negative length
             (length,) = struct.unpack_from("<i", data, offset + 16)

@@ -238,7 +238,7 @@ class Connection(RemoteEnv):
     def _shake_hands(self, message: Any) -> None:
         if self._exchange:
             accept = functools.partial(self._accept, message)
-            raise Rejoined(f"{self._name} has connected anew.", accept, self._rejoining_counts_as_restart)
+            raise Rejoined(f"{self._name} has connected again.", accept, self._rejoining_counts_as_restart)
         self._hello = None
         hello = message.unity_output.rl_initialization_output
         if version_numbers(hello.communication_version)[:1] != (1,):
@@ -278,7 +278,7 @@ class Connection(RemoteEnv):
         self._reply(self._command(RESET))
 
     def _tell_to_quit(self) -> None:
-        """Answers the pending call so that a build quits, and the Editor leaves Play mode."""
+        """Answer the pending call so that a build quits, or the Editor leaves Play mode."""
         self._is_playing = False
         self._server.reply(GOODBYE)
 

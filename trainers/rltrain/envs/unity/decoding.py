@@ -76,7 +76,7 @@ def observation_spec(
     if not 1 <= len(shape) <= 3 or min(shape) < smallest or math.prod(shape) > MAX_SENSOR_VALUES:
         raise EnvError(f"the sensor '{name}' has the shape {list(shape[:8])}, which is not supported")
     if (len(shape) == 2 and tuple(properties) != ENTITY_LIST) or (is_png and len(shape) != 3):
-        raise EnvError(f"the sensor '{name}' {list(shape)} is no vector, buffer sensor or image")
+        raise EnvError(f"the sensor '{name}' {list(shape)} is not a vector, a buffer sensor or an image")
     if len(shape) == 3 and tuple(properties) != CHANNELS_FIRST:
         shape = (shape[2], shape[0], shape[1])
     return ObservationSpec(shape, name, "uint8" if is_png else "float32", is_goal)

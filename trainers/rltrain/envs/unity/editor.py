@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _TITLES = ("before", "now")
 LOOK_SECONDS = 1  # between two checks of a silent Editor's connection
-PLAY_AGAIN = "Press Play to go on, or Ctrl-C to end the run."
+PLAY_AGAIN = "Press Play to continue, or Ctrl-C to end the run."
 
 
 class _KnownBehaviors:
@@ -32,7 +32,7 @@ class _KnownBehaviors:
             if not before.fits(now):
                 raise UserError(
                     f"The sensors or actions of '{name}' have changed:\n{before.beside(now, _TITLES)}\n"
-                    "Undo that to go on with this run. To keep it, start a new run with --initialize-from this one."
+                    "Undo that to continue this run. To keep it, start a new run with --initialize-from this one."
                 )
             if before.unity_version != now.unity_version:  # the model is exported for one of them
                 raise UserError(
@@ -53,12 +53,12 @@ class _KnownBehaviors:
         missing = sorted(self._opening - names)
         if new and missing:
             raise UserError(
-                f"The scene had the behaviors {missing}, and has {new} in their place. Undo that to go on with this "
+                f"The scene had the behaviors {missing}, and has {new} in their place. Undo that to continue this "
                 "run. To keep a new name, start a new run with the old name's checkpoint.pt as its init_path."
             )
         if new:
             raise UserError(
-                f"The scene has the new behaviors {new}. Take them out to go on, or start rltrain again with "
+                f"The scene has the new behaviors {new}. Remove them to continue, or start rltrain again with "
                 "--resume and a config that covers them."
             )
         if missing:
@@ -71,7 +71,7 @@ class _KnownBehaviors:
             before = self._specs.get(name, now)
             if before.observations != now.observations:
                 log.warning(
-                    "The sensors of '%s' have kept their sizes, but not their names or types. Training goes on, "
+                    "The sensors of '%s' have kept their sizes, but not their names or types. Training continues, "
                     "though their values may now mean something else:\n%s",
                     *(name, before.beside(now, _TITLES)),
                 )

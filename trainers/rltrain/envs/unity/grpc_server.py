@@ -56,7 +56,7 @@ class Server:
             self._taken.get(timeout=1)
 
     def say_goodbye(self) -> None:
-        """Answers the pending call and every later one, so that the player quits."""
+        """Answer the pending call and every later one with the message that makes a player quit."""
         self._replies.put(None)
 
     def is_caller_connected(self) -> bool:

@@ -100,4 +100,4 @@ class Tracker(StatsWriter):
     def _warn(self, problem: str, error: Exception) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s %s (%s). Training goes on.", self.name, problem, first_line(error) or repr(error))
+            log.warning("%s %s (%s). Training continues.", self.name, problem, first_line(error) or repr(error))

@@ -1,4 +1,4 @@
-"""Translates torch's layers to ONNX nodes, for the table in `operators.py`."""
+"""Translates torch's layers to ONNX nodes, for the table in `onnx_operators.py`."""
 
 from collections.abc import Sequence
 from typing import Any

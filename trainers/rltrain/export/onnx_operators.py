@@ -12,7 +12,7 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor
 
-from rltrain.export import layers
+from rltrain.export import onnx_layers
 from rltrain.export.graph import Graph, Rows, Value, has_rows, onnx_type
 
 Translation = Callable[..., Any]
@@ -243,11 +243,11 @@ OPERATORS: dict[str, Translation] = {
     "multinomial": _multinomial,
     # Layers
     **_each("matmul mm bmm mv dot", _elementwise("MatMul")),
-    "linear": layers.linear,
-    "convolution": layers.convolution,
-    "batch_norm": layers.batch_norm,
-    "lstm": layers.lstm,
-    "pad": layers.pad,
-    **{f"max_pool{axes}d": layers.max_pool for axes in (1, 2, 3)},
-    **{f"avg_pool{axes}d": layers.avg_pool for axes in (1, 2, 3)},
+    "linear": onnx_layers.linear,
+    "convolution": onnx_layers.convolution,
+    "batch_norm": onnx_layers.batch_norm,
+    "lstm": onnx_layers.lstm,
+    "pad": onnx_layers.pad,
+    **{f"max_pool{axes}d": onnx_layers.max_pool for axes in (1, 2, 3)},
+    **{f"avg_pool{axes}d": onnx_layers.avg_pool for axes in (1, 2, 3)},
 }
