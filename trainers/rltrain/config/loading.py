@@ -9,7 +9,7 @@ import attrs
 import yaml
 
 from rltrain import registry
-from rltrain.config import arguments, auto, fields, legacy, reader, scalars, trust
+from rltrain.config import arguments, auto_settings, fields, legacy, reader, scalars, trust
 from rltrain.config.parameters import STEP_LIMIT
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
@@ -57,7 +57,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
         place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # the run has weights by now
         if own.exists():  # the saved config holds what --auto chose, which the user may have edited
-            overrides = [*place, *(each for each in overrides if each[0].source != auto.FLAG)]
+            overrides = [*place, *(each for each in overrides if each[0].source != auto_settings.FLAG)]
             trust.require(own, dict(overrides))
             return load_config(own, overrides)
     complete = _with_complete_behaviors(tree, was_legacy)
@@ -73,7 +73,7 @@ def override(path: str, value: Any, source: str) -> Override:
 
 
 def auto_override() -> Override:
-    return override("behaviors.*.trainer_type", auto.AUTO, auto.FLAG)
+    return override("behaviors.*.trainer_type", auto_settings.AUTO, auto_settings.FLAG)
 
 
 def parse_override(assignment: str) -> Override:
@@ -203,7 +203,7 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
 
 def _with_auto_tasks(tree: Tree, override_sources: set[str]) -> Tree:
     def converted(behavior: Any) -> Any:
-        return auto.as_task(behavior, override_sources) if auto.is_auto(behavior) else behavior
+        return auto_settings.as_task(behavior, override_sources) if auto_settings.is_auto(behavior) else behavior
 
     defaults = {key: converted(value) for key, value in tree.items() if key == "default_settings"}
     return tree | defaults | {"behaviors": {name: converted(each) for name, each in tree["behaviors"].items()}}
@@ -214,7 +214,7 @@ def _inherit(defaults: Tree, own: Tree) -> Tree:
     optional = ("self_play", "behavioral_cloning", "init_path")
     own = {key: value for key, value in own.items() if value is not None or key in optional or key not in defaults}
     shared = defaults.get("hyperparameters")
-    if isinstance(shared, dict) and "trainer_type" in own and not auto.is_auto(own):
+    if isinstance(shared, dict) and "trainer_type" in own and not auto_settings.is_auto(own):
         known = attrs.fields_dict(trainer_of(own)[1].Settings)
         defaults = defaults | {"hyperparameters": {key: shared[key] for key in shared if key in known}}
     return merged(defaults, own)

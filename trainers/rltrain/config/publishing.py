@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from rltrain import registry
-from rltrain.config import auto, parameters, trust
+from rltrain.config import auto_settings, parameters, trust
 from rltrain.config.settings import Config
 from rltrain.errors import UserError
 
@@ -69,8 +69,8 @@ def _is_public(key: str, value: Any, words: set[str]) -> bool:
 
 def _known_words(config: dict[str, Any]) -> set[str]:
     """Collect the keys, choices and defaults of all settings, including those of the config's plugins."""
-    words = {"", "cpu", "cuda", "mps", auto.AUTO, WITHHELD.lower(), *parameters.DISTRIBUTIONS}
-    words.update(*map(registry.names, registry.KINDS), _words_of(Config), _words_of(auto.AutoSettings))
+    words = {"", "cpu", "cuda", "mps", auto_settings.AUTO, WITHHELD.lower(), *parameters.DISTRIBUTIONS}
+    words.update(*map(registry.names, registry.KINDS), _words_of(Config), _words_of(auto_settings.AutoSettings))
     mentioned = str(config).lower()
     for kind in ("trainers", "reward_signals"):
         for name in registry.names(kind):

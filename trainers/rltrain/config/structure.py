@@ -10,7 +10,7 @@ import attrs
 import cattrs
 
 from rltrain import registry
-from rltrain.config import arguments, auto, scalars
+from rltrain.config import arguments, auto_settings, scalars
 from rltrain.config.fields import FilePath, Lenient, SettingError
 from rltrain.config.parameters import DISTRIBUTIONS, Constant, Lesson, Parameter, Sampler
 from rltrain.config.reader import Text, Tree
@@ -167,7 +167,9 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
     with blaming(key_in(tree, "hyperparameters")):
         _refuse_keys_of_other_trainers(tree, name, own_keys)
         hyperparameters = structure(tree.get("hyperparameters"), trainer.Settings)
-        for key in tree["hyperparameters"]["pinned"].get("hyperparameters") or () if trainer is auto.Auto else ():
+        for key in (
+            tree["hyperparameters"]["pinned"].get("hyperparameters") or () if trainer is auto_settings.Auto else ()
+        ):
             if not _trainers_with(key, {}):
                 raise ConfigError(key, "no trainer has this setting. Check its spelling.")
     signals = {}
@@ -195,7 +197,7 @@ def trainer_of(behavior: Tree) -> tuple[str, Any]:
         name = scalars.text(behavior.get("trainer_type") or "ppo").strip().lower()
         if name in RECIPES and name not in registry.names("trainers"):
             raise ValueError(f"'{name}' is not a trainer of its own. {RECIPES[name]}")
-        return name, auto.Auto if name == auto.AUTO else registry.load("trainers", name)
+        return name, auto_settings.Auto if name == auto_settings.AUTO else registry.load("trainers", name)
 
 
 def _network(value: Any, _: type) -> NetworkSettings:

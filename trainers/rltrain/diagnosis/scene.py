@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from rltrain import registry
-from rltrain.config.auto import AUTO
+from rltrain.config.auto_settings import AUTO
 from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.networks.gate import ROUNDING
 from rltrain.networks.sensors import settings_of_each

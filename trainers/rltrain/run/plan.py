@@ -8,7 +8,7 @@ from typing import Literal
 import attrs
 
 from rltrain import registry
-from rltrain.config.auto import AUTO
+from rltrain.config.auto_settings import AUTO
 from rltrain.config.fields import FilePath
 from rltrain.config.loading import Override
 from rltrain.config.settings import LOCAL_RAY, CheckpointSettings, Config, EnvSettings

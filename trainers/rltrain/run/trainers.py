@@ -12,7 +12,7 @@ from rltrain.algorithms.base.factory import TrainerFactory
 from rltrain.algorithms.base.off_policy import OffPolicySettings
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
-from rltrain.config.auto import AUTO
+from rltrain.config.auto_settings import AUTO
 from rltrain.config.settings import BehaviorConfig, Config, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer, machine_memory

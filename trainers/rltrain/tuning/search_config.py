@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from rltrain import registry
-from rltrain.config.auto import AUTO
+from rltrain.config.auto_settings import AUTO
 from rltrain.config.loading import Override, load_config, missing_files, override, to_data
 from rltrain.config.settings import Config, EnvSettings, TuningSettings
 from rltrain.envs.opening import split_prefix
