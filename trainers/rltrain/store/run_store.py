@@ -50,7 +50,7 @@ class RunStore:
         self.is_rollback = self._settings.checkpoint != "latest"
         self._erases = self._settings.force and not self._settings.resume
         self._project = Path(self._settings.export_to).expanduser() if self._settings.export_to else None
-        self.has_new_game = False  # whether a resume has changed the env or its parameters
+        self.has_new_game = False  # whether a resume has changed the env's arguments or parameters
         self._lock: filelock.BaseFileLock | None = None
         self._has_begun = False
         self._is_configuration_behind = False
@@ -182,8 +182,8 @@ class RunStore:
         folder = self._folder
         if self._settings.resume and (changed := changes.since(folder.configuration, self._config)):
             log.info("What has changed since the last start:%s", changes.listed(changed))
-            is_other_env = any(path[0] == "environment_parameters" or path[-1] == "env_path" for path, _, _ in changed)
-            self.has_new_game = is_other_env or changes.alter_the_game(changed)
+            has_new_parameters = any(path[0] == "environment_parameters" for path, _, _ in changed)
+            self.has_new_game = has_new_parameters or changes.alter_the_game(changed)
             if changes.alter_the_game(changed):  # the saved replay buffers hold the old game's rewards
                 remove(map(folder.replay_of, folder.behaviors()))
         if self._erases:
