@@ -47,6 +47,7 @@ LOWEST_RATE_SHARE = 0.1
 SHORTEST_HORIZON = 10  # steps
 EPISODES_BEFORE_POLICY = 5  # in steps: this many times the longest episode
 MOST_STEPS_BEFORE_POLICY = 5000
+STEPS_BEFORE_NOVELTY = 5000  # after so many steps with the same reward, agents seek rare observations
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the shipped policy is averaged
 MOST_AVERAGED_UPDATES = 1000
 UPDATES_PER_POLICY_UPDATE = 2
@@ -135,9 +136,14 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         return super().discounts(rows).clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
 
     def learn(self, batch: Batch) -> Stats:
-        if self.policy.is_wandering and not self._has_something_to_learn(batch):
-            return {}
-        self.policy.is_wandering.fill_(False)
+        if self.policy.is_wandering:
+            if self._has_something_to_learn(batch):
+                self.policy.is_wandering.fill_(False)
+                self.gradient_steps = 0
+            elif self.steps >= STEPS_BEFORE_NOVELTY and self.policy.body.normalizer.moments:
+                batch["rewards"] = (1 - batch.discount) * self._novelty(batch.bootstrap) / len(self.signals)
+            else:
+                return {}
         trunk = self.policy.body
         if trunk.whitening and self.gradient_steps % UPDATES_PER_WHITENING == 0:
             trunk.whitening.update(trunk.senses(self.buffer.sample(WHITENING_ROWS, self.rng).observations)[0])
@@ -239,7 +245,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         self._largest_targets.clear()
         rate = max(UPDATES_PER_RESCALING / (self.gradient_steps + UPDATES_PER_RESCALING), SLOWEST_RESCALING)
         growth = (1 + rate * (measured.square() - 1)).sqrt()
-        if self._unit > 0 and growth.isfinite():
+        if self._unit > 0 and growth.isfinite() and not self.policy.is_wandering:
             self._change_unit(self._unit * growth)
         self.log_alpha.clamp_(*LOG_ALPHA_RANGE)
 
@@ -267,6 +273,13 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         """Whether the rewards differ between steps, or are constant but stop when an episode ends."""
         rewards = self.signals.rewards(batch).sum(dim=1)
         return bool(self.demonstrations or (rewards != rewards[0]).any() or (rewards * batch.terminated).any())
+
+    @torch.no_grad()
+    def _novelty(self, batch: Batch) -> Tensor:
+        """Returns [n, 1]: the mean square of the standardized vector inputs. It is 1 on average, and more where rare."""
+        normalizer = self.policy.body.normalizer
+        inputs = normalizer(batch.observations)
+        return torch.cat([inputs[int(key)] for key in normalizer.moments], dim=1).square().mean(dim=1, keepdim=True)
 
     def _has_seen_several_episodes(self) -> bool:
         """Whether policy updates may start. A policy that is fitted to one episode gets stuck in its first pose."""
