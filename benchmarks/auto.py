@@ -25,7 +25,7 @@ from harness import RESULTS, ROOT, SEEDS, curve, rltrain, spread
 from matplotlib.figure import Figure
 from yardstick import play
 
-from rltrain.algorithms.auto import MOST_REPLAY_STEPS
+from rltrain.algorithms.choosing import MOST_REPLAY_STEPS
 from rltrain_mocks.player.crews import CREW_SCENES
 from rltrain_mocks.player.games import GAMES, HELD_OUT
 from rltrain_mocks.player.large import LARGE_SCENES

@@ -137,7 +137,9 @@ class Process:
         program = (
             f"import sys\n{consoles.HEEDING_TERMINAL}\n{prelude}\nfrom rltrain.cli.main import main\nsys.exit(main())"
         )
-        path = os.pathsep.join([str(ROOT / "tests"), *(env or {}).get("PYTHONPATH", "").split(os.pathsep)])
+        path = os.pathsep.join(
+            [str(ROOT / "tests"), *(os.environ | (env or {})).get("PYTHONPATH", "").split(os.pathsep)]
+        )
         with log.open("wb") as output:
             self.popen = subprocess.Popen(
                 [sys.executable, "-c", program, *map(str, words)],

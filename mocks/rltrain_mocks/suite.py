@@ -17,6 +17,7 @@ import torch
 import rltrain
 from rltrain import registry
 from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base.state import load_trainer_state, trainer_state
 from rltrain.demos import demo_file
 from rltrain.demos.demonstrations import Demonstrations, Recording
 from rltrain.demos.sources import read_recordings
@@ -76,8 +77,8 @@ class _Suite:
         task = functools.partial(ToyTask, self._actions)
         first = checkpoint.load(self._train(tmp_path, task, 400) / BEHAVIOR)
         restored = self._trainer(first.spec, first.config, demonstrations=self._demonstrations(tmp_path, first.spec))
-        restored.load_state_dict(first.trainer)
-        torch.testing.assert_close(restored.state_dict(), first.trainer, rtol=0, atol=0)
+        load_trainer_state(restored, first.trainer)
+        torch.testing.assert_close(trainer_state(restored), first.trainer, rtol=0, atol=0)
         second = checkpoint.load(self._train(tmp_path, task, first.step + 400, resume=True) / BEHAVIOR)
         assert second.step >= first.step + 400
         assert not _same_weights(first, second)

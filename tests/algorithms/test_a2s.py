@@ -10,6 +10,7 @@ from pytest import approx
 from by_hand import BOTH, LINE, LOG_PEAK
 from helpers import answer_with, batch_of, fill, make_trainer
 from rltrain import Status
+from rltrain.algorithms.base.state import load_trainer_state, trainer_state
 from rltrain.play.actor import Actor
 from rltrain_mocks import mock_steps
 
@@ -61,9 +62,9 @@ def test_a2s_does_not_take_a_harder_lesson_for_a_collapse(is_resumed):
     trainer.on_episodes(np.full(200, 10.0))
     trainer.on_new_lesson()
     if is_resumed:
-        state = trainer.state_dict()
+        state = trainer_state(trainer)
         trainer = make_trainer("a2s", LINE, time_horizon=4)
-        trainer.load_state_dict(state)
+        load_trainer_state(trainer, state)
     assert a2s_rate_factor_after(trainer, 2, 2) == 1
     assert a2s_rate_factor_after(trainer, -5) == 0.7
 

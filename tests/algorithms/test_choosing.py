@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from rltrain import ActionSpec, ObservationSpec, registry
-from rltrain.algorithms import auto
+from rltrain.algorithms import choosing
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
 from rltrain_mocks import mock_spec, mock_steps
@@ -24,7 +24,7 @@ TASKS = [
 
 def chosen(spec, task=None, agents=8, group_size=1, replay_bytes=100 << 20):
     task = {"trainer_type": "ppo"} | (task or {})
-    choice = auto.choose(spec, behavior_from_dict(task, "test"), agents, group_size, replay_bytes)
+    choice = choosing.choose(spec, behavior_from_dict(task, "test"), agents, group_size, replay_bytes)
     return behavior_from_dict(merged(task, choice.settings), "test")
 
 
@@ -53,14 +53,14 @@ def test_a_decision_costs_at_most_twice_that_of_default_ppo(spec, task):
 def test_replay_stays_within_its_memory(spec, task):
     buffer = trainer_of(spec, chosen(spec, task)).buffer
     assert buffer.row_bytes * buffer.capacity <= 100 << 20
-    assert buffer.row_bytes * buffer.capacity > 90 << 20 or buffer.capacity == auto.MOST_REPLAY_STEPS
+    assert buffer.row_bytes * buffer.capacity > 90 << 20 or buffer.capacity == choosing.MOST_REPLAY_STEPS
 
 
 @pytest.mark.parametrize(
     ("milliseconds", "agents", "ratio"), [(2, 1, 1), (2, 8, 1), (16, 1, 1.5), (13, 10, 3), (6, 32, 4), (5, 512, 64)]
 )
 def test_the_ratio_follows_the_time_of_an_update(milliseconds, agents, ratio):
-    assert auto.steps_per_update(milliseconds / 1000, agents) == ratio
+    assert choosing.steps_per_update(milliseconds / 1000, agents) == ratio
 
 
 def test_a_body_with_many_joints_gets_wider_critics():

@@ -8,6 +8,7 @@ import torch
 
 from helpers import fill, make_trainer
 from rltrain import Batch, QNetwork
+from rltrain.algorithms.base.state import load_trainer_state, trainer_state
 from rltrain_mocks import mock_spec
 
 SPEC = mock_spec("continuous", [(3,), "goal", (2,)])
@@ -64,7 +65,7 @@ def test_a_resumed_run_goes_on_with_the_critic_that_it_had(mocker, kind, began_c
     assert any("hypernetworks" in key for key in first.critic.state_dict()) == began_conditioned
 
     resumed = make_trainer(kind, SPEC, hyperparameters=SETTINGS)
-    resumed.load_state_dict(copy.deepcopy(first.state_dict()))
+    load_trainer_state(resumed, copy.deepcopy(trainer_state(first)))
     batch = first.sample()
     for trainer in (first, resumed):
         mocker.patch.object(trainer, "sample", return_value=batch)
@@ -72,4 +73,4 @@ def test_a_resumed_run_goes_on_with_the_critic_that_it_had(mocker, kind, began_c
         torch.manual_seed(0)
         trainer._gradient_step()
     for name in ("policy", "critic", "target_critic", "optimizer"):
-        torch.testing.assert_close(resumed.state_dict()[name], first.state_dict()[name], rtol=0, atol=0)
+        torch.testing.assert_close(trainer_state(resumed)[name], trainer_state(first)[name], rtol=0, atol=0)

@@ -12,10 +12,11 @@ import rltrain
 from helpers import batch_of, fill, make_trainer, shipped
 from rltrain import ActionDistribution, ActionSpec, Status, UserError
 from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base.state import optimizers_of
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.demos.sources import read_recordings
 from rltrain.networks.distributions import Categorical, SquashedGaussian
-from rltrain.networks.whitening import Whitening
+from rltrain.networks.shared_trunk import Whitening
 from rltrain.play.actor import Actor
 from rltrain.store import checkpoint
 from rltrain_mocks import ToyTask, mock_spec, mock_steps
@@ -110,6 +111,7 @@ def test_rescaling_changes_no_value_and_no_action():
         return values, trainer.policy(batch).mode().continuous, trainer.log_alpha.exp() * unit
 
     before, unit = outputs(), float(trainer.reward_mean_square.sqrt())
+    trainer.policy.is_wandering.fill_(False)
     trainer._largest_targets.append(torch.tensor(40.0))
     trainer._rescale()
     torch.testing.assert_close(outputs(), before, atol=1e-5, rtol=1e-3)
@@ -248,8 +250,23 @@ def test_its_updates_compile(network, caplog):
     trainer = fill(nsac(mock_spec(), network=network), 10, agents=5)
     assert hardware.declares_compilable(trainer)
     compiler = hardware.update_compiler(trainer, rltrain.config.settings.TorchSettings(compile="true"))
-    for optimizer in trainer.optimizers():
+    for optimizer in optimizers_of(trainer):
         optimizer.compiler = compiler
     assert trainer.is_ready()
     fill(trainer, 3, agents=5).update()
-    assert all(map(compiler.serves, trainer.optimizers())), caplog.text
+    assert all(map(compiler.serves, optimizers_of(trainer))), caplog.text
+
+
+def test_without_rewards_it_learns_to_seek_rare_observations_until_the_first_one():
+    trainer = play(nsac(mock_spec("discrete", [(4,)]), batch_size=256), 400, reward=np.zeros_like)
+    trainer.steps = 5000
+    trainer.buffer["obs_0"][300:] = 50
+    batch = trainer.sample()
+    assert "Losses/Value Loss" in trainer.learn(batch)
+    is_rare = torch.from_numpy(batch.bootstrap.rows >= 300)
+    assert batch.rewards[is_rare].mean() > 5 * batch.rewards[~is_rare].mean()
+    batch = play(trainer, 50, reward=np.sign).sample()
+    paid = batch.rewards.clone()
+    trainer.learn(batch)
+    assert torch.equal(batch.rewards, paid)
+    assert (bool(trainer.policy.is_wandering), trainer.gradient_steps) == (False, 1)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from helpers import make_trainer
+from rltrain.algorithms.base.state import load_trainer_state, trainer_state
 from rltrain.export.onnx import to_onnx
-from rltrain.networks.gate import InputGate
-from rltrain.networks.normalizer import RunningMoments
-from rltrain.networks.whitening import Whitening
+from rltrain.networks.normalizer import InputGate, RunningMoments
+from rltrain.networks.shared_trunk import Whitening
 from rltrain.play.actor import Actor
 from rltrain_mocks import mock_spec, mock_steps
 
@@ -75,8 +75,8 @@ def test_the_averaged_policy_and_a_resumed_one_hide_it_too():
     trainer = watch(trainer_of("nsac"), 10)
     trainer.average_policy(1)
     resumed = trainer_of("nsac")
-    resumed.load_state_dict(trainer.state_dict())
-    assert effect(trainer.shipped_policy(), [0, 0, 1, 1]) == effect(resumed.policy, [0, 0, 1, 1]) == 0
+    load_trainer_state(resumed, trainer_state(trainer))
+    assert effect(trainer.policy.with_averaged_weights(), [0, 0, 1, 1]) == effect(resumed.policy, [0, 0, 1, 1]) == 0
 
 
 def test_a_stored_model_with_a_tiny_deviation_loses_that_input():
@@ -105,7 +105,7 @@ def test_an_input_that_varies_for_one_learner_is_open_for_all():
     gates = [InputGate(3) for _ in range(3)]  # the last has seen nothing
     gates[0].update(torch.tensor([[0.0, 0, 0], [1, 0, 0]]))
     gates[1].update(torch.tensor([[0.0, 0, 0], [0, 1, 0]]))
-    gates[2].merge([each.state_dict() for each in gates])
+    gates[2].merge([trainer_state(each) for each in gates])
     assert gates[2].gain.tolist() == [1, 1, 0]
 
 

@@ -6,7 +6,7 @@ import rltrain
 from helpers import RUN, make_trainer, saved, small
 from rltrain.algorithms.base import hardware
 from rltrain.config.settings import TorchSettings
-from rltrain.networks.precision import images_in
+from rltrain.networks.vision import images_in
 from rltrain_mocks import mock_spec
 
 SPEC = mock_spec("hybrid", ["image", (3,)])

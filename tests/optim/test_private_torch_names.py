@@ -9,6 +9,7 @@ import torch
 from helpers import fill, make_trainer
 from rltrain import optim
 from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base.state import trainer_state
 from rltrain.config.settings import TorchSettings
 
 TAPE_MODULES = ("tape", "calls", "numpy_kernels", "torch_kernels")
@@ -20,7 +21,7 @@ def learned():
     trainer.optimizer.compiler = hardware.update_compiler(trainer, TorchSettings(compile="true"))
     assert fill(trainer, 9).is_ready()
     fill(trainer, 4).update()
-    return {name: trainer.state_dict()[name] for name in ("policy", "critic", "target_critic", "optimizer")}
+    return {name: trainer_state(trainer)[name] for name in ("policy", "critic", "target_critic", "optimizer")}
 
 
 @pytest.fixture(scope="module")

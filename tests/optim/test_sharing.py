@@ -8,7 +8,8 @@ import torch
 
 from helpers import fill, make_trainer
 from rltrain import Adam, Batch
-from rltrain.experience.share import Share
+from rltrain.algorithms.base.state import optimizers_of, trainer_state
+from rltrain.experience.buffer import Share
 from rltrain.optim.sharing import Averager
 from rltrain_mocks import mock_spec
 from thread_ranks import on_ranks
@@ -40,7 +41,7 @@ def test_the_averaged_gradient_is_one_learners_on_the_joined_batch(kind, memory,
 
     def learn_together(rank):
         trainer = learners[rank.index]
-        averager = averager_of(rank, sizes, trainer.optimizers())
+        averager = averager_of(rank, sizes, optimizers_of(trainer))
         trainer.buffer.share = averager.share
         own = np.split(chosen, np.cumsum(sizes))[rank.index]
         with averager.opened():
@@ -52,7 +53,7 @@ def test_the_averaged_gradient_is_one_learners_on_the_joined_batch(kind, memory,
     assert max(each.abs().max() for each in alone.optimizer.state["means"]) > 1e-4
     torch.testing.assert_close(learners[0].optimizer.state, alone.optimizer.state, rtol=1e-4, atol=1e-8)
     for other in learners[1:]:
-        torch.testing.assert_close(other.state_dict(), learners[0].state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(trainer_state(other), trainer_state(learners[0]), rtol=0, atol=0)
 
 
 def test_learners_that_ask_for_different_steps_all_take_every_one():

@@ -12,7 +12,7 @@ import pytest
 
 import rltrain
 from by_hand import COIN, off_policy_batch
-from helpers import ROOT, RUN, answer_with, make_trainer, saved, scalars, write_config
+from helpers import ROOT, RUN, answer_with, fill, make_trainer, saved, scalars, write_config
 from rltrain import registry
 from survival import share_of_best_return
 
@@ -150,7 +150,6 @@ def test_built_ins_import_only_public_names_and_each_other():
     modules = {each.module for each in entries}
     assert len(modules) >= 15
     own_parts = {  # which are written for these alone
-        "rltrain.algorithms.nsac": {"rltrain.networks.shared_trunk", "rltrain.algorithms.base.averaging"},
         "rltrain.report.trackers.to_mlflow": {"rltrain.report.trackers.tracker"},
         "rltrain.report.trackers.to_wandb": {"rltrain.report.trackers.tracker"},
     }
@@ -167,3 +166,15 @@ def test_the_public_names_resolve_and_importing_is_light():
     assert all(getattr(rltrain, name) is not None for name in rltrain.__all__)
     program = "import sys, rltrain.cli.main, rltrain.envs.unity.env, rltrain.envs.gym; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_base_class_of_trainers_stays_small():
+    assert len([name for name in dir(rltrain.Trainer) if not name.startswith("_")]) <= 20
+
+
+@pytest.mark.parametrize("kind", ["ppo", "sac", "nsac"])
+def test_asking_whether_a_trainer_is_ready_changes_nothing(kind):
+    trainer = fill(make_trainer(kind), 100)
+    before = dict(vars(trainer))
+    assert trainer.is_ready()
+    assert all(value is before[name] for name, value in vars(trainer).items())

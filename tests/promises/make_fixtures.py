@@ -22,6 +22,7 @@ import torch
 import interface
 import rltrain
 import stored_runs
+from rltrain.algorithms.base.state import parts_of
 from rltrain.cli.main import COMMANDS
 from rltrain.dashboard import board, server
 from rltrain_mocks import MockEnv, mock_spec, mock_steps
@@ -255,12 +256,12 @@ def inputs_for(spec):
 def parameters_by_optimizer(trainer):
     """A checkpoint lists Adam's moments without names, so their order is part of the format."""
     names = {}
-    for name, part in trainer.parts().items():
+    for name, part in parts_of(trainer).items():
         if isinstance(part, torch.nn.Module):
             names = {each: f"{name}.{key}" for key, each in part.named_parameters()} | names
         elif isinstance(part, torch.Tensor):
             names.setdefault(part, name)
-    optimizers = {name: part for name, part in trainer.parts().items() if isinstance(part, rltrain.Adam)}
+    optimizers = {name: part for name, part in parts_of(trainer).items() if isinstance(part, rltrain.Adam)}
     return {name: [names[each] for each in optimizer.parameters] for name, optimizer in optimizers.items()}
 
 

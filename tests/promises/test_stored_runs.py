@@ -106,7 +106,7 @@ def test_every_tensor_and_counter_arrives_where_it_belongs(name):
 
     stored["trainer"]["policy"]["progress"] = torch.tensor(stored["step"] / trainer.config.max_steps)
     if latest := stored["trainer"].pop("latest_weights", None):  # the policy holds their average
-        assert_holds(trainer.shipped_policy(), stored["trainer"]["policy"], "the average")
+        assert_holds(trainer.policy.with_averaged_weights(), stored["trainer"]["policy"], "the average")
         stored["trainer"]["policy"] |= latest
     collections = importlib.import_module("frozen_keeper").KEPT if name == "plugin-collections" else {}
     for part, state in stored["trainer"].items():

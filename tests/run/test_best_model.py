@@ -13,7 +13,6 @@ import torch
 import rltrain
 from helpers import RUN, saved, scalars, small
 from lever import LENGTH, NAME, Lever, good_until, script_weights, train
-from rltrain.algorithms.nsac import NSAC
 from rltrain.export.onnx import to_onnx
 from rltrain.store import checkpoint
 from rltrain.tools.inspection import inspect
@@ -92,10 +91,10 @@ def test_weights_that_were_not_evaluated_have_no_score(monkeypatch):
 
 
 def test_the_averaged_weights_are_scored_and_not_those_that_play(monkeypatch):
-    def average_policy(trainer, rate):
-        trainer._average = {name: torch.zeros_like(each) for name, each in trainer._copy_of_weights().items()}
+    def update_average(policy, rate):
+        policy.weight_average = {name: torch.zeros_like(each) for name, each in policy.copy_of_weights().items()}
 
-    monkeypatch.setattr(NSAC, "average_policy", average_policy)  # equal logits, so the likeliest action is 0
+    monkeypatch.setattr(rltrain.Policy, "update_average", update_average)  # equal logits, so the likeliest action is 0
     train(trainer_type="nsac", hyperparameters={"buffer_size": 200, "buffer_init_steps": 32, "steps_per_update": 8})
     assert scalars(RUN / "Toy")["Environment/Cumulative Reward"][-1][1] > 0.5
     assert score_of("best.pt") == rltrain.evaluate(RUN, episodes=2)["Toy"].mean == 0

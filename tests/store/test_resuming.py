@@ -11,6 +11,7 @@ import torch
 import rltrain
 from helpers import RUN, SCRIPT, TOY, contents, make_trainer, saved, small, write_config
 from rltrain.algorithms.base.factory import TrainerFactory
+from rltrain.algorithms.base.state import load_trainer_state, trainer_state
 from rltrain.algorithms.ppo import PPO
 from rltrain.rewards.extrinsic import Extrinsic
 from rltrain.store.folder import RunFolder
@@ -79,7 +80,7 @@ def test_state_in_lists_dicts_and_arrays_is_saved(mocker, owner):
     old.table[1] = -np.inf
     old.window.extend([1, 2])
     head = new.heads[0]
-    trainers[1].load_state_dict(through_a_file(trainers[0].state_dict()))
+    load_trainer_state(trainers[1], through_a_file(trainer_state(trainers[0])))
     np.testing.assert_equal(new.history, old.history)
     np.testing.assert_equal(new.table, old.table)
     assert new.visits == Counter({(1, 2): 3})
@@ -91,7 +92,7 @@ def test_state_in_lists_dicts_and_arrays_is_saved(mocker, owner):
 def test_state_that_cannot_be_saved_is_named_once(caplog):
     trainer = make_trainer("ppo")
     trainer.files = [object()]
-    through_a_file([trainer.state_dict(), trainer.state_dict()])
+    through_a_file([trainer_state(trainer), trainer_state(trainer)])
     assert caplog.text.count("'files' is not checkpointed") == 1
 
 

@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 import rltrain
 from helpers import ROOT, make_trainer, saved, small
+from rltrain.algorithms.base.state import trainer_state
 from rltrain.envs.codec import ActionCodec, ObservationCodec, behavior_spec
 from rltrain.envs.spaces import leaves_of, lookup, name_of
 from rltrain.store.checkpoint import RUN_PARTS, Checkpoint
@@ -50,7 +51,7 @@ def write_run(folder, spec, behavior="Agent", **network):
             parameter += 0.3 * torch.randn_like(parameter)
     run = {part: {} for part in RUN_PARTS}
     (folder / behavior).mkdir(parents=True)
-    data = Checkpoint(behavior, 0, spec, attrs.asdict(trainer.config), trainer.state_dict(), run).to_bytes()
+    data = Checkpoint(behavior, 0, spec, attrs.asdict(trainer.config), trainer_state(trainer), run).to_bytes()
     (folder / behavior / "checkpoint.pt").write_bytes(data)
     return folder
 

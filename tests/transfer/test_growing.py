@@ -12,6 +12,7 @@ from changed_games import ACTION_CHANGES, CHANGES, Change, camera, entities, goa
 from helpers import ROOT, fill, small
 from recordings import recording
 from rltrain import ActionSpec, BehaviorSpec, Deterministic, Policy, UserError, linear, registry
+from rltrain.algorithms.base.state import trainer_state
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.demos.demonstrations import Demonstrations
@@ -65,7 +66,7 @@ def grown(kind, change, actions=None, new_actions=None):
     )
     old = trained(BehaviorSpec(tuple(change.old), actions), config)
     new_config = config_of(kind, change.network | change.widened, init_map=change.init_map)
-    saved = Checkpoint("Toy", 0, old.spec, attrs.asdict(config), old.state_dict(), {})
+    saved = Checkpoint("Toy", 0, old.spec, attrs.asdict(config), trainer_state(old), {})
     spec = BehaviorSpec(tuple(change.new), new_actions or actions)
     return old, warm_start(saved, functools.partial(built, config=new_config), spec, new_config).trainer
 

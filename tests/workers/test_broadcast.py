@@ -53,7 +53,7 @@ def test_between_updates_only_the_normalizer_travels_and_a_slow_worker_misses_no
     slow = Listener(sender)
 
     def send():
-        sender.note({"Toy": ActingPolicy(trainer.policy, trainer.revision)}, Task())
+        sender.note({"Toy": ActingPolicy(trainer.policy, trainer.updates)}, Task())
         return {names[place] for place in quick.catch_up().weights.get(("Toy", False), ())}
 
     send()

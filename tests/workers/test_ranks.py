@@ -20,7 +20,7 @@ KEEP_STATE = """
 import os, torch
 from rltrain.run.orchestrator import Orchestrator
 def finish(self, original=Orchestrator._finish):
-    states = {name: each.trainer.state_dict() for name, each in self._learner.behaviors.items()}
+    states = {name: trainer_state(each.trainer) for name, each in self._learner.behaviors.items()}
     torch.save(states, f"rank-{os.environ['RANK']}.pt")
     original(self)
 Orchestrator._finish = finish

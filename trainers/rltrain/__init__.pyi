@@ -32,7 +32,7 @@ from .envs.for_libraries.factories import (
 )
 from .errors import EnvError as EnvError, RltrainError as RltrainError, UserError as UserError
 from .experience.batch import Batch as Batch
-from .experience.groups import GroupBuffer as GroupBuffer
+from .experience.groups import GroupBuffer as GroupBuffer, GroupReplayBuffer as GroupReplayBuffer
 from .networks.body import Body as Body
 from .networks.critics import QNetwork as QNetwork, ValueNetwork as ValueNetwork
 from .networks.distributions import (
@@ -44,6 +44,7 @@ from .networks.distributions import (
 from .networks.group_critic import GroupCritic as GroupCritic
 from .networks.layers import MLP as MLP, linear as linear
 from .networks.policy import Policy as Policy, StochasticPolicy as StochasticPolicy
+from .networks.shared_trunk import TrunkPolicy as TrunkPolicy, TwinCritic as TwinCritic
 from .optim.optimizer import Adam as Adam, Loss as Loss, Stats as Stats
 from .play.evaluation import Score as Score
 from .report.stats import Callback as Callback, StatsWriter as StatsWriter, Summary as Summary

@@ -13,6 +13,7 @@ import rltrain
 from helpers import RUN, saved, scalars, small
 from recordings import recording, write
 from rltrain import Adam, Tick
+from rltrain.algorithms.base.state import trainer_state
 from rltrain.algorithms.ppo import PPO
 from rltrain.algorithms.reinforce import Reinforce
 from rltrain.algorithms.sac import SAC
@@ -83,7 +84,7 @@ def trainers(loops, name="Toy"):
 
 def assert_identical(learners):
     for other in learners[1:]:
-        torch.testing.assert_close(other.state_dict(), learners[0].state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(trainer_state(other), trainer_state(learners[0]), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_uneven_ranks_end_with_identical_trainers(train, settings):
     learners = trainers(train(envs, time_horizon=8, **settings | {"network_settings": network}))
     assert_identical(learners)
     assert learners[0].optimizer.state["counts"][0] > 0
-    torch.testing.assert_close(saved().trainer, learners[1].state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(saved().trainer, trainer_state(learners[1]), rtol=0, atol=0)
 
 
 def test_buffer_and_batch_sizes_are_those_of_the_whole_run(train, mocker):

@@ -63,7 +63,7 @@ class BC(Trainer):
     def update(self) -> dict[str, float]:
         if (batch := next(self._batches, None)) is None:
             self._batches = self._shown.minibatches(
-                self._training, self.settings.batch_size, self.sequence_length, self.rng
+                self._training, self.settings.batch_size, self.config.network_settings.sequence_length, self.rng
             )
             batch = next(self._batches)
         self.optimizer.learning_rate = self.scheduled_learning_rate(self.settings.learning_rate)
@@ -77,7 +77,7 @@ class BC(Trainer):
         """Returns the error or accuracy on the held-out steps, for the policy and for the best constant action."""
         if not len(self._held_out):
             return {}
-        rows, real = self._shown.sequences(self._held_out, self.sequence_length)
+        rows, real = self._shown.sequences(self._held_out, self.config.network_settings.sequence_length)
         chunks = np.array_split(np.arange(len(rows)), -(-rows.size // 1024))
         policy = copy.deepcopy(self.policy).eval()  # as it would act
         modes = [policy(self._shown.batch(rows[chunk])).mode() for chunk in chunks if len(chunk)]

@@ -54,6 +54,7 @@ class D4PG(DDPG):
 
     @torch.no_grad()
     def value_distribution(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the support and its probabilities for a batch of one. The dashboard shows them."""
         self.critic.eval()  # a plugin's batch normalization cannot train on a batch of one
         probabilities = self.critic(batch, batch.action.continuous)[0, 0, 0].softmax(dim=-1)
         self.critic.train()

@@ -21,20 +21,20 @@ from rltrain import (
     BehaviorSpec,
     Deterministic,
     FilePath,
+    GroupReplayBuffer,
     Loss,
     OffPolicySettings,
     OffPolicyTrainer,
     Policy,
     SettingError,
     Stats,
+    TrunkPolicy,
+    TwinCritic,
     between,
     flat_actions,
     masked_branches,
     positive,
 )
-from rltrain.algorithms.base.averaging import AveragingTrainer
-from rltrain.experience.groups import GroupReplayBuffer
-from rltrain.networks.shared_trunk import TrunkPolicy, TwinCritic
 
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))  # the target: that of a deviation of 0.15
 DISCRETE_ENTROPY_SHARE = 0.05  # the target, as a share of the entropy of a uniform choice among the allowed actions
@@ -76,11 +76,12 @@ class NSACSettings(OffPolicySettings):
             raise SettingError("prioritized_replay", "nsac samples by age. Remove it, or use trainer_type: sac.")
 
 
-class NSAC(AveragingTrainer, OffPolicyTrainer):
+class NSAC(OffPolicyTrainer):
     """Twin critics and a policy on one trunk, which the critics train.
 
-    Nothing is trained until the rewards vary. The critics' target has no entropy bonus, which would reward an agent
-    for not finishing. A group's Q is the mean of its members' Qs, after VDN (Sunehag et al., 2018).
+    Until the rewards vary, agents act randomly, and later seek rare observations. The critics' target has no entropy
+    bonus, which would reward an agent for not finishing. A group's Q is the mean of its members' Qs, after VDN (Sunehag
+    et al., 2018).
     """
 
     Settings = NSACSettings
@@ -161,7 +162,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
         if self.gradient_steps % UPDATES_PER_RESCALING == 0:
             self._rescale()
             window = min(AVERAGED_SHARE * self.gradient_steps, MOST_AVERAGED_UPDATES)
-            self.average_policy(UPDATES_PER_RESCALING / max(window, UPDATES_PER_RESCALING))
+            self.policy.update_average(UPDATES_PER_RESCALING / max(window, UPDATES_PER_RESCALING))
         return stats
 
     def loss(self, batch: Batch) -> Loss:
@@ -276,7 +277,7 @@ class NSAC(AveragingTrainer, OffPolicyTrainer):
 
     @torch.no_grad()
     def _novelty(self, batch: Batch) -> Tensor:
-        """Returns [n, 1]: the mean square of the standardized vector inputs. It is 1 on average, and more where rare."""
+        """Returns [n, 1]: the mean square of the standardized vector inputs. It is large for rare inputs."""
         normalizer = self.policy.body.normalizer
         inputs = normalizer(batch.observations)
         return torch.cat([inputs[int(key)] for key in normalizer.moments], dim=1).square().mean(dim=1, keepdim=True)

@@ -100,7 +100,7 @@ class PPO(OnPolicyTrainer):
     @torch.no_grad()
     def _drift(self, rows: np.ndarray) -> Stats:
         """Returns the KL divergence and the clip fraction after the update, from one batch of evenly spaced rows."""
-        grid, real = self.buffer.sequences(rows, self.sequence_length)
+        grid, real = self.buffer.sequences(rows, self.config.network_settings.sequence_length)
         spread = slice(None, None, max(1, grid.size // self.settings.batch_size))
         batch = self.buffer.batch(grid[spread], None if real is None else real[spread])
         log_ratio = self._measured_log_ratio(batch)

@@ -82,9 +82,12 @@ def decision(trainer: Trainer, block: Block) -> dict[str, Any]:
 
 
 def _value_distribution(trainer: Trainer, block: Block) -> list[list[float]] | None:
+    """Returns the possible returns and their probabilities, if the trainer has a distributional critic."""
+    if not hasattr(trainer, "value_distribution"):
+        return None
     assert block.steps
     tick = AgentBuffer(trainer.spec, len(block.steps), trainer.policy.body.memory_size)
     tick.device = trainer.device
     tick.add(block.steps, block.decisions)
     found = trainer.value_distribution(Batch(tick, np.array([block.steps.endings])))
-    return found and [np.nan_to_num(each).tolist() for each in found]
+    return [np.nan_to_num(each).tolist() for each in found]

@@ -8,7 +8,7 @@ import numpy as np
 from rltrain import registry
 from rltrain.config.auto_settings import AUTO
 from rltrain.config.settings import BehaviorConfig, Config
-from rltrain.networks.gate import ROUNDING
+from rltrain.networks.normalizer import ROUNDING
 from rltrain.networks.sensors import settings_of_each
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.specs import BehaviorSpec, ObservationSpec, Steps
@@ -305,7 +305,7 @@ def _reward_scale(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     signal = config.reward_signals["extrinsic"]
     kind = None if config.trainer_type == AUTO else registry.load("trainers", config.trainer_type)
     sizes = np.abs(survey.rewards * signal.strength)
-    if kind is None or kind.scales_rewards or signal.normalize or not sizes.any():
+    if kind is None or getattr(kind, "scales_rewards", False) or signal.normalize or not sizes.any():
         return
     largest = np.append(sizes, np.abs(survey.of_episodes("total") * signal.strength)).max()
     is_large = sizes.max() >= LARGEST_REWARD or sizes.mean() >= LARGEST_USUAL_REWARD

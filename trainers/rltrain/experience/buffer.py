@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
 from rltrain.experience import links
 from rltrain.experience.batch import Batch
-from rltrain.experience.share import Share
 from rltrain.specs import BehaviorSpec, Decisions, Status, Steps, with_room_for
+
+PIECES_PER_LEARNER = 32  # portions are multiples of a piece, as each new batch size is compiled anew
 
 
 class AgentBuffer:
@@ -148,3 +150,27 @@ class AgentBuffer:
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
         """Returns how many steps a tick completes. `previous` has each row's predecessor or -1; `closed` omits -1."""
         return len(closed)
+
+
+@attrs.frozen
+class Share:
+    """The part of each batch that learner `index` draws, in proportion to its buffer. The default is one learner."""
+
+    index: int = 0
+    sizes: tuple[int, ...] = (1,)  # the sequences that each learner has to draw from
+
+    @property
+    def fraction(self) -> float:
+        return self.sizes[self.index] / max(1, sum(self.sizes))
+
+    def portion(self, sequences: int) -> int:
+        """Returns how many of a batch's `sequences` this learner draws. Each learner draws at least one."""
+        total = max(1, sum(self.sizes))
+        pieces = sequences if sequences == total else min(sequences, PIECES_PER_LEARNER * len(self.sizes))
+        before = round(pieces * sum(self.sizes[: self.index]) / total)
+        after = round(pieces * sum(self.sizes[: self.index + 1]) / total)
+        return max(1, after * sequences // pieces - before * sequences // pieces)
+
+    def whole(self, own: int) -> int:
+        """Scales a count on this learner up to an estimate for all learners."""
+        return round(own / self.fraction) if self.fraction else own

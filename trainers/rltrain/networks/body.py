@@ -11,12 +11,11 @@ from rltrain.config.settings import NetworkSettings
 from rltrain.errors import UserError
 from rltrain.experience.batch import Batch
 from rltrain.networks.attention import ENTITY_SIZE, EntityEncoder
-from rltrain.networks.goals import GoalConditionedMLP
-from rltrain.networks.layers import MLP, side_by_side
+from rltrain.networks.layers import MLP, GoalConditionedMLP, side_by_side
 from rltrain.networks.memory import recurrent_layer
 from rltrain.networks.normalizer import Normalizer
-from rltrain.networks.precision import encoded_images
 from rltrain.networks.sensors import SensorReader, as_read, key_of, settings_of_each
+from rltrain.networks.vision import encoded_images
 from rltrain.specs import BehaviorSpec
 
 

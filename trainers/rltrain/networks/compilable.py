@@ -1,10 +1,12 @@
-"""Decides which classes are compiled by default: those with `compilable = True`, and layers known to be safe.
+"""Inspects a plugin's networks: whether they can be compiled, and which of their layers have a training mode.
 
-A replay skips all Python, and no recording can show what that Python would have done on a later call.
+A replay skips all Python, and no recording shows what that Python would do on a later call. So only classes with
+`compilable = True`, and layers that are known to be safe, are compiled by default.
 """
 
+import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -54,3 +56,21 @@ def _modules_in(value: Any) -> Iterator[nn.Module]:
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _modules_in(each)
+
+
+def modules_with_modes(network: nn.Module) -> list[nn.Module]:
+    """Returns the modules that may behave differently in training mode. Built-in networks have none."""
+    return [each for each in network.modules() if not is_known_layer(type(each)) or getattr(each, "dropout", False)]
+
+
+@contextlib.contextmanager
+def evaluation_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Puts the modules in evaluation mode, and afterward restores each one's own mode."""
+    switched = [each for each in modules if each.training]
+    for module in switched:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in switched:
+            module.training = True

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body, ObservationEncoder
-from rltrain.networks.goals import Hypernetwork
-from rltrain.networks.layers import DEFAULT_ACTIVATION, activation_layer, side_by_side, xavier_linear
+from rltrain.networks.layers import DEFAULT_ACTIVATION, Hypernetwork, activation_layer, side_by_side, xavier_linear
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.policy import Policy
 

@@ -1,4 +1,4 @@
-"""Brings observations to a common scale."""
+"""Standardizes observations, and hides the inputs that have never varied in training."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rltrain.networks.gate import InputGate, exceeds_rounding
 from rltrain.specs import BehaviorSpec
 
+ROUNDING = 1e-5  # the largest change that is not variation. Above 1, it is relative to the value
+LONGEST_FADE = 20_000  # samples
 SETTLED_COUNT = 2048  # samples, after which a network may depend on an input's scale
 LARGEST_GROWTH = 0.2  # of a settled input's variance, in one update
 
@@ -65,6 +66,7 @@ class Normalizer(nn.Module):
         self.moments: Any = nn.ModuleDict({key: RunningMoments(size) for key, size in sizes.items() if enabled})
         self.gates: Any = nn.ModuleDict({key: InputGate(size) for key, size in sizes.items() if is_gated})
         self.sensors = [int(key) for key in sizes if enabled or is_gated]  # those that `update` reads
+        self.updates = 0  # since it was built, so that copies of a policy can tell when they are outdated
         self._scales = {index: sensor.scale for index, sensor in enumerate(spec.observations) if sensor.scale != 1}
         self.register_load_state_dict_pre_hook(_add_missing_gates)
         self.register_load_state_dict_pre_hook(_drop_empty_moments)
@@ -80,6 +82,7 @@ class Normalizer(nn.Module):
         return scaled
 
     def update(self, observations: Sequence[Tensor] | dict[int, Tensor]) -> None:
+        self.updates += 1
         is_settled = {key: (gate.gain == 1) & (gate.count >= SETTLED_COUNT) for key, gate in self.gates.items()}
         for key, moments in self.moments.items():
             moments.update(observations[int(key)], is_settled.get(key))
@@ -108,3 +111,48 @@ def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix:
                 added["gain"] = exceeds_rounding(std, added["first"]).float()
         for name, values in added.items():
             state.setdefault(f"{prefix}gates.{key}.{name}", values)
+
+
+class InputGate(nn.Module):
+    """A gain from 0 to 1 for each input of a vector sensor. Before the first `update`, all inputs pass.
+
+    The gain is 0 until the input varies. It then rises to 1 over about as many samples as came before, and over
+    `LONGEST_FADE` at most, because the weights that read the input are untrained.
+    """
+
+    count: Tensor
+    first: Tensor
+    gain: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros(size, dtype=torch.int64))  # by input, as a grown sensor has new ones
+        self.register_buffer("first", torch.zeros(size))
+        self.register_buffer("gain", torch.ones(size))
+
+    def forward(self, values: Tensor, are_standardized: bool) -> Tensor:
+        """[n, size]. A hidden input reads as it did in training: as 0 if standardized, or else as its first value."""
+        if are_standardized:
+            return values * self.gain
+        return torch.addcmul(self.first - self.first * self.gain, values, self.gain)
+
+    @torch.no_grad()
+    def update(self, values: Tensor) -> None:
+        """`values` is [n, size], and not standardized."""
+        is_new = self.count == 0
+        self.first.copy_(torch.where(is_new, values[0], self.first))
+        gain = self.gain * ~is_new
+        has_varied = (gain > 0) | exceeds_rounding((values - self.first).abs().amax(dim=0), self.first)
+        self.gain.copy_((gain + has_varied * len(values) / self.count.clamp(1, LONGEST_FADE)).clamp(max=1))
+        self.count.add_(len(values))
+
+    def merge(self, states: Sequence[dict[str, Tensor]]) -> None:
+        """Takes the state of several learners' gates. An input that varies for one of them is open for all."""
+        if seen := [each for each in states if each["count"].any()]:
+            highest = {name: torch.stack([each[name] for each in seen]).amax(dim=0) for name in ("count", "gain")}
+            self.load_state_dict(seen[0] | highest)
+
+
+def exceeds_rounding(change: Tensor, value: Tensor) -> Tensor:
+    """Whether each change is larger than float32 arithmetic, as in a physics engine, gives to a constant."""
+    return change > ROUNDING * value.abs().clamp(min=1)

@@ -1,5 +1,6 @@
 """Policies: the networks that choose actions in training, as opponents, and in exported models."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -41,6 +42,7 @@ class Policy(nn.Module):
         self.settings = settings
         self.body = Body(spec, settings)
         self.register_buffer("progress", torch.tensor(0.0))  # from 0 to 1 over max_steps, for schedules
+        self.weight_average: dict[str, Tensor] = {}  # by parameter. It is empty until `update_average` is called
 
     @classmethod
     def activation_under(cls, settings: NetworkSettings) -> str:
@@ -79,6 +81,27 @@ class Policy(nn.Module):
     def to_model_scale(self, continuous: Tensor) -> Tensor:
         """The inverse of `to_env_scale`, for actions from a demo."""
         return continuous
+
+    @torch.no_grad()
+    def update_average(self, rate: float) -> None:
+        """Moves a moving average of the weights `rate` of the way toward the current ones (Polyak averaging).
+
+        From the first call on, checkpoints, models and evaluations use the average. Training plays the current weights.
+        """
+        self.weight_average = self.weight_average or self.copy_of_weights()
+        for name, weight in self.named_parameters(remove_duplicate=False):
+            self.weight_average[name].lerp_(weight, rate)
+
+    def with_averaged_weights(self) -> "Policy":
+        """Returns the policy that a checkpoint would hold now: a copy with the averaged weights, or else this one."""
+        if not self.weight_average:
+            return self
+        policy = copy.deepcopy(self)
+        policy.load_state_dict(self.weight_average, strict=False)
+        return policy
+
+    def copy_of_weights(self) -> dict[str, Tensor]:
+        return {name: each.detach().clone() for name, each in self.named_parameters(remove_duplicate=False)}
 
 
 class StochasticPolicy(Policy):

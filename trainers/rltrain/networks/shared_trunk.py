@@ -23,12 +23,15 @@ from rltrain.networks.distributions import (
 from rltrain.networks.layers import activation_layer, linear, side_by_side, standardized
 from rltrain.networks.policy import Policy
 from rltrain.networks.sensors import settings_of_each
-from rltrain.networks.whitening import Whitening
 from rltrain.specs import Actions, BehaviorSpec
 
 TWINS = 2
 MOST_WHITENED_INPUTS = 128  # more would cost a decision too much
 LONGEST_HOLD = 16  # steps
+RIDGE = 0.02  # added to each variance in whitening, so that no direction is stretched more than sevenfold
+SLOWEST_RATE = 0.05  # of the moving average of the correlations
+LOOSE = 0.8  # a weaker correlation is not removed, as that slows learning
+CLOSE = 0.9  # a stronger correlation is removed fully
 
 
 class Trunk(Body):
@@ -100,7 +103,7 @@ class TrunkPolicy(Policy):
         outputs = 2 * spec.actions.continuous + sum(spec.actions.branches)
         self.head = nn.Sequential(*hidden, linear(sizes[-1], outputs, gain=0.05))
         self.exploration_size = 1 + spec.actions.continuous + sum(spec.actions.branches)
-        self.register_buffer("is_wandering", torch.tensor(True))  # until the trainer has seen the rewards vary
+        self.register_buffer("is_wandering", torch.tensor(True))  # true until the rewards vary
 
     def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
         actions = self.spec.actions
@@ -198,3 +201,39 @@ class TwinCritic(Critic):
         if not choices.shape[1]:
             return outputs.squeeze(3)
         return (outputs * torch.cat([torch.ones_like(choices[:, :1]), choices], dim=1)[:, None]).sum(dim=3)
+
+
+class Whitening(nn.Module):
+    """ZCA whitening among the inputs that nearly repeat each other. The others stay as they are.
+
+    Where training areas lie side by side, an agent and its target have almost the same world coordinates.
+    Standardizing shrinks their difference, which is all that matters, and this stretches it again.
+    """
+
+    count: Tensor
+    correlation: Tensor
+    matrix: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("correlation", torch.eye(size))
+        self.register_buffer("matrix", torch.eye(size))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values @ self.matrix).clamp(-5, 5)
+
+    @torch.no_grad()
+    def update(self, values: Tensor) -> None:
+        """`values` is [n, size]. The matrix is the mean of all estimates so far, so it changes ever more slowly."""
+        self.count += 1
+        centered = values - values.mean(dim=0)
+        scaled = centered / (centered.square().mean(dim=0).sqrt() + 1e-6)
+        measured = (scaled.T @ scaled / len(values)).fill_diagonal_(1)  # a constant input correlates with no other
+        self.correlation.lerp_(measured, max(1 / int(self.count), SLOWEST_RATE))
+        correlation = self.correlation.cpu().double()  # MPS has no float64
+        closeness = ((correlation.abs() - LOOSE) / (CLOSE - LOOSE)).clamp(0, 1)
+        variances, directions = torch.linalg.eigh(correlation * closeness)
+        variances = variances.abs()  # leaving correlations out can make one negative
+        estimate = directions * (variances + RIDGE).rsqrt() @ directions.T
+        self.matrix.lerp_(estimate.to(self.matrix), 1 / int(self.count))

@@ -1,5 +1,9 @@
 """ML-Agents' image encoders. Each takes a shape (C, H, W) and a size, and maps [n, C, H, W] to [n, size]."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +11,8 @@ from rltrain.errors import UserError
 from rltrain.networks.layers import linear
 
 Shape = tuple[int, ...]
+
+_dtype = ContextVar("image_dtype", default=torch.float32)  # of the encoders. Weights and features stay float32
 
 
 def simple(shape: Shape, size: int) -> nn.Module:
@@ -81,3 +87,20 @@ class _Residual(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return images + self.layers(images)
+
+
+@contextlib.contextmanager
+def images_in(precision: str) -> Iterator[None]:
+    """Sets the precision of image encoders for the calling thread only. An acting thread stays in float32."""
+    token = _dtype.set(getattr(torch, precision))
+    try:
+        yield
+    finally:
+        _dtype.reset(token)
+
+
+def encoded_images(encoder: nn.Module, images: Tensor) -> Tensor:
+    if _dtype.get() == torch.float32:
+        return encoder(images)
+    with torch.autocast(images.device.type, _dtype.get()):
+        return encoder(images).float()

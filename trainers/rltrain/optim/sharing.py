@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rltrain.experience.batch import Batch
+from rltrain.experience.buffer import Share
 from rltrain.experience.priorities import PRIORITY
-from rltrain.experience.share import Share
 
 Gradients = tuple[list[Tensor], Tensor, Tensor, dict[str, Any]]  # see `Adam.gradients`
 

@@ -15,9 +15,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rltrain.optim.calls import Call, Kernel, Recorder, memories_in, memory_of, overwritten_by, tensors_in, work_in
+from rltrain.optim.calls import (
+    Call,
+    Kernel,
+    Recorder,
+    is_replayable,
+    memories_in,
+    memory_of,
+    overwritten_by,
+    tensors_in,
+    work_in,
+)
 from rltrain.optim.numpy_kernels import in_numpy
-from rltrain.optim.operators import is_replayable
 from rltrain.optim.torch_kernels import as_cuda_graph, run_in_torch
 
 # Up to this many numbers, NumPy is quicker than torch. A negative limit makes replays bit-exact, for tests.

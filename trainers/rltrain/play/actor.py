@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.networks.modes import evaluation_mode, modules_with_modes
+from rltrain.networks.compilable import evaluation_mode, modules_with_modes
 from rltrain.networks.policy import Policy
 from rltrain.optim.compiler import Compiler
 from rltrain.specs import Actions, Decisions, Steps, with_room_for

@@ -80,7 +80,8 @@ class Block:
     def show_to(self, trainer: Trainer) -> None:
         for slots in (self.dropped, self.skipped):
             if slots is not None:
-                trainer.forget(slots)
+                trainer.advance(trainer.buffer.cut(slots))  # their steps before the last action still count
+                trainer.buffer.forget(slots)
         if self.learned:
             trainer.advance(self.learned[0])
             trainer.updates += bool(self.learned[1])

@@ -12,7 +12,7 @@ from rltrain.algorithms.base import hardware
 from rltrain.algorithms.base.off_policy import OffPolicyTrainer
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig
-from rltrain.networks.precision import images_in
+from rltrain.networks.vision import images_in
 from rltrain.play.episodes import EpisodeTracker, FinishedEpisodes, Names, Stats, warn_of_absent
 from rltrain.play.sampler import ActingPolicy, Block, Task
 from rltrain.report import stats
@@ -63,14 +63,19 @@ class Behavior:
     def is_finished(self) -> bool:
         return self.is_stopped or self.trainer.steps >= self.trainer.config.max_steps
 
+    @property
+    def revision(self) -> tuple[int, int]:
+        """A value that changes whenever the policy does."""
+        return self.trainer.updates, self.trainer.policy.body.normalizer.updates
+
     def acting_policy(self) -> ActingPolicy:
         trainer = self.trainer
         progress: dict[str, Any] = {"steps": trainer.steps, "updates": trainer.updates, "is_finished": self.is_finished}
         if self.handover:  # a recording would not follow it from stage to stage
-            revision = trainer.revision, self.handover.stage
+            revision = self.revision, self.handover.stage
             acting: dict[str, Any] = self.acting | {"compiled": False}
             return ActingPolicy(self.handover.relay, revision, learning=True, **progress, **acting)
-        return ActingPolicy(trainer.policy, trainer.revision, learning=True, **progress, **self.acting)
+        return ActingPolicy(trainer.policy, self.revision, learning=True, **progress, **self.acting)
 
     def observe(self, block: Block, task: Task) -> FinishedEpisodes | None:
         """Returns the episodes that ended, unless they were played in an earlier lesson or for another team."""

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rltrain.algorithms.base import hardware
+from rltrain.algorithms.base import description, hardware
 from rltrain.play.sampler import NewBehavior, Policies, Rollout
 from rltrain.run.behavior import Behavior
-from rltrain.run.pacing import WaitBudget
+from rltrain.run.pacing import WaitBudget, backlog_of
 from rltrain.run.plan import RunPlan
 from rltrain.run.trainers import Trainers
 from rltrain.workers.asynchronous import share_weights
@@ -98,15 +98,13 @@ class Learner:
         acting: dict[str, Any] = {
             "deterministic": trainer.config.network_settings.deterministic,
             "compiled": hardware.compiles_acting(trainer, settings),
-            "backlog": trainer.backlog,
+            "backlog": backlog_of(trainer),
         }
         if trainer.asynchronous:
             self._shared = self._shared or tempfile.TemporaryDirectory(prefix="rltrain-", ignore_cleanup_errors=True)
             acting |= {"shared_weights": Path(self._shared.name, str(id(trainer))), "backlog": ASYNCHRONOUS_BACKLOG}
             share_weights(trainer, acting["shared_weights"])
-        log.info(
-            "Training '%s' with %s on %s. %s", name, trainer.config.trainer_type, trainer.device, trainer.describe()
-        )
+        log.info("Training '%s' %s", name, description.overview_of(trainer))
         behavior = Behavior(name, trainer, new.teams, resumed, hardware.update_threads(trainer, settings), acting)
         behavior.image_precision = hardware.image_precision(trainer, settings)
         # Several learners must take the same steps, which their clocks would not agree on.

@@ -1,14 +1,23 @@
-"""Limits how long updates keep a game waiting, for each frame that it renders."""
+"""Limits how long updates keep a game waiting, and how far the game may run ahead of them."""
 
 from collections import deque
 
 import numpy as np
+
+from rltrain.algorithms.base.off_policy import OffPolicySettings
+from rltrain.algorithms.base.trainer import Trainer
 
 WAIT_PER_FRAME = 0.04  # seconds
 LARGEST_OVERRUN = 0.5  # seconds
 TICKS_PER_ESTIMATE = 256
 LONGEST_BURST = 25  # ticks. At Unity's default time scale, a frame has 17 at most
 SHORTEST_RENDER = 0.002  # seconds
+
+
+def backlog_of(trainer: Trainer) -> int:
+    """Returns how many steps may be collected ahead of the learning, where the two run in parallel."""
+    settings = trainer.settings
+    return settings.backlog if isinstance(settings, OffPolicySettings) else settings.buffer_size
 
 
 class WaitBudget:
@@ -35,7 +44,7 @@ class WaitBudget:
 
 
 def ticks_per_frame(durations: np.ndarray) -> int:
-    """The period with which slow ticks recur, by autocorrelation. It is 1 if they do not recur, or hardly differ."""
+    """Returns the period of the slow ticks, by autocorrelation. It is 1 if they do not recur, or hardly differ."""
     low, high = np.quantile(durations, [0.25, 0.96])
     if high - low < SHORTEST_RENDER:
         return 1

@@ -67,7 +67,7 @@ class Checkpoint:
     step: int
     spec: BehaviorSpec
     settings: dict[str, Any]  # the behavior's config, with all defaults
-    trainer: dict[str, Any]  # `Trainer.state_dict()`
+    trainer: dict[str, Any]  # from `trainer_state`
     run: dict[str, Any]  # the random state, the scores and each hook's state
     format: int = FORMAT
 

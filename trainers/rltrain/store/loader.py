@@ -16,7 +16,7 @@ from rltrain import registry
 from rltrain.algorithms.base import state as states
 from rltrain.algorithms.base.factory import build_policy
 from rltrain.algorithms.base.off_policy import OffPolicyTrainer
-from rltrain.algorithms.base.stored_layout import adopt_stored_layout
+from rltrain.algorithms.base.state import adopt_stored_layout, load_trainer_state, parts_of, trainer_state
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.loading import behavior_from_dict
@@ -55,7 +55,7 @@ def resume(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> Checkpoint:
         if saved.settings["trainer_type"] != trainer.config.trainer_type:
             raise ValueError("another trainer wrote it")
         saved = _with_current_signals(saved, trainer, build)
-        trainer.load_state_dict(_with_optional_parts(saved, trainer))
+        load_trainer_state(trainer, _with_optional_parts(saved, trainer))
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
         raise _refusal(trainer, saved, build, error) from error
     trainer.rng.bit_generator.state = saved.run["random"]["numpy"]
@@ -79,7 +79,7 @@ def restore_torch_random_state(saved: Checkpoint, device: torch.device) -> None:
 
 def _with_optional_parts(saved: Checkpoint, trainer: Trainer) -> dict[str, Any]:
     """Return the saved state, adding or removing the cloner. Format 1 also gets fresh lists, dicts and arrays."""
-    fresh = trainer.state_dict()
+    fresh = trainer_state(trainer)
     state = dict(saved.trainer)
     if saved.format == 1:
         state = {name: part for name, part in fresh.items() if states.is_collection(part)} | state
@@ -100,9 +100,9 @@ def _with_current_signals(saved: Checkpoint, trainer: Trainer, build: Rebuild) -
     one_more = trainer.config.reward_signals | {"Extrinsic": RewardSignalSettings()}
     probe = build(attrs.evolve(trainer.config, reward_signals=one_more))
     for each in (trainer, probe):
-        adopt_stored_layout(each.parts(), saved.trainer)
-    wider = probe.state_dict()
-    fresh = trainer.state_dict()
+        adopt_stored_layout(parts_of(each), saved.trainer)
+    wider = trainer_state(probe)
+    fresh = trainer_state(trainer)
     added = tuple(f"signal_{name}." for name in names if name not in old_names)
     removed = tuple(f"signal_{name}." for name in old_names if name not in names)
 
@@ -150,7 +150,7 @@ def _blocking_changes(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> li
     found = list(changes.between(saved.settings, settings))
     if other_trainer := [change for change in found if change[0] == ("trainer_type",)]:
         return other_trainer
-    own_shapes = dict(states.shapes(trainer.state_dict()))
+    own_shapes = dict(states.shapes(trainer_state(trainer)))
     blocking = []
     for path, old, new in found:
         if path[0] == "behavioral_cloning" or (path[0] == "reward_signals" and len(path) == 2):
@@ -158,7 +158,7 @@ def _blocking_changes(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> li
         reverted = copy.deepcopy(settings)
         functools.reduce(dict.__getitem__, path[:-1], reverted)[path[-1]] = old
         with contextlib.suppress(UserError):  # reverting this key alone gives an invalid config
-            if dict(states.shapes(build(behavior_from_dict(reverted, "")).state_dict())) != own_shapes:
+            if dict(states.shapes(trainer_state(build(behavior_from_dict(reverted, ""))))) != own_shapes:
                 blocking.append((path, old, new))
     return blocking
 
@@ -326,7 +326,7 @@ def _take_other_networks(trainer: Trainer, saved: Checkpoint, grower: Grower | N
         return False
 
     untrained = []
-    for name, part in trainer.parts().items():
+    for name, part in parts_of(trainer).items():
         is_other = isinstance(part, nn.Module) and part is not trainer.policy
         if is_other and not takes(part, saved.trainer.get(name)) and list(part.parameters()):
             untrained.append(name)

@@ -12,9 +12,8 @@ from torch.nn import functional
 
 from rltrain.networks.critics import Critic
 from rltrain.networks.distributions import ActionDistribution
-from rltrain.networks.goals import GoalConditionedMLP, Hypernetwork
 from rltrain.networks.group_critic import GroupCritic
-from rltrain.networks.layers import MLP, standardized
+from rltrain.networks.layers import MLP, GoalConditionedMLP, Hypernetwork, standardized
 from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.networks.sensors import SensorReader
 from rltrain.networks.shared_trunk import Trunk

@@ -22,7 +22,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rltrain.algorithms.base.averaging import AveragingTrainer
 from rltrain.algorithms.base.factory import build_policy
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.loading import behavior_from_dict
@@ -140,7 +139,9 @@ class Handover:
         self._config = teacher.config
         self.relay = Relay(teacher.policy.to(trainer.device).requires_grad_(False).eval(), trainer.policy)
         steps = min(trainer.settings.buffer_size, max(RECENT_STEPS, trainer.settings.buffer_size // 20))
-        self._recent = ReplayBuffer(trainer.spec, steps, self.relay.body.memory_size, trainer.sequence_length)
+        self._recent = ReplayBuffer(
+            trainer.spec, steps, self.relay.body.memory_size, trainer.config.network_settings.sequence_length
+        )
         self._recent.device = trainer.device
         self._optimizer = Adam(trainer.policy.parameters(), LEARNING_RATE)
         if trainer.optimizer.averager:
@@ -181,8 +182,7 @@ class Handover:
             for _ in range(repeats if self._recent.starts else 0):
                 batch = self._recent.sample(trainer.settings.batch_size, trainer.rng)
                 stats = self._optimizer.minimize(self._loss, batch)
-            if isinstance(trainer, AveragingTrainer):
-                trainer.forget_average()
+            trainer.policy.weight_average = {}  # it would lag behind the distillation
             self._advance_stage()
         return stats
 

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from rltrain.networks.attention import ENTITY_SIZE, EntityEncoder
 from rltrain.networks.body import Body, ObservationEncoder
 from rltrain.networks.critics import QNetwork, ValueNetwork
-from rltrain.networks.goals import GoalConditionedMLP, Hypernetwork
 from rltrain.networks.group_critic import GroupCritic
+from rltrain.networks.layers import GoalConditionedMLP, Hypernetwork
 from rltrain.networks.memory import GRU, LSTM
 from rltrain.networks.normalizer import Normalizer
 from rltrain.networks.policy import Policy, StochasticPolicy
-from rltrain.networks.shared_trunk import Trunk, TwinCritic
-from rltrain.networks.whitening import RIDGE, Whitening
+from rltrain.networks.shared_trunk import RIDGE, Trunk, TwinCritic, Whitening
 from rltrain.specs import BehaviorSpec, ObservationSpec
 from rltrain.transfer.matching import NEW, Match, Sources, width_of
 

@@ -12,6 +12,7 @@ import torch
 
 from rltrain.algorithms.base import hardware
 from rltrain.algorithms.base.factory import TrainerFactory
+from rltrain.algorithms.base.state import optimizers_of, parts_of
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import Config
 from rltrain.envs.pool import EnvPool
@@ -70,11 +71,11 @@ def share_weights(trainer: Trainer, path: Path) -> None:
 def _learned_tensors(trainer: Trainer) -> list[torch.Tensor]:
     """List each weight, buffer and optimizer tensor once, in the same order in every process."""
     found = []
-    for part in trainer.parts().values():
+    for part in parts_of(trainer).values():
         if isinstance(part, torch.nn.Module):
             found += [*part.parameters(), *part.buffers()]
         elif isinstance(part, torch.Tensor):
             found.append(part)
-    for optimizer in trainer.optimizers():
+    for optimizer in optimizers_of(trainer):
         found += [tensor for tensors in optimizer.state.values() for tensor in tensors]
     return [tensor for tensor in dict.fromkeys(found) if tensor.numel()]

@@ -4,12 +4,22 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from rltrain.algorithms.base.state import parts_of
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import NetworkSettings
+from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.critics import Critic
-from rltrain.networks.goals import GoalConditionedMLP
+from rltrain.networks.layers import GoalConditionedMLP
 from rltrain.networks.policy import Policy
 from rltrain.networks.sensors import key_of
+
+
+def overview_of(trainer: Trainer) -> str:
+    text = f"with {trainer.config.trainer_type} on {trainer.device}. "
+    text += f"Sensors: {', '.join(map(str, trainer.spec.observations))}. Actions: {trainer.spec.actions}."
+    if isinstance(buffer := trainer.buffer, ReplayBuffer):
+        text += f" The replay buffer will grow to {buffer.row_bytes * buffer.capacity / 2**20:,.0f} MiB."
+    return text
 
 
 def networks_of(trainer: Trainer) -> str:
@@ -66,7 +76,7 @@ def _is_conditioned(policy: Policy) -> bool:
 
 def _critics(trainer: Trainer) -> list[Critic]:
     """Returns the critics that have hidden layers of their own."""
-    modules = (each for part in trainer.parts().values() if isinstance(part, nn.Module) for each in part.modules())
+    modules = (each for part in parts_of(trainer).values() if isinstance(part, nn.Module) for each in part.modules())
     return [each for each in modules if isinstance(each, Critic) and each.hidden_widths]
 
 

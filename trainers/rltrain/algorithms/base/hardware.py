@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import torch
 
+from rltrain.algorithms.base.state import optimizers_of, parts_of
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import TorchSettings
 from rltrain.errors import UserError, first_line
@@ -87,7 +88,7 @@ def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
     cores = min(usable, psutil.cpu_count(logical=False) or 1)
     most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share the cores
-    largest = max(_work(trainer, part) for part in trainer.parts().values() if isinstance(part, torch.nn.Module))
+    largest = max(_work(trainer, part) for part in parts_of(trainer).values() if isinstance(part, torch.nn.Module))
     return most if _has_heavy_encoder(trainer) else max(1, min(most, largest // WORK_PER_THREAD))
 
 
@@ -103,7 +104,7 @@ def image_precision(trainer: Trainer, settings: TorchSettings) -> str:
 
 def compile_updates(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> None:
     compiler = update_compiler(trainer, settings, threaded)
-    for optimizer in trainer.optimizers():
+    for optimizer in optimizers_of(trainer):
         optimizer.compiler = compiler
 
 
@@ -179,7 +180,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 def _undeclared_optimizers(trainer: Trainer) -> list[Adam]:
     """Returns the optimizers that belong to a trainer or reward signal that is not compilable."""
-    verdicts = dict.fromkeys(trainer.optimizers(), declares_compilable(trainer))
+    verdicts = dict.fromkeys(optimizers_of(trainer), declares_compilable(trainer))
     for signal in trainer.signals.members:
         verdicts |= {part: is_compilable(signal) for part in vars(signal).values() if isinstance(part, Adam)}
     return [optimizer for optimizer, is_declared in verdicts.items() if not is_declared]
@@ -206,7 +207,7 @@ def _is_light(trainer: Trainer) -> bool:
 
 def _is_worth_a_gpu(trainer: Trainer) -> bool:
     """Compares the size of all trained networks with `MIN_GPU_WORK`. Critics can be far larger than the policy."""
-    trained = {parameter for optimizer in trainer.optimizers() for parameter in optimizer.parameters}
+    trained = {parameter for optimizer in optimizers_of(trainer) for parameter in optimizer.parameters}
     work = sum(each.numel() for each in trained) * trainer.settings.batch_size
     return _has_heavy_encoder(trainer) or work * _passes(trainer) >= MIN_GPU_WORK
 

@@ -22,6 +22,7 @@ from rltrain.optim.optimizer import Stats
 # replay takes no update until replay holds this share of all steps so far, or `LONGEST_REFILL` steps.
 REFILL_SHARE = 1 / 3
 LONGEST_REFILL = 25_000
+UPDATE_COUNTERS = ("_learned_until", "_signal_updates_due")  # private attributes that all ranks must agree on
 
 
 @attrs.frozen
@@ -47,6 +48,11 @@ class OffPolicySettings(Hyperparameters):
         "n_step": [1, 3, 5],
     }
 
+    @property
+    def backlog(self) -> int:
+        """How many steps sampling may run ahead of the updates."""
+        return max(256, int(4 * self.steps_per_update))
+
 
 class OffPolicyTrainer(Trainer):
     """The base class of algorithms that learn from replay, with a gradient step for every `steps_per_update` steps.
@@ -56,11 +62,11 @@ class OffPolicyTrainer(Trainer):
 
     Settings: ClassVar[Any] = OffPolicySettings
     Buffer: ClassVar[type[ReplayBuffer]] = ReplayBuffer
+    scales_rewards: ClassVar[bool] = False  # if true, the doctor accepts rewards of any size
     goes_with_critic: ClassVar[tuple[str, ...]] = ()  # tensors that `--initialize-from` copies with the critics
-    DEBTS: ClassVar = ("_learned_until", "_signal_updates_due")  # private, but several learners must agree on them
     buffer: ReplayBuffer
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         self._sources: list[Tensor] = []
         self._targets: list[Tensor] = []
         self._learned_until: float | None = None  # the step up to which `steps_per_update` has been met
@@ -68,14 +74,9 @@ class OffPolicyTrainer(Trainer):
         self._is_paced = self._has_spare_time = False
         self._signal_updates_due = 0.0
         self._reward_stats: Stats = {}  # of the last sample
-        super().prepare()
-
-    def make_buffer(self) -> ReplayBuffer:
         settings = self.settings
-        exponent = settings.priority_alpha if settings.prioritized_replay else 0
-        return self.Buffer(
-            self.spec, settings.buffer_size, self.policy.body.memory_size, self.sequence_length, exponent
-        )
+        sizes = settings.buffer_size, self.policy.body.memory_size, self.config.network_settings.sequence_length
+        self.buffer = self.Buffer(self.spec, *sizes, settings.priority_alpha if settings.prioritized_replay else 0)
 
     def target_of(self, network: Network) -> Network:
         """Returns a target network: a copy that moves `tau` of the way toward `network` after each gradient step."""
@@ -129,14 +130,6 @@ class OffPolicyTrainer(Trainer):
         """Returns the [n, signals] discount after the step in each of the buffer's `rows`."""
         return self.signals.discounts(self.buffer.ends_for_good(rows))
 
-    @property
-    def backlog(self) -> int:
-        return max(256, int(4 * self.settings.steps_per_update))
-
-    def describe(self) -> str:
-        size = self.buffer.row_bytes * self.buffer.capacity
-        return f"{super().describe()} The replay buffer will grow to {size / 2**20:,.0f} MiB."
-
     def _has_enough_replay(self) -> bool:
         settings, buffer = self.settings, self.buffer
         refill = min(REFILL_SHARE * self.steps, LONGEST_REFILL) if self.updates else 0
@@ -150,7 +143,7 @@ class OffPolicyTrainer(Trainer):
         if self._learned_until is None:
             self._learned_until = self._extra_until = self.steps - ratio
         if self._is_paced:  # updates that were skipped, or taken ahead, are forgotten after `backlog` steps
-            oldest = self.steps - self.backlog
+            oldest = self.steps - self.settings.backlog
             self._learned_until = min(max(self._learned_until, oldest) + ratio, self.steps)
             self._extra_until = max(self._extra_until, oldest) + 1 / self.settings.max_updates_per_step
             return 1

@@ -18,8 +18,8 @@ from rltrain.config.settings import BehaviorConfig, Hyperparameters
 from rltrain.experience import links
 from rltrain.experience.batch import Batch
 from rltrain.experience.rollout import RolloutBuffer, Unit
+from rltrain.networks.compilable import evaluation_mode, modules_with_modes
 from rltrain.networks.critics import ValueNetwork
-from rltrain.networks.modes import evaluation_mode, modules_with_modes
 from rltrain.networks.policy import Policy, StdKind, StochasticPolicy
 from rltrain.optim.optimizer import Stats
 from rltrain.specs import BehaviorSpec
@@ -72,19 +72,15 @@ class OnPolicyTrainer(Trainer):
         """Returns the network for `self.critic`, or None. The default is a `ValueNetwork`."""
         return ValueNetwork(self.policy, len(self.signals), self.settings.shared_critic)
 
-    def make_buffer(self) -> RolloutBuffer:
-        capacity = self.settings.buffer_size * 3 // 2
-        memory_size = self.policy.body.memory_size
-        buffer = self.Buffer(self.spec, capacity, memory_size, self.config.time_horizon, self.learns_from)
-        buffer.add_column("advantage", (1,))
-        buffer.add_column("returns", (len(self.signals),))
-        buffer.add_column("critic_memory", (self.critic.memory_size if self.critic else 0,))
-        return buffer
-
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         self.critic = self.make_critic()
         self.adaptive_rate = float(self.settings.learning_rate)
-        super().prepare()
+        capacity = self.settings.buffer_size * 3 // 2
+        memory_size = self.policy.body.memory_size
+        self.buffer = self.Buffer(self.spec, capacity, memory_size, self.config.time_horizon, self.learns_from)
+        self.buffer.add_column("advantage", (1,))
+        self.buffer.add_column("returns", (len(self.signals),))
+        self.buffer.add_column("critic_memory", (self.critic.memory_size if self.critic else 0,))
 
     @property
     def steps_for_update(self) -> int:
@@ -100,7 +96,7 @@ class OnPolicyTrainer(Trainer):
             stats = [self.estimate_targets(rows)]
         for _ in range(self.settings.num_epoch):
             self.optimizer.learning_rate = self._learning_rate()
-            for batch in self.minibatches(rows):
+            for batch in self._minibatches(rows):
                 stats.append(self.learn(batch) | self.signals.update(batch))
             if self.settings.learning_rate_schedule == "adaptive":
                 self._adapt_learning_rate(self.kl_from_actor(rows))
@@ -111,19 +107,19 @@ class OnPolicyTrainer(Trainer):
         self.updates += 1
         return averaged(stats)
 
-    def minibatches(self, rows: np.ndarray) -> Iterator[Batch]:
+    def _minibatches(self, rows: np.ndarray) -> Iterator[Batch]:
         """Yields one epoch. If `batch_size` equals `buffer_size`, one batch holds all rows, even if there are more."""
         settings = self.settings
         is_one_batch = settings.batch_size == settings.buffer_size and self.learns_from != "segments"
         size = sys.maxsize if is_one_batch else settings.batch_size
-        return self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
+        return self.buffer.minibatches(rows, size, self.config.network_settings.sequence_length, self.rng)
 
     def estimate_targets(self, rows: np.ndarray) -> Stats:
         """Writes the buffer's `advantage` and `returns` columns for `rows`, and returns stats."""
         buffer = self.buffer
         values, baselines = self.values_and_baselines()
         rewards = np.zeros_like(values)  # [buffer.size, signals]
-        rewards[rows] = self.evaluate(self.signals.rewards, rows)
+        rewards[rows] = self._in_chunks(self.signals.rewards, rows)
         discounts = self.signals.discounts(buffer.ends_for_good(np.arange(buffer.size)))
         next_rows = buffer["next"][: buffer.size]
         gae = links.advantages(rewards, values, discounts, self.settings.lambd, next_rows, buffer.segment_links())
@@ -148,7 +144,7 @@ class OnPolicyTrainer(Trainer):
         return {}
 
     @torch.no_grad()
-    def evaluate(self, function: Callable[[Batch], Tensor], rows: np.ndarray) -> np.ndarray:
+    def _in_chunks(self, function: Callable[[Batch], Tensor], rows: np.ndarray) -> np.ndarray:
         """Applies `function` to `rows` in chunks, and joins the results."""
         size = max(self.settings.batch_size, 256)
         chunks = (Batch(self.buffer, rows[start : start + size]) for start in range(0, len(rows), size))
@@ -163,7 +159,7 @@ class OnPolicyTrainer(Trainer):
         buffer = self.buffer
         critic = self.critic
         if not critic.memory_size:
-            return self.evaluate(critic, np.arange(buffer.size))
+            return self._in_chunks(critic, np.arange(buffer.size))
         memories = buffer["critic_memory"][: buffer.size]
         waves = list(buffer.waves())
         outputs = []
@@ -179,7 +175,7 @@ class OnPolicyTrainer(Trainer):
     def kl_from_actor(self, rows: np.ndarray) -> float:
         """Returns the KL divergence between the policy that collected `rows` and the current policy."""
         size = max(self.settings.batch_size, 256)
-        batches = self.buffer.minibatches(rows, size, self.sequence_length, self.rng)
+        batches = self.buffer.minibatches(rows, size, self.config.network_settings.sequence_length, self.rng)
         divergences = [batch.mean(kl_estimate(self._measured_log_ratio(batch))) for batch in batches]
         return self._mean_over_learners(float(torch.stack(divergences).mean()))
 

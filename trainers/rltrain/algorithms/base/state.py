@@ -1,5 +1,6 @@
-"""A trainer's attributes as tensors and plain data, and back."""
+"""Converts a trainer's attributes to the tensors and plain data of a checkpoint, and back."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -7,11 +8,98 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rltrain.networks.critics import QNetwork
+from rltrain.optim.optimizer import Adam
+
+log = logging.getLogger(__name__)
+
+Trainer = Any  # its module imports this one
+LATEST_WEIGHTS = "latest_weights"  # in a checkpoint whose policy holds a moving average. Only a resume reads them
 COLLECTIONS = (list, tuple, deque, set, dict, np.ndarray)
 COLLECTION = "collection"  # the one key under which a checkpoint holds such an attribute
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in COLLECTIONS}
+
+
+def parts_of(trainer: Trainer) -> dict[str, Any]:
+    """Returns the networks, optimizers, tensors and numbers of a trainer and its reward signals, by name."""
+    return {name: value for name, value in _attributes(trainer).items() if is_part(value)}
+
+
+def optimizers_of(trainer: Trainer) -> list[Adam]:
+    parts = [*parts_of(trainer).values(), trainer.cloner and trainer.cloner.optimizer]
+    return [part for part in parts if isinstance(part, Adam)]
+
+
+def trainer_state(trainer: Trainer) -> dict[str, Any]:
+    """Returns what a checkpoint holds of a trainer. Tensors are not copied."""
+    state = {}
+    for name, value in _attributes(trainer).items():
+        if is_part(value) or isinstance(value, COLLECTIONS) or name in trainer._first_parts:
+            try:
+                state[name] = state_of(value)
+            except TypeError as error:
+                state[name] = None
+                if name not in trainer._unsaved:
+                    log.warning("The attribute '%s' is not checkpointed, as %s.", name, error)
+                trainer._unsaved.add(name)
+    if average := trainer.policy.weight_average:
+        state[LATEST_WEIGHTS] = trainer.policy.copy_of_weights()
+        state["policy"].update(average)
+    return state
+
+
+@torch.no_grad()
+def load_trainer_state(trainer: Trainer, state: Mapping[str, Any]) -> None:
+    """Loads the result of `trainer_state`. Raises `ValueError` if a part is missing, extra or of another shape."""
+    state = dict(state)
+    latest_weights = state.pop(LATEST_WEIGHTS, None)
+    trainer.policy.weight_average = {}
+    adopt_stored_layout(parts_of(trainer), state)
+    own = trainer_state(trainer)
+    if missing := own.keys() - state.keys():
+        raise ValueError(f"it lacks the part '{min(missing)}'")
+    for name, saved in state.items():
+        prefix, _, attribute = name.rpartition(".")
+        owner = getattr(trainer.signals, prefix, None) if prefix else trainer
+        # A plugin may first set an attribute as it learns.
+        if name not in own and (owner is None or type(owner).__module__.startswith("rltrain.")):
+            raise ValueError(f"it has a part '{name}', which this trainer lacks")
+        live = getattr(owner, attribute, None)
+        if saved is None and name in own and not isinstance(live, nn.Module | Adam):
+            continue
+        try:
+            if isinstance(live, Tensor | Adam):
+                require_same_shapes(saved, own[name])
+            setattr(owner, attribute, restored(live, saved))
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"its part '{name}' does not fit ({' '.join(str(error).split())})") from error
+    trainer.advance(0)
+    if latest_weights:
+        trainer.policy.weight_average = trainer.policy.copy_of_weights()
+        trainer.policy.load_state_dict(latest_weights, strict=False)  # its buffers are loaded already
+
+
+def adopt_stored_layout(parts: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    """Removes the hypernetworks of Q networks that were stored without them, so that such a run can go on."""
+    removed: set[Tensor] = set()
+    for name, part in parts.items():
+        if not isinstance(part, nn.Module) or not isinstance(state.get(name), Mapping):
+            continue
+        for path, network in list(part.named_modules()):
+            prefix = f"{path}.hypernetworks.".lstrip(".")
+            if isinstance(network, QNetwork) and not any(key.startswith(prefix) for key in state[name]):
+                removed.update(network.hypernetworks.parameters())
+                network.hypernetworks = nn.ModuleList()
+    for parameter in removed:
+        parameter.data = parameter.new_empty(0)  # so that soft updates of a target have nothing left to move
+    for part in parts.values() if removed else ():
+        if isinstance(part, Adam):
+            part.remove(removed)
+        elif isinstance(part, torch.optim.Optimizer):
+            for group in part.param_groups:
+                group["params"] = [each for each in group["params"] if each not in removed]
 
 
 def is_part(value: Any) -> bool:
@@ -66,6 +154,17 @@ def require_same_shapes(state: Any, own: Any) -> None:
     for name in needed | found:
         if found.get(name) != needed.get(name):
             raise ValueError(f"{name or 'it'} is {found.get(name, 'absent')}, and must be {needed.get(name, 'absent')}")
+
+
+def _attributes(trainer: Trainer) -> dict[str, Any]:
+    """Returns the public attributes of a trainer and of its reward signals."""
+    owners = {"": trainer} | {f"{name}.": signal for name, signal in trainer.signals.named_children()}
+    return {
+        prefix + name: value
+        for prefix, owner in owners.items()
+        for name, value in vars(owner).items()
+        if not name.startswith("_") and name not in ("training", "demonstrations")
+    }
 
 
 def _packed(collection: Any) -> tuple[str, Any]:

@@ -1,8 +1,7 @@
-"""What every algorithm is given, and what the orchestrator asks of it."""
+"""The base class of all trainers."""
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -14,7 +13,6 @@ from torch import Tensor, nn
 
 from rltrain.algorithms.base import state as states
 from rltrain.algorithms.base.cloning import Cloner
-from rltrain.algorithms.base.stored_layout import adopt_stored_layout
 from rltrain.config.fields import Schedule
 from rltrain.config.settings import BehaviorConfig, Hyperparameters
 from rltrain.demos.demonstrations import Demonstrations
@@ -26,27 +24,24 @@ from rltrain.optim.optimizer import Adam, Loss, Stats
 from rltrain.rewards.base import RewardSignals
 from rltrain.specs import ActionKind, BehaviorSpec, Decisions, Steps
 
-log = logging.getLogger(__name__)
-
 FINAL_LEARNING_RATE = 1e-10
 ROWS_PER_NORMALIZER_UPDATE = 256
 
 
 class Trainer:
-    """Owns a policy, a buffer and reward signals. It does no I/O.
+    """An algorithm: it owns a `policy`, a `buffer` and reward `signals`, and does no I/O.
 
-    They are `policy`, `buffer` and `signals`. It also has the behavior's `spec` and `config`, its
-    hyperparameters as `settings`, and the counts `steps` and `updates`.
+    It also has the behavior's `spec` and `config`, its hyperparameters as `settings`, and the counts `steps` and
+    `updates`. Most algorithms subclass `OnPolicyTrainer` or `OffPolicyTrainer`, and implement `build` and `loss`.
 
-    Most algorithms subclass `OnPolicyTrainer` or `OffPolicyTrainer`, and write `build` and `loss`.
-    Attributes that are modules, tensors, optimizers, numbers, or lists, dicts and arrays of them are
-    checkpointed, unless their name starts with an underscore.
+    Attributes that are modules, tensors, optimizers, numbers, or lists, dicts and arrays of them are checkpointed,
+    unless their name starts with an underscore.
     """
 
     Settings: ClassVar[Any] = Hyperparameters  # the attrs class that `hyperparameters:` is read into
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("continuous", "discrete", "hybrid")
     asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
-    scales_rewards: ClassVar[bool] = False  # if true, no size of reward is a fault of the scene
+    compilable: ClassVar[bool] = False  # if true, `loss` has no `.item()` and no branch on a value, and is compiled
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
 
     optimizer: Adam
@@ -72,102 +67,40 @@ class Trainer:
         self.demonstrations = demonstrations or {}
         self.rng = np.random.default_rng(seed)
         self.steps = self.updates = 0
-        self._unseen: list[list[np.ndarray]] = []  # by the normalizer
+        self._unseen: list[list[np.ndarray]] = []  # observations that the normalizer has not seen yet
         self._unseen_rows = self._seen_rows = 0
 
         self.policy = self.make_policy(spec, config)
         self.signals = RewardSignals(spec, _signals_with_sensors(config), self.rng, self.demonstrations)
-        self.prepare()
+        self._prepare()
         self.build()
         if not hasattr(self, "optimizer"):
             self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
         self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
         self._move_to_device()
-        self._first_parts = set(self.parts())
-        self._unsaved: set[str] = set()
+        self._first_parts = set(states.parts_of(self))  # checkpointed even if they become None
+        self._unsaved: set[str] = set()  # attributes that cannot be checkpointed, and have had their warning
 
-    # What an algorithm writes.
+    # Methods for an algorithm to override.
 
     @classmethod
     def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
-        """Must be a class method: saving, evaluation and export call it with no trainer."""
+        """Returns a new policy. It is a class method, as saving, evaluation and export call it without a trainer."""
         return StochasticPolicy(spec, config.network_settings)
 
-    def make_buffer(self) -> Any:
-        return AgentBuffer(self.spec, 0, self.policy.body.memory_size)
-
-    def prepare(self) -> None:
-        """What a base class sets up for its algorithms, before `build`."""
-        self.buffer = self.make_buffer()
-
     def build(self) -> None:
-        """Create networks as attributes. `self.optimizer` then covers them all, unless it is set here."""
+        """Creates networks as attributes. `self.optimizer` then trains them all, unless it is set here."""
 
     def loss(self, batch: Batch) -> Loss:
-        """The total to minimize, and stats by TensorBoard tag.
-
-        Tensors in, tensors out: with no `.item()` and no branch on a value, its class can say `compilable = True`.
-        """
+        """Returns the total loss of a batch, and stats by TensorBoard tag."""
         raise NotImplementedError
 
     def learn(self, batch: Batch) -> Stats:
-        """One gradient step. By default, `self.optimizer` minimizes `loss`."""
+        """Takes one gradient step, and returns stats. By default, `self.optimizer` minimizes `loss`."""
         return self.optimizer.minimize(self.loss, batch)
 
-    def is_ready(self) -> bool:
-        """Whether `update` is due. It is asked after each tick."""
-        raise NotImplementedError
-
-    def update(self) -> dict[str, float]:
-        """All the learning that is due."""
-        raise NotImplementedError
-
-    def on_episodes(self, returns: np.ndarray) -> None:
-        """Told the environment's total reward of each episode, as they end."""
-
-    def on_new_lesson(self) -> None:
-        """Told that a curriculum has moved on, so that earlier returns are no measure for those to come."""
-
-    def assess(self) -> dict[str, float]:
-        """Stats that are worked out only once a summary, such as a held-out score."""
-        return {}
-
-    def value_distribution(self, batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
-        """Possible returns and their probabilities for a batch of one, if the critic has them. For the dashboard."""
-        return None
-
-    # What an algorithm can use.
-
-    def scheduled(self, start: float, end: float, schedule: Schedule) -> Tensor | float:
-        """`start`, or a value that falls linearly to `end` over `max_steps`. It never rises."""
-        return start if schedule == "constant" else start + min(end - start, 0) * self.policy.progress
-
-    def scheduled_learning_rate(self, start: float) -> float:
-        """`start`, or less if `learning_rate_schedule` is linear. For optimizers besides `self.optimizer`."""
-        if self.settings.learning_rate_schedule != "linear":
-            return start
-        return start + min(FINAL_LEARNING_RATE - start, 0) * self.progress
-
-    @property
-    def progress(self) -> float:
-        """From 0 to 1 over `max_steps`. A compilable loss reads the tensor `self.policy.progress` instead."""
-        return min(self.steps / self.config.max_steps, 1.0) if self.config.max_steps else 1.0
-
-    @property
-    def sequence_length(self) -> int:
-        return self.config.network_settings.sequence_length
-
-    def parameters(self) -> Iterator[Tensor]:
-        """Those of the policy and of all that `build` made. Reward signals look after their own."""
-        for name, part in self.parts().items():
-            if isinstance(part, nn.Parameter):
-                yield part
-            elif isinstance(part, nn.Module) and name != "signals":
-                yield from part.parameters()
-
-    # What the orchestrator calls.
-
     def observe(self, steps: Steps, decisions: Decisions | None) -> None:
+        """Adds one tick to the buffer: the agents' steps, and the decisions that the policy made on them."""
         if finished := self.buffer.add(steps, decisions):
             self.advance(finished)
         if self.policy.body.normalizer.sensors:
@@ -176,87 +109,57 @@ class Trainer:
             if self._unseen_rows >= min(ROWS_PER_NORMALIZER_UPDATE, self._seen_rows):
                 self._update_normalizer()
 
-    def forget(self, slots: np.ndarray) -> None:
-        """These agents will not report on their last action. Their steps before it still count."""
-        self.advance(self.buffer.cut(slots))
-        self.buffer.forget(slots)
+    def is_ready(self) -> bool:
+        """Whether `update` is due. It is called after each tick, and must change no state."""
+        raise NotImplementedError
+
+    def update(self) -> dict[str, float]:
+        """Does the learning that is due, and returns stats by TensorBoard tag."""
+        raise NotImplementedError
+
+    def on_episodes(self, returns: np.ndarray) -> None:
+        """Called with the environment's total reward of each episode that has ended."""
+
+    def on_new_lesson(self) -> None:
+        """Called when a curriculum starts a lesson. Earlier returns cannot be compared with later ones."""
+
+    def assess(self) -> dict[str, float]:
+        """Returns stats that are computed only once for each summary, such as a held-out score."""
+        return {}
+
+    # Methods for an algorithm to call.
 
     def advance(self, steps: int) -> None:
+        """Adds to `self.steps`, and updates `self.policy.progress`."""
         self.steps += steps
         self.policy.progress.fill_(self.progress)
 
+    def scheduled(self, start: float, end: float, schedule: Schedule) -> Tensor | float:
+        """Returns `start`, or a value that falls linearly to `end` over `max_steps`. It never rises."""
+        return start if schedule == "constant" else start + min(end - start, 0) * self.policy.progress
+
+    def scheduled_learning_rate(self, start: float) -> float:
+        """Returns `start`, or less if `learning_rate_schedule` is linear. Use it for additional optimizers."""
+        if self.settings.learning_rate_schedule != "linear":
+            return start
+        return start + min(FINAL_LEARNING_RATE - start, 0) * self.progress
+
     @property
-    def backlog(self) -> int:
-        """How many steps may be collected ahead of the learning, where the two run side by side."""
-        return self.settings.buffer_size
+    def progress(self) -> float:
+        """The share of `max_steps` that is done. A compilable loss reads the tensor `self.policy.progress` instead."""
+        return min(self.steps / self.config.max_steps, 1.0) if self.config.max_steps else 1.0
 
-    def describe(self) -> str:
-        """What the user should know at the start."""
-        return f"Sensors: {', '.join(map(str, self.spec.observations))}. Actions: {self.spec.actions}."
+    def parameters(self) -> Iterator[Tensor]:
+        """Yields the parameters of the policy and of all that `build` made, but not those of reward signals."""
+        for name, part in states.parts_of(self).items():
+            if isinstance(part, nn.Parameter):
+                yield part
+            elif isinstance(part, nn.Module) and name != "signals":
+                yield from part.parameters()
 
-    @property
-    def revision(self) -> tuple[int, int]:
-        """Changes whenever the policy does."""
-        return self.updates, self._seen_rows
-
-    def shipped_policy(self) -> Policy:
-        """The policy as a checkpoint of this moment would give it."""
-        return self.policy
-
-    def parts(self) -> dict[str, Any]:
-        """The networks, optimizers, tensors and numbers, by name."""
-        return {name: value for name, value in self._attributes().items() if states.is_part(value)}
-
-    def optimizers(self) -> list[Adam]:
-        parts = [*self.parts().values(), self.cloner and self.cloner.optimizer]
-        return [part for part in parts if isinstance(part, Adam)]
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {}
-        for name, value in self._attributes().items():
-            if states.is_part(value) or isinstance(value, states.COLLECTIONS) or name in self._first_parts:
-                try:
-                    state[name] = states.state_of(value)
-                except TypeError as error:
-                    state[name] = None
-                    if name not in self._unsaved:
-                        log.warning("The attribute '%s' is not checkpointed, as %s.", name, error)
-                    self._unsaved.add(name)
-        return state
-
-    @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Raises `ValueError` for a part that is missing, surplus or of another shape."""
-        adopt_stored_layout(self.parts(), state)
-        own = self.state_dict()
-        if missing := own.keys() - state.keys():
-            raise ValueError(f"it lacks the part '{min(missing)}'")
-        for name, saved in state.items():
-            prefix, _, attribute = name.rpartition(".")
-            owner = getattr(self.signals, prefix, None) if prefix else self
-            # A plugin may first set an attribute as it learns.
-            if name not in own and (owner is None or type(owner).__module__.startswith("rltrain.")):
-                raise ValueError(f"it has a part '{name}', which this trainer lacks")
-            live = getattr(owner, attribute, None)
-            if saved is None and name in own and not isinstance(live, nn.Module | Adam):
-                continue
-            try:
-                if isinstance(live, Tensor | Adam):
-                    states.require_same_shapes(saved, own[name])
-                setattr(owner, attribute, states.restored(live, saved))
-            except (RuntimeError, ValueError, KeyError, TypeError) as error:
-                raise ValueError(f"its part '{name}' does not fit ({' '.join(str(error).split())})") from error
-        self.advance(0)
-
-    def _attributes(self) -> dict[str, Any]:
-        """Its own and those of its reward signals, but for the private ones."""
-        owners = {"": self} | {f"{name}.": signal for name, signal in self.signals.named_children()}
-        return {
-            prefix + name: value
-            for prefix, owner in owners.items()
-            for name, value in vars(owner).items()
-            if not name.startswith("_") and name not in ("training", "demonstrations")
-        }
+    def _prepare(self) -> None:
+        """Creates the buffer, and whatever else a base class gives its algorithms, before `build`."""
+        self.buffer = AgentBuffer(self.spec, 0, self.policy.body.memory_size)
 
     def _update_normalizer(self) -> None:
         normalizer = self.policy.body.normalizer
@@ -269,17 +172,17 @@ class Trainer:
     def _move_to_device(self) -> None:
         for buffer in (self.buffer, *self.demonstrations.values()):
             buffer.device = self.device
-        for part in self.parts().values():
+        for part in states.parts_of(self).values():
             if isinstance(part, Tensor):
                 part.data = part.data.to(self.device)
             elif isinstance(part, nn.Module):
                 part.to(self.device)
-        for optimizer in self.optimizers():
+        for optimizer in states.optimizers_of(self):
             optimizer.to(self.device)
 
 
 def _signals_with_sensors(config: BehaviorConfig) -> dict[str, Any]:
-    """A reward signal's network reads the sensors as the policy does, unless it has `sensors` of its own."""
+    """Returns the signals' settings. Each reads the sensors as the policy does, unless it has `sensors` of its own."""
     signals = dict(config.reward_signals)
     sensors = config.network_settings.sensors
     for name, signal in signals.items():
@@ -290,7 +193,7 @@ def _signals_with_sensors(config: BehaviorConfig) -> dict[str, Any]:
 
 
 def averaged(steps: Iterable[Stats]) -> dict[str, float]:
-    """Each tag's mean over some gradient steps. This is the only time that a GPU is waited for."""
+    """Returns each tag's mean over several gradient steps. This is the only place that waits for a GPU."""
     by_tag = defaultdict(list)
     for stats in steps:
         for tag, value in stats.items():

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
+from rltrain.algorithms.base.state import optimizers_of
 from rltrain.config.settings import Config
 from rltrain.diagnosis import scene
 from rltrain.diagnosis.scene import Finding, Survey
@@ -202,4 +203,4 @@ def _check_skipped_steps(behavior: Behavior, state: _State) -> None:
 
 
 def _skipped_gradient_steps(behavior: Behavior) -> int:
-    return sum(optimizer.skipped for optimizer in behavior.trainer.optimizers())
+    return sum(optimizer.skipped for optimizer in optimizers_of(behavior.trainer))

@@ -384,7 +384,8 @@ class Evaluations(Hook):
         try:
             with seeded(config.env_settings.seed + self._count), envs as sampler:
                 acting = {
-                    each.name: policies.get(each.name) or each.trainer.shipped_policy() for each in self._schedules
+                    each.name: policies.get(each.name) or each.trainer.policy.with_averaged_weights()
+                    for each in self._schedules
                 }
                 task = evaluation_task(self._training_task, self._count)
                 yield Playback(sampler, acting, task, config.evaluation, self._untrained, self._watch)

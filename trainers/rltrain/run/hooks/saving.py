@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 import torch
 
-from rltrain.algorithms.base.state import is_collection
+from rltrain.algorithms.base.state import is_collection, trainer_state
 from rltrain.errors import RltrainError
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.sampler import Block, Rollout
@@ -125,7 +125,7 @@ class Saving(Hook):
         scores = behavior.scores
         scores.score = result.score
         state.result = result
-        state.evaluated = None if behavior.trainer.asynchronous else (behavior.steps, behavior.trainer.revision)
+        state.evaluated = None if behavior.trainer.asynchronous else (behavior.steps, behavior.revision)
         saved.run[RESULT] = attrs.asdict(result)
         if behavior not in self.judged_by_games:
             if not state.saver.best.exists() or scores.beats(result.score, scores.best):
@@ -158,7 +158,7 @@ class Saving(Hook):
 
     def is_evaluated(self, behavior: Behavior) -> bool:
         """Whether the behavior's current weights have a score."""
-        return self._states[behavior].evaluated == (behavior.steps, behavior.trainer.revision)
+        return self._states[behavior].evaluated == (behavior.steps, behavior.revision)
 
     def saver_of(self, behavior: Behavior) -> Saver:
         return self._states[behavior].saver
@@ -217,7 +217,7 @@ class Saving(Hook):
         for hook in self._hooks:
             run |= hook.state_dict(behavior)
         settings = attrs.asdict(trainer.config)
-        saved = Checkpoint(behavior.name, trainer.steps, trainer.spec, settings, trainer.state_dict(), run)
+        saved = Checkpoint(behavior.name, trainer.steps, trainer.spec, settings, trainer_state(trainer), run)
         return copy.deepcopy(saved) if trainer.asynchronous else saved  # its workers keep changing the weights
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from rltrain.algorithms.base.off_policy import OffPolicyTrainer
 from rltrain.algorithms.base.on_policy import OnPolicyTrainer
-from rltrain.experience.buffer import AgentBuffer
+from rltrain.experience.buffer import AgentBuffer, Share
 from rltrain.experience.replay import ReplayBuffer
-from rltrain.experience.share import Share
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.optim.sharing import Averager
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.sampler import Block, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every
+from rltrain.run.pacing import backlog_of
 from rltrain.run.ranks.reports import Moments, Report, joined_episodes
 from rltrain.run.ranks.trainer_state import (
     averaged_optimizers,
@@ -99,7 +99,9 @@ class Replica:
         gates = trainer.policy.body.normalizer.gates.items()
         report.gates = {key: {name: each.cpu().clone() for name, each in gate.named_buffers()} for key, gate in gates}
         if isinstance(trainer, OnPolicyTrainer):
-            report.sequences = len(buffer.sequences(buffer.finished_rows(), trainer.sequence_length)[0])
+            report.sequences = len(
+                buffer.sequences(buffer.finished_rows(), trainer.config.network_settings.sequence_length)[0]
+            )
             report.finished_steps = buffer.finished_steps
             report.finished_episodes = buffer.finished_episodes
         else:
@@ -161,7 +163,7 @@ class Replica:
         config = trainer.config
         if self.behavior.is_finished:
             return math.inf
-        until_update: float = trainer.backlog
+        until_update: float = backlog_of(trainer)
         if isinstance(trainer, OnPolicyTrainer):
             held = sum(each.finished_steps for each in self._reports)
             until_update = trainer.steps_for_update - held

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.algorithms.base import state as states
-from rltrain.algorithms.base.off_policy import OffPolicyTrainer
+from rltrain.algorithms.base.off_policy import UPDATE_COUNTERS, OffPolicyTrainer
+from rltrain.algorithms.base.state import optimizers_of, parts_of
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.optim.optimizer import Adam
 
@@ -19,13 +20,13 @@ def learned_state(trainer: Trainer) -> dict[str, Any]:
     Optimizers are left out, as all ranks take the same steps. So are collections, which may describe one rank's agents.
     """
     state: dict[str, Any] = {}
-    for name, part in trainer.parts().items():
+    for name, part in parts_of(trainer).items():
         if isinstance(part, nn.Module):
             state[name] = {key: _as_array(value) for key, value in part.state_dict().items()}
         elif not hasattr(part, "load_state_dict"):
             state[name] = _as_array(part)
     if isinstance(trainer, OffPolicyTrainer):
-        state |= {name: getattr(trainer, name) for name in trainer.DEBTS}
+        state |= {name: getattr(trainer, name) for name in UPDATE_COUNTERS}
     return state
 
 
@@ -53,7 +54,7 @@ def _as_tensor(value: Any, device: torch.device | None = None) -> Any:
 def averaged_optimizers(trainer: Trainer) -> list[Adam]:
     """List the optimizers whose gradients the ranks average, in the same order on all ranks."""
     held = [value for _, value in _attributes(trainer) if isinstance(value, Adam)]
-    return list(dict.fromkeys([*trainer.optimizers(), *held]))
+    return list(dict.fromkeys([*optimizers_of(trainer), *held]))
 
 
 def names_of_torch_optimizers(trainer: Trainer) -> list[str]:

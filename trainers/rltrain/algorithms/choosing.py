@@ -1,4 +1,4 @@
-"""What `--auto` chooses for a behavior, from what its first tick shows."""
+"""Chooses the settings of `--auto` for a behavior, from its sensors, actions and agents."""
 
 import math
 from typing import Any
@@ -32,8 +32,8 @@ class Choice:
 
 
 def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: int, replay_bytes: int) -> Choice:
-    """`task` is the user's config, of which only what describes the task is read. Replay may take `replay_bytes`."""
-    batch_size = min(BATCH_SIZE, max(SMALLEST_BATCH, 2 * BATCH_SIZE // group_size))  # each step brings its mates
+    """Returns the settings for a behavior. `task` is the user's config, and replay may take `replay_bytes`."""
+    batch_size = min(BATCH_SIZE, max(SMALLEST_BATCH, 2 * BATCH_SIZE // group_size))  # a row also brings its group mates
     batch_size = max(batch_size, SEQUENCES_PER_BATCH * task.network_settings.sequence_length)
     row_bytes = bytes_per_row(spec, MEMORY_SIZE if task.network_settings.memory else 0)
     fitting_steps = min(replay_bytes, MOST_REPLAY_BYTES) // row_bytes // 100 * 100
@@ -56,7 +56,7 @@ def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: in
 
 
 def steps_per_update(update_seconds: float, agents: int) -> float:
-    """The ratio at which learning takes its share of time, and 1 at least.
+    """Returns the ratio, 1 or more, at which updates take the `LEARNING_SECONDS` of a step or a tick.
 
     It is rounded down to 1, 1.5, 2, 3, 4, 6 and so on, so that most runs on one machine get the same.
     """
