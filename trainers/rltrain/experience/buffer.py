@@ -49,7 +49,8 @@ class AgentBuffer:
 
     def add_column(self, name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> None:
         """Adds a column of zeros. A batch offers it as `batch[name]`."""
-        self.columns[name] = np.zeros((len(self.columns.get("next", range(self.capacity))), *shape), dtype)
+        rows = len(self["next"]) if "next" in self.columns else self.capacity  # demonstrations lie past the capacity
+        self.columns[name] = np.zeros((rows, *shape), dtype)
 
     def add(self, steps: Steps, decisions: Decisions | None) -> int:
         """Appends one tick. Returns how many steps that completes."""
