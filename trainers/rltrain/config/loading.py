@@ -76,12 +76,12 @@ def auto_override() -> Override:
     return override("behaviors.*.trainer_type", auto_settings.AUTO, auto_settings.FLAG)
 
 
-def parse_override(assignment: str) -> Override:
+def parse_override(assignment: str, flag: str = "--set") -> Override:
     """Parse `a.b.c=value`, where the value is YAML."""
     path, equals, value = assignment.partition("=")
     if not equals or not path.strip():
         raise UserError(f"--set {assignment}: write it as --set section.key=value.")
-    source = f"--set {assignment}"
+    source = f"{flag} {assignment}"
     return Text(path.strip(), source), reader.read_text(value, source)
 
 

@@ -65,16 +65,19 @@ class SensorRange:
 
     @property
     def is_rays(self) -> bool:
-        """Whether this looks like a ray sensor, by name or by layout: flags, then a distance, for each ray."""
-        if "ray" in self.spec.name.lower().replace("array", ""):
-            return True
+        """Whether this looks like a ray sensor, by name or by layout."""
+        return "ray" in self.spec.name.lower().replace("array", "") or bool(self.ray_width)
+
+    @property
+    def ray_width(self) -> int:
+        """The number of values for each ray, if the layout is flags and then a distance for each ray. Otherwise 0."""
         size = len(self.low)
-        for width in (each for each in range(3, min(size // 3, 64) + 1) if size % each == 0):
+        for width in (each for each in range(min(size // 3, 64), 2, -1) if size % each == 0):
             shares = slice(width - 1, None, width)
             are_shares = (self.low[shares] >= 0) & (self.high[shares] > 0) & (self.high[shares] <= 1)
             if are_shares.all() and self.is_binary.reshape(-1, width)[:, :-1].all():
-                return True
-        return False
+                return width
+        return 0
 
 
 class Survey:

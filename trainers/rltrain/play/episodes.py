@@ -230,6 +230,10 @@ class EpisodeTracker:
             measures,
         )
 
+    def numbers(self, slots: np.ndarray) -> list[int]:
+        """Return the number of the episode that each of these agents is playing."""
+        return self._totals[slots, _NUMBER].astype(np.int64).tolist()
+
     def unfinished(self) -> dict[int, float]:
         """Return the reward so far of each unfinished episode, including its group's, by episode number."""
         rows = self._totals[self._totals[:, _LENGTH] > 0]

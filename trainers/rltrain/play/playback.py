@@ -49,12 +49,12 @@ class Playback:
         self._task = task
         self._deterministic = deterministic
         self._make_policy = make_policy
-        self._watch = watch
+        self.watch = watch
         self.policies = {name: self._acting(name, policy) for name, policy in policies.items()}
 
     def ticks(self, with_frames: bool = False) -> Iterator[Rollout]:
         """Play, and yield each tick's rollout, until the caller leaves the loop or `Stopped` is raised."""
-        while self._watch or not (self._envs and self._envs.stop.is_set()):
+        while self.watch or not (self._envs and self._envs.stop.is_set()):
             if with_frames:
                 self._task = attrs.evolve(self._task, frames=self._task.frames + 1)
             rollout = self._sampler.collect(self.policies, self._task)
@@ -64,17 +64,24 @@ class Playback:
                     raise no_model_of(name, self.policies)
                 policy = self._make_policy(name, new.spec)
                 self.policies[name] = self._acting(name, policy, policy.settings.deterministic)
-            if self._watch:
-                self._watch(rollout)
+            if self.watch:
+                self.watch(rollout)
             yield rollout
         raise Stopped
+
+    def restart(self, **changes: Any) -> None:
+        """Begin new episodes with the next tick. `changes` sets fields of the `Task`."""
+        self._task = attrs.evolve(self._task, resets=self._task.resets + 1, **changes)
+
+    def spec_of(self, name: str, policy: Policy) -> BehaviorSpec:
+        """Return the env's spec if it is known. A model of another trainer has no sensor names or Unity package."""
+        return self._envs.specs.get(name, policy.spec) if self._envs else policy.spec
 
     def _acting(self, name: str, policy: Policy, never_samples: bool = False) -> ActingPolicy:
         how = self._deterministic
         if isinstance(how, bool):
             return ActingPolicy(policy, deterministic=how or never_samples)
-        # A model of another trainer does not store its Unity package, so prefer the environment's spec.
-        spec = self._envs.specs.get(name, policy.spec) if self._envs else policy.spec
+        spec = self.spec_of(name, policy)
         in_unity = how.deterministic_inference and has_deterministic_inference(spec)
         return ActingPolicy(policy, deterministic=in_unity if spec.is_unity else how.deterministic)
 

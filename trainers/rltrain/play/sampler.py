@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class ActingPolicy:
     is_finished: bool = False
     backlog: int = 1024  # how many steps may be sampled ahead of the learner
     shared_weights: Path | None = None  # the file that holds an asynchronous trainer's weights
+    hide: Callable[[Steps], Steps] | None = None  # returns the steps that the policy sees in place of the real ones
 
 
 Policies = Mapping[str, ActingPolicy]  # by behavior
@@ -268,7 +269,7 @@ class LocalSampler(Sampler):
             require_fit(name, own.policy.spec, self.envs.specs[name])
             actor = Actor(own.policy, acting.compiled)
             self._actors[name][own is opponent] = own.policy, actor
-        decisions = actor.act(own.policy, steps, own.deterministic, own.learning)
+        decisions = actor.act(own.policy, own.hide(steps) if own.hide else steps, own.deterministic, own.learning)
         if decisions is None:
             return None
         # NaN does not show in a discrete action, so check its log-probability instead.

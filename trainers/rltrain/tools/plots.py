@@ -56,13 +56,13 @@ class Curve:
 
 def plot(groups: Mapping[str, Sequence[Path]], tag: str, out: Path | None) -> list[Path]:
     """Write `out`, and a CSV file beside it. A file is replaced only if the user named it or a plot wrote it."""
-    out = out or _unused_name(Path("curves.png"))
+    out = out or unused_name(Path("curves.png"))
     if (kind := out.suffix.lower()) not in (".png", ".svg", ".csv"):
         raise UserError(f"--out must end in .png, .svg or .csv, and {out} does not.")
     found = curves(groups, tag)
     files = {out: _table(found)}
     if kind != ".csv":
-        files = {out: _picture(found, tag, kind[1:]), _unused_name(out.with_suffix(".csv")): files[out]}
+        files = {out: _picture(found, tag, kind[1:]), unused_name(out.with_suffix(".csv")): files[out]}
     for path, data in files.items():
         write_for_user(path, data)
     return list(files)
@@ -88,7 +88,7 @@ def curves(groups: Mapping[str, Sequence[Path]], tag: str) -> list[Curve]:
     return found
 
 
-def _unused_name(path: Path) -> Path:
+def unused_name(path: Path) -> Path:
     """Return `path`, or a name such as `scores.rltrain.csv` if a file that no plot wrote is there."""
     if not path.exists():
         return path
@@ -96,7 +96,7 @@ def _unused_name(path: Path) -> Path:
         start = file.read(256)
         if start.startswith(f"{','.join(COLUMNS)}\r\n".encode()) or f"Software\0{AUTHOR}".encode() in start:
             return path
-    return _unused_name(path.with_suffix(f".rltrain{path.suffix}"))
+    return unused_name(path.with_suffix(f".rltrain{path.suffix}"))
 
 
 def _table(found: list[Curve]) -> bytes:

@@ -91,7 +91,8 @@ def _stem(name: str) -> str:
     return re.sub(r"_size\d+$", "", _STACK.sub("", name))
 
 
-def _stacks(sensor: ObservationSpec) -> int:
+def stacks_of(sensor: ObservationSpec) -> int:
+    """Return how many observations the sensor stacks. Unity puts that number into the sensor's name."""
     count = math.prod(map(int, _STACK.findall(sensor.name)))
     return count if sensor.kind != "entities" and width_of(sensor) % count == 0 else 1
 
@@ -144,7 +145,7 @@ def _can_become(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
     """Whether a sensor's weights can be kept. An image must keep its resolution and colors; a grid may gain tags."""
     if old.kind != "image" or new.kind != "image":
         return old.kind == new.kind
-    has_same_channels = old.shape[0] // _old_stacks(old, new, change) == new.shape[0] // _stacks(new)
+    has_same_channels = old.shape[0] // _old_stacks(old, new, change) == new.shape[0] // stacks_of(new)
     is_edited = bool(change.added or change.removed) or "Grid" in new.name
     return old.shape[1:] == new.shape[1:] and (has_same_channels or is_edited or old.shape == new.shape)
 
@@ -156,8 +157,8 @@ def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
             raise UserError(f"init_map: {width_of(old)} values cannot have been {change.old_stacks} stacks.")
         return change.old_stacks
     if _STACK.search(old.name) or (old.name and _stem(old.name) == _stem(new.name)):
-        return _stacks(old)
-    stacks = _stacks(new)
+        return stacks_of(old)
+    stacks = stacks_of(new)
     frame = width_of(new) // stacks
     if stacks > 1 and width_of(old) and frame and width_of(old) % frame == 0:
         return width_of(old) // frame
@@ -166,7 +167,7 @@ def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
 
 def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key: str) -> tuple[Sources, str]:
     """Map a sensor's values, and describe what was assumed. Stacks run oldest first, so their ends are aligned."""
-    stacks = _stacks(new)
+    stacks = stacks_of(new)
     old_stacks = _old_stacks(old, new, change)
     size = width_of(new) // stacks
     old_size = width_of(old) // old_stacks
