@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -38,12 +39,20 @@ def pytest_collection_modifyitems(items):
         if item.path.name in SLOW_FILES or STARTS_PROCESSES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # or each full collection of garbage would walk all of torch
+    gc.set_threshold(50_000)  # at the default of 700, collections take 3% of the time
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_home(tmp_path_factory):
     """Keeps the records of trusted runs out of the developer's home folder."""
     os.environ["RLTRAIN_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """A run syncs dozens of files, which only a power cut could show. Processes that tests start still do."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -42,19 +42,25 @@ def signature(model):
 KINDS = ("continuous", "discrete", "hybrid")
 SENSORS = ("vector", "image", "entities")
 CELLS = (None, "lstm", "gru")
-MATRIX = [*itertools.product(["ppo", "sac"], KINDS, SENSORS, CELLS[:2])]
-for index, (trainer, sensor, cell) in enumerate(itertools.product(["poca", "a2s", "ddpg", "d4pg"], SENSORS, CELLS)):
-    MATRIX.append((trainer, "continuous" if trainer.startswith("d") else KINDS[(index + index // 3) % 3], sensor, cell))
-MATRIX += [
-    (trainer, "hybrid", sensor, "gru")
-    for trainer in ("ppo", "sac", "a2c", "reinforce")
-    for sensor in ("goal", "float_image")
+# With ppo and with sac, each pair of actions, sensor and cell occurs.
+MATRIX = [
+    (trainer, KINDS[kind], SENSORS[sensor], CELLS[(kind + sensor + shift) % 3])
+    for shift, trainer in enumerate(["ppo", "sac"])
+    for kind, sensor in itertools.product(range(3), repeat=2)
 ]
+# The other trainers share those layers, and meet each kind of actions, each sensor and each cell once.
+MATRIX += [
+    (trainer, "continuous" if trainer.startswith("d") else KINDS[index], SENSORS[index], CELLS[(index + shift) % 3])
+    for shift, trainer in enumerate(["poca", "a2s", "ddpg", "d4pg"], start=2)
+    for index in range(3)
+]
+MATRIX += [(trainer, "hybrid", "goal", "gru") for trainer in ("ppo", "sac", "a2c")]
+MATRIX += [(trainer, "hybrid", "float_image", "gru") for trainer in ("ppo", "sac", "reinforce")]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("trainer", "actions", "sensor", "cell"), MATRIX)
-def test_every_combination_updates_resumes_and_exports(mock_env, trainer, actions, sensor, cell):
+def test_a_combination_updates_resumes_and_exports(mock_env, trainer, actions, sensor, cell):
     is_off_policy = issubclass(registry.load("trainers", trainer), rltrain.OffPolicyTrainer)
     settings = {"batch_size": 16, "buffer_size": 32}
     settings |= {"buffer_size": 200, "steps_per_update": 20, "buffer_init_steps": 0} if is_off_policy else {}

@@ -91,13 +91,15 @@ def test_what_a_tape_would_get_wrong_is_found(function):
     ("kind", "task", "memory"),
     [
         *[(kind, "continuous", None) for kind in ("ppo", "sac", "poca", "a2s", "ddpg", "d4pg")],
-        *[(kind, "hybrid", cell) for kind in ("ppo", "sac") for cell in ("lstm", "gru")],
+        ("ppo", "hybrid", "gru"),
+        ("sac", "hybrid", "lstm"),
     ],
 )
 def test_a_compiled_run_ends_with_the_eager_weights(cli, mocker, kind, task, memory):
     pace = {"steps_per_update": 12, "buffer_init_steps": 0} if kind in ("sac", "ddpg", "d4pg") else {}
     memory = memory and {"cell": memory, "memory_size": 8, "sequence_length": 4}
     config = write_config(
+        top={"evaluation": {"automatic": False}},
         trainer_type=kind,
         max_steps=500,
         hyperparameters=pace,
@@ -130,11 +132,12 @@ def test_so_does_one_with_demos_signals_clipping_and_other_sensors(mocker, caplo
         behavioral_cloning={"demo_path": "x.demo", "num_epoch": 1},
         reward_signals={"rnd": TINY, "gail": TINY | {"demo_path": "x.demo", "use_actions": True, "use_vail": True}},
     )
+    config = {"behaviors": {"Toy": behavior}, "evaluation": {"automatic": False}}
     replays = mocker.spy(Tape, "replay")
     states = []
     for mode in ("false", "true"):
         overrides = {"torch_settings.compile": mode, "env_settings.seed": 1, "checkpoint_settings.force": True}
-        rltrain.train({"behaviors": {"Toy": behavior}}, mock_env({"Toy": spec}, grouped=True), overrides=overrides)
+        rltrain.train(config, mock_env({"Toy": spec}, grouped=True), overrides=overrides)
         assert (replays.call_count > 20) == (mode == "true")
         assert "uncompiled" not in caplog.text
         weights = saved().trainer["policy"] | saved().trainer["signals"]

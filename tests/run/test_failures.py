@@ -1,6 +1,8 @@
 """Envs that crash or hang, and numbers that are not finite."""
 
+import itertools
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +16,15 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("fault", ["crash", "hang", "raise"])
-def test_a_failing_env_worker_is_restarted(cli, fault):
-    settings = f"env_settings={{subprocesses: true, env_path: '{SCRIPT[1]}', timeout_wait: 3, "
+def test_a_failing_env_worker_is_restarted(cli, mocker, caplog, fault):
+    hours = itertools.count(3600, 3600)
+
+    def clock():
+        """Time passes only from the hang until it is noticed."""
+        return next(hours) if fault == "hang" and Path("once").exists() and "Restarting" not in caplog.text else 0
+
+    mocker.patch("rltrain.envs.gym_copies.time").monotonic = clock
+    settings = f"env_settings={{subprocesses: true, env_path: '{SCRIPT[1]}', "
     settings += f"env_kwargs: {{fault: {fault}, marker: once}}}}"
     code, _, err = cli(write_config(), "--set", settings)
     assert code == 0

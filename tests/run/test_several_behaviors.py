@@ -23,7 +23,7 @@ def test_each_of_unitys_example_configs_trains_and_exports(samples, mock_env, ca
     assert len(files) >= 17
     for file in files:
         config = load_config(file)
-        overrides = {"checkpoint_settings.run_id": file.stem}
+        overrides = {"checkpoint_settings.run_id": file.stem, "evaluation.automatic": False}
         spec = mock_spec(
             "hybrid", ["vector", "image"] if "Visual" in file.name or "Match3" in file.name else ["vector"]
         )

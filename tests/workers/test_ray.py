@@ -3,6 +3,7 @@
 import ipaddress
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import psutil
@@ -29,9 +30,13 @@ def is_loopback(address):
 def test_one_machine_imports_no_ray(spawn):
     prelude = "import sys; sys.modules['ray'] = None"
     assert spawn(write_config(), "--env", "toy:hybrid", prelude=prelude).finish() == 0
-    run = spawn(write_config(), "--env", "toy:hybrid", "--ray", "--force", prelude=prelude)
-    assert run.finish() == 2
-    assert '"rltrain[ray]"' in run.output
+
+
+def test_without_ray_the_flag_names_the_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    code, _, err = cli(write_config(), "--env", "toy:hybrid", "--ray")
+    assert code == 2
+    assert '"rltrain[ray]"' in err
 
 
 def test_a_local_ray_stays_on_loopback_and_sigterm_saves_and_leaves_nothing(spawn, own_network):

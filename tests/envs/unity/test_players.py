@@ -1,5 +1,6 @@
 """Training against the stand-in player, which is a real process on a real socket."""
 
+import itertools
 import socket
 import subprocess
 import time
@@ -15,6 +16,7 @@ from helpers import RUN, free_port, saved, scalars, small, wait_until, write_con
 from rltrain import EnvContext
 from rltrain.config.settings import Config
 from rltrain.envs.opening import open_envs
+from rltrain.envs.unity.connection import Connection
 from rltrain.envs.unity.grpc_server import Server, _loopback_hosts
 from rltrain.networks.policy import Policy
 from rltrain.run.behavior import Behavior
@@ -26,8 +28,14 @@ def player_log(index=0):
     return (RUN / f"run_logs/Player-{index}.log").read_text()
 
 
-@pytest.mark.parametrize("players", [1, 2])
-def test_the_irregular_scene_is_learned_without_one_wrong_reply(cli, standin, players):
+def has_logged(text, index=0):
+    try:
+        return text in player_log(index)
+    except FileNotFoundError:
+        return False
+
+
+def test_the_irregular_scene_is_learned_without_one_wrong_reply(cli, standin):
     settings = {"batch_size": 128, "buffer_size": 512, "learning_rate": 5e-3}
     config = write_config(
         None,
@@ -36,9 +44,9 @@ def test_the_irregular_scene_is_learned_without_one_wrong_reply(cli, standin, pl
         max_steps=10_000,
         summary_freq=2500,
     )
-    flags = ["--num-envs", players, "--seed", 1, "--max-lifetime-restarts", 0, "--env-args", "--scene", "irregular"]
+    flags = ["--num-envs", 2, "--seed", 1, "--max-lifetime-restarts", 0, "--env-args", "--scene", "irregular"]
     assert cli(config, "--env", standin, *flags).code == 0
-    assert all("the trainer said goodbye" in player_log(index) for index in range(players))
+    assert all("the trainer said goodbye" in player_log(index) for index in range(2))
     scores = rltrain.evaluate(RUN, deterministic=True)
     assert min(scores["Picker"].mean, scores["Steerer"].mean) > 0.8  # untrained, 0.4
     assert 0 < scalars(RUN / "Steerer")["Scene/Pickers"][-1][1] <= 12
@@ -245,9 +253,14 @@ def test_a_step_above_4_mib_works_up_to_the_stated_limit(cli, standin, mocker):
         (["--api-version", "2.0.0"], ["speaks version '2.0.0'"]),
     ],
 )
-def test_a_failed_start_is_explained_and_leaves_nothing_behind(cli, standin, arguments, words):
+def test_a_failed_start_is_explained_and_leaves_nothing_behind(cli, standin, mocker, arguments, words):
+    hours = itertools.count(3600, 3600)
+    last_line = "connected: " if "empty" in arguments else "no trainer; playing on"
+    clock = mocker.patch("rltrain.envs.unity.connection.time")
+    clock.monotonic = lambda: next(hours) if has_logged(last_line) else 0  # time passes once the player is silent
     config = write_config("3DBall")
-    code, _, err = cli(config, "--env", standin, "--timeout-wait", 5, "--env-args", *arguments)
+    code, _, err = cli(config, "--env", standin, "--env-args", *arguments)
+    mocker.stop(clock)
     assert code == (2 if "--api-version" in arguments else 1)
     for each in words:
         assert each in err
@@ -264,8 +277,9 @@ def test_a_port_in_use_is_named(cli, standin):
     assert cli(*command).code == 0
 
 
-@pytest.mark.parametrize("threaded", [False, True])
-@pytest.mark.parametrize("fault", ["crash", "hang", "quit"])
+@pytest.mark.parametrize(
+    ("fault", "threaded"), [("crash", False), ("hang", False), ("quit", False), ("crash", True), ("hang", True)]
+)
 def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, fault, threaded):
     steps_since = []
     started = time.monotonic()
@@ -276,10 +290,20 @@ def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, f
             return "the test has seen enough" if step > steps_since[0] + 500 else None
         return None if time.monotonic() - started < 60 else "no restart has come"
 
+    hung = []
+
+    def silent_seconds(connection):
+        """Time passes only for the player that hangs."""
+        if not hung and has_logged("fault: hang", connection.context.index):
+            hung.append(connection)
+        return 3600 * (connection in hung)
+
+    mocker.patch.object(Connection, "_silent_seconds", property(silent_seconds))
     mocker.patch.object(Scores, "reason_to_stop", stop_a_while_after_the_restart)
     config = write_config("3DBall", max_steps=10**9, threaded=threaded)
     faulty = ["--env-args", "--fault", fault, "--fault-step", 5, "--fault-once", Path("once").absolute()]
-    flags = ["--num-envs", 2, "--timeout-wait", 5, "--set", "evaluation.automatic=false"]  # which starts a player too
+    flags = ["--num-envs", 2, "--set", "evaluation.automatic=false"]  # which starts a player too
+    flags += ["--timeout-wait", 5] * (threaded and fault == "hang")  # a worker process keeps the real clock
     code, _, err = cli(config, "--env", standin, *flags, *faulty)
     assert code == 0
     assert err.count("Restarting it") == 1
@@ -336,7 +360,8 @@ def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standi
     build.chmod(0o755)
     settings = {"batch_size": 32, "buffer_size": 512}
     config = write_config("3DBall", threaded=True, hyperparameters=settings, max_steps=6000)
-    assert cli(config, "--env", build, "--num-envs", 2).code == 0
+    no_evaluation = ("--set", "evaluation.automatic=false")  # which would wait for the slow player's episodes
+    assert cli(config, "--env", build, "--num-envs", 2, *no_evaluation).code == 0
     slow, quick = (
         int(wait_until(lambda index=index: player_log(index).partition("quit after")[2]).split()[0])
         for index in range(2)

@@ -41,7 +41,7 @@ def _is_declared(instance: object) -> bool:
 
 
 def _is_method(kind: type, name: str) -> bool:
-    member = inspect.getattr_static(kind, name, None)
+    member = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
     return inspect.isroutine(member) or isinstance(member, property)
 
 
