@@ -14,7 +14,6 @@ import rltrain
 from helpers import RUN, saved, scalars, small, write_config
 from playing import play, pool
 from rltrain import Score
-from rltrain.algorithms.base.state import load_trainer_state
 from rltrain.config.loading import behavior_from_dict
 from rltrain.envs import measures
 from rltrain.envs.measures import measures_in, measures_of_copy
@@ -234,7 +233,7 @@ def test_a_sum_counts_by_the_episode_over_whole_rollouts_and_is_zero_when_nothin
     assert scores.reason_to_stop(2, True) == "its Bumps of 3 has reached 3"
 
     resumed = scores_by(**settings)
-    load_trainer_state(resumed, scores.state_dict())
+    resumed.load_state_dict(scores.state_dict())
     resumed.add(np.zeros(2))
     resumed.add_stats([])
     resumed.track_training(3)

@@ -105,7 +105,7 @@ def test_an_input_that_varies_for_one_learner_is_open_for_all():
     gates = [InputGate(3) for _ in range(3)]  # the last has seen nothing
     gates[0].update(torch.tensor([[0.0, 0, 0], [1, 0, 0]]))
     gates[1].update(torch.tensor([[0.0, 0, 0], [0, 1, 0]]))
-    gates[2].merge([trainer_state(each) for each in gates])
+    gates[2].merge([each.state_dict() for each in gates])
     assert gates[2].gain.tolist() == [1, 1, 0]
 
 

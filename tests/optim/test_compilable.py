@@ -11,7 +11,7 @@ import rltrain_mocks
 from helpers import fill, make_trainer, small
 from rltrain import Adam, Batch, StochasticPolicy, registry
 from rltrain.algorithms.base import hardware
-from rltrain.algorithms.base.state import optimizers_of, trainer_state
+from rltrain.algorithms.base.state import optimizers_of
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import TorchSettings
@@ -198,7 +198,7 @@ def test_an_unknown_operator_is_never_replayed(caplog, make, name):
     compiled = make()
     expected = gradients_through(eager, None)
     torch.testing.assert_close(gradients_through(compiled, Compiler("It", record_after=1)), expected)
-    torch.testing.assert_close(trainer_state(compiled), trainer_state(eager))
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
     assert name in caplog.text
 
 

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 # Each rank leaves its own final state beside the run.
 KEEP_STATE = """
 import os, torch
+from rltrain.algorithms.base.state import trainer_state
 from rltrain.run.orchestrator import Orchestrator
 def finish(self, original=Orchestrator._finish):
     states = {name: trainer_state(each.trainer) for name, each in self._learner.behaviors.items()}
