@@ -16,6 +16,7 @@ nav:
       - unity.md
       - auto.md
       - runs.md
+      - shipping.md
       - recipes.md
       - changing-the-game.md
       - doctor.md

@@ -104,6 +104,19 @@ def add_playing_flags(parser: argparse.ArgumentParser, episodes: int | None, tak
     add_config_flags(parser, FOR_PLAYING)
 
 
+def add_grading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--behavior", help="the behavior to use, if the run has several")
+    parser.add_argument("--episodes", type=count, default=400, metavar="N", help="episodes for each score (400)")
+    add_config_flags(parser, FOR_PLAYING)
+
+
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.7, not '{text}'")
+
+
 def config_from(arguments: argparse.Namespace) -> tuple[Config, list[Override]]:
     """Load the config with the flags applied. Also returns those flags as overrides."""
     overrides = overrides_from(arguments)

@@ -79,6 +79,8 @@ def _checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _model(path: Path) -> dict[str, Any]:
+    from rltrain.export.cost import cost_of  # here, as onnx is slow to import
+
     model = read_model(path)
 
     def shapes(values: Any) -> dict[str, list[int | str]]:
@@ -87,6 +89,7 @@ def _model(path: Path) -> dict[str, Any]:
     operators = {node.op_type for node in model.graph.node}
     return {
         "kind": "model",
+        **cost_of(path.read_bytes()),
         "opset": model.opset_import[0].version,
         "inputs": shapes(model.graph.input),
         "outputs": shapes(model.graph.output),

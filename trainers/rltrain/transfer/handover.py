@@ -102,6 +102,31 @@ class Relay(Policy):
     def to_env_scale(self, continuous: Tensor) -> Tensor:
         return self.student.to_env_scale(continuous)
 
+    def loss(self, batch: Batch) -> Loss:
+        """The squared error of the continuous actions on the environment's scale, plus each branch's cross-entropy."""
+        student = self.student
+        teacher = self.teacher
+        own_memory, teachers_memory = self.split(batch["memory"][:, None])
+        actions = _distribution(student, batch, own_memory)
+        with torch.no_grad():
+            taught = _distribution(teacher, batch, teachers_memory)
+            likeliest = taught.mode()
+        terms = []
+        if actions.continuous and taught.continuous:
+            error = student.to_env_scale(actions.mode().continuous) - teacher.to_env_scale(likeliest.continuous)
+            terms.append(batch.mean(error.square()))
+            if not isinstance(actions, Deterministic):
+                std = teacher.to_env_scale(taught.continuous.log_std.exp()) * (not isinstance(taught, Deterministic))
+                excess = actions.continuous.log_std - student.to_model_scale(std.clamp(*STD_RANGE)).log()
+                terms.append(STD_WEIGHT * batch.mean(excess.square().expand_as(error)))
+        for index, (own, shown) in enumerate(zip(actions.branches, taught.branches, strict=True)):
+            probabilities = shown.log_probs.exp()
+            if isinstance(taught, Deterministic):  # its outputs are scores, not probabilities
+                probabilities = functional.one_hot(likeliest.discrete[:, index], probabilities.shape[1])
+            terms.append(-batch.mean((probabilities * own.log_probs).sum(dim=1)))
+        total = sum(terms[1:], terms[0])
+        return total, {"Losses/Distillation Loss": total}
+
 
 class _Rescaled(ActionDistribution):
     """The teacher's distribution, with continuous actions on the student's scale, as its replay buffer needs."""
@@ -181,7 +206,7 @@ class Handover:
             repeats = FIRST_REPEATS if self.stage == Stage.TEACHER_PLAYS else 1
             for _ in range(repeats if self._recent.starts else 0):
                 batch = self._recent.sample(trainer.settings.batch_size, trainer.rng)
-                stats = self._optimizer.minimize(self._loss, batch)
+                stats = self._optimizer.minimize(self.relay.loss, batch)
             trainer.policy.weight_average = {}  # it would lag behind the distillation
             self._advance_stage()
         return stats
@@ -231,31 +256,6 @@ class Handover:
             return len(self._teachers_returns) >= 2  # the student counts as behind until it has a score
         error = math.sqrt(sum(np.var(each, ddof=1) / len(each) for each in both))
         return statistics.fmean(self._students_returns) < statistics.fmean(self._teachers_returns) - 2 * error
-
-    def _loss(self, batch: Batch) -> Loss:
-        """The squared error of the continuous actions on the environment's scale, plus each branch's cross-entropy."""
-        student = self.relay.student
-        teacher = self.relay.teacher
-        own_memory, teachers_memory = self.relay.split(batch["memory"][:, None])
-        actions = _distribution(student, batch, own_memory)
-        with torch.no_grad():
-            taught = _distribution(teacher, batch, teachers_memory)
-            likeliest = taught.mode()
-        terms = []
-        if actions.continuous and taught.continuous:
-            error = student.to_env_scale(actions.mode().continuous) - teacher.to_env_scale(likeliest.continuous)
-            terms.append(batch.mean(error.square()))
-            if not isinstance(actions, Deterministic):
-                std = teacher.to_env_scale(taught.continuous.log_std.exp()) * (not isinstance(taught, Deterministic))
-                excess = actions.continuous.log_std - student.to_model_scale(std.clamp(*STD_RANGE)).log()
-                terms.append(STD_WEIGHT * batch.mean(excess.square().expand_as(error)))
-        for index, (own, shown) in enumerate(zip(actions.branches, taught.branches, strict=True)):
-            probabilities = shown.log_probs.exp()
-            if isinstance(taught, Deterministic):  # its outputs are scores, not probabilities
-                probabilities = functional.one_hot(likeliest.discrete[:, index], probabilities.shape[1])
-            terms.append(-batch.mean((probabilities * own.log_probs).sum(dim=1)))
-        total = sum(terms[1:], terms[0])
-        return total, {"Losses/Distillation Loss": total}
 
 
 def _distribution(policy: Policy, batch: Batch, memory: Tensor | None) -> ActionDistribution:

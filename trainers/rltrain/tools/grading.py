@@ -1,0 +1,134 @@
+"""Scores variants of a trained model on a scale from random play to that model. `shrink` and `--levels` use it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from rltrain.config.settings import Config, NetworkSettings
+from rltrain.errors import UserError
+from rltrain.experience.replay import ReplayBuffer
+from rltrain.networks.distributions import ActionDistribution, Deterministic, masked_branches
+from rltrain.networks.policy import Policy
+from rltrain.play.evaluation import Score, evaluate
+from rltrain.play.playback import EpisodeLimit, Playback, playing
+from rltrain.play.sampler import LocalSampler
+from rltrain.specs import BehaviorSpec
+from rltrain.tools.ranking import PATIENCE
+from rltrain.tools.terminal import progress_bar
+from rltrain.tools.trained import TrainedRun, only_behavior
+
+log = logging.getLogger(__name__)
+
+
+class RandomPolicy(Policy):
+    """Picks uniformly among the allowed actions, also when it is asked for the likeliest one."""
+
+    def __init__(self, spec: BehaviorSpec) -> None:
+        super().__init__(spec, NetworkSettings(hidden_units=1, vis_encode_type="fully_connected"))
+
+    def step(
+        self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
+    ) -> tuple[ActionDistribution, Tensor | None]:
+        actions = self.spec.actions
+        continuous = 2 * torch.rand(len(mask), actions.continuous) - 1 if actions.continuous else None
+        branches = masked_branches(torch.rand_like(mask), mask, actions) if actions.branches else None
+        return Deterministic(continuous, branches), None
+
+
+@attrs.frozen
+class Grade:
+    """A score, and its `share` of the way from random play (0) to the trained model (1), right within ± `ci95`."""
+
+    share: float
+    ci95: float
+    score: Score
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} +/- {self.ci95:.0%} of the way from random play to the trained model"
+
+
+class Grader:
+    """Plays policies in place of one behavior's `trained` policy. Other behaviors keep their models.
+
+    Each call resets the environments without seeding them again, so it plays episodes that no earlier call has seen.
+    """
+
+    def __init__(self, run: TrainedRun, config: Config, behavior: str, sampler: LocalSampler, episodes: int) -> None:
+        self.behavior = behavior
+        self.episodes = episodes  # behind each score that is reported
+        self._sampler = sampler
+        self._task = run.task(config)
+        self._how = config.evaluation
+        acting = run.playback_on(sampler, config, self._task, None).policies
+        if behavior not in acting:
+            raise UserError(f"The environment has {sorted(acting)}, but not '{behavior}'. Use the run's own.")
+        self._policies = {name: each.policy for name, each in acting.items()}
+        self.trained = self._policies[behavior].cpu().requires_grad_(False).eval()
+        self.best = self._score(self.trained, episodes, "Scoring the trained model")
+        log.info("The trained model scores %s.", self.best)
+        self.random = self._score(RandomPolicy(self.trained.spec), episodes, "Scoring random play")
+        log.info("Random play scores %s.", self.random)
+        if self.best.mean - self.random.mean <= math.hypot(self.best.ci95, self.random.ci95):
+            raise UserError(
+                f"The model of '{behavior}' does not score clearly better than random play, so there is no skill to "
+                "measure. Train it longer, or raise --episodes."
+            )
+
+    def grade(self, policy: Policy, episodes: int) -> Grade:
+        score = self._score(policy, episodes, f"Playing {episodes} episodes")
+        span = self.best.mean - self.random.mean
+        share = (score.mean - self.random.mean) / span
+        ci95 = math.hypot(score.ci95, share * self.best.ci95, (1 - share) * self.random.ci95) / span
+        return Grade(share, ci95, score)
+
+    def new_buffer(self, steps: int, memory_size: int, length: int = 1) -> ReplayBuffer:
+        """Return a buffer for `record`, with room for `steps` and for the ticks that overshoot them."""
+        return ReplayBuffer(self._sampler.envs.specs[self.behavior], 2 * steps, memory_size, length)
+
+    def record(self, policy: Policy, buffer: ReplayBuffer, steps: int) -> None:
+        """Add at least `steps` steps of the policy's play to `buffer`."""
+        limit = EpisodeLimit()
+        added = 0
+        for rollout in self._playback(policy).ticks():
+            for block in (each for each in rollout.blocks if each.behavior == self.behavior):
+                for slots in (block.dropped, block.skipped):
+                    if slots is not None:
+                        buffer.forget(slots)
+                if block.steps:
+                    added += buffer.add(block.steps, block.decisions)
+            if added >= steps:
+                return
+            limit.tick(added)
+
+    def _score(self, policy: Policy, episodes: int, description: str) -> Score:
+        with progress_bar(description) as show:
+            scores = evaluate(self._playback(policy), episodes, show, [self.behavior], PATIENCE)
+        if self.behavior not in scores:
+            raise UserError(f"No agent of '{self.behavior}' has played in {PATIENCE:,} steps. Check the scene.")
+        return scores[self.behavior]
+
+    def _playback(self, policy: Policy) -> Playback:
+        self._task = attrs.evolve(self._task, resets=self._task.resets + 1)
+        return Playback(self._sampler, self._policies | {self.behavior: policy}, self._task, self._how)
+
+
+@contextlib.contextmanager
+def grading(run: TrainedRun, config: Config, behavior: str | None, episodes: int) -> Iterator[Grader]:
+    """Open the run's environments, and score its model and random play."""
+    behavior = only_behavior(behavior, run.models)
+    if not (model := run.models[behavior]).has_checkpoint:
+        raise UserError(f"{model.file} has no checkpoint beside it. Give a run's folder or a .pt.")
+    if (settings := config.behaviors.get(behavior) or config.default_settings) and settings.self_play:
+        raise UserError(
+            f"'{behavior}' was trained by self-play, where the reward does not show a model's strength. For weaker "
+            "opponents, rate its checkpoints with 'rltrain tournament', and write one with 'export --checkpoint'."
+        )
+    with playing(config) as sampler:
+        yield Grader(attrs.evolve(run, plays_onnx=False), config, behavior, sampler, episodes)

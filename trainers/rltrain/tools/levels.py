@@ -1,0 +1,79 @@
+"""`rltrain export --levels`: makes weaker versions of a policy, and tunes each to a share of its score."""
+
+import math
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.errors import RltrainError
+from rltrain.networks.distributions import ActionDistribution
+from rltrain.networks.policy import Policy
+from rltrain.tools.grading import Grader
+
+PERSISTENCE = 0.95  # the correlation of an error with that of the decision before
+ERROR_SIZES = [2.0**power for power in range(-2, 7)]  # in standard deviations of each feature
+REFINEMENTS = 5  # measurements for each level
+SPREAD_STEPS = 2000  # to measure the features' standard deviations
+
+
+class MisjudgingPolicy(Policy):
+    """A policy that misjudges its situation: its features get a random error, which drifts slowly.
+
+    It thus acts with purpose on a wrong belief, whereas fresh noise at each decision would make it twitch. Its memory
+    holds a flag that is 0 at an episode's start, the error, and the original's memory.
+    """
+
+    def __init__(self, original: Policy, error_std: Tensor) -> None:
+        """`error_std` is [original.body.size]."""
+        nn.Module.__init__(self)  # skips building a body
+        self.original = original
+        self.spec = original.spec
+        self.error_std = error_std
+        self.body = SimpleNamespace(memory_size=1 + len(error_std) + original.body.memory_size)  # type: ignore[assignment]
+        self.register_buffer("progress", original.progress)
+
+    def step(
+        self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
+    ) -> tuple[ActionDistribution, Tensor | None]:
+        assert memory is not None
+        end = 1 + len(self.error_std)
+        state = memory.reshape(-1, self.body.memory_size)
+        features, own = self.original.body.step(observations, memory[:, :, end:])
+        kept = PERSISTENCE * state[:, :1]  # [n, 1]; 0 at the start, so that the first error has its full size
+        error = kept * state[:, 1:end] + (1 - kept * kept).sqrt() * torch.randn_like(features)
+        parts = [torch.ones_like(kept), error] + ([] if own is None else [own.flatten(1)])
+        return self.original.distribution(features + error * self.error_std, mask), torch.cat(parts, dim=1)[:, None]
+
+    def to_env_scale(self, continuous: Tensor) -> Tensor:
+        return self.original.to_env_scale(continuous)
+
+
+def at_levels(grader: Grader, levels: Sequence[float]) -> Iterator[Policy]:
+    """Yield a policy for each level, which is a share of the way from random play to the trained policy."""
+    trained = grader.trained
+    buffer = grader.new_buffer(SPREAD_STEPS, trained.body.memory_size)
+    grader.record(trained, buffer, SPREAD_STEPS)
+    spread = trained.body(buffer.sample(SPREAD_STEPS, np.random.default_rng(0))).std(dim=0)
+    sizes = [0.0]
+    shares = [1.0]
+
+    def measure(size: float, part: int) -> None:
+        sizes.append(size)
+        shares.append(grader.grade(MisjudgingPolicy(trained, size * spread), math.ceil(grader.episodes / part)).share)
+
+    def size_for(level: float) -> float:
+        """Interpolate between the measurements. Sorting both lists turns the noisy curve into a falling one."""
+        return float(np.interp(level, sorted(shares), sorted(sizes, reverse=True)))
+
+    larger = iter(ERROR_SIZES)
+    for level in levels:
+        for _ in range(REFINEMENTS if level < 1 else 0):
+            while sum(share < level for share in shares) < 2 and (size := next(larger, None)):
+                measure(size, 8)
+            measure(size_for(level), 4)
+        if level < min(shares):
+            raise RltrainError(f"The weakest model that can be made is at level {min(shares):.2f}. Ask for more.")
+        yield MisjudgingPolicy(trained, size_for(level) * spread) if level < 1 else trained
