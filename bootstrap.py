@@ -33,7 +33,7 @@ EXTRAS = {
     "hub": r"rltrain (push|pull)\b",
     "minari": r"minari:",
     "mlflow": r"(?s)stats_writers.*\bmlflow\b",
-    "onnxruntime": r"rltrain (eval|record|tournament) .*(\.|--)onnx\b",
+    "onnxruntime": r"rltrain (eval|record|tournament) .*(\.|--)onnx\b|(?s:fixed_models.*\.onnx\b)",
     "plot": r"rltrain plot\b",
     "ray": r"--ray\b|\bray *[:=]",
     "tune": r"rltrain tune\b",

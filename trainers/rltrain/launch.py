@@ -38,6 +38,7 @@ from rltrain.run.trainers import Trainers
 from rltrain.store.folder import RunFolder
 from rltrain.store.run_store import RunStore
 from rltrain.tools import inference
+from rltrain.tools.fixed_models import read_fixed_models
 from rltrain.workers import ranks
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.on_ray import RayCluster
@@ -56,6 +57,7 @@ def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
         peers = stack.enter_context(ranks.joined()) if plan.has_ranks else None
         if peers:
             plan = attrs.evolve(plan, config=peers.agree_on(plan.config))
+        plan = attrs.evolve(plan, make_fixed=read_fixed_models(plan.config))
         stack.enter_context(memory_limit.explained())
         stack.enter_context(seeded(plan.config.env_settings.seed))
         store = None if peers and peers.index else RunStore(plan.config)  # only rank 0 writes files
@@ -172,6 +174,7 @@ def open_sampler(plan: RunPlan, context: EnvContext, factory: TrainerFactory, le
     if plan.sampling in ("local", "thread"):
         sampler = LocalSampler(open_envs(config, plan.env, context))
         sampler.envs.reports_waiting = True
+        sampler.hold_fixed(plan.make_fixed)
         return sampler if plan.sampling == "local" else BackgroundSampler(sampler, shares=learners)
 
     learns = plan.sampling == "asynchronous"
@@ -180,5 +183,5 @@ def open_sampler(plan: RunPlan, context: EnvContext, factory: TrainerFactory, le
         context = attrs.evolve(context, settings=attrs.evolve(context.settings, num_envs=1, subprocesses=False))
     contexts = [context.for_instance(index * context.settings.num_envs) for index in range(count)]
     host = RayCluster(config.cluster_settings.ray) if config.cluster_settings.ray else ThisMachine()
-    setup_for = functools.partial(pack_setup, config, plan.env, learns=learns)
+    setup_for = functools.partial(pack_setup, config, plan.env, learns=learns, make_fixed=plan.make_fixed)
     return Supervisor(host, setup_for, contexts, shares=1 if learns else learners * count)

@@ -11,17 +11,18 @@ from rltrain.errors import UserError
 
 Change = tuple[tuple[str, ...], Any, Any]  # a key's path, what it was, and what it is now
 GAME_SETTINGS = {("env_settings", key) for key in ("env_args", "env_kwargs", "wrappers")}
+GAME_SECTIONS = ("environment_parameters", "fixed_models")
 
 
 def between(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
     """Yield each setting that differs between two configs, given as plain data.
 
     A section or key that `old` lacks was added by a later release, and is not a change. Keys under `env_kwargs` and
-    named entries, such as a new reward signal, always count.
+    `fixed_models`, and named entries, such as a new reward signal, always count.
     """
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            if key in old or "env_kwargs" in path or (path and isinstance(new[key], dict)):
+            if key in old or {"env_kwargs", "fixed_models"} & {*path} or (path and isinstance(new[key], dict)):
                 yield from between(old.get(key), new.get(key), (*path, key))
     elif old != new:
         yield path, old, new
@@ -40,7 +41,7 @@ def since(file: Path, config: Config) -> list[Change]:
 
 def alter_the_game(changes: Iterable[Change]) -> bool:
     """Whether the changes affect the env, so that the rewards in a saved replay buffer may be outdated."""
-    return any(path[:2] in GAME_SETTINGS or path[0] == "environment_parameters" for path, _, _ in changes)
+    return any(path[:2] in GAME_SETTINGS or path[0] in GAME_SECTIONS for path, _, _ in changes)
 
 
 def listed(changes: Iterable[Change]) -> str:

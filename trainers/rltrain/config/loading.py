@@ -126,7 +126,7 @@ def made_deterministic(config: Config) -> Config:
 
 def missing_files(config: Config) -> list[str]:
     """List the demos and checkpoints that the config names, but that do not exist."""
-    paths = config.demo_paths
+    paths = config.demo_paths | set(config.fixed_models.values())
     if not config.checkpoint_settings.initialize_from:  # with initialize_from, init_path may be a bare file name
         paths |= {behavior.init_path for behavior in config.behavior_configs if behavior.init_path}
     return sorted(path for path in paths if not (path.startswith("minari:") or Path(path).expanduser().exists()))

@@ -17,10 +17,18 @@ WITHHELD = "WITHHELD"
 # Free-form arguments, in which even keys and numbers can be secret.
 _ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs", "env_settings.wrappers")
 # Names of behaviors, sensors, parameters, agents and measures are public: models and curves show them anyway.
-_SECTIONS_OF_NAMES = ("behaviors", "sensors", "init_map", "environment_parameters", "agents", "reward_signals")
+_SECTIONS_OF_NAMES = (
+    "behaviors",
+    "fixed_models",
+    "sensors",
+    "init_map",
+    "environment_parameters",
+    "agents",
+    "reward_signals",
+)
 _NAMES = ("behavior", "score_by", "was", "trainer_type", "vis_encode_type", "encoder")
 # A withheld setting in these sections may be required, so it gets a placeholder. Elsewhere it is left out.
-_NEED_PLACEHOLDERS = ("behaviors", "default_settings", "environment_parameters")
+_NEED_PLACEHOLDERS = ("behaviors", "default_settings", "environment_parameters", "fixed_models")
 _LEFT_OUT = object()
 
 
@@ -63,6 +71,8 @@ def _is_public(key: str, value: Any, words: set[str]) -> bool:
         return key.endswith("wrappers") and trust.are_standard_wrappers(value)
     if key == trust.ENV_PATH:
         return trust.is_registered_id(value)
+    if key.startswith("fixed_models."):  # a path, whatever the behavior is called
+        return False
     is_word = isinstance(value, str) and (value.lower() in words or key.rpartition(".")[2] in _NAMES)
     return is_word or isinstance(value, bool | int | float)
 

@@ -421,6 +421,7 @@ class Config:
 
     default_settings: BehaviorConfig | None = None
     behaviors: dict[str, BehaviorConfig] = attrs.Factory(dict)
+    fixed_models: dict[str, FilePath] = attrs.Factory(dict)  # by behavior; these play, and do not learn
     env_settings: EnvSettings = attrs.Factory(EnvSettings)
     engine_settings: EngineSettings = EngineSettings()
     environment_parameters: dict[str, Parameter] = attrs.Factory(dict)

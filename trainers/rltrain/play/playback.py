@@ -82,8 +82,13 @@ class Playback:
         if isinstance(how, bool):
             return ActingPolicy(policy, deterministic=how or never_samples)
         spec = self.spec_of(name, policy)
-        in_unity = how.deterministic_inference and has_deterministic_inference(spec)
-        return ActingPolicy(policy, deterministic=in_unity if spec.is_unity else how.deterministic)
+        return ActingPolicy(policy, deterministic=is_deterministic_in_game(spec, how))
+
+
+def is_deterministic_in_game(spec: BehaviorSpec, settings: EvaluationSettings) -> bool:
+    """Whether the finished model takes its likeliest actions where it is used."""
+    in_unity = settings.deterministic_inference and has_deterministic_inference(spec)
+    return in_unity if spec.is_unity else settings.deterministic
 
 
 def has_deterministic_inference(spec: BehaviorSpec) -> bool:

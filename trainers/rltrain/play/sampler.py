@@ -39,6 +39,9 @@ class ActingPolicy:
 
 
 Policies = Mapping[str, ActingPolicy]  # by behavior
+# Called for each tick with the specs seen so far. It returns the policies of those behaviors that are held fixed.
+FixedPolicies = Callable[[Mapping[str, BehaviorSpec]], Policies]
+MakeFixed = Callable[[], FixedPolicies]  # each sampler needs its own
 
 
 @attrs.frozen(eq=False)
@@ -148,6 +151,11 @@ class LocalSampler(Sampler):
         self._held: Tick | None = None  # a received tick, kept until all its behaviors have policies
         self._actions: dict[str, Actions[np.ndarray]] | None = None
         self._env_seconds = 0.0  # since the last `collect`
+        self._fixed: FixedPolicies | None = None
+
+    def hold_fixed(self, make_fixed: MakeFixed | None) -> None:
+        """Let stored models play some behaviors. Rollouts leave those out, so they count as part of the game."""
+        self._fixed = make_fixed() if make_fixed else None
 
     def wait_for_tick(self, task: Task) -> None:
         """Receive the next tick without acting, so that the next `collect` can act at once with newer weights."""
@@ -159,6 +167,8 @@ class LocalSampler(Sampler):
         started = time.perf_counter()
         self._adapt_envs(policies, task)
         tick = self._held or self._receive(task)
+        fixed = self._fixed(self.envs.specs) if self._fixed else {}
+        policies = {**policies, **fixed}
         new = {name: self._new_behavior(name, steps) for name, steps in tick.steps.items() if name not in policies}
         self._held = tick if new else None
         if new:
@@ -179,9 +189,10 @@ class LocalSampler(Sampler):
                 block = Block(
                     name, tick.steps.get(name), None, dropped, tick.skipped.get(name), acting.updates, task.version
                 )
-                if actions := self._act(block, acting, task):
+                if actions := self._act(block, acting, Task() if name in fixed else task):
                     self._actions[name] = actions
-                rollout.blocks.append(block)
+                if name not in fixed:
+                    rollout.blocks.append(block)
         rollout.acting_seconds = time.perf_counter() - received
         rollout.env_seconds = received - started + self._env_seconds
         return rollout

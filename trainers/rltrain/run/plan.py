@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import attrs
@@ -17,8 +18,10 @@ from rltrain.envs.opening import FROM_FACTORY, EnvSource, is_env_object, split_p
 from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
 from rltrain.play.playback import can_start_envs
+from rltrain.play.sampler import MakeFixed
 from rltrain.report.stats import Callback
 from rltrain.store.checkpoint import SHIPPED
+from rltrain.store.folder import RunFolder
 from rltrain.store.loader import without_outranked_init_paths
 from rltrain.workers import ranks
 
@@ -38,6 +41,7 @@ class RunPlan:
     has_ranks: bool  # whether it runs under torchrun
     callbacks: tuple[Callback, ...] = ()
     loads_shipped: bool = False  # start from the model that ships, as the user has named no checkpoint
+    make_fixed: MakeFixed | None = None  # set by `launch`, which reads the fixed models
 
     @property
     def config_for_loading(self) -> Config:
@@ -78,6 +82,7 @@ def resolve(
     sampling = _sampling(config, stays_here=from_python and holds_objects)
     config = attrs.evolve(
         config,
+        fixed_models={name: _absolute(path) for name, path in config.fixed_models.items()},
         env_settings=_resolved_env(config.env_settings, env, sampling),
         checkpoint_settings=_resolved_start(config.checkpoint_settings),
     )
@@ -90,7 +95,13 @@ def resolve(
     loads_shipped = start.checkpoint == "latest" and "checkpoint" not in given and (start.inference or not start.resume)
     plan = RunPlan(config, env, channels, sampling, ranks.are_launched(), callbacks, loads_shipped)
     _refuse_conflicts(plan)
+    if not start.inference:
+        _refuse_fixed_conflicts(config)
     return plan
+
+
+def _absolute(path: str) -> FilePath:
+    return FilePath(Path(path).expanduser().absolute().as_posix())
 
 
 def _sampling(config: Config, stays_here: bool) -> Sampling:
@@ -170,3 +181,19 @@ def _refuse_conflicts(plan: RunPlan) -> None:
     for what, is_asked in refusals.items():
         if is_asked and (plan.has_ranks or has_workers):
             raise UserError(f"A run under {'torchrun' if plan.has_ranks else '--ray or --workers'} cannot have {what}.")
+
+
+def _refuse_fixed_conflicts(config: Config) -> None:
+    start = config.checkpoint_settings
+    lessons = [lesson for parameter in config.environment_parameters.values() for lesson in parameter.curriculum[:-1]]
+    measured = {lesson.completion_criteria.behavior for lesson in lessons if lesson.completion_criteria}
+    for name, path in config.fixed_models.items():
+        if Path(path).resolve().is_relative_to(start.run_dir.resolve()):
+            raise UserError(f"fixed_models.{name} is in the run's own folder, where training may replace it. Copy it.")
+        if start.resume and name in RunFolder(start.run_dir).behaviors():
+            raise UserError(
+                f"This run trains '{name}', so a resume cannot hold it fixed. "
+                f"Use a new --run-id, with --initialize-from {start.run_id}."
+            )
+        if name in measured:
+            raise UserError(f"A lesson waits for '{name}', which is fixed and never improves. Name another behavior.")

@@ -100,7 +100,7 @@ def _survey(envs: EnvPool, config: Config, surveys: dict[str, Survey], skipped: 
 def _findings(config: Config, surveys: dict[str, Survey], skipped: Counter[str]) -> Iterator[Finding]:
     for name, survey in surveys.items():
         behavior = config.behaviors.get(name) or config.default_settings
-        if behavior is None:
+        if behavior is None and name not in config.fixed_models:
             hint = did_you_mean(name, config.behaviors)
             origin = survey.spec.advice("the Behavior Name in Behavior Parameters", "the name that the env gives")
             message = f"The config has no entry of this name. It must be {origin}. {hint}"

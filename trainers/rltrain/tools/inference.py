@@ -31,6 +31,7 @@ def watch(plan: RunPlan, stop: threading.Event) -> None:
 
     opened = playing(config, plan.env, stop, side_channels=plan.side_channels)
     with contextlib.suppress(Stopped), opened as sampler:
+        sampler.hold_fixed(plan.make_fixed)
         for rollout in start(sampler).ticks():
             for block in rollout.blocks:
                 name = block.behavior

@@ -21,6 +21,7 @@ from rltrain.play.matches import AWAY, HOME, Arena, NoSides, Player, Sides
 from rltrain.play.playback import playing
 from rltrain.play.sampler import LocalSampler, require_fit
 from rltrain.run.interrupts import stop_on_signals
+from rltrain.tools.fixed_models import read_fixed_models
 from rltrain.tools.terminal import progress_bar
 from rltrain.tools.trained import ALL, TrainedRun
 
@@ -77,6 +78,9 @@ def play(
     stop = threading.Event()
     try:
         with stop_on_signals(stop), _open_game(host, config, stop) as (sampler, sides):
+            rivals = sides.behaviors(HOME) | sides.behaviors(AWAY)  # the entrants play these, even if they were fixed
+            bystanders = {name: path for name, path in config.fixed_models.items() if name not in rivals}
+            sampler.hold_fixed(read_fixed_models(attrs.evolve(config, fixed_models=bystanders)))
             arena = Arena(sampler, sides, host.task(config).parameters, deterministic, by_total)
             players = [_player(each, sampler.envs, config) for each in entrants]
             schedule = _schedule(entrants, players, sides, games)
@@ -108,7 +112,7 @@ def _open_game(host: TrainedRun, config: Config, stop: threading.Event) -> Itera
     with playing(config, None, stop) as sampler:
         sampler.envs.set_parameters(host.task(config).parameters)
         try:
-            sides = Sides.scout(sampler.envs, rivals if len(config.behaviors) > 1 else ())
+            sides = Sides.scout(sampler.envs, rivals if len(config.behaviors) > 1 or config.fixed_models else ())
         except NoSides:
             if settings.agents or split_prefix(settings.env_path)[0] != "pettingzoo":
                 raise

@@ -25,6 +25,7 @@ from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
 from rltrain.store.files import SPARE, write_for_user
 from rltrain.store.folder import RunFolder, folder_name
+from rltrain.tools.fixed_models import read_fixed_models
 from rltrain.tools.models import Model
 
 log = logging.getLogger(__name__)
@@ -175,12 +176,14 @@ class TrainedRun:
                 raise no_model_of(name, self.models)
             return self.policy_of(model, spec, config)
 
+        fixed = config.fixed_models
+        sampler.hold_fixed(read_fixed_models(config))
         sampler.collect({}, task)  # the sampler keeps this tick until each behavior has a policy
         sampler.start_step()
         with seeded(config.env_settings.seed):
-            policies = {name: make_policy(name, spec) for name, spec in specs.items()}
-            awaited = {name: model for name, model in self.models.items() if name not in specs}
-            if specs.keys() <= self.models.keys():
+            policies = {name: make_policy(name, spec) for name, spec in specs.items() if name not in fixed}
+            awaited = {name: model for name, model in self.models.items() if name not in {*specs, *fixed}}
+            if policies.keys() <= self.models.keys():
                 policies |= {name: self.policy_of(model, None, config) for name, model in awaited.items()}
         how = config.evaluation if deterministic is None else deterministic
         return Playback(sampler, policies, task, how, make_policy)

@@ -61,7 +61,8 @@ class SearchConfig:
         env_keys = ["env_args", "env_kwargs", "num_envs", "num_areas", "agents", "wrappers", "vectorized"]
         if split_prefix(self.config.env_settings.env_path)[0] != "unity":
             env_keys.append("env_path")
-        shared = {key: whole[key] for key in ("behaviors", "default_settings", "environment_parameters")}
+        sections = ("behaviors", "default_settings", "fixed_models", "environment_parameters")
+        shared = {key: whole[key] for key in sections}
         shared["env_settings"] = {key: whole["env_settings"][key] for key in env_keys}
         shared["initialize_from"] = self.config.checkpoint_settings.initialize_from
         ranges = {path: {"range": span} for path, span in self.space.described().items()}
@@ -96,7 +97,7 @@ class SearchConfig:
             return resolve(config, self._overrides).config
 
     def _chosen_behavior(self) -> str | None:
-        names = list(self.config.behaviors)
+        names = [name for name in self.config.behaviors if name not in self.config.fixed_models]
         wanted = self.tuning.behavior
         if wanted in names:
             return wanted

@@ -19,7 +19,7 @@ from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext, Stopped
 from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.errors import RltrainError, UserError, show_messages
-from rltrain.play.sampler import LocalSampler, Rollout
+from rltrain.play.sampler import LocalSampler, MakeFixed, Rollout
 from rltrain.workers.asynchronous import LearningSampler
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.joining import join
@@ -27,12 +27,15 @@ from rltrain.workers.joining import join
 EXCHANGE_SECONDS = 0.1  # ticks are bundled for this long, as an exchange costs each side a millisecond or more
 
 
-def pack_setup(config: Config, env: EnvSource, context: EnvContext, learns: bool) -> bytes:
+def pack_setup(
+    config: Config, env: EnvSource, context: EnvContext, learns: bool, make_fixed: MakeFixed | None
+) -> bytes:
     fields = attrs.asdict(context, recurse=False, filter=lambda field, _: field.name not in ("stop", "wake"))
     # The caller's script may have registered the env, and a worker does not run that script.
     gym_name = (config.env_settings.env_path or "").removeprefix("gym:").partition("-v")[0]
     registered = {key: spec for key, spec in gymnasium.registry.items() if key.partition("-v")[0] == gym_name}
-    return pickle.dumps((metadata.version("rltrain"), cloudpickle.dumps((config, env, fields, learns, registered))))
+    contents = cloudpickle.dumps((config, env, fields, learns, make_fixed, registered))
+    return pickle.dumps((metadata.version("rltrain"), contents))
 
 
 def pack_answer(answer: Rollout | Exception, messages: Sequence[tuple[int, str]] = ()) -> bytes:
@@ -77,14 +80,16 @@ class Worker:
         version, contents = pickle.loads(self._setup)
         if version != (own := metadata.version("rltrain")):
             raise UserError(f"The worker has rltrain {own}, and the learner has {version}. Install the same on both.")
-        config, env, fields, learns, registered = _unpickled(contents)
+        config, env, fields, learns, make_fixed, registered = _unpickled(contents)
         gymnasium.registry.update(registered)
         show_messages(config.debug)
         hardware.tune_this_thread()
         torch.manual_seed(fields["seed"])
         envs = open_envs(config, env, EnvContext(**fields))
         envs.reports_waiting = True
-        return LearningSampler(envs, config, fields["seed"]) if learns else LocalSampler(envs)
+        sampler = LearningSampler(envs, config, fields["seed"]) if learns else LocalSampler(envs)
+        sampler.hold_fixed(make_fixed)
+        return sampler
 
 
 def _unpickled(data: bytes) -> Any:

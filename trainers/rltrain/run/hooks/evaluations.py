@@ -141,7 +141,9 @@ class ExtraEnvs:
         config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
         context = {"render": render, "side_channels": lambda index: plan.side_channels(self.training_players + index)}
         stack = contextlib.ExitStack()
-        return stack.enter_context(separate_sampler(config, plan.env, self.stop, **context)), stack
+        sampler = stack.enter_context(separate_sampler(config, plan.env, self.stop, **context))
+        sampler.hold_fixed(plan.make_fixed)
+        return sampler, stack
 
 
 @attrs.frozen
