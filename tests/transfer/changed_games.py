@@ -65,6 +65,7 @@ CHANGES = {
     "fewer stacks": Change([vector(2, 3)], [vector(2, 2)], [(0, [None, None, 0, 1, 2, 3])]),
     "tag added": Change([rays(9)], [rays(12)], [(0, [0, 2, 3, 4, 6, 7, 8, 10, 11])]),
     "tag removed": Change([rays(12)], [rays(9)], [(0, [0, None, 1, 2, 3, None, 4, 5, 6, None, 7, 8])]),
+    "rays doubled": Change([rays(12)], [rays(20)], [(0, [0, 1, 2, 3, *range(12, 20)])]),
     "stacked tag added": Change([rays(3, 2)], [rays(4, 2)], [(0, [0, 2, 3, 4, 6, 7])]),
     "tags mapped": Change(
         [rays(9, name="Eyes")],

@@ -15,10 +15,12 @@ from rltrain import ActionSpec, BehaviorSpec, Deterministic, Policy, UserError, 
 from rltrain.algorithms.base.state import trainer_state
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
+from rltrain.config.settings import InitChange
 from rltrain.demos.demonstrations import Demonstrations
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.loader import warm_start
 from rltrain.transfer.growing import Misfit
+from rltrain.transfer.matching import NEW, match
 
 TRAINERS = ["ppo", "poca", "a2c", "a3c", "a2s", "reinforce", "bc", "sac", "nsac", "ddpg", "d4pg", "dqn"]
 AGENTS = 8
@@ -230,11 +232,30 @@ def test_what_cannot_be_exact_is_said(caplog, kind, change, words):
         ([vector(2)], [vector(3)], {"VectorSensor": {"added": [-1]}}, "do not explain"),
         ([vector(2)], [vector(3)], {"VectorSenor": {"added": [0]}}, "Did you mean 'VectorSensor'"),
         ([rays(9)], [rays(12)], {"RayPerceptionSensor": {"rays": 5}}, "cannot both be 5 rays"),
+        ([rays(21)], [rays(33)], {}, "old_rays: 7"),  # or three rays, with four more tags
+        ([rays(21)], [rays(33)], {"RayPerceptionSensor": {"old_rays": 7, "rays": 5}}, "cannot be 7 and 5 rays"),
+        ([rays(12)], [rays(24)], {"RayPerceptionSensor": {"old_rays": 3}}, "odd numbers of rays"),
     ],
 )
 def test_what_is_unclear_is_refused(old, new, init_map, words):
     with pytest.raises(UserError, match=words):
         grown("ppo", Change(old, new, [], init_map=init_map))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change", "sources"),
+    [
+        (5, 9, {"old_rays": 5}, [0, None, None, 1, 2, None, None, 3, 4]),
+        (9, 5, {"old_rays": 9, "rays": 5}, [0, 3, 4, 7, 8]),
+        (7, 9, {"old_rays": 7}, [0, 1, 2, None, None, 3, 4, 5, 6]),  # 1/3 and 2/3 are nearest to 1/4 and 3/4
+        (1, 3, {"old_rays": 1}, [0, None, None]),
+        (3, 5, {"old_rays": 3, "left_to_right": True}, [0, None, 1, None, 2]),
+    ],
+)
+def test_each_ray_comes_from_the_nearest_old_one(old, new, change, sources):
+    before, now = (BehaviorSpec((rays(3 * count),), ActionSpec(1)) for count in (old, new))
+    values = match(before, now, {"RayPerceptionSensor": InitChange(**change)}).sensors[0].values
+    assert values == [NEW if ray is None else 3 * ray + place for ray in sources for place in range(3)]
 
 
 def test_a_branch_that_may_have_been_added_in_front_is_refused():

@@ -215,6 +215,8 @@ class InitChange:
     added: list[int] = attrs.Factory(list)  # positions as they are now
     removed: list[int] = attrs.Factory(list)  # positions as they were
     rays: int | None = positive(None)  # if set, the positions are those of tags
+    old_rays: int | None = positive(None)  # if Rays Per Direction has changed
+    left_to_right: bool = False  # whether Alternating Ray Order is unticked
     old_stacks: int | None = positive(None)
 
 

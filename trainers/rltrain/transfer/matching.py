@@ -174,10 +174,13 @@ def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key:
     if not (size and old_size):  # the sensor is or was ignored
         return [NEW] * width_of(new), ""
     is_edited = bool(change.added or change.removed)
-    rays = change.rays
-    if not rays and not is_edited and size != old_size and new.kind == "vector" and _RAY.search(new.name):
-        rays = _ray_count(old_size, size, key)
-    frame = _ray_frame(old_size, size, rays, change, key) if rays else _edited(old_size, size, change, key)
+    looks_like_rays = not is_edited and size != old_size and new.kind == "vector" and _RAY.search(new.name)
+    old_rays = rays = 0
+    if change.rays or change.old_rays or looks_like_rays:
+        old_rays, rays = _ray_counts(old_size, size, change, key)
+        frame = _ray_frame(old_size // old_rays, size // rays, _nearest_rays(old_rays, rays, change), change, key)
+    else:
+        frame = _edited(old_size, size, change, key)
     values = [
         NEW if source == NEW or stack < 0 else stack * old_size + source
         for stack in range(old_stacks - stacks, old_stacks)
@@ -186,32 +189,66 @@ def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key:
     assumed = []
     if max(stacks, old_stacks) > 1 and old.shape != new.shape:
         assumed.append(f"{old_stacks} stacks of {old_size} became {stacks} of {size}")
-    if rays:
-        assumed.append(f"{rays} rays went from {old_size // rays - 2} to {size // rays - 2} tags")
-    if size != old_size and not is_edited:
+    if rays != old_rays:
+        order = "from left to right" if change.left_to_right else "in Alternating Ray Order"
+        assumed.append(f"{old_rays} rays became {rays}, {order} and with the same Max Ray Degrees")
+    old_width, width = old_size // (old_rays or 1), size // (rays or 1)
+    if rays and width != old_width:
+        assumed.append(f"{rays} rays went from {old_width - 2} to {width - 2} tags")
+    if width != old_width and not is_edited:
         assumed.append(f"the change is at the end{' of the tags' * bool(rays)}")
     return values, ", ".join(assumed)
 
 
-def _ray_count(old_size: int, size: int, key: str) -> int:
-    """Infer the number of rays, which is odd. That is possible only if exactly one tag was added or removed."""
+def _ray_counts(old_size: int, size: int, change: InitChange, key: str) -> tuple[int, int]:
+    """Return the old and the new number of rays. Unless `init_map` gives them, the sizes must allow only one answer."""
+    if old_rays := change.old_rays or change.rays:
+        rays = change.rays or size * old_rays // old_size
+        counts = ((old_size, old_rays), (size, rays))
+        if any(not count or total % count or total < 2 * count for total, count in counts):
+            what = f"both be {rays}" if rays == old_rays else f"be {old_rays} and {rays}"
+            raise UserError(f"init_map: '{key}' went from {old_size} to {size} values, which cannot {what} rays.")
+        if rays != old_rays and not (rays % 2 and old_rays % 2):
+            raise UserError(f"init_map: '{key}' needs odd numbers of rays, each 2 x Rays Per Direction + 1.")
+        return old_rays, rays
     rays = abs(size - old_size)
-    if rays % 2 == 0 or size % rays or min(size, old_size) < 2 * rays:
-        raise UserError(
-            f"The ray sensor '{key}' went from {old_size} to {size} values, which is not one tag more or less. If only "
-            f"its tags changed, set `{key}: {{rays: N}}` in init_map, where N is 2 x Rays Per Direction + 1. "
-            "Otherwise list the values as `added` and `removed`, or set `is_new: true`."
-        )
-    return rays
+    if rays % 2 and size % rays == 0 and min(size, old_size) >= 2 * rays:  # one tag more or less
+        return rays, rays
+    width = math.gcd(old_size, size)
+    old_rays, rays = old_size // width, size // width
+    # The width must be a power of two, as an odd factor could be the number of rays, with other tags.
+    if width > 1 and width.bit_count() == 1 and rays % 2 and old_rays % 2 and min(rays, old_rays) > 1:
+        return old_rays, rays
+    raise UserError(
+        f"The ray sensor '{key}' went from {old_size} to {size} values, which is not one tag more or less. Give its "
+        f"numbers of rays before and now in init_map, such as `{key}: {{old_rays: 7, rays: 11}}`. Each is 2 x Rays Per "
+        "Direction + 1. Or list the values as `added` and `removed`, or set `is_new: true`."
+    )
 
 
-def _ray_frame(old_size: int, size: int, rays: int, change: InitChange, key: str) -> Sources:
+def _nearest_rays(old_rays: int, rays: int, change: InitChange) -> Sources:
+    """Pair each ray of the sensor that has fewer with the ray of the other that is nearest in angle.
+
+    Unity spreads the rays of each side evenly up to Max Ray Degrees. By default, it lists the middle ray first, and
+    then the two sides in turn.
+    """
+    if rays == old_rays:
+        return list(range(rays))
+    fewer = min(old_rays, rays) // 2
+
+    def index(step: int, per_side: int) -> int:
+        """Return the index of the ray that is nearest to `step` / `fewer` of the widest angle."""
+        own = round(step * per_side / max(fewer, 1))
+        return per_side + own if change.left_to_right else 2 * abs(own) - (own < 0)
+
+    pairs = {index(step, rays // 2): index(step, old_rays // 2) for step in range(-fewer, fewer + 1)}
+    return [pairs.get(ray, NEW) for ray in range(rays)]
+
+
+def _ray_frame(old_width: int, width: int, rays: Sources, change: InitChange, key: str) -> Sources:
     """Map a ray sensor's values. Each ray has a value for each tag, a flag for a miss, and a distance."""
-    if size % rays or old_size % rays or min(size, old_size) < 2 * rays:
-        raise UserError(f"init_map: '{key}' went from {old_size} to {size} values, which cannot both be {rays} rays.")
-    old_width = old_size // rays
-    one_ray = [*_edited(old_width - 2, size // rays - 2, change, key), old_width - 2, old_width - 1]
-    return [NEW if source == NEW else ray * old_width + source for ray in range(rays) for source in one_ray]
+    one_ray = [*_edited(old_width - 2, width - 2, change, key), old_width - 2, old_width - 1]
+    return [NEW if NEW in (ray, source) else ray * old_width + source for ray in rays for source in one_ray]
 
 
 def _branches(old: tuple[int, ...], new: tuple[int, ...], change: InitChange | None) -> Sources:
