@@ -20,6 +20,7 @@ nav:
       - recipes.md
       - changing-the-game.md
       - doctor.md
+      - explain.md
       - troubleshooting.md
       - dashboard.md
       - measures.md

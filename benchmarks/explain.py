@@ -4,6 +4,8 @@ python benchmarks/explain.py [GAME ...]
 """
 
 import json
+import os
+import subprocess
 import sys
 import time
 
@@ -21,21 +23,28 @@ GAMES = {
     "steer": (3_000, []),
     "remember": (4_000, ["value 4"]),
 }
+CAMERA = {"hyperparameters.steps_per_update": 3}  # on a CPU, --auto would update too seldom to learn in so few steps
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of all child processes so far, including the players. On Windows it is 0."""
+    return os.times().children_user + os.times().children_system
 
 
 def measure(game: str) -> None:
     steps, planted = GAMES[game]
     run = RESULTS / "explain" / game
     if not run.exists():
-        settings = peers.task(game) | {"max_steps": steps}
+        settings = peers.task(game) | {"max_steps": steps} | (CAMERA if game == "steer" else {})
         flags = [f"--set=behaviors.*.{key}={json.dumps(value)}" for key, value in settings.items()]
         flags += [f"--results-dir={run.parent}", f"--run-id={game}"]
         rltrain("--auto", "--seed", 1, *flags, "--env", STANDIN, "--env-args", "--scene", game)
-    started = time.perf_counter()
-    (found,) = json.loads(rltrain("explain", run, "--json", "--out", run / "plots")).values()
-    seconds = time.perf_counter() - started
+    command = [sys.executable, "-m", "rltrain", "explain", run, "--json", "--out", run / "plots"]
+    started, cpu_before = time.perf_counter(), cpu_seconds()
+    (found,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout).values()
+    print(f"{game}: {time.perf_counter() - started:.0f} s, with {cpu_seconds() - cpu_before:.0f} s of CPU time")
     verdicts = [each["verdict"] for each in found["inputs"]]
-    print(f"{game}: {seconds:.0f} s, score {found['score']['mean']:.3g}, blind {found['blind_score']['mean']:.3g}")
+    print(f"  score {found['score']['mean']:.3g}, blind {found['blind_score']['mean']:.3g}")
     print("  parts:", {each: verdicts.count(each) for each in sorted(set(verdicts))})
     for each in found["inputs"]:
         if each["part"] in planted:

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.needs("sh")
 BUILDS = {"Game": "--scene cue --actions continuous", "Duel": "--scene duel", "Camera": "--scene cue --sensor png"}
 SHORTER = {"doctor": ["--steps", 200], "eval": ["--episodes", 2], "tournament": ["--games", 2], "runs": [], "plot": []}
 SHORTER |= {"shrink": ["--episodes", 48, "--keep", 0.5], "export": ["--episodes", 48], "inspect": []}
+SHORTER["explain"] = ["--episodes", 2]
 SHORT_TRAINING = {"checkpoint_interval": 150, "summary_freq": 150, "hyperparameters.steps_per_update": 20}
 STEPS = 300  # enough for a first update
 TO_BEAT_CHANCE = {"max_steps": 800, "checkpoint_interval": 800, "hyperparameters.steps_per_update": 4}
@@ -87,5 +88,7 @@ def test_the_recipes_run(cli, editor, mocker):
     assert "time_cost" in Path("results/hurry/run_logs/Player-0.log").read_text()
     assert saved("Cue", Path("results/quick")).settings["reward_signals"]["extrinsic"]["gamma"] == 0.995
     assert Path("night.png").exists()
+    assert Path("sweep.png").exists()
+    assert list(Path("explain-first").glob("Cue-episode-*.png"))
     assert Path("results/duel/Duelist.onnx").exists()
     assert Path("results/camera/Cue.onnx").exists()
