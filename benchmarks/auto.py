@@ -48,6 +48,7 @@ PUBLIC = {  # the env, its copies, and the steps
     "LunarLander-long": ("LunarLander-v3", 1, 200_000),
     "DoorKey-6x6": ("minigrid:MiniGrid-DoorKey-6x6-v0", 1, 40_000),
     "DoorKey-8x8": ("minigrid:MiniGrid-DoorKey-8x8-v0", 1, 200_000),
+    "MountainCar": ("MountainCar-v0", 1, 40_000),
     "Breakout": (f"{TASKS}:breakout", 1, 60_000),
 }
 
@@ -108,20 +109,23 @@ def settle_peers(game: str, options: argparse.Namespace) -> None:
 def public(task: str, options: argparse.Namespace) -> None:
     """Scores the model that the run ships. A single env gets one update a step, as `--auto` chooses on an idle core."""
     env, copies, steps = PUBLIC[task]
-    pinned = ONE_UPDATE_A_STEP if copies == 1 else []
+    ours = ["--auto", *(ONE_UPDATE_A_STEP if copies == 1 else [])]
 
-    def train(seed: int) -> dict:
-        run = RESULTS / f"auto-{task}-{seed}"
+    def train(name: str, settings: list, seed: int) -> dict:
+        run = RESULTS / f"{name}-{task}-{seed}"
         flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", copies]
         started = time.monotonic()
-        rltrain("--auto", "--env", f"gym:{env}", *flags, *pinned, "--set", f"behaviors.*.max_steps={steps}")
+        rltrain(*settings, "--env", f"gym:{env}", *flags, "--set", f"behaviors.*.max_steps={steps}")
         seconds = round(time.monotonic() - started)
-        (score,) = json.loads(rltrain("eval", run, "--json", "--episodes", 20)).values()
-        points = [[each.step, each.value] for each in curve(run / "Agent")]
+        ((behavior, score),) = json.loads(rltrain("eval", run, "--json", "--episodes", 20)).items()
+        points = [[each.step, each.value] for each in curve(run / behavior)]
         return {"return": score["mean"], "seconds": seconds, "curve": points}
 
     for seed in options.seeds:
-        once(f"public {task} {seed}", train, seed)
+        if "auto" in options.sides:
+            once(f"public {task} {seed}", train, "auto", ours, seed)
+        if "config" in options.sides and task == "Humanoid":  # PPO, with the settings of another MuJoCo task
+            once(f"public-ppo {task} {seed}", train, "ppo", [ROOT / "config" / "ppo" / "Hopper.yaml"], seed)
 
 
 def large(scene: str, options: argparse.Namespace) -> None:
@@ -178,10 +182,10 @@ def report() -> None:
         if runs := runs_of(f"large-{name}", scene):
             figures = ", ".join(f"{spread([run[each] for run in runs])} {each}" for each in ("steps", "seconds"))
             print(f"{scene}, {name}: {figures}; {sum(run['learned'] for run in runs)} of {len(runs)} learned")
-    for task in PUBLIC:
-        if runs := runs_of("public", task):
+    for task, part in itertools.product(PUBLIC, ("public", "public-ppo")):
+        if runs := runs_of(part, task):
             figures = ", ".join(f"{each} {spread([run[each] for run in runs])}" for each in ("return", "seconds"))
-            print(f"{task}: {figures}, over {len(runs)} seeds")
+            print(f"{task}, {part}: {figures}, over {len(runs)} seeds")
     draw(ROOT / "docs" / "auto.png")
 
 
@@ -230,7 +234,7 @@ def main() -> None:
     parser.add_argument("--mlagents-learn", type=Path, default=os.environ.get("RLTRAIN_MLAGENTS_LEARN"))
     parser.add_argument("--cap", type=float, default=20)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--sides", nargs="+", choices=MOST_LARGE_STEPS, default=MOST_LARGE_STEPS, help="of `large`")
+    parser.add_argument("--sides", nargs="+", choices=MOST_LARGE_STEPS, default=MOST_LARGE_STEPS)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     options = parser.parse_args()
     if options.part in ("clock", "peers") and not options.mlagents_learn:

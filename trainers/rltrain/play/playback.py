@@ -4,7 +4,7 @@ import contextlib
 import random
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class Playback:
     `deterministic` says whether policies take their likeliest actions. Given `EvaluationSettings`, each policy acts as
     it will in its game. `make_policy` is called for a behavior that `policies` lacks; without it, that is an error.
     `watch` is called with each tick, and may raise to end the play. Without it, the environments' stop flag ends it.
+    The behaviors in `compiled` act through the compiler, which is quicker.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class Playback:
         deterministic: bool | EvaluationSettings,
         make_policy: Callable[[str, BehaviorSpec], Policy] | None = None,
         watch: Callable[[Rollout], None] | None = None,
+        compiled: Container[str] = (),
     ) -> None:
+        self._compiled = compiled
         self._sampler = sampler
         self._envs = sampler.envs if isinstance(sampler, LocalSampler) else None
         self._task = task
@@ -80,9 +83,10 @@ class Playback:
     def _acting(self, name: str, policy: Policy, never_samples: bool = False) -> ActingPolicy:
         how = self._deterministic
         if isinstance(how, bool):
-            return ActingPolicy(policy, deterministic=how or never_samples)
-        spec = self.spec_of(name, policy)
-        return ActingPolicy(policy, deterministic=is_deterministic_in_game(spec, how))
+            deterministic = how or never_samples
+        else:
+            deterministic = is_deterministic_in_game(self.spec_of(name, policy), how)
+        return ActingPolicy(policy, deterministic=deterministic, compiled=name in self._compiled)
 
 
 def is_deterministic_in_game(spec: BehaviorSpec, settings: EvaluationSettings) -> bool:

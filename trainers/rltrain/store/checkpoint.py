@@ -56,7 +56,8 @@ class Result:
         return Result(**run[RESULT]) if run.get(RESULT) else None
 
     def __str__(self) -> str:
-        return f"{self.name} {self.score:.4g} +/- {self.ci95:.2g} over {self.episodes} episodes"
+        score, interval = (f"{float(rounded):g}" for rounded in (f"{self.score:.4g}", f"{self.ci95:.2g}"))  # no 1e+02
+        return f"{self.name} {score} +/- {interval} over {self.episodes} episodes"
 
 
 @attrs.frozen(eq=False)

@@ -390,7 +390,8 @@ class Evaluations(Hook):
                     for each in self._schedules
                 }
                 task = evaluation_task(self._training_task, self._count)
-                yield Playback(sampler, acting, task, config.evaluation, self._untrained, self._watch)
+                compiled = {each.name for each in self._schedules if each.acting["compiled"]}
+                yield Playback(sampler, acting, task, config.evaluation, self._untrained, self._watch, compiled)
         finally:
             self.activity = None
             self._spent_ticks += activity.ticks
