@@ -1,6 +1,6 @@
 """Measures `rltrain shrink` and `rltrain export --levels` on the stand-in's small vector games.
 
-    python benchmarks/shipping.py [GAME ...]
+    python benchmarks/shipping.py shrink|levels [GAME ...]
 
 Each written file is scored again by `rltrain eval` with another seed. Trained runs are kept in the results folder.
 """
@@ -15,7 +15,7 @@ LEVELS = "0.4,0.7"
 EPISODES = 400
 
 
-def measure(game: str) -> None:
+def measure(part: str, game: str) -> None:
     run = RESULTS / "shipping" / game
     scene = ["--env-args", "--scene", game]
     if not run.exists():
@@ -28,16 +28,21 @@ def measure(game: str) -> None:
         (mean,) = evaluate(file, "--sample", "--episodes", EPISODES, "--seed", 2, *scene).values()
         return mean
 
-    shrunk = json.loads(rltrain("shrink", run, "--out", run / "small.onnx", "--json", *scene))
-    random = shrunk["random_mean"]
-    span = score(run) - random
-    before, after = (shrunk[key]["multiplications"] for key in ("before", "after"))
-    share = (score(shrunk["file"]) - random) / span
-    print(f"{game}: {shrunk['layer_sizes']}, {before:,} to {after:,} multiplications, {share:.2f}", flush=True)
-    for entry in json.loads(rltrain("export", run, "--levels", LEVELS, "--json", *scene))["levels"]:
-        print(f"{game}: level {entry['level']}, {(score(entry['file']) - random) / span:.2f}", flush=True)
+    command = ["shrink", "--out", run / "small.onnx"] if part == "shrink" else ["export", "--levels", LEVELS]
+    found = json.loads(rltrain(*command, run, "--json", *scene))
+    random = found["random_mean"]
+    best = score(run)
+    print(f"{game}: from {random:.4g} at random to {best:.4g}")
+    for entry in found.get("levels", [found]):
+        if part == "shrink":
+            what = f"{found['layer_sizes']}, {[found[key]['multiplications'] for key in ('before', 'after')]}"
+        else:
+            what = f"level {entry['level']}"
+        print(f"{game}: {what}, share {(score(entry['file']) - random) / (best - random):.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or STEPS:
-        measure(name)
+    if sys.argv[1:2] not in (["shrink"], ["levels"]):
+        sys.exit(__doc__)
+    for name in sys.argv[2:] or STEPS:
+        measure(sys.argv[1], name)

@@ -14,8 +14,9 @@ from rltrain.networks.policy import Policy
 from rltrain.tools.grading import Grader
 
 PERSISTENCE = 0.95  # the correlation of an error with that of the decision before
-ERROR_SIZES = [2.0**power for power in range(-2, 7)]  # in standard deviations of each feature
-REFINEMENTS = 5  # measurements for each level
+ERROR_SIZES = [0, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]  # in standard deviations of each feature
+REFINEMENTS = 6  # measurements for each level
+TYPICAL_SLOPE = 0.4  # the share that is lost when the logarithm of the error's size rises by 1
 SPREAD_STEPS = 2000  # to measure the features' standard deviations
 
 
@@ -57,23 +58,20 @@ def at_levels(grader: Grader, levels: Sequence[float]) -> Iterator[Policy]:
     buffer = grader.new_buffer(SPREAD_STEPS, trained.body.memory_size)
     grader.record(trained, buffer, SPREAD_STEPS)
     spread = trained.body(buffer.sample(SPREAD_STEPS, np.random.default_rng(0))).std(dim=0)
-    sizes = [0.0]
-    shares = [1.0]
 
-    def measure(size: float, part: int) -> None:
-        sizes.append(size)
-        shares.append(grader.grade(MisjudgingPolicy(trained, size * spread), math.ceil(grader.episodes / part)).share)
+    def share_at(size: float, part: int) -> float:
+        return grader.grade(MisjudgingPolicy(trained, size * spread), math.ceil(grader.episodes / part)).share
 
-    def size_for(level: float) -> float:
-        """Interpolate between the measurements. Sorting both lists turns the noisy curve into a falling one."""
-        return float(np.interp(level, sorted(shares), sorted(sizes, reverse=True)))
-
-    larger = iter(ERROR_SIZES)
+    shares = [1.0]  # at the first of `ERROR_SIZES`, and so on
     for level in levels:
-        for _ in range(REFINEMENTS if level < 1 else 0):
-            while sum(share < level for share in shares) < 2 and (size := next(larger, None)):
-                measure(size, 8)
-            measure(size_for(level), 4)
-        if level < min(shares):
-            raise RltrainError(f"The weakest model that can be made is at level {min(shares):.2f}. Ask for more.")
-        yield MisjudgingPolicy(trained, size_for(level) * spread) if level < 1 else trained
+        if level == 1:
+            yield trained
+            continue
+        while min(shares) > level:
+            if len(shares) == len(ERROR_SIZES):
+                raise RltrainError(f"The weakest model that can be made is at level {min(shares):.2f}. Ask for more.")
+            shares.append(share_at(ERROR_SIZES[len(shares)], 8))
+        size = float(np.interp(level, sorted(shares), ERROR_SIZES[len(shares) - 1 :: -1]))
+        for count in range(1, REFINEMENTS + 1):  # steps of 1 / count average the noise out (Robbins and Monro, 1951)
+            size *= math.exp((share_at(size, 4) - level) / (TYPICAL_SLOPE * count))
+        yield MisjudgingPolicy(trained, size * spread)

@@ -78,4 +78,5 @@ def _write_levels(arguments: Namespace) -> None:
                 }
             )
     if arguments.json:
-        print(json.dumps({"files": [each["file"] for each in entries], "levels": entries}))
+        files = [each["file"] for each in entries]
+        print(json.dumps({"files": files, "random_mean": grader.random.mean, "levels": entries}))
