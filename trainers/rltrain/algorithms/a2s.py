@@ -40,11 +40,13 @@ class A2SSettings(OnPolicySettings):
 
     number_of_suggestions: int = between(1, 100, 5)
     suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
-    random_share: float = between(0, 1, 0.2)  # of training actions at first, falling to 0
-    epsilon: float = positive(0.2)  # clips the advantage step, as in PPO, so that Q can have several epochs
+    # The share of training actions that are random. It falls to 0 over `max_steps`.
+    random_share: float = between(0, 1, 0.2)
+    epsilon: float = positive(0.2)  # clips the probability ratio as in PPO, so that an update can run several epochs
     beta: float = at_least(0, 5e-3)
-    restore_episodes: int = positive(20)  # in each score that is compared with the best
-    restore_threshold: float = at_least(0, 4.0)  # in standard errors
+    restore_episodes: int = positive(20)  # the fewest episodes in a score that is compared with the best score
+    # The best networks are restored when the score falls this many standard errors below the best score.
+    restore_threshold: float = at_least(0, 4.0)
     restore_rate_factor: float = between(0, 1, 0.7)
 
     search_ranges: ClassVar[SearchRanges] = {
@@ -143,7 +145,8 @@ class A2S(OnPolicyTrainer):
         self.best_error = 0.0
         self.rate_factor = 1.0
         self._returns: list[float] = []
-        self._in_this_lesson: set[int] | None = None  # the agents that have ended an episode since it began
+        # The agents that have ended an episode since the current lesson began. It is None before the first new lesson.
+        self._in_this_lesson: set[int] | None = None
         self._endings_count = True  # false for a tick that ends an episode of an earlier lesson
 
     def loss(self, batch: Batch) -> Loss:
@@ -213,7 +216,7 @@ class A2S(OnPolicyTrainer):
         self.advance(0)
         self.rate_factor *= self.settings.restore_rate_factor
         self.best_score = (self.best_score + score) / 2  # the best score may have been luck
-        self.buffer.clear()  # its steps are of the discarded policy
+        self.buffer.clear()  # the buffer's steps came from the discarded policy
         self.updates += 1
         return {"Policy/Restored Rate Factor": self.rate_factor}
 

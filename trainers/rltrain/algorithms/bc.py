@@ -21,7 +21,7 @@ from rltrain import (
     positive,
 )
 
-HELD_OUT_RUN = 50  # neighboring steps look alike, so whole runs of them are held out
+HELD_OUT_RUN = 50  # steps are held out in runs of about this length, because neighboring steps look alike
 
 
 @attrs.frozen
@@ -79,7 +79,7 @@ class BC(Trainer):
             return {}
         rows, real = self._shown.sequences(self._held_out, self.config.network_settings.sequence_length)
         chunks = np.array_split(np.arange(len(rows)), -(-rows.size // 1024))
-        policy = copy.deepcopy(self.policy).eval()  # as it would act
+        policy = copy.deepcopy(self.policy).eval()  # the policy is scored in evaluation mode, as when it acts
         modes = [policy(self._shown.batch(rows[chunk])).mode() for chunk in chunks if len(chunk)]
         keep = slice(None) if real is None else real.ravel()
         rows = rows.ravel()[keep]

@@ -14,10 +14,10 @@ BATCH_SIZE = 128
 SMALLEST_BATCH = 32
 SEQUENCES_PER_BATCH = 8
 MEMORY_SIZE = 64
-MANY_ACTIONS = 6  # continuous ones, as a body with joints has. From here the critics are twice as wide
-SMALLEST_IMAGE = 20  # pixels a side, which the default encoder needs
+MANY_ACTIONS = 6  # with this many continuous actions or more, as in a body with joints, the critics are twice as wide
+SMALLEST_IMAGE = 20  # the default image encoder needs at least this many pixels on each side
 MOST_REPLAY_STEPS = 1_000_000
-MOST_REPLAY_BYTES = 1 << 30  # of one behavior, as each checkpoint writes them
+MOST_REPLAY_BYTES = 1 << 30  # the size limit of one behavior's replay buffer, which every checkpoint writes to disk
 MOST_UPDATES_PER_STEP = 2
 LEARNING_SECONDS_PER_STEP = 0.01
 LEARNING_SECONDS_PER_TICK = 0.04
@@ -33,7 +33,8 @@ class Choice:
 
 def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: int, replay_bytes: int) -> Choice:
     """Returns the settings for a behavior. `task` is the user's config, and replay may take `replay_bytes`."""
-    batch_size = min(BATCH_SIZE, max(SMALLEST_BATCH, 2 * BATCH_SIZE // group_size))  # a row also brings its group mates
+    # Larger groups get smaller batches, because each sampled row is evaluated with its group mates.
+    batch_size = min(BATCH_SIZE, max(SMALLEST_BATCH, 2 * BATCH_SIZE // group_size))
     batch_size = max(batch_size, SEQUENCES_PER_BATCH * task.network_settings.sequence_length)
     row_bytes = bytes_per_row(spec, MEMORY_SIZE if task.network_settings.memory else 0)
     fitting_steps = min(replay_bytes, MOST_REPLAY_BYTES) // row_bytes // 100 * 100
@@ -41,7 +42,8 @@ def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: in
         "batch_size": batch_size,
         "buffer_size": max(min(MOST_REPLAY_STEPS, fitting_steps), 4 * agents, batch_size),
         "critic_units": 256 if spec.actions.continuous >= MANY_ACTIONS else 128,
-        "steps_per_update": steps_per_update(0.005, agents),  # until an update has been timed
+        # This assumes 5 ms for an update. A measured time replaces it later.
+        "steps_per_update": steps_per_update(0.005, agents),
         "max_updates_per_step": MOST_UPDATES_PER_STEP,
     }
     settings = {"trainer_type": "nsac", "hyperparameters": hyperparameters, "network_settings": _network(spec, task)}
@@ -50,13 +52,14 @@ def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: in
         reasons.append(f"Groups of {group_size} learn together, also from what a group earns after a member has left.")
     if task.demo_paths:
         reasons.append("Half of each batch comes from the demonstrations.")
-    if task.behavioral_cloning:  # it follows each update, so whole epochs would freeze the game
+    # Cloning runs after every update, so it gets one batch. Whole epochs would freeze the game.
+    if task.behavioral_cloning:
         settings["behavioral_cloning"] = {"num_epoch": 1, "batch_size": batch_size, "samples_per_update": batch_size}
     return Choice(settings, reasons)
 
 
 def steps_per_update(update_seconds: float, agents: int) -> float:
-    """Returns the ratio, 1 or more, at which updates take the `LEARNING_SECONDS` of a step or a tick.
+    """Returns the steps per update, at least 1, that keep learning within its time for each step and tick.
 
     It is rounded down to 1, 1.5, 2, 3, 4, 6 and so on, so that most runs on one machine get the same.
     """

@@ -32,7 +32,7 @@ from rltrain import (
 class DDPGSettings(OffPolicySettings):
     """The hyperparameters of `trainer_type: ddpg`."""
 
-    buffer_init_steps: int = at_least(0, 1000)  # of uniformly random actions
+    buffer_init_steps: int = at_least(0, 1000)  # the number of steps at the start in which actions are uniformly random
     critic_learning_rate: float = at_least(0, attrs.Factory(lambda self: self.learning_rate, takes_self=True))
     noise: Literal["ornstein_uhlenbeck", "gaussian"] = "ornstein_uhlenbeck"
     noise_std: float = at_least(0, 0.2)

@@ -36,19 +36,24 @@ from rltrain import (
     positive,
 )
 
-CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))  # the target: that of a deviation of 0.15
-DISCRETE_ENTROPY_SHARE = 0.05  # the target, as a share of the entropy of a uniform choice among the allowed actions
+# The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
+CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
+# The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
+DISCRETE_ENTROPY_SHARE = 0.05
 LOG_ALPHA_RANGE = (-14, 2)
-BRANCH_WEIGHT = 0.1  # of a branch's loss, beside that of the continuous actions
-LARGEST_VALUE = 4  # in the critics' unit
-SLOWEST_RESCALING = 0.03  # the share of the way to the measured unit that one rescaling moves
+BRANCH_WEIGHT = 0.1  # The weight of each discrete branch's policy loss. The continuous actions' loss has weight 1.
+# The critics' unit is the reward that an output of 1 stands for. It is adjusted so that the largest target is about
+# this many units.
+LARGEST_VALUE = 4
+SLOWEST_RESCALING = 0.03  # each rescaling moves the critics' unit at least this share of the way to its measured value
 DECAY_UPDATES = 5000  # the learning rate is divided by sqrt(1 + updates / this)
 LOWEST_RATE_SHARE = 0.1
-SHORTEST_HORIZON = 10  # steps
-EPISODES_BEFORE_POLICY = 5  # in steps: this many times the longest episode
+SHORTEST_HORIZON = 10  # the lower limit of the discount's horizon, 1 / (1 - gamma), in steps
+# Policy updates start once the run has taken this many times the steps of the longest episode.
+EPISODES_BEFORE_POLICY = 5
 MOST_STEPS_BEFORE_POLICY = 5000
 STEPS_BEFORE_NOVELTY = 5000  # after so many steps with the same reward, agents seek rare observations
-AVERAGED_SHARE = 0.05  # of the updates so far, over which the shipped policy is averaged
+AVERAGED_SHARE = 0.05  # the saved policy is a moving average of the weights over this share of the updates so far
 MOST_AVERAGED_UPDATES = 1000
 UPDATES_PER_POLICY_UPDATE = 2
 UPDATES_PER_RESCALING = 8
@@ -101,7 +106,8 @@ class NSAC(OffPolicyTrainer):
         actions = self.spec.actions
         self.critic = TwinCritic(self.policy, len(self.signals), settings.critic_units, layers=2)
         self.target_critic = self.target_of(self.critic)
-        parts = bool(actions.continuous) + len(actions.branches)  # each has its own entropy coefficient
+        # The continuous actions have one entropy coefficient, and each discrete branch has its own.
+        parts = bool(actions.continuous) + len(actions.branches)
         self.log_alpha = nn.Parameter(torch.full((parts,), math.log(settings.init_entcoef)))
         self.reward_mean_square = torch.zeros(())  # the square of the critics' unit, in the game's rewards
         self.longest_episode = 0
@@ -111,10 +117,10 @@ class NSAC(OffPolicyTrainer):
         self.policy_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], *step)
         self.buffer.recent_window = self.buffer.capacity
         self.buffer.add_demonstrations(self.demonstrations.values())
-        self._largest_targets: list[Tensor] = []  # of each update since the last rescaling
+        self._largest_targets: list[Tensor] = []  # the largest Q target of each update since the last rescaling
 
     def scheduled_learning_rate(self, start: float) -> float:
-        """The learning rate decays with the square root of the updates, whatever `max_steps` is."""
+        """Returns the learning rate, which decays with the square root of the updates, whatever `max_steps` is."""
         share = (1 + self.gradient_steps / DECAY_UPDATES) ** -0.5
         return super().scheduled_learning_rate(start) * max(share, LOWEST_RATE_SHARE)
 
@@ -126,13 +132,14 @@ class NSAC(OffPolicyTrainer):
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
         largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
-        if largest > self._unit:  # at once, as one huge error would stall Adam for thousands of updates
+        # Raise the unit immediately, because one huge error would stall Adam for thousands of updates.
+        if largest > self._unit:
             self._change_unit(largest)
         batch["rewards"] = batch.rewards / self._unit.clamp(min=1e-30)
         return batch
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
-        """The horizon is half of the longest episode. A signal's `gamma` is the upper limit."""
+        """Returns [n, signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""
         self.longest_episode = max(self.longest_episode, int(self.buffer["age"][rows].max()))
         return super().discounts(rows).clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
 
@@ -152,7 +159,8 @@ class NSAC(OffPolicyTrainer):
         stats = self.optimizer.minimize(self.loss, batch)
         self._largest_targets.append(stats.pop("largest target"))
         members = batch.members
-        encoded = Batch(self.buffer, members.rows, members.length, members.weights)  # reuses the critics' work
+        # The policy update reuses the features and the first layer's output from the critics' update.
+        encoded = Batch(self.buffer, members.rows, members.length, members.weights)
         encoded["features"], encoded["first layer"] = stats.pop("features"), stats.pop("first layer")
         if self.gradient_steps % UPDATES_PER_POLICY_UPDATE == 0 and self._has_seen_several_episodes():
             self.policy_optimizer.learning_rate = self.optimizer.learning_rate
@@ -220,7 +228,7 @@ class NSAC(OffPolicyTrainer):
             gaussian: Any = self.policy.distribution(features, members.mask).continuous
             continuous = gaussian.sample()
         outputs = self.target_critic(features, continuous)
-        choices = members.mask  # of width 0, if there are no branches
+        choices = members.mask  # this has width 0 if there are no discrete branches
         if spec.branches:
             best = Deterministic(branches=self._advantages(outputs, members)).mode()
             choices = flat_actions(best, attrs.evolve(spec, continuous=0))
@@ -238,7 +246,8 @@ class NSAC(OffPolicyTrainer):
         stalls. The critics' unit follows the largest target.
         """
         for weight, bias in (*self.critic.normalized_layers(), *self.policy.normalized_layers()):
-            length = weight.square().sum(dim=-2, keepdim=True).mean(dim=-1, keepdim=True).sqrt()  # of a typical unit
+            # `length` is the root mean square, over the layer's units, of the norm of a unit's weights.
+            length = weight.square().sum(dim=-2, keepdim=True).mean(dim=-1, keepdim=True).sqrt()
             weight.div_(length)
             bias.div_(length)
 
@@ -290,7 +299,7 @@ class NSAC(OffPolicyTrainer):
     def _act(self, actions: ActionDistribution, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Returns a sampled continuous action, the [n, choices] probabilities, and the [n, parts] entropies."""
         continuous: Any = actions.continuous
-        sample = batch.action.continuous  # of width 0, if there are only branches
+        sample = batch.action.continuous  # this has width 0 if all actions are discrete
         entropies = [branch.entropy() for branch in actions.branches]
         if continuous:
             sample, log_prob = continuous.sample_with_log_prob()

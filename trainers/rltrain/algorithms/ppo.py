@@ -66,7 +66,7 @@ class PPO(OnPolicyTrainer):
         settings = self.settings
         beta = self.scheduled(settings.beta, FINAL_BETA, settings.beta_schedule)
         actions = self.policy(batch)
-        log_ratio = actions.log_prob(batch.action) - batch.log_prob  # [n, actions]: each has its own ratio
+        log_ratio = actions.log_prob(batch.action) - batch.log_prob  # [n, actions]: each action has its own ratio
         policy_loss = -batch.mean(self.objective(log_ratio, batch.advantage))
         entropy = batch.mean(actions.entropy())
         return policy_loss - beta * entropy, {

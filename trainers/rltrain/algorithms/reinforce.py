@@ -12,11 +12,12 @@ from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, Range, Searc
 class ReinforceSettings(OnPolicySettings):
     """The hyperparameters of `trainer_type: reinforce`."""
 
-    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))  # a minimum
+    # An update waits for at least this many steps of finished episodes.
+    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))
     min_episodes: int = positive(1)
     beta: float = at_least(0, 0.0)
     num_epoch: int = positive(1)
-    lambd: float = between(1, 1, 1.0)  # without a critic, only the full return is an estimate
+    lambd: float = between(1, 1, 1.0)  # `lambd` must be 1, because there is no critic to bootstrap from
 
     search_ranges: ClassVar[SearchRanges] = {
         "learning_rate": Range(1e-4, 1e-2, log=True),

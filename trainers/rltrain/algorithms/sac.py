@@ -24,7 +24,8 @@ from rltrain import (
     positive,
 )
 
-DISCRETE_ENTROPY_SHARE = 0.2  # of a uniform choice's entropy, as in ML-Agents
+# The target entropy of a discrete branch, as a share of a uniform choice's entropy. ML-Agents uses the same.
+DISCRETE_ENTROPY_SHARE = 0.2
 
 
 @attrs.frozen
@@ -55,7 +56,7 @@ class SAC(OffPolicyTrainer):
         self.target_critic = self.target_of(self.critic)
         targets = [-float(actions.continuous)] if actions.continuous else []
         targets += [DISCRETE_ENTROPY_SHARE * math.log(size) for size in actions.branches]
-        self.target_entropy = torch.tensor(targets)  # [parts]
+        self.target_entropy = torch.tensor(targets)  # [parts]: the continuous actions, then each discrete branch
         self.log_alpha = nn.Parameter(torch.full((len(targets),), math.log(self.settings.init_entcoef)))
 
     def loss(self, batch: Batch) -> Loss:
@@ -93,8 +94,11 @@ class SAC(OffPolicyTrainer):
         return q1_loss + q2_loss + policy_loss + alpha_loss, stats
 
     def _sample(self, actions: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Returns a sampled continuous action, and [n, parts] entropies: estimated for it, and exact for branches."""
-        continuous = batch.action.continuous  # of width 0, if there are only branches
+        """Returns a sampled continuous action, and the [n, parts] entropies.
+
+        The entropy of the continuous actions is estimated from the sample. Each branch's entropy is exact.
+        """
+        continuous = batch.action.continuous  # this has width 0 if all actions are discrete
         entropies = []
         if actions.continuous:
             continuous, log_prob = actions.continuous.sample_with_log_prob()

@@ -21,7 +21,7 @@ class Finding:
     code: str
     behavior: str | None
     sensor: str | None
-    indices: list[int] | None  # of inputs within the sensor
+    indices: list[int] | None  # the indices of the affected inputs within the sensor
     message: str
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class SensorRange:
     def add(self, values: np.ndarray) -> None:
         """Widen the ranges to include `values`, which is [n, *shape]."""
         if self.spec.kind == "entities":
-            values = values[values.any(axis=2)]  # without the padding
+            values = values[values.any(axis=2)]  # drop the all-zero rows, which are padding
         if not values.size:
             return
         self.low = np.minimum(self.low, values.min(axis=0))
@@ -108,7 +108,8 @@ class Survey:
             return
         rows = Steps.concatenate(self._chunk)
         self._chunk = []
-        for sensor, values in zip(self.sensors, rows.observations, strict=False):  # A3C's workers send none
+        # `strict` is off because A3C's workers send no observations.
+        for sensor, values in zip(self.sensors, rows.observations, strict=False):
             if sensor.spec.kind != "image" or sensor.is_constant.all():
                 sensor.add(values)
         goes_on = []
@@ -143,7 +144,9 @@ SLOWEST_TIME_SCALE = 10
 USUAL_TIME_SCALE = 20
 USUAL_AGENTS = 8
 SECONDS_PER_AGENT = 5e-5  # the time that one more agent adds to a tick, for messages and inference
-RAREST_DEATH = 0.03  # as a share of episodes. It is low, as an untrained policy seldom moves far enough to fall
+# The `dying_pays` check needs at least this share of episodes to terminate. The share is low, because an untrained
+# policy seldom moves far enough to fall.
+RAREST_DEATH = 0.03
 # The findings that are valid for a trained policy too. Its episodes are all alike, which misleads the other checks.
 FOR_ANY_POLICY = ("blank_camera", "unscaled_observation", "reward_scale")
 
@@ -289,7 +292,8 @@ def _dying_pays(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     lengths = survey.of_episodes("length")
     if died.sum() < FEWEST_EPISODES or not len(survey.living_rewards) or survey.rewards.max() > 0:
         return
-    if died.mean() < RAREST_DEATH or np.median(lengths[died]) > 300:  # then the ending is the goal
+    # An ending that is rare or late is probably the goal, and not a failure.
+    if died.mean() < RAREST_DEATH or np.median(lengths[died]) > 300:
         return
     gamma = config.reward_signals["extrinsic"].gamma
     steps = lengths[~died].max() if not died.all() else ENDLESS_TICKS

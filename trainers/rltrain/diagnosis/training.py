@@ -28,7 +28,7 @@ class TrainingChecks:
         self._spec = spec
         self._first_step = step
         self._first_returns: list[float] = []
-        self._returns: list[float] = []  # since the last summary
+        self._returns: list[float] = []  # the returns of the episodes since the last summary
         self._largest_value = 0.0
         self._peak = -math.inf
         self._peak_step = step

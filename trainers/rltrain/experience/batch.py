@@ -127,7 +127,7 @@ class Batch:
 
     @property
     def members(self) -> Batch:
-        """n x members rows: each row, and then its group mates. Without groups, it is this batch."""
+        """A batch of n x members rows: each row, followed by its group mates. Without groups, it is this batch."""
         return self.related.get("members", self)
 
     def mean_of_members(self, values: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ class Batch:
 
     @property
     def layout(self) -> tuple[int, ...]:
-        """Batches with the same layout give tensors of the same shapes."""
+        """A key that is equal for batches whose tensors have the same shapes."""
         mates = self.buffer.columns.get("mates")
         return len(self), self.length, self.weights is None, -1 if mates is None else mates.shape[1]
 
@@ -186,7 +186,7 @@ class Batch:
             return self.weights.astype(np.float32)
         if name == "terminated":
             return (self.buffer["status"][self.rows] == Status.TERMINATED).astype(np.float32)
-        if name.endswith("memory"):  # only each sequence's first is read
+        if name.endswith("memory"):  # only the memory at the start of each sequence is needed
             return self.buffer[name].take(self.rows[:: self.length], axis=0)
         values = self.buffer[name].take(self.rows, axis=0)
         return values.astype(np.float32) if values.dtype == bool else values

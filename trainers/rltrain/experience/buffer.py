@@ -13,7 +13,9 @@ from rltrain.experience import links
 from rltrain.experience.batch import Batch
 from rltrain.specs import BehaviorSpec, Decisions, Status, Steps, with_room_for
 
-PIECES_PER_LEARNER = 32  # portions are multiples of a piece, as each new batch size is compiled anew
+# With several learners, a batch is divided in whole pieces, this many for each learner. That limits the number of
+# distinct batch sizes, each of which is compiled separately.
+PIECES_PER_LEARNER = 32
 
 
 class AgentBuffer:
@@ -27,11 +29,11 @@ class AgentBuffer:
         self.spec = spec
         self.capacity = capacity
         self.size = 0
-        self.device = torch.device("cpu")  # of its batches
-        self.share = Share()  # its part of each batch, among the buffers of several learners
+        self.device = torch.device("cpu")  # the device that batches are put on
+        self.share = Share()  # this buffer's part of each batch, if there are several learners
         self.columns: dict[str, np.ndarray] = {}
         self.sensor_columns = [f"obs_{index}" for index in range(len(spec.observations))]
-        self._pending = np.zeros(0, np.int64)  # by slot: a row, or -1
+        self._pending = np.zeros(0, np.int64)  # each agent slot's pending row, or -1
         for name, sensor in zip(self.sensor_columns, spec.observations, strict=True):
             self.add_column(name, sensor.shape, sensor.dtype)
         self.add_column("mask", (sum(spec.actions.branches),), bool)
@@ -40,7 +42,7 @@ class AgentBuffer:
         self.add_column("env_continuous", (spec.actions.continuous,))
         self.add_column("discrete", (len(spec.actions.branches),), np.int64)
         self.add_column("reward")
-        self.add_column("status", dtype=np.int8)  # how the action turned out
+        self.add_column("status", dtype=np.int8)  # whether the action ended the episode, as a `Status`
         self.add_column("next", dtype=np.int64)  # -1 until the row is closed
         self.add_column("age", dtype=np.int64)  # decisions before this one in the episode
 
@@ -106,7 +108,7 @@ class AgentBuffer:
         """Cuts closed `rows` into [sequences, length], each row once, and marks what is not padding."""
         if length == 1:
             return rows[:, None], None
-        joins = np.zeros(self.size, bool)  # may be appended to the row before
+        joins = np.zeros(self.size, bool)  # whether each row continues the sequence of the row before it
         joins[rows] = self._position(rows) % length != 0
         chain = np.full(self.size, -1)
         chain[rows] = np.where(joins[self["next"][rows]], self["next"][rows], -1)
@@ -119,7 +121,7 @@ class AgentBuffer:
         total = self.share.whole(len(grid))
         count = max(1, min(batch_size // length, total))
         portion = self.share.portion(count)
-        # All learners take as many batches, so rounding may take one a little way into a second pass.
+        # All learners must take the same number of batches, so a learner may reuse a few of its sequences.
         for chosen in np.resize(order, (total // count, portion)):
             yield self.batch(grid[chosen], None if real is None else real[chosen])
 

@@ -25,23 +25,26 @@ class _Groups(AgentBuffer):
         raise NotImplementedError
 
     def ends_for_good(self, rows: np.ndarray) -> np.ndarray:
-        """An agent that leaves before its group does still bootstraps, and so gets credit for what follows."""
+        """Returns [n] bools: whether each row's action ended the episode for the agent and for its whole group.
+
+        An agent that leaves before its group does still bootstraps, and so gets credit for what follows.
+        """
         mates = self.mates_of(self["next"][rows])
         group_plays_on = ((mates >= 0) & ~self["is_terminal"][mates]).any(axis=1)
         return super().ends_for_good(rows) & ~group_plays_on
 
     def _set_mates(self, rows: np.ndarray, mates: np.ndarray) -> None:
-        """`mates` is like the result of `mates_of`, but may be wider or narrower."""
+        """Stores the mates of `rows`. `mates` is like the result of `mates_of`, but may be wider or narrower."""
         raise NotImplementedError
 
     def _add_group_columns(self) -> None:
         self.add_column("group", dtype=np.int64)
         self.add_column("mates", (0,), np.int64)
         self.add_column("mates_reward")
-        self.add_column("is_terminal", dtype=bool)  # a final observation, after a true end
+        self.add_column("is_terminal", dtype=bool)  # whether the row is the final observation of a terminated episode
 
     def _join_groups(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> None:
-        """Takes the arguments of `_on_added`."""
+        """Links a tick's new rows to their group mates, and shares rewards. The arguments are as in `_on_added`."""
         endings = steps.endings
         pending = self._pending[self._pending >= 0]
         self["group"][rows] = steps.group
@@ -52,7 +55,7 @@ class _Groups(AgentBuffer):
             is_older = ~np.isin(pending, rows, kind="sort")
             self._share_rewards(steps[previous >= 0], closed, silent=pending[is_older])
             self._link(rows[endings:], members=pending)
-            if endings:  # the group as it was, without the agents that only start in this tick
+            if endings:  # final observations link to the group without the agents that start an episode in this tick
                 goes_on = is_older | (self["age"][pending] > 0)
                 self._link(rows[:endings], members=np.append(rows[:endings], pending[goes_on]))
         self["reward"][closed] += self["mates_reward"][closed]
@@ -103,7 +106,7 @@ class GroupBuffer(_Groups, RolloutBuffer):
         return super()._on_added(steps, rows, previous, closed)
 
     def _keep(self, rows: np.ndarray) -> np.ndarray:
-        """The mates of `rows` are kept too, as inputs only: they lose their own links."""
+        """Keeps `rows` and their mates, and returns each old row's new place. The mates lose their own links."""
         mates = np.setdiff1d(self["mates"][rows], np.append(rows, -1))
         self["next"][mates] = -1
         self["mates"][mates] = -1
@@ -135,7 +138,8 @@ class GroupReplayBuffer(_Groups, ReplayBuffer):
         rows = np.column_stack([batch.rows, self.mates_of(batch.rows)])  # [n, members]
         exists = rows >= 0
         plays_on = exists & ~self["is_terminal"][rows]
-        counts = np.where(plays_on.any(axis=1, keepdims=True), plays_on, exists)  # some signals bootstrap past an end
+        # If all members have terminated, all count, because some reward signals bootstrap past an episode's end.
+        counts = np.where(plays_on.any(axis=1, keepdims=True), plays_on, exists)
         shares = (counts / counts.sum(axis=1, keepdims=True)).astype(np.float32)
         weights = shares * rows.shape[1] * (1 if batch.weights is None else batch.weights[:, None])
         batch.related["members"] = Batch(self, np.where(exists, rows, rows[:, :1]).ravel(), 1, weights.ravel())
@@ -158,6 +162,8 @@ class GroupReplayBuffer(_Groups, ReplayBuffer):
             self._add_group_columns()
         if "mates" in self.columns:
             self._join_groups(steps, rows, previous, closed)
-            endings = slice(steps.endings)  # a mate is read with its stored memory, and a final observation has none
+            # A final observation has no memory of its own, but needs one when it is read as a mate. It gets the
+            # previous row's.
+            endings = slice(steps.endings)
             self["memory"][rows[endings]] = self["memory"][previous[endings]]
         return super()._on_added(steps, rows, previous, closed)

@@ -11,7 +11,7 @@ class SumTree:
     """A priority for each row, with partial sums, so that a draw in proportion to them takes logarithmic time."""
 
     def __init__(self, capacity: int) -> None:
-        self._levels: list[np.ndarray] = []  # from the leaves up, each [nodes above, FAN_OUT]
+        self._levels: list[np.ndarray] = []  # The tree's levels, leaves first. Each is [parent nodes, FAN_OUT].
         while not self._levels or capacity > 1:
             capacity = -(-capacity // FAN_OUT)
             self._levels.append(np.zeros((capacity, FAN_OUT)))
@@ -36,7 +36,8 @@ class SumTree:
         each = np.arange(len(shares))
         for level in reversed(self._levels):
             ends = level[nodes].cumsum(axis=1)  # [n, FAN_OUT]
-            remaining = remaining.clip(0, ends[:, -1] * (1 - 1e-12))  # rounding must not reach an empty child
+            # Stay just below the node's total. Otherwise a rounding error could select a child whose priority is 0.
+            remaining = remaining.clip(0, ends[:, -1] * (1 - 1e-12))
             child = (ends <= remaining[:, None]).sum(axis=1)
             remaining = remaining - (ends[each, child] - level[nodes, child])
             nodes = nodes * FAN_OUT + child

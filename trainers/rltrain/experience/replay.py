@@ -21,7 +21,9 @@ from rltrain.specs import BehaviorSpec, Steps
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-RECENT_SHARE = 0.75  # of the draws, with odds that grow with the square of a row's place in time
+# With a `recent_window`, this share of the draws favors new rows: a row's probability grows with the square of its
+# position, counted from the oldest. The other draws are uniform.
+RECENT_SHARE = 0.75
 
 
 class ReplayBuffer(AgentBuffer):
@@ -53,7 +55,10 @@ class ReplayBuffer(AgentBuffer):
         self._demo_starts = np.zeros(0, np.int64)
 
     def add_demonstrations(self, demonstrations: Iterable[AgentBuffer]) -> None:
-        """Stores them past the ring's end, where they are never overwritten or saved. Call it on an empty buffer."""
+        """Stores demonstrations past the ring's end, where they are never overwritten or saved.
+
+        Call it on an empty buffer.
+        """
         shown = list(demonstrations)
         start, end = self.capacity, self.capacity + sum(each.size for each in shown)
         self.columns |= {name: np.zeros((end, *each.shape[1:]), each.dtype) for name, each in self.columns.items()}
@@ -108,7 +113,8 @@ class ReplayBuffer(AgentBuffer):
             history, _ = links.unroll(batch.rows[:: batch.length], self["next"], span)
             first_rows = np.repeat(batch.rows[:: batch.length], batch.length)
             bootstrap.related["history"] = Batch(self, history.ravel(), span)
-            bootstrap["place_in_history"] = self["age"][batch.rows] - self["age"][first_rows] + hops  # in its sequence
+            # `place_in_history` is each bootstrap row's index within its sequence of `history`.
+            bootstrap["place_in_history"] = self["age"][batch.rows] - self["age"][first_rows] + hops
         return transitions, bootstrap
 
     def set_priorities(self, batch: Batch, errors: np.ndarray) -> None:
@@ -125,7 +131,8 @@ class ReplayBuffer(AgentBuffer):
         contents = self.contents()
         kept = np.array_split(np.arange(self.size), count)[index]
         for name, column in self.columns.items():
-            self.columns[name] = np.zeros(column.shape, column.dtype)  # which takes no memory until it is written to
+            # A new array of zeros takes no memory until it is written to.
+            self.columns[name] = np.zeros(column.shape, column.dtype)
             self.columns[name][self.capacity :] = column[self.capacity :]
             self.columns[name][: len(kept)] = contents[name][kept]
         self.capacity = -(-self.capacity // count)
@@ -159,7 +166,8 @@ class ReplayBuffer(AgentBuffer):
                         raise ValueError(f"its column {name} is {values.dtype} {list(values.shape)}")
                     np.take(values, kept, axis=0, out=column[: len(kept)], mode="clip")
                 for name, sensor in zip(self.sensor_columns, self.spec.observations, strict=True):
-                    if saved["format"] == 1 and sensor.scale != 1:  # it holds the values as the networks saw them
+                    # Format 1 stored these observations already multiplied by the sensor's scale.
+                    if saved["format"] == 1 and sensor.scale != 1:
                         self[name][: len(kept)] = (self[name][: len(kept)] / sensor.scale).round().clip(0, 255)
                 priorities = saved["priority"][kept] if "priority" in saved else np.ones(len(kept))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
@@ -177,7 +185,8 @@ class ReplayBuffer(AgentBuffer):
             return rng.integers(self.size, size=count)
         size = min(self.size, self.recent_window)
         uniform = rng.integers(size, size=count)
-        by_age = (rng.random(count) ** (1 / 3) * size).astype(np.int64)  # from the oldest row on
+        # `by_age` counts from the oldest row in the window.
+        by_age = (rng.random(count) ** (1 / 3) * size).astype(np.int64)
         return (self._head - size + np.where(rng.random(count) < RECENT_SHARE, by_age, uniform)) % self.size
 
     def _stored_columns(self) -> dict[str, Any]:
@@ -219,9 +228,8 @@ class ReplayBuffer(AgentBuffer):
             self._priorities[rows] = 0
         rows = rows[self["slot"][rows] < len(self._pending)]
         slots = self["slot"][rows]
-        self._pending[
-            slots[self._pending[slots] == rows]
-        ] = -1  # its agent did not report while the whole ring was refilled
+        # An agent loses its pending row if it has not reported again before the ring overwrites that row.
+        self._pending[slots[self._pending[slots] == rows]] = -1
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
         self["slot"][rows] = steps.agent
@@ -247,12 +255,12 @@ def _stacked(shares: list[dict[str, np.ndarray]]) -> dict[str, Any]:
 
 
 def bytes_per_row(spec: BehaviorSpec, memory_size: int) -> int:
-    """What one step of replay takes, with its `slot` column."""
+    """Returns the bytes that one row of the replay buffer takes, including its `slot` column."""
     return sum(column.nbytes for column in AgentBuffer(spec, 1, memory_size).columns.values()) + 8
 
 
 def machine_memory() -> int:
-    """In bytes. A container's limit counts, if it is lower."""
+    """Returns the machine's memory in bytes, or the container's limit if that is lower."""
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
     total: int = psutil.virtual_memory().total

@@ -74,7 +74,7 @@ class RolloutBuffer(AgentBuffer):
 
     def clear(self) -> None:
         """Keeps only the segments that agents are still adding to."""
-        is_pending = np.zeros(self.size + 1, bool)  # the spare entry takes the -1s
+        is_pending = np.zeros(self.size + 1, bool)  # the extra last entry absorbs the indices of -1
         is_pending[self._pending] = True
         self._keep(np.flatnonzero(is_pending[links.chain_ends(self.segment_links())]))
         self.finished_steps = self.finished_episodes = 0

@@ -11,7 +11,8 @@ from rltrain.networks.layers import MLP, linear, side_by_side, standardized
 
 HEADS = 4
 ENTITY_SIZE = 128
-FUSED_FROM = 16  # members. For fewer, the fused kernel saves no memory worth having
+# The fused attention kernel is used for sets of at least this size. For smaller sets it saves little memory.
+FUSED_FROM = 16
 
 
 def embedding(inputs: int, size: int) -> MLP:
@@ -52,7 +53,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():  # it is enabled here only under `create_graph`
+        if not torch.is_grad_enabled():  # in a backward pass, gradients are enabled only with `create_graph`
             return gradient, None, None, None, None, None
         *inputs, present = ctx.saved_tensors
         query, key, value = (each if each.requires_grad else each.detach().requires_grad_() for each in inputs)
@@ -98,11 +99,11 @@ class EntityEncoder(nn.Module):
         self.pooling = SetPooling(ENTITY_SIZE)
 
     def forward(self, sensors: list[Tensor], own: Tensor | None) -> Tensor:
-        """[n, N, F] per sensor and [n, own size], to [n, ENTITY_SIZE]."""
+        """Returns [n, ENTITY_SIZE], from each sensor's [n, entities, features] and the agent's [n, own_size]."""
         is_padding = side_by_side([((rows * rows).sum(dim=2) < 0.01).float() for rows in sensors])
         if self.own is not None:
             context = self.own(own).reshape(-1, 1, ENTITY_SIZE)
-            sensors = [  # repeated by joining, as Expand is unreliable in Unity
+            sensors = [  # the context is repeated with `cat`, because ONNX's Expand operator is unreliable in Unity
                 torch.cat([torch.cat([context] * count, dim=1), rows], dim=2)
                 for rows, count in zip(sensors, self.counts, strict=True)
             ]

@@ -1,6 +1,6 @@
 """Inspects a plugin's networks: whether they can be compiled, and which of their layers have a training mode.
 
-A replay skips all Python, and no recording shows what that Python would do on a later call. So only classes with
+Compiled code replays recorded torch calls and skips the Python code, which may do more. So only classes with
 `compilable = True`, and layers that are known to be safe, are compiled by default.
 """
 

@@ -19,7 +19,10 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Critic(nn.Module):
-    """The base of critics that follow `network_settings.critic`. `hidden_widths` is empty if the policy's are used."""
+    """The base class of critics that follow `network_settings.critic`.
+
+    `hidden_widths` is empty if the critic uses the policy's hidden layers.
+    """
 
     def __init__(self, hidden_widths: Sequence[int] = (), activation: str | None = None) -> None:
         super().__init__()
@@ -41,7 +44,7 @@ class ValueNetwork(Critic):
         return self.head(self.body(batch, "critic_memory"))
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """For a recurrent critic: the values of single steps, and the [n, memory size] memory after them."""
+        """Runs a recurrent critic for one step. Returns the values, and the new [n, memory size] memory."""
         features, memory = self.body.step(batch.observations, batch["critic_memory"][:, None])
         assert memory is not None
         return self.head(features), memory[:, 0]
@@ -97,7 +100,7 @@ class QNetwork(Critic):
         return self._stacked_mlp(inputs, layers, from_goal).reshape(self._shape[1:])
 
     def _weights_from_goal(self, features: Tensor, copies: int) -> Tensor | None:
-        """[copies, n, inputs, width]"""
+        """Returns the [copies, n, inputs, width] weights that the goal adds to the last hidden layer, or None."""
         if not self.hypernetworks:
             return None
         assert isinstance(self.trunk, ObservationEncoder)

@@ -1,4 +1,4 @@
-"""Action distributions. They are written by hand, as torch's own cost several times the calls."""
+"""Action distributions. `torch.distributions` is not used, as it makes several times as many operator calls."""
 
 import contextvars
 import functools
@@ -29,12 +29,12 @@ class Gaussian:
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
-        """[n, c]"""
+        """Returns the [n, c] log-probabilities, one for each dimension."""
         deviations = (action - self.mean) * (-self.log_std).exp()
         return -0.5 * deviations.square() - (self.log_std + _LOG_SQRT_2PI)
 
     def entropy(self) -> Tensor:
-        """[n] the mean over dimensions."""
+        """Returns the [n] entropy, averaged over the dimensions."""
         return (self.log_std.mean(dim=1) + (0.5 + _LOG_SQRT_2PI)).expand(len(self.mean))
 
 
@@ -72,16 +72,16 @@ class Categorical:
 
     def sample(self) -> Tensor:
         probabilities = self.logits.softmax(dim=1)
-        if IS_EXPORTING.get():  # Unity has this operator
+        if IS_EXPORTING.get():  # an exported model uses multinomial, which Unity supports
             return torch.multinomial(probabilities, 1)
-        # The same draw, without the checks that take most of multinomial's time.
+        # This samples as `torch.multinomial` does, but skips the input checks that take most of its time.
         return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(dim=1, keepdim=True)
 
     def mode(self) -> Tensor:
         return self.logits.argmax(dim=1, keepdim=True)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        """[n, 1] like `action`."""
+        """Returns the [n, 1] log-probabilities of the [n, 1] choices in `action`."""
         return self.log_probs.gather(1, action)
 
     def entropy(self) -> Tensor:

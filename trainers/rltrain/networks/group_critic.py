@@ -30,7 +30,7 @@ class GroupCritic(Critic):
         spec = policy.spec
         settings = policy.settings.for_critic
         super().__init__(settings.widths, settings.activation)
-        width = settings.widths[0]  # of the attention
+        width = settings.widths[0]  # the width of the attention layer
         last_width = settings.widths[-1]
         self._actions = spec.actions
         self.senses = ObservationEncoder(spec, settings, policy.body.normalizer)
@@ -39,7 +39,7 @@ class GroupCritic(Critic):
         self.pooling = SetPooling(width)
         self.hidden = MLP(width, settings.widths, gain=math.sqrt(0.125 / width), activation=settings.activation)
         self.recurrent = recurrent_layer(last_width, settings.memory)
-        self.memory_size = 2 * policy.body.memory_size  # the value's, then the baseline's
+        self.memory_size = 2 * policy.body.memory_size  # the value's memory, followed by the baseline's memory
         self.head = xavier_linear((self.recurrent.output_size if self.recurrent else last_width) + 1, signals)
         self.register_buffer("largest_group", torch.tensor(1.0))
 

@@ -22,7 +22,10 @@ class LSTM(nn.Module):
                     block.fill_(1 if gate == 1 else 0)  # a forget gate bias of 1
 
     def forward(self, features: Tensor, memory: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """`memory` is [sequences, 1, size], as in Unity. Barracuda needs it transposed before it is sliced."""
+        """Returns the outputs and the new memory. `memory` is [sequences, 1, size], as in Unity.
+
+        Barracuda, Unity's older inference engine, needs the memory transposed before it is sliced.
+        """
         state = memory.transpose(0, 1)
         size = self.output_size
         halves = state[:, :, :size].contiguous(), state[:, :, size:].contiguous()

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from rltrain.specs import BehaviorSpec
 
-ROUNDING = 1e-5  # the largest change that is not variation. Above 1, it is relative to the value
-LONGEST_FADE = 20_000  # samples
-SETTLED_COUNT = 2048  # samples, after which a network may depend on an input's scale
-LARGEST_GROWTH = 0.2  # of a settled input's variance, in one update
+# A change up to this size counts as rounding error. For values above 1, the limit is relative to the value.
+ROUNDING = 1e-5
+LONGEST_FADE = 20_000  # an input that starts to vary is faded in over at most this many samples
+SETTLED_COUNT = 2048  # after this many samples an input is settled: the network may now depend on its scale
+LARGEST_GROWTH = 0.2  # one update may raise a settled input's variance by at most this share
 
 
 class RunningMoments(nn.Module):
@@ -65,8 +66,9 @@ class Normalizer(nn.Module):
         sizes = {str(index): each.shape[0] for index, each in sensors if each.kind == "vector" and each.shape[0]}
         self.moments: Any = nn.ModuleDict({key: RunningMoments(size) for key, size in sizes.items() if enabled})
         self.gates: Any = nn.ModuleDict({key: InputGate(size) for key, size in sizes.items() if is_gated})
-        self.sensors = [int(key) for key in sizes if enabled or is_gated]  # those that `update` reads
-        self.updates = 0  # since it was built, so that copies of a policy can tell when they are outdated
+        # The indices of the sensors that `update` reads.
+        self.sensors = [int(key) for key in sizes if enabled or is_gated]
+        self.updates = 0  # counts the calls of `update`, so that copies of a policy can tell when they are outdated
         self._scales = {index: sensor.scale for index, sensor in enumerate(spec.observations) if sensor.scale != 1}
         self.register_load_state_dict_pre_hook(_add_missing_gates)
         self.register_load_state_dict_pre_hook(_drop_empty_moments)
@@ -91,14 +93,16 @@ class Normalizer(nn.Module):
 
 
 def _drop_empty_moments(_normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Drops the moments that formats 1 and 2 store for a sensor of size 0."""
+    """Drops the moments that checkpoint formats 1 and 2 store for a sensor of size 0."""
     empty = tuple(name.removesuffix("mean") for name in state if name.endswith(".mean") and not state[name].numel())
     for name in [each for each in state if each.startswith(f"{prefix}moments.") and each.startswith(empty)]:
         del state[name]
 
 
 def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Adds gates to a state of ML-Agents, or of format 1 or 2. They hide only inputs that its moments show constant.
+    """Adds input gates to a state dict that has none: one from ML-Agents, or from checkpoint format 1 or 2.
+
+    The new gates hide only the inputs that are constant according to the stored moments.
 
     A gate that has seen data stays as it is, so that loading only the weights changes no gate.
     """
@@ -126,19 +130,23 @@ class InputGate(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros(size, dtype=torch.int64))  # by input, as a grown sensor has new ones
+        # Each input has its own count, because a sensor may gain inputs when a run starts from another.
+        self.register_buffer("count", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("first", torch.zeros(size))
         self.register_buffer("gain", torch.ones(size))
 
     def forward(self, values: Tensor, are_standardized: bool) -> Tensor:
-        """[n, size]. A hidden input reads as it did in training: as 0 if standardized, or else as its first value."""
+        """Returns the [n, size] values with the gain applied.
+
+        A hidden input reads as it did in training: as 0 if it is standardized, or else as its first value.
+        """
         if are_standardized:
             return values * self.gain
         return torch.addcmul(self.first - self.first * self.gain, values, self.gain)
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
-        """`values` is [n, size], and not standardized."""
+        """Raises the gain of each input that has varied. `values` is [n, size], and not standardized."""
         is_new = self.count == 0
         self.first.copy_(torch.where(is_new, values[0], self.first))
         gain = self.gain * ~is_new
@@ -154,5 +162,5 @@ class InputGate(nn.Module):
 
 
 def exceeds_rounding(change: Tensor, value: Tensor) -> Tensor:
-    """Whether each change is larger than float32 arithmetic, as in a physics engine, gives to a constant."""
+    """Whether each change is larger than the float32 rounding error that a physics engine adds to a constant."""
     return change > ROUNDING * value.abs().clamp(min=1)

@@ -33,7 +33,7 @@ class Policy(nn.Module):
 
     progress: Tensor
     exploration_size = 0  # how many numbers `explore` keeps for each agent
-    needs_log_probs = False  # whether they are stored while acting
+    needs_log_probs = False  # whether log-probabilities are stored while acting
     default_activation = DEFAULT_ACTIVATION
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
@@ -42,7 +42,8 @@ class Policy(nn.Module):
         self.settings = settings
         self.body = Body(spec, settings)
         self.register_buffer("progress", torch.tensor(0.0))  # from 0 to 1 over max_steps, for schedules
-        self.weight_average: dict[str, Tensor] = {}  # by parameter. It is empty until `update_average` is called
+        # The moving average of each parameter, by name. It is empty until `update_average` is called.
+        self.weight_average: dict[str, Tensor] = {}
 
     @classmethod
     def activation_under(cls, settings: NetworkSettings) -> str:

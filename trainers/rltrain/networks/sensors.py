@@ -55,7 +55,9 @@ class SensorReader(Normalizer):
         for index, given in enumerate(spec.observations):
             if index not in left_out and sensors[index].kind != given.kind:
                 views[index] = _View(_layout(given, settings[index]), sensors[index])
-                sensors[index] = attrs.evolve(sensors[index], scale=1.0)  # the view scales, for the moments too
+                # The view already applies the sensor's scale, in `forward` and in `update`, so the normalizer must not
+                # apply it again.
+                sensors[index] = attrs.evolve(sensors[index], scale=1.0)
         super().__init__(attrs.evolve(spec, observations=tuple(sensors)), network.normalize, is_gated)
         self.left_out = left_out
         self.views = views

@@ -26,12 +26,13 @@ from rltrain.networks.sensors import settings_of_each
 from rltrain.specs import Actions, BehaviorSpec
 
 TWINS = 2
-MOST_WHITENED_INPUTS = 128  # more would cost a decision too much
-LONGEST_HOLD = 16  # steps
+MOST_WHITENED_INPUTS = 128  # with more inputs, whitening would slow each decision too much
+LONGEST_HOLD = 16  # an agent keeps the same exploration noise for at most this many steps
 RIDGE = 0.02  # added to each variance in whitening, so that no direction is stretched more than sevenfold
-SLOWEST_RATE = 0.05  # of the moving average of the correlations
-LOOSE = 0.8  # a weaker correlation is not removed, as that slows learning
-CLOSE = 0.9  # a stronger correlation is removed fully
+# Each whitening update moves the average of the correlations at least this share of the way to the new estimate.
+SLOWEST_RATE = 0.05
+LOOSE = 0.8  # whitening ignores correlations below this, because removing them slows learning
+CLOSE = 0.9  # whitening fully removes correlations above this
 
 
 class Trunk(Body):
@@ -103,7 +104,8 @@ class TrunkPolicy(Policy):
         outputs = 2 * spec.actions.continuous + sum(spec.actions.branches)
         self.head = nn.Sequential(*hidden, linear(sizes[-1], outputs, gain=0.05))
         self.exploration_size = 1 + spec.actions.continuous + sum(spec.actions.branches)
-        self.register_buffer("is_wandering", torch.tensor(True))  # true until the rewards vary
+        # True until the rewards first vary. Until then, nsac does not learn from the game's rewards.
+        self.register_buffer("is_wandering", torch.tensor(True))
 
     def distribution(self, features: Tensor, mask: Tensor) -> ActionDistribution:
         actions = self.spec.actions
@@ -161,10 +163,10 @@ class TwinCritic(Critic):
         weights = [torch.randn(TWINS, inputs, outputs) / math.sqrt(inputs) for inputs, outputs in pairwise(sizes)]
         biases = [torch.zeros(TWINS, 1, outputs) for outputs in sizes[1:]]
         weights[-1] *= 0.01
-        biases[0].normal_(std=0.5)  # with none, normalization would hide how far from the mean an input is
+        biases[0].normal_(std=0.5)  # without biases, layer normalization would hide how far an input is from the mean
         self.weights = nn.ParameterList(weights)
         self.biases = nn.ParameterList(biases)
-        # Constants. Torch normalizes faster with them than without.
+        # The constant weight and bias of layer normalization. Torch's kernel is faster with them than with None.
         self.register_buffer("gain", torch.ones(max(widths, default=0)), persistent=False)
         self.register_buffer("shift", torch.zeros(max(widths, default=0)), persistent=False)
 
@@ -225,7 +227,7 @@ class Whitening(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
-        """`values` is [n, size]. The matrix is the mean of all estimates so far, so it changes ever more slowly."""
+        """Updates the whitening matrix from [n, size] samples. The matrix is the mean of all estimates so far."""
         self.count += 1
         centered = values - values.mean(dim=0)
         scaled = centered / (centered.square().mean(dim=0).sqrt() + 1e-6)
@@ -234,6 +236,6 @@ class Whitening(nn.Module):
         correlation = self.correlation.cpu().double()  # MPS has no float64
         closeness = ((correlation.abs() - LOOSE) / (CLOSE - LOOSE)).clamp(0, 1)
         variances, directions = torch.linalg.eigh(correlation * closeness)
-        variances = variances.abs()  # leaving correlations out can make one negative
+        variances = variances.abs()  # dropping the weak correlations can make an eigenvalue negative
         estimate = directions * (variances + RIDGE).rsqrt() @ directions.T
         self.matrix.lerp_(estimate.to(self.matrix), 1 / int(self.count))

@@ -12,7 +12,8 @@ from rltrain.networks.layers import linear
 
 Shape = tuple[int, ...]
 
-_dtype = ContextVar("image_dtype", default=torch.float32)  # of the encoders. Weights and features stay float32
+# The dtype that image encoders compute in. Their weights and outputs stay float32.
+_dtype = ContextVar("image_dtype", default=torch.float32)
 
 
 def simple(shape: Shape, size: int) -> nn.Module:
@@ -28,7 +29,7 @@ def match3(shape: Shape, size: int) -> nn.Module:
 
 
 def grid(shape: Shape, size: int) -> nn.Module:
-    """rltrain's own, for boards and small grids of any size: one light convolution, as in MinAtar's baselines."""
+    """Returns an encoder for boards and small grids: one light convolution, as in MinAtar's baselines."""
     side = min(shape[1:])
     stages = [(16, 3, 1 if side <= 12 else 2)] if side >= 5 else []
     return _encoder(shape, size, _convolutions(shape[0], *stages), smallest=1)

@@ -18,14 +18,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RECORD_AFTER = 32  # calls with the same shapes. Recording costs about as much as that many replays save.
-FIRST_CHECKS = (1, 2, 3, 17, 257)  # calls since the recording
-CHECK_EVERY = 1021  # a prime, so that checks also catch behavior that recurs every k calls
+# A function is recorded after this many calls with the same shapes. Recording costs about as much time as that many
+# replays save.
+RECORD_AFTER = 32
+# This many calls after the recording, the function is recorded again to check that it still makes the same calls.
+FIRST_CHECKS = (1, 2, 3, 17, 257)
+# Later checks come at this interval. It is prime, so that they also catch behavior that recurs every k calls.
+CHECK_EVERY = 1021
 MAX_TAPES = 64
 MAX_BYTES = 256 << 20  # beyond this or `MAX_TAPES`, new shapes run uncompiled
 
 Slot = tuple[Hashable, Hashable]  # a caller, and its key
-Inputs = Sequence[Tensor | np.ndarray]  # the function gets an array as a tensor on the CPU
+Inputs = Sequence[Tensor | np.ndarray]  # the function receives each array as a CPU tensor
 
 
 class Compiler:
@@ -68,7 +72,8 @@ class Compiler:
         try:
             if slot in self._tapes and age % CHECK_EVERY and age not in FIRST_CHECKS:
                 return self._tapes[slot].replay(inputs)
-            from rltrain.optim.tape import Tape  # here, as any release of torch may drop the private names it uses
+            # The import is inside the `try`, because a torch release may drop the private names that the module uses.
+            from rltrain.optim.tape import Tape
 
             fresh = Tape(function, inputs)
             self._check_and_keep(slot, fresh)

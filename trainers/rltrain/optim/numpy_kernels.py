@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from rltrain.optim.calls import Call, Kernel, tensors_in
 
-MAX_MULTIPLICATIONS = 1 << 18  # in a product. With more, NumPy's OpenBLAS would wake threads of its own.
+# The largest matrix product, in multiplications, that runs in NumPy. For larger ones, OpenBLAS starts its own threads.
+MAX_MULTIPLICATIONS = 1 << 18
 MAX_STACKED_PRODUCTS = 4
 
 _OTHER_DTYPES = {"where": [torch.bool, torch.float32, torch.float32], "logical_and_": [torch.bool, torch.bool]}
@@ -58,7 +59,7 @@ def _clamp(out: np.ndarray, values: np.ndarray, low: Any = None, high: Any = Non
 
 
 def _swish(out: np.ndarray, values: np.ndarray) -> list[Kernel]:
-    """x / (1 + exp(-x))"""
+    """Returns the calls that compute x / (1 + exp(-x))."""
     return [
         partial(np.negative, values, out),
         partial(np.exp, out, out),
@@ -68,7 +69,7 @@ def _swish(out: np.ndarray, values: np.ndarray) -> list[Kernel]:
 
 
 def _product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> list[Kernel]:
-    """A matrix product. Torch takes up to ten times as long for a thin matrix, such as a network's last layer."""
+    """Returns the calls for a matrix product. Torch is up to ten times slower for a thin matrix."""
     if out.ndim == 3:
         if len(out) > MAX_STACKED_PRODUCTS:
             return []
@@ -84,7 +85,10 @@ def _biased_product(out: np.ndarray, bias: np.ndarray, left: np.ndarray, right: 
 def _total(
     is_mean: bool, out: np.ndarray, values: np.ndarray, dims: Sequence[int] | None = None, *_: bool
 ) -> list[Kernel]:
-    """A sum or mean over the first or last axes, as a product with a constant vector, which beats a reduction."""
+    """Returns the calls for a sum or mean over the first or last axes.
+
+    They multiply by a constant vector, which is faster than a reduction.
+    """
     if not values.ndim or values.size > MAX_MULTIPLICATIONS // 4:
         return []
     axes = sorted(dim % values.ndim for dim in dims or range(values.ndim))
@@ -95,7 +99,8 @@ def _total(
         matrix = values.reshape(count, -1).T
     else:
         return []
-    if not np.may_share_memory(matrix, values):  # it is a copy, which later replays would not reach
+    # `reshape` made a copy, which would not see the values of later replays.
+    if not np.may_share_memory(matrix, values):
         return []
     return [partial(matrix.dot, np.full(count, 1 / count if is_mean else 1, np.float32), out.reshape(-1))]
 

@@ -13,7 +13,7 @@ from rltrain.experience.batch import Batch, Path
 from rltrain.optim.compiler import Compiler
 from rltrain.optim.sharing import Averager, Gradients
 
-Stats = dict[str, Any]  # TensorBoard tag to a number, or a tensor of one
+Stats = dict[str, Any]  # maps a TensorBoard tag to a number, or to a tensor that holds one
 Loss = tuple[Tensor, Stats]  # the total to minimize, and the stats to report
 LossFunction = Callable[..., Loss]
 
@@ -42,7 +42,7 @@ class Adam:
         self.learning_rate = learning_rate
         self.max_grad_norm = max_grad_norm
         self.compiler: Compiler | None = None
-        self.averager: Averager | None = None  # if there are several learners
+        self.averager: Averager | None = None  # set if several learners average their gradients
         self._has_fused_kernel = True
         self._reads: dict[Hashable, list[list[Path]]] = {}
         device = self.parameters[0].device if self.parameters else None
@@ -72,10 +72,12 @@ class Adam:
         total, stats = loss(*batches)
         gradients = [each.contiguous() for each in torch.autograd.grad(total, self.parameters, materialize_grads=True)]
         if self.max_grad_norm is not None and len({each.data_ptr() for each in gradients}) < len(gradients):
-            gradients = [each.clone() for each in gradients]  # or clipping, which is in place, would shrink one twice
+            # Some gradients share memory. Clipping works in place, so it would scale those twice.
+            gradients = [each.clone() for each in gradients]
         flat = torch.cat([each.view(-1) for each in gradients])
         norm = flat.dot(flat).sqrt().float()
-        is_bad = ((norm + total.detach().float()) * 0).nan_to_num(1.0).abs()  # in fewer kernels than isfinite takes
+        # `is_bad` is 1 if the norm or the loss is NaN or inf. This form takes fewer kernels than `isfinite`.
+        is_bad = ((norm + total.detach().float()) * 0).nan_to_num(1.0).abs()
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
     def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
@@ -120,14 +122,15 @@ class Adam:
                         **_FUSED_OPTIONS,
                     )
                 return
-            except (AttributeError, TypeError, NotImplementedError):  # it is private, so any release may change it
+            # The fused kernel is private, so any torch release may change it.
+            except (AttributeError, TypeError, NotImplementedError):
                 self._has_fused_kernel = False
         if not is_bad:
             self._apply_unfused(gradients if scale is None else [each / scale for each in gradients], learning_rate)
 
     def _count_step(self, is_bad: Tensor) -> None:
         taken, skipped = self.state["counts"]
-        if is_bad.is_cpu:  # in a fraction of the time of torch's kernels
+        if is_bad.is_cpu:  # on the CPU, NumPy increments the count much faster than torch
             (skipped if is_bad.item() else taken).numpy()[()] += 1
         else:
             taken.add_(is_bad.logical_not())
@@ -150,7 +153,7 @@ class Adam:
             parameter.addcdiv_(mean, deviation, value=-learning_rate / (1 - BETA1**taken))
 
     def remove(self, parameters: Set[Tensor]) -> None:
-        """Stops training these, and drops their state."""
+        """Stops training these parameters, and drops their optimizer state."""
         kept = [index for index, each in enumerate(self.parameters) if each not in parameters]
         self.parameters = [self.parameters[index] for index in kept]
         for name in ("means", "squares"):

@@ -16,8 +16,10 @@ from rltrain.experience.priorities import PRIORITY
 
 Gradients = tuple[list[Tensor], Tensor, Tensor, dict[str, Any]]  # see `Adam.gradients`
 
-NOTHING = -2  # a learner that asks for this has finished its update
-NUMBER = -1  # and from 0 on, the gradients of the optimizer with that place
+NOTHING = -2  # the subject of a request from a learner that has finished its update
+# The subject of a request to average one number. A subject of 0 or more is the index of the optimizer whose gradients
+# are averaged.
+NUMBER = -1
 
 
 class Peers(Protocol):
@@ -85,7 +87,8 @@ class Averager:
         numbers = {tag: value for tag, value in stats.items() if tag != PRIORITY and _is_scalar(value)}
         own = torch.cat([each.reshape(-1).to(is_bad) for each in (is_bad, *gradients, *numbers.values())])
         weights = batches[0].weights
-        real_share = 1.0 if weights is None else np.count_nonzero(weights) / len(weights)  # the rest is padding
+        # `real_share` is the share of the batch's rows that are not padding.
+        real_share = 1.0 if weights is None else np.count_nonzero(weights) / len(weights)
         place = self._optimizers.index(optimizer)
         mean = self._averaged(_Request(place, len(own), self.share.fraction * real_share, optimizer.learning_rate), own)
         self.own_steps += 1
@@ -133,7 +136,7 @@ class Averager:
 
 
 def _take_step(optimizer: Optimizer, mean: Tensor, learning_rate: float) -> None:
-    """`mean` is the flag for a gradient that is not finite, then the gradients, then stats."""
+    """Applies averaged gradients. `mean` holds the flag for a non-finite gradient, the gradients, then the stats."""
     sizes = [each.numel() for each in optimizer.parameters]
     flat = mean[1 : 1 + sum(sizes)]
     pairs = zip(flat.split(sizes), optimizer.parameters, strict=True)

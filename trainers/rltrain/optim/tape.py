@@ -29,12 +29,13 @@ from rltrain.optim.calls import (
 from rltrain.optim.numpy_kernels import in_numpy
 from rltrain.optim.torch_kernels import as_cuda_graph, run_in_torch
 
-# Up to this many numbers, NumPy is quicker than torch. A negative limit makes replays bit-exact, for tests.
+# Elementwise calls on up to this many numbers are replayed in NumPy, which is quicker for them than torch. A negative
+# limit turns NumPy off, which makes replays bit-exact for tests.
 NUMPY_LIMIT = 4096
 
 
 class NotRepeatable(Exception):
-    """What the function does depends on more than its tensors' shapes."""
+    """Raised if a function cannot be replayed, because its calls depend on more than its tensors' shapes."""
 
 
 class Tape:

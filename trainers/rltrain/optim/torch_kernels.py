@@ -10,7 +10,8 @@ from torch import Tensor
 
 from rltrain.optim.calls import Call, Kernel
 
-_DRAWS = {"randn_like": Tensor.normal_, "rand_like": Tensor.uniform_}  # the same numbers, with no new tensor
+# These in-place methods draw the same random numbers without allocating a tensor.
+_DRAWS = {"randn_like": Tensor.normal_, "rand_like": Tensor.uniform_}
 
 
 def run_in_torch(call: Call) -> Kernel:
@@ -23,7 +24,7 @@ def run_in_torch(call: Call) -> Kernel:
         return _run(operator, *args, **kwargs)
     if call.name in _DRAWS and not kwargs.get("generator"):
         return _run(_DRAWS[call.name], result)
-    if call.name == "relu":  # whose own `out` form fills a new tensor, and copies that
+    if call.name == "relu":  # the `out` form of relu allocates a new tensor and copies it
         return _run(torch.clamp_min, *args, 0, out=result)
     # Given `out`, a loss such as `mse_loss` resizes it to hold the terms before it reduces them.
     if call.name.endswith("_loss") or not isinstance(result, Tensor) or not (variant := _out_variant(operator)):

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Stats = list[tuple[str, float, Aggregation]]
 
-MAX_NAMES = 1000  # for each behavior
+MAX_NAMES = 1000  # each behavior tracks at most this many measures
 MAX_LISTED = 40
 
 
@@ -83,7 +83,7 @@ class StatByEpisode:
     def __init__(self, how: Aggregation = "mean") -> None:
         self._stat = RecordedStat(how)
         self._episodes = 0
-        self._open_stats: Stats = []  # of the current rollout
+        self._open_stats: Stats = []  # the stats of the current rollout
         self._open_episodes = 0
 
     @property
@@ -132,7 +132,7 @@ class FinishedEpisodes:
     reward: np.ndarray
     group_reward: np.ndarray
     length: np.ndarray  # in decisions
-    number: np.ndarray  # in the order in which episodes began, from 0
+    number: np.ndarray  # episodes are numbered from 0, in the order in which they began
     in_group: np.ndarray
     last_reward: np.ndarray  # including the group's reward
     is_terminated: np.ndarray

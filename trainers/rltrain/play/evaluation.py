@@ -29,7 +29,8 @@ class Score:
     ci95: float
     episodes: int
     measures: dict[str, float] = attrs.field(factory=dict, hash=False)
-    measure_ci95: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)  # for per-episode measures
+    # The 95% confidence interval of each measure that is reported per episode.
+    measure_ci95: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)
 
     @staticmethod
     def of(rewards: list[float]) -> Score:
@@ -57,7 +58,8 @@ class _Sample:
     def __init__(self, size: int) -> None:
         self._size = size
         self._episodes = EpisodeTracker()
-        self._ended: dict[int, tuple[float, Measures | None] | None] = {}  # by number; None if abandoned
+        # Each ended episode's return and measures, by episode number. An abandoned episode has None.
+        self._ended: dict[int, tuple[float, Measures | None] | None] = {}
         self._next_number = 0
         self._endings = 0
         self._names = Names()

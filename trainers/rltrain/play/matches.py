@@ -104,7 +104,7 @@ class _Referee:
     """
 
     def __init__(self, sides: Sides, games: int, by_total: bool) -> None:
-        self.verdicts = Counter[int]()  # 1, 0 or -1
+        self.verdicts = Counter[int]()  # counts the home side's wins (1), draws (0) and losses (-1)
         self._sides = sides
         self._rivals = {name for name, _ in sides.seats}
         self._games_to_begin = games
@@ -115,7 +115,8 @@ class _Referee:
     def watch(self, tick: Tick) -> None:
         for name, slots in tick.dropped.items():
             for slot in slots.tolist():
-                if squad := self._leave(name, slot):  # its game is void, and another is played instead
+                # The game of a dropped agent does not count, and another is played instead.
+                if squad := self._leave(name, slot):
                     self._games_to_begin += squad.counts
                     squad.counts = False
         rivals = {name: steps for name, steps in tick.steps.items() if name in self._rivals}
@@ -179,7 +180,7 @@ class Arena:
     parameters: Mapping[str, Distribution]
     deterministic: bool = False
     by_total: bool = False
-    ticks: int = 0  # of all matches so far
+    ticks: int = 0  # the ticks that all matches so far have taken
 
     def play(
         self, home: Player, away: Player, games: int, on_games: Callable[[int], None] | None = None

@@ -63,7 +63,7 @@ class NewBehavior:
     spec: BehaviorSpec
     teams: tuple[int, ...] = (0,)
     agents: int = 1
-    group_size: int = 1  # of the largest group
+    group_size: int = 1  # the number of agents in the largest group
 
 
 @attrs.define(eq=False)
@@ -73,7 +73,7 @@ class Block:
     behavior: str
     steps: Steps | None = None
     decisions: Decisions | None = None
-    dropped: np.ndarray | None = None  # slots, as in `Tick`
+    dropped: np.ndarray | None = None  # the slots of the dropped agents, as in `Tick.dropped`
     skipped: np.ndarray | None = None
     updates: float = 0  # the acting policy's update count, averaged if blocks were joined
     task_version: int = 0
@@ -103,7 +103,8 @@ class Rollout:
     frame: np.ndarray | None = None
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
-    game_seconds: float = 0.0  # as in `EnvPool`. Unlike `env_seconds`, it includes time in which the learner worked
+    # A copy of `EnvPool.game_seconds`. Unlike `env_seconds`, it includes time in which the learner worked.
+    game_seconds: float = 0.0
     is_waiting: bool = False  # as in `Tick`
     statistics: str | None = None  # as in `Tick`
 
@@ -141,7 +142,7 @@ class LocalSampler(Sampler):
 
     def __init__(self, envs: EnvPool) -> None:
         self.envs = envs
-        self.last_tick = Tick()  # of the last `collect`, with the rows of all teams
+        self.last_tick = Tick()  # the tick of the last `collect`, with the rows of all teams
         # By behavior, and by whether it plays the opponents: a policy, and the actor that was made for it.
         self._actors: dict[str, dict[bool, tuple[Policy, Actor]]] = defaultdict(dict)
         self._parameters: Mapping[str, Distribution] = {}
@@ -150,7 +151,7 @@ class LocalSampler(Sampler):
         self._frames = 0
         self._held: Tick | None = None  # a received tick, kept until all its behaviors have policies
         self._actions: dict[str, Actions[np.ndarray]] | None = None
-        self._env_seconds = 0.0  # since the last `collect`
+        self._env_seconds = 0.0  # the time spent on the envs since the last `collect`
         self._fixed: FixedPolicies | None = None
 
     def hold_fixed(self, make_fixed: MakeFixed | None) -> None:
@@ -330,7 +331,7 @@ class SharedSampler(Sampler):
         self.is_waiting = False  # the Editor is stopped or paused
         self._sampler = sampler
         self._evaluation: Task | None = None  # the evaluation's task, while the environments play it
-        self._version = 0  # of training's task
+        self._version = 0  # the version of training's task
         self._kept = Rollout()  # training's blocks that arrived during an evaluation
 
     def collect(self, policies: Policies, task: Task) -> Rollout:

@@ -54,7 +54,7 @@ class RewardSignal(nn.Module):
     def make_body(self, extra_inputs: int = 0, normalizer: Normalizer | None = None) -> Body:
         """Returns a `Body` that follows the signal's `network_settings`, but has no memory."""
         network = attrs.evolve(self.settings.network_settings, memory=None)
-        # An input that moves for the first time is what curiosity and a discriminator should notice.
+        # No inputs are hidden here, because curiosity and GAIL should notice an input that varies for the first time.
         return Body(self.spec, network, normalizer or SensorReader(self.spec, network, is_gated=False), extra_inputs)
 
 

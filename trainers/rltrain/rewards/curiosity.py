@@ -40,7 +40,7 @@ class Curiosity(RewardSignal):
         self.optimizer = Adam(self.parameters(), self.settings.learning_rate)
 
     def reward(self, batch: Batch) -> Tensor:
-        """The reward is 0 before the first update, and at most 1 after `strength` is applied."""
+        """Returns the [n] prediction errors: 0 before the first update, and at most 1 after `strength` is applied."""
         surprise = self._surprise(batch, self.encoder(batch), self.encoder(batch.next))
         return surprise.clamp(max=1 / max(abs(self.settings.strength), 1e-12)) * self.has_learned
 

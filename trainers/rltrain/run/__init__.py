@@ -1,1 +1,1 @@
-"""A training run: its plan, its loop, and the hooks on that."""
+"""A training run: its plan, its loop, and the hooks that the loop calls."""

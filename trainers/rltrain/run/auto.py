@@ -20,7 +20,7 @@ from rltrain.specs import BehaviorSpec, Steps
 from rltrain.store.checkpoint import Checkpoint
 
 TIMED_AGENTS = 16
-MOST_PAIRS = 4  # of timed updates
+MOST_PAIRS = 4  # at most this many pairs of updates are timed
 MOST_SECONDS = 1.0
 
 
@@ -33,7 +33,7 @@ def chosen_for(new: NewBehavior, task: BehaviorConfig, replay_bytes: int = 0) ->
 def with_timed_ratio(
     config: BehaviorConfig, new: NewBehavior, build: Callable[[BehaviorConfig], Any], settings: TorchSettings
 ) -> tuple[BehaviorConfig, str]:
-    """Sets `steps_per_update` from the time that an update takes here. Also returns a line for the user."""
+    """Returns the config with `steps_per_update` set from a timed update, and a line that tells the user so."""
     own = config.hyperparameters
     rows = 4 * max(own.batch_size, TIMED_AGENTS * config.network_settings.sequence_length)
     trial = attrs.evolve(own, buffer_size=rows, buffer_init_steps=rows // 4, max_updates_per_step=1)
@@ -55,7 +55,7 @@ def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
         choice["behavioral_cloning"] = {key: cloning[key] for key in ("num_epoch", "batch_size", "samples_per_update")}
     if bool(task.network_settings.memory) != bool(
         choice["network_settings"]["memory"]
-    ):  # the loader then names the change
+    ):  # keep the user's memory setting, so that the loader reports the change
         choice["network_settings"] = choice["network_settings"] | {
             "memory": attrs.asdict(task.network_settings)["memory"]
         }
@@ -71,13 +71,17 @@ def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
     if demo_path := task.hyperparameters.demo_path:
         settings["hyperparameters"]["demo_path"] = demo_path
     pinned = task.hyperparameters.pinned
-    if "steps_per_update" in pinned.get("hyperparameters", {}):  # on its own, that asks for a fixed ratio
+    # Setting only `steps_per_update` asks for a fixed ratio, without extra updates.
+    if "steps_per_update" in pinned.get("hyperparameters", {}):
         settings["hyperparameters"].pop("max_updates_per_step", None)
     return behavior_from_dict(merged(settings, pinned), f"--set, over the choice of {choice['trainer_type']}")
 
 
 def seconds_per_update(trainer: OffPolicyTrainer, group_size: int, settings: TorchSettings) -> float:
-    """Times updates on random steps, which spoils the trainer. It times pairs, as the policy learns in one of two."""
+    """Returns the seconds that one update takes. It trains on random steps, so discard the trainer afterward.
+
+    Updates are timed in pairs, because the policy learns only in every second one.
+    """
     with torch.random.fork_rng(devices=[] if trainer.device.type != "cuda" else [trainer.device]):
         actor = Actor(trainer.policy)
         while not trainer.is_ready():

@@ -27,17 +27,17 @@ MEASURE_TAG = "Info/{}"
 
 @attrs.define(eq=False)
 class Behavior:
-    """A finished one goes on acting until the others are done too."""
+    """A behavior's trainer, scores and stats. A finished behavior keeps acting until the others finish too."""
 
     name: str
     trainer: Trainer
-    teams: tuple[int, ...] = (0,)  # that it came with
+    teams: tuple[int, ...] = (0,)  # the teams that its agents had when the behavior first appeared
     resumed: Checkpoint | None = None
-    threads: int = 1  # for its updates
+    threads: int = 1  # the number of torch threads that updates use
     acting: dict[str, Any] = attrs.Factory(dict)  # the fields of its `ActingPolicy` that never change
-    image_precision: str = "float32"  # in its updates
+    image_precision: str = "float32"  # the dtype that image encoders use in updates
     is_paced: bool = False  # if true, its updates are fitted to the game's frames
-    handover: Handover | None = None  # from the policy of another trainer
+    handover: Handover | None = None  # set if the policy starts by imitating one that another trainer type has trained
 
     scores: Scores = attrs.Factory(lambda self: Scores(self.config), takes_self=True)
     tally: stats.Tally = attrs.Factory(stats.Tally)
@@ -71,21 +71,25 @@ class Behavior:
     def acting_policy(self) -> ActingPolicy:
         trainer = self.trainer
         progress: dict[str, Any] = {"steps": trainer.steps, "updates": trainer.updates, "is_finished": self.is_finished}
-        if self.handover:  # a recording would not follow it from stage to stage
+        # Acting is not compiled during a handover, because a recording would keep replaying the first stage.
+        if self.handover:
             revision = self.revision, self.handover.stage
             acting: dict[str, Any] = self.acting | {"compiled": False}
             return ActingPolicy(self.handover.relay, revision, learning=True, **progress, **acting)
         return ActingPolicy(trainer.policy, self.revision, learning=True, **progress, **self.acting)
 
     def observe(self, block: Block, task: Task) -> FinishedEpisodes | None:
-        """Returns the episodes that ended, unless they were played in an earlier lesson or for another team."""
+        """Records a block, and returns the episodes that ended in it.
+
+        Returns None if the block was played in an earlier lesson, or for an earlier learning team.
+        """
         episodes = self.record(block)
         is_current = block.task_version == task.version
         self.count(episodes, is_current)
         return episodes if is_current else None
 
     def record(self, block: Block) -> FinishedEpisodes | None:
-        """Shows its rows to the trainer. Returns the episodes that ended, which are still to be counted."""
+        """Passes the block to the trainer. Returns the episodes that ended, for the caller to pass to `count`."""
         if self.handover:
             self.handover.observe(block)
         if self.is_finished:
@@ -101,7 +105,7 @@ class Behavior:
         return self._episodes.add_block(block)
 
     def count(self, episodes: FinishedEpisodes | None, is_current: bool) -> None:
-        """Toward its stats and, if they are of the current task, its score."""
+        """Adds finished episodes to the behavior's stats and, if they belong to the current task, to its score."""
         if episodes:
             measures = self._measures.by_name(episodes.measures)
             self._note_episodes(episodes, measures)
@@ -111,7 +115,7 @@ class Behavior:
             self._look_for_measure(self._awaited_measure)
 
     def note_stats(self, recorded: Stats) -> None:
-        """What the environments have recorded in a rollout, for no behavior in particular."""
+        """Adds the stats that the environments recorded in a rollout. They belong to no particular behavior."""
         for name, value, how in recorded:
             self.tally.add(name, [value], how)
         if self.config.score_by:
@@ -124,16 +128,17 @@ class Behavior:
         for tag, value in results.items():
             if tag not in per_step:
                 self.tally.add(tag, [value])
-            elif tag != EXTRINSIC_REWARD and self._lengths:  # ML-Agents reports these by the episode
+            # ML-Agents reports a signal's reward per episode, so the mean per step is multiplied by the episode length.
+            elif tag != EXTRINSIC_REWARD and self._lengths:
                 self.tally.add(tag, [value * statistics.fmean(self._lengths)])
 
     def update(self) -> None:
-        """If its trainer is ready."""
+        """Runs an update if one is due. A paced behavior is updated through `update_once` instead."""
         if not (self.is_finished or self.is_paced) and self.trainer.is_ready():
             self._timed(self.trainer.update)
 
     def update_once(self, has_spare_time: bool) -> bool:
-        """Returns whether it has taken a gradient step."""
+        """Takes one gradient step if one is due, and returns whether it did."""
         assert isinstance(self.trainer, OffPolicyTrainer)
         self.trainer.pace(has_spare_time)
         if is_due := not self.is_finished and self.trainer.is_ready():
@@ -142,11 +147,11 @@ class Behavior:
 
     @property
     def _plays_itself(self) -> bool:
-        """A score is that of the saved policy, and not of its teacher."""
+        """Whether the behavior's own policy is acting, not a handover's teacher. Only then do episodes give a score."""
         return not (self.handover and self.handover.stage == Stage.TEACHER_PLAYS)
 
     def _look_for_measure(self, name: str) -> None:
-        """Only a warning, as an env may give it later on."""
+        """Warns once if the env does not report the measure `name`. It is no error, as the env may report it later."""
         if name in self._measures.seen:
             self._awaited_measure = None
         elif self._endings >= FEWEST_EPISODES or (self._endings and self.is_finished):

@@ -72,7 +72,7 @@ def _handling_console_events(ask_to_stop: Callable[[], object], has_ended: threa
 
         @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
         def handle(event: int) -> bool:
-            if event == _CTRL_C_EVENT:  # Python receives that as SIGINT
+            if event == _CTRL_C_EVENT:  # Python receives Ctrl-C as SIGINT
                 return False
             ask_to_stop()  # Python's SIGBREAK would wait for a blocking call to return
             return event == _CTRL_BREAK_EVENT or has_ended.wait()

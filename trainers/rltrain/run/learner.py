@@ -17,7 +17,8 @@ from rltrain.workers.asynchronous import share_weights
 
 log = logging.getLogger(__name__)
 
-ASYNCHRONOUS_BACKLOG = 1000  # such workers learn by themselves, and wait only if the run is paused
+# A3C's workers may run this many steps ahead. They learn by themselves, so they wait only if the run is paused.
+ASYNCHRONOUS_BACKLOG = 1000
 
 
 class Learner:
@@ -55,7 +56,7 @@ class Learner:
                     owner.spec = owner.spec.with_statistics(rollout.statistics)
 
     def fill_frame(self, is_stepping: Callable[[], bool], rollout: Rollout) -> None:
-        """Paced behaviors take the updates that are due, and more while the game computes its frame.
+        """Runs the paced behaviors' updates that are due, and extra ones while the game computes its frame.
 
         Updates are skipped once the game has waited for its budget. An environment in this process cannot work
         meanwhile, so the spare time is as long as its last step took.

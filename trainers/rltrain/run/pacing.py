@@ -7,11 +7,14 @@ import numpy as np
 from rltrain.algorithms.base.off_policy import OffPolicySettings
 from rltrain.algorithms.base.trainer import Trainer
 
-WAIT_PER_FRAME = 0.04  # seconds
-LARGEST_OVERRUN = 0.5  # seconds
+WAIT_PER_FRAME = 0.04  # updates may keep the game waiting for this many seconds in each rendered frame
+# When updates exceed the wait budget, at most this many seconds are made up by skipping later updates.
+LARGEST_OVERRUN = 0.5
 TICKS_PER_ESTIMATE = 256
-LONGEST_BURST = 25  # ticks. At Unity's default time scale, a frame has 17 at most
-SHORTEST_RENDER = 0.002  # seconds
+# The most ticks per rendered frame that can be detected. At Unity's default time scale, a frame has at most 17.
+LONGEST_BURST = 25
+# A tick must take this many seconds longer than the quick ticks to count as one that rendered a frame.
+SHORTEST_RENDER = 0.002
 
 
 def backlog_of(trainer: Trainer) -> int:
@@ -33,7 +36,7 @@ class WaitBudget:
         self._durations: deque[float] = deque()
 
     def add_tick(self, game_seconds: float) -> None:
-        """`game_seconds` is how long the game took over the tick, or 0 if that is not known."""
+        """Adds one tick's allowance. `game_seconds` is how long the game took for the tick, or 0 if unknown."""
         self._durations.append(game_seconds)
         if len(self._durations) == TICKS_PER_ESTIMATE:
             self._ticks_per_frame = ticks_per_frame(np.array(self._durations))
@@ -44,7 +47,10 @@ class WaitBudget:
 
 
 def ticks_per_frame(durations: np.ndarray) -> int:
-    """Returns the period of the slow ticks, by autocorrelation. It is 1 if they do not recur, or hardly differ."""
+    """Returns the ticks per rendered frame: the period of the slow ticks, found by autocorrelation.
+
+    The result is 1 if slow ticks do not recur, or hardly differ from the others.
+    """
     low, high = np.quantile(durations, [0.25, 0.96])
     if high - low < SHORTEST_RENDER:
         return 1

@@ -38,7 +38,7 @@ class RunPlan:
     env: EnvSource  # a factory or an object, or None for the one that the config names
     side_channels: PerPlayer
     sampling: Sampling
-    has_ranks: bool  # whether it runs under torchrun
+    has_ranks: bool  # whether the run was started by torchrun
     callbacks: tuple[Callback, ...] = ()
     loads_shipped: bool = False  # start from the model that ships, as the user has named no checkpoint
     make_fixed: MakeFixed | None = None  # set by `launch`, which reads the fixed models

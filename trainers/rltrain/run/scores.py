@@ -46,7 +46,7 @@ class Clock:
 FEWEST_EPISODES = 10  # training's episodes are not used for decisions until there are this many
 LATEST_EPISODES = 20  # this many of training's episodes estimate the score of weights that were not evaluated
 LEAST_LEAD = 0.02  # a score that leads by less than this share of itself is not clearly better
-NO_SCORE = -math.inf  # which any score beats, also where lower is better
+NO_SCORE = -math.inf  # Stands for a missing score. Any score beats it, even if lower is better.
 
 
 class Scores:
@@ -66,8 +66,9 @@ class Scores:
         self.clock = Clock()
         self.stopped_for: str | None = None  # the reason, once a stop rule has applied
         self.best = NO_SCORE  # the score of best.pt
-        self.best_result: Result | None = None  # that score with its interval, if it was measured since this start
-        self.score: float | None = None  # of the latest evaluation
+        # The score of best.pt with its confidence interval, if it was measured since the run was started or resumed.
+        self.best_result: Result | None = None
+        self.score: float | None = None  # the score of the latest evaluation
         self.is_behind_best = False  # whether the latest evaluation or match found best.pt clearly better
         self._training_at_best: Result | None = None  # training's recent score when best.pt was saved
         self._peak = NO_SCORE

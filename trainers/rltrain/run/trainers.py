@@ -30,15 +30,19 @@ log = logging.getLogger(__name__)
 
 
 class Trainers:
-    """Checkpoints are put into their trainers when this is made, so a misfit shows before any environment starts."""
+    """Provides each behavior's trainer.
+
+    The constructor loads the checkpoints, so that one that does not fit is reported before any environment starts.
+    """
 
     def __init__(self, config: Config) -> None:
         self.factory = TrainerFactory(config, config.env_settings.seed)
         self.warm_starts: dict[str, WarmStart] = {}  # the behaviors that have started from another run
         self._config = config
-        self._replay_budget = min(machine_memory() // 2, psutil.virtual_memory().available)  # in bytes, for all
-        self._replay_allowance = 0  # for each behavior that `--auto` chooses for next
-        self._replay_bytes: dict[str, int] = {}  # by behavior, the most that its replay will hold
+        # The bytes of memory that the replay buffers of all behaviors may take together.
+        self._replay_budget = min(machine_memory() // 2, psutil.virtual_memory().available)
+        self._replay_allowance = 0  # the bytes of replay that `--auto` may give each of the next new behaviors
+        self._replay_bytes: dict[str, int] = {}  # the largest size that each behavior's replay buffer will reach
         self._settings = config.checkpoint_settings
         self._folder = RunFolder(self._settings.run_dir)
         self.checkpoints = self._folder.checkpoints(self._settings.checkpoint) if self._settings.resume else {}
@@ -59,7 +63,7 @@ class Trainers:
         self._replay_allowance = left // (len(names) + len(self._replay_bytes) + 1)
 
     def take(self, name: str, new: NewBehavior) -> tuple[Trainer, Checkpoint | None]:
-        """With its checkpoint, if it is resumed."""
+        """Returns the behavior's trainer, and the checkpoint that it was resumed from, or None."""
         self._folder.check_room_for(name, self.factory.config_of(name).max_steps)
         if new.spec.spaces and (unusable := new.spec.spaces.unusable):
             log.info("'%s' does not see %s: no network can read such a space.", name, ", ".join(map(repr, unusable)))
@@ -72,7 +76,7 @@ class Trainers:
         return trainer, saved
 
     def config_for(self, name: str, new: NewBehavior) -> tuple[BehaviorConfig, list[str]]:
-        """With the reasons for what `--auto` chose, if it did."""
+        """Returns the behavior's config, and the reasons for the choices of `--auto` (empty without `--auto`)."""
         config = self.factory.config_of(name)
         return auto.chosen_for(new, config, self._replay_allowance) if config.trainer_type == AUTO else (config, [])
 
@@ -116,7 +120,10 @@ class Trainers:
         return build(new.spec)
 
     def _needs_timing(self, name: str, chosen: BehaviorConfig) -> bool:
-        """Not if the user gave the ratio. Nor under `torchrun`, where all ranks must choose alike."""
+        """Whether to time an update in order to choose `steps_per_update`.
+
+        That is skipped if the user set the ratio, and under `torchrun`, where all ranks must choose the same.
+        """
         pinned = self.factory.config_of(name).hyperparameters.pinned.get("hyperparameters", {})
         is_free = pinned.keys().isdisjoint({"steps_per_update", "reward_signal_steps_per_update"})
         return is_free and isinstance(chosen.hyperparameters, OffPolicySettings) and not ranks.are_launched()
@@ -142,7 +149,8 @@ class Trainers:
     def _take_resumed(self, name: str, live: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
         trainer, saved = self._waiting.pop(name)
         spec = saved.spec_for(live)
-        if spec != trainer.spec or spec.spaces != trainer.spec.spaces:  # such as another compression, or other bounds
+        # The specs can differ and still fit, for example in image compression or action bounds.
+        if spec != trainer.spec or spec.spaces != trainer.spec.spaces:
             trainer, saved = self._resume(self.checkpoints[name], spec)
         loader.restore_torch_random_state(saved, trainer.device)
         changed = changes.listed(changes.between(self.checkpoints[name].settings, attrs.asdict(trainer.config)))
@@ -157,7 +165,7 @@ class Trainers:
 
 
 def _require_same_meaning(saved: Checkpoint, policy: Policy) -> None:
-    """Some settings leave the shape of each weight as it is, and yet give it another meaning."""
+    """Raises if a setting has changed that keeps the weights' shapes but alters their meaning, like `activation`."""
 
     def meaning(network: NetworkSettings) -> dict[str, Any]:
         return {

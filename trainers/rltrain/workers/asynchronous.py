@@ -18,7 +18,7 @@ from rltrain.config.settings import Config
 from rltrain.envs.pool import EnvPool
 from rltrain.play.sampler import LocalSampler, Policies, Rollout, Task
 
-ALIGNMENT = 64  # bytes
+ALIGNMENT = 64  # each tensor in the shared file starts at a multiple of this many bytes
 
 
 class LearningSampler(LocalSampler):

@@ -10,14 +10,14 @@ import torch
 from rltrain.networks.policy import Policy
 from rltrain.play.sampler import ActingPolicy, Policies, Task
 
-Role = tuple[str, bool]  # a behavior, and whether this is its opponent
+Role = tuple[str, bool]  # a behavior's name, and whether the policy is its self-play opponent
 
 
 @attrs.frozen(eq=False)
 class Broadcast:
     """One message from the learner. It holds copies of the weights that the receiver does not have yet."""
 
-    task: Task  # without its opponents
+    task: Task  # the task, with its opponents left out
     acting: dict[Role, dict[str, Any]]  # the fields of each `ActingPolicy`, except the policy
     policies: dict[Role, Policy]
     weights: dict[Role, dict[int, np.ndarray]]  # by index in the policy's `state_dict`

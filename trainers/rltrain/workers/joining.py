@@ -19,7 +19,9 @@ import numpy as np
 from rltrain.play.sampler import Block, Policies, Rollout
 from rltrain.specs import Actions, Decisions, Steps
 
-TICKS_PER_BACKLOG = 8  # the minimum. Updates happen between ticks, so larger ticks would overfill the buffer.
+# A merged tick is limited to the backlog divided by this. Updates run between ticks, so larger ticks would overfill the
+# buffer.
+TICKS_PER_BACKLOG = 8
 
 Columns = dict[str, np.ndarray]
 
@@ -42,7 +44,7 @@ class JoinedBlock(NamedTuple):
     updates: list[float]  # `Block.updates` for each tick
     widest: int  # the number of rows in the largest tick
     slots: int  # the highest slot, plus one
-    tables: dict[str, Table]  # by the field of `Block`
+    tables: dict[str, Table]  # keyed by the name of the `Block` field
     measures: np.ndarray | None  # as in `Steps`
 
 
@@ -168,7 +170,7 @@ class Shard:
     def __init__(self, index: int, count: int) -> None:
         self._index = index
         self._count = count
-        self._used: dict[str, int] = {}  # how many slots, by behavior
+        self._used: dict[str, int] = {}  # the number of slots that each behavior has used
 
     def adopt(self, rollout: Rollout, joined: Iterable[JoinedBlock] = ()) -> Rollout:
         """Renumber the rollout's slots in place, and divide its times by the number of workers."""

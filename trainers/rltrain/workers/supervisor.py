@@ -54,12 +54,16 @@ class _Handle:
     version: int | None = None  # the version of its weights, or None before its first message
     answer: futures.Future[bytes] | None = None
     asked_at: float = 0.0
-    silent_since: float | None = None  # the time of the first request since its last steps
+    # When the learner first asked this worker for steps that it has not yet sent. It is used to detect a hung worker.
+    silent_since: float | None = None
     has_played: bool = False
 
 
 class Supervisor(Sampler):
-    """Runs a worker for each of `contexts`, with one open request each. `shares` samplers divide the backlog."""
+    """Runs a worker for each of `contexts`, and keeps one request open to each.
+
+    `shares` is the number of samplers among which each behavior's backlog is divided.
+    """
 
     def __init__(
         self, host: Host, setup_for: Callable[[EnvContext], bytes], contexts: Sequence[EnvContext], shares: int
@@ -105,7 +109,7 @@ class Supervisor(Sampler):
 
     def _ask(self, workers: list[_Handle]) -> None:
         """Send each worker a request. The first has no weights, as they would be outdated before the worker starts."""
-        broadcasts: dict[int | None, bytes] = {}  # by the version that they build on
+        broadcasts: dict[int | None, bytes] = {}  # keyed by the version of the weights that the worker already has
         for worker in workers:
             since = worker.version
             if since not in broadcasts:

@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class TrainerFactory:
-    """The device and the demos are checked when this is made, before any environment starts."""
+    """Builds trainers. The constructor checks the device and reads the demos, before any environment starts."""
 
     def __init__(self, config: Config, seed: int) -> None:
-        self.known_names: list[str] = []  # of the behaviors that the config lists, or that have appeared
+        # The names of the behaviors that the config lists, or that have appeared in the environment.
+        self.known_names: list[str] = []
         self._config = config
         self._seed = seed
         self._image_order = config.env_settings.float_image_order
@@ -39,7 +40,10 @@ class TrainerFactory:
         return found
 
     def check_names(self, new: list[str], known: list[str]) -> None:
-        """A typo in a behavior's name must not pass unseen, even where the defaults cover it."""
+        """Raises if a new behavior has no entry in the config, or warns if `default_settings` covers it.
+
+        The warning reveals a misspelled name. It is left out if the config lists no behaviors.
+        """
         listed = self._config.behaviors
         self.known_names = [*listed, *known, *new]
         for name in new:
@@ -56,7 +60,7 @@ class TrainerFactory:
             log.warning("%s It trains with default_settings.", both)
 
     def specs_of_demos(self) -> dict[str, BehaviorSpec]:
-        """By behavior, for trainers that have no environment to tell them."""
+        """Returns each behavior's spec from its demos, for trainers that run without an environment."""
         specs = {}
         for name, behavior in self._config.behaviors.items() or [(None, self._config.default_settings)]:
             if not (behavior and behavior.demo_paths):
@@ -88,7 +92,10 @@ class TrainerFactory:
             raise UserError(f"Behavior '{name}': {error}") from error
 
     def _refuse_blind_cameras(self, spec: BehaviorSpec, config: BehaviorConfig) -> None:
-        """A build without graphics sends blank frames. Grid sensors need no rendering, so the name tells them apart."""
+        """Raises if the policy reads a camera of a build that runs without graphics, and so sends blank frames.
+
+        Cameras are recognized by the sensor's name, because grid sensors are images too but need no rendering.
+        """
         env, engine = self._config.env_settings, self._config.engine_settings
         adapter, build = split_prefix(env.env_path)
         has_several = env.num_envs > 1 or self._config.cluster_settings.worker_count > 1
@@ -103,7 +110,10 @@ class TrainerFactory:
                 )
 
     def _recordings_for(self, name: str, spec: BehaviorSpec, path: str) -> list[Recording]:
-        """A demo does not say how its float images are ordered, but the connected player's version does."""
+        """Returns the recordings at `path`, after checking that they fit the behavior.
+
+        A demo does not store the axis order of its float images, so the connected player's version decides it.
+        """
         recordings = self._recordings.get(path) or read_recordings(path, self._image_order)
         if misfit := next((each for each in recordings if not each.suits(spec)), None):
             table = misfit.spec.beside(spec, ("demo", "agent"))
@@ -125,5 +135,5 @@ def build_policy(spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
 
 
 def seed_of(behavior: str, run_seed: int) -> int:
-    """Its own, so that it does not depend on which behaviors came before."""
+    """Returns a seed for one behavior. It depends on the name, and not on the order in which behaviors appear."""
     return zlib.crc32(behavior.encode(), run_seed)

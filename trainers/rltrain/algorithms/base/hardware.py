@@ -53,7 +53,7 @@ def require_kernels(device: torch.device) -> None:
     try:
         square = torch.ones(2, 2, device=device)
         (square @ square).sum().item()
-    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+    except (RuntimeError, AssertionError) as error:  # a torch build without CUDA raises `AssertionError`
         raise UserError(
             f"torch {torch.__version__} cannot run on this GPU ({first_line(error)}). Close programs that fill its "
             "memory, or install a build of torch for the card. For a GTX 9xx or 10xx, that is: "
@@ -113,9 +113,10 @@ def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = 
 
     By default only small networks on a CPU are compiled, as a tape keeps every intermediate result in memory.
     """
-    if settings.compile == "false" or trainer.device.type == "mps":  # which has no graphs to capture
+    if settings.compile == "false" or trainer.device.type == "mps":  # MPS has no equivalent of CUDA graphs
         return None
-    if trainer.device.type == "cuda" and threaded:  # a capture must have the GPU's random stream to itself
+    # While a CUDA graph is captured, no other thread may draw random numbers on the GPU.
+    if trainer.device.type == "cuda" and threaded:
         return None
     if settings.compile == "true":
         return Compiler("The update", record_after=1)
@@ -166,7 +167,8 @@ def tune_this_thread() -> None:
 
 def _flush_denormals() -> None:
     for dtype in (np.float32, np.float64):
-        np.finfo(dtype)  # an older NumPy measures these at their first use, and would then warn that some are 0
+        # Older NumPy versions measure the float limits at first use, and warn if denormals are flushed by then.
+        np.finfo(dtype)
     torch.set_flush_denormal(True)
 
 

@@ -10,9 +10,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from rltrain.errors import UserError
 from rltrain.experience.replay import machine_memory
 
-COPIES = 7  # of each weight: itself, its gradient, Adam's two averages, and three in a checkpoint that is being written
+# Training holds this many copies of each weight: the weight, its gradient, Adam's two averages, and three more while a
+# checkpoint is written.
+COPIES = 7
 NETWORK_SIZES = "hidden_units, num_layers, layer_sizes or memory_size"
-# What torch and NumPy say of an array that they cannot allocate.
+# Parts of the error messages that torch and NumPy give when they cannot allocate an array.
 _TOO_LARGE = (
     "DefaultCPUAllocator",
     "out of memory",

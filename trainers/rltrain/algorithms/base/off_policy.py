@@ -39,8 +39,9 @@ class OffPolicySettings(Hyperparameters):
     n_step: int = between(1, 1000, 1)
     prioritized_replay: bool = False
     priority_alpha: float = between(0.01, 1, 0.6)
-    priority_beta: float = between(0, 1, 0.4)  # rises to 1 over max_steps
-    max_updates_per_step: float | None = positive(None)  # if set, spare time goes to more updates, up to this
+    priority_beta: float = between(0, 1, 0.4)  # The exponent of the importance weights. It rises to 1 over `max_steps`.
+    # If set, extra updates run while the game computes, up to this many for each step.
+    max_updates_per_step: float | None = positive(None)
 
     search_ranges: ClassVar[SearchRanges] = {
         "batch_size": [64, 128, 256, 512],
@@ -62,7 +63,8 @@ class OffPolicyTrainer(Trainer):
 
     Settings: ClassVar[Any] = OffPolicySettings
     Buffer: ClassVar[type[ReplayBuffer]] = ReplayBuffer
-    scales_rewards: ClassVar[bool] = False  # if true, the doctor accepts rewards of any size
+    # If true, the scene checks do not warn about very large or very small rewards.
+    scales_rewards: ClassVar[bool] = False
     goes_with_critic: ClassVar[tuple[str, ...]] = ()  # tensors that `--initialize-from` copies with the critics
     buffer: ReplayBuffer
 
@@ -70,10 +72,10 @@ class OffPolicyTrainer(Trainer):
         self._sources: list[Tensor] = []
         self._targets: list[Tensor] = []
         self._learned_until: float | None = None  # the step up to which `steps_per_update` has been met
-        self._extra_until = 0.0  # the same for `max_updates_per_step`
+        self._extra_until = 0.0  # the step up to which `max_updates_per_step` has been met
         self._is_paced = self._has_spare_time = False
         self._signal_updates_due = 0.0
-        self._reward_stats: Stats = {}  # of the last sample
+        self._reward_stats: Stats = {}  # the mean rewards of the last sampled batch
         settings = self.settings
         sizes = settings.buffer_size, self.policy.body.memory_size, self.config.network_settings.sequence_length
         self.buffer = self.Buffer(self.spec, *sizes, settings.priority_alpha if settings.prioritized_replay else 0)
@@ -86,7 +88,10 @@ class OffPolicyTrainer(Trainer):
         return target
 
     def pace(self, has_spare_time: bool) -> None:
-        """From now on, `update` takes one gradient step. In spare time, `max_updates_per_step` makes more due."""
+        """Makes each later `update` take only one gradient step, so that the caller can fit updates between frames.
+
+        With `has_spare_time`, extra updates are due, up to `max_updates_per_step`.
+        """
         self._is_paced = True
         self._has_spare_time = has_spare_time
 
@@ -135,7 +140,8 @@ class OffPolicyTrainer(Trainer):
         refill = min(REFILL_SHARE * self.steps, LONGEST_REFILL) if self.updates else 0
         warm_up = min(max(settings.buffer_init_steps, settings.batch_size, refill), settings.buffer_size)
         is_warm = buffer.share.whole(buffer.size) >= warm_up or buffer.size == buffer.capacity
-        return is_warm and self.steps >= min(settings.buffer_init_steps, settings.buffer_size)  # rows outnumber steps
+        # The step count is checked too, because the buffer also has rows for pending and final observations.
+        return is_warm and self.steps >= min(settings.buffer_init_steps, settings.buffer_size)
 
     def _count_off_gradient_steps(self) -> int:
         """Returns how many gradient steps to take now, and notes them as taken."""
@@ -171,7 +177,7 @@ class OffPolicyTrainer(Trainer):
 
     @torch.no_grad()
     def _move_target_networks(self) -> None:
-        if self._targets and hasattr(torch, "_foreach_lerp_"):  # private, and quicker than the loop
+        if self._targets and hasattr(torch, "_foreach_lerp_"):  # this private torch function is quicker than the loop
             torch._foreach_lerp_(self._targets, self._sources, self.settings.tau)
         else:
             for target, source in zip(self._targets, self._sources, strict=True):

@@ -51,7 +51,8 @@ class OnPolicyTrainer(Trainer):
 
     Settings: ClassVar[Any] = OnPolicySettings
     Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
-    learns_from: ClassVar[Unit] = "segments"  # finished "segments", all "steps" so far, or whole "episodes"
+    # What an update learns from: finished "segments", all "steps" so far, or whole "episodes".
+    learns_from: ClassVar[Unit] = "segments"
 
     buffer: RolloutBuffer
     critic: Any

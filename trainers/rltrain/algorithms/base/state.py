@@ -15,10 +15,11 @@ from rltrain.optim.optimizer import Adam
 
 log = logging.getLogger(__name__)
 
-Trainer = Any  # its module imports this one
-LATEST_WEIGHTS = "latest_weights"  # in a checkpoint whose policy holds a moving average. Only a resume reads them
+Trainer = Any  # the real class cannot be imported here, because its module imports this one
+# The checkpoint's key for the current weights, if its policy holds a moving average. Only a resume reads them.
+LATEST_WEIGHTS = "latest_weights"
 COLLECTIONS = (list, tuple, deque, set, dict, np.ndarray)
-COLLECTION = "collection"  # the one key under which a checkpoint holds such an attribute
+COLLECTION = "collection"  # a checkpoint stores an attribute of one of these types as a dict with this single key
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in COLLECTIONS}
 
 
@@ -78,7 +79,8 @@ def load_trainer_state(trainer: Trainer, state: Mapping[str, Any]) -> None:
     trainer.advance(0)
     if latest_weights:
         trainer.policy.weight_average = trainer.policy.copy_of_weights()
-        trainer.policy.load_state_dict(latest_weights, strict=False)  # its buffers are loaded already
+        # `strict` is off because `latest_weights` has only parameters. The policy's buffers were loaded above.
+        trainer.policy.load_state_dict(latest_weights, strict=False)
 
 
 def adopt_stored_layout(parts: Mapping[str, Any], state: Mapping[str, Any]) -> None:

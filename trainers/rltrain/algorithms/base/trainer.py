@@ -78,7 +78,8 @@ class Trainer:
             self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
         self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
         self._move_to_device()
-        self._first_parts = set(states.parts_of(self))  # checkpointed even if they become None
+        # These attributes are checkpointed even if they later become None.
+        self._first_parts = set(states.parts_of(self))
         self._unsaved: set[str] = set()  # attributes that cannot be checkpointed, and have had their warning
 
     # Methods for an algorithm to override.

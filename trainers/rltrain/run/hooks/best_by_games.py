@@ -25,11 +25,11 @@ from rltrain.store.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 
-FEWEST_GAMES = 20  # in a match, on each side
+FEWEST_GAMES = 20  # a match has at least this many games on each side
 MOST_GAMES = 100
-CLEAR_RATING_LEAD = 100  # in ELO points
+CLEAR_RATING_LEAD = 100  # a policy that is rated this many ELO points below best.pt is clearly weaker
 
-# The reason why the current policy replaces best.pt, or None; and whether it is clearly weaker than best.pt.
+# A pair: why the current policy replaces best.pt (None if it does not), and whether it is clearly weaker than best.pt.
 Verdict = tuple[str | None, bool]
 
 
@@ -38,16 +38,16 @@ class _Contest:
     """When one behavior's matches are due."""
 
     schedules: list[Every]
-    snapshots: int  # how many it had at the last check
+    snapshots: int  # the number of self-play snapshots at the last check
     judged_step: int
     episodes: int = 0
 
 
 @attrs.define(eq=False)
 class BestByGames(Hook):
-    """Plays the current policy against best.pt in extra environments, and keeps the winner.
+    """Plays the current policy against best.pt in extra environments, and keeps the winner. Training is unaffected.
 
-    If none can be started, the ladder rates both from training's games. Neither way affects training.
+    If no extra environment can be started, it compares ratings that `Ladder` fits to the games played in training.
     """
 
     _envs: ExtraEnvs
@@ -59,7 +59,7 @@ class BestByGames(Hook):
     _has_own_envs: bool = attrs.Factory(lambda self: self._envs.plan.can_start_more_envs, takes_self=True)
     _arena: Arena | None = None
     _task: Task = Task()
-    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # training's, summed over its samplers
+    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # each behavior's training ticks, summed over all samplers
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self._behaviors += behaviors
@@ -99,7 +99,7 @@ class BestByGames(Hook):
                     self._judge(behavior)
 
     def _contest_of(self, behavior: Behavior) -> _Contest | None:
-        """Returns None for a behavior without self-play. Self-play may be turned on during the run."""
+        """Returns the behavior's match schedule, or None without self-play, which may be turned on during the run."""
         if behavior not in self._contests and (pool := self._self_play.pools.get(behavior.name)):
             intervals = (behavior.config.summary_freq, behavior.config.steps_between_checkpoints)
             self._contests[behavior] = _Contest([Every(n, behavior) for n in intervals], pool.snapshots, behavior.steps)
@@ -127,7 +127,10 @@ class BestByGames(Hook):
         return reason if lead >= 0 else None, lead <= -CLEAR_RATING_LEAD
 
     def _by_match(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> Verdict:
-        """Play a match. Other behaviors use the same policy for both, so an asymmetric game is fair too."""
+        """Return the verdict of a match between `current` and `best`, in which each plays both sides.
+
+        The other behaviors use their current policies throughout, so an asymmetric game is fair too.
+        """
         episodes = self._contests[behavior].episodes
         if episodes < FEWEST_GAMES:  # a match would take far longer than training has
             return self._by_ladder(behavior, current, best)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Callbacks(Hook):
-    """A callback's exception is kept until the end of the loop's pass, so that it never interrupts a save."""
+    """Calls the user's callbacks. An exception in one is raised when the run ends, so it never interrupts a save."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = list(callbacks)

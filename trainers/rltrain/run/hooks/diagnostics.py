@@ -29,22 +29,23 @@ SURVEY_STEPS = 5000
 SURVEY_EPISODES = 100
 SURVEY_TICKS = 2500
 
-MAX_SKIPPED_GRADIENT_STEPS = 1000  # in consecutive summary periods
-MAX_NAN_TICKS = 500  # ticks with NaN, without a usable step between them
+# The run fails once consecutive summary periods have skipped this many gradient steps for NaN or inf.
+MAX_SKIPPED_GRADIENT_STEPS = 1000
+MAX_NAN_TICKS = 500  # the run fails after this many ticks with NaN and no usable step between them
 MAX_UNFINISHED_BUFFERS = 8  # warn if unfinished trajectories hold this many times `buffer_size`
 
 
 @attrs.define(eq=False)
 class _State:
-    """What the checks have seen of one behavior since this start."""
+    """What the checks have seen of one behavior since the run was started or resumed."""
 
     summaries: Every
     survey: Survey
     checks: TrainingChecks
-    was_trained: bool  # it had learned before this start
+    was_trained: bool  # whether the behavior was resumed after an update, or started from another run
     first_step: int
     first_update: int
-    skipped: int  # gradient steps, at the last summary
+    skipped: int  # the count of skipped gradient steps at the last summary
     is_surveying: bool
     skipped_in_a_row: int = 0
     step_of_last_nan: int = -1

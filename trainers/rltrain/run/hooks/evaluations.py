@@ -53,7 +53,7 @@ log = logging.getLogger(__name__)
 # Automatic evaluations come at summaries, as long as they have cost no more than this share of training.
 SHARE = 0.05
 FREE_TICKS = 1000  # an extra allowance for Python envs, so that a short run is evaluated too
-FREE_SECONDS = 0.25  # the same, for a run whose updates are paced by the clock
+FREE_SECONDS = 0.25  # the same allowance in seconds, for a run whose updates are paced by the clock
 FEWEST_STEPS_APART = 2000
 MOST_EPISODES = 100
 LEAST_PATIENCE = 2000  # after this many ticks without an ending, episodes count with their reward so far
@@ -70,7 +70,7 @@ class Activity:
     episodes: int | None = None
     behavior: str | None = None
     ticks: int = 0
-    episodes_done: int = 0  # of the slowest behavior
+    episodes_done: int = 0  # the finished episodes of the behavior that has the fewest
     is_cancelled: bool = False
 
     @property
@@ -100,7 +100,8 @@ class ExtraEnvs:
     plan: RunPlan
     stop: threading.Event
     training_players: int  # how many environments training uses, over all workers and ranks
-    _open: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)  # by whether they render
+    # The open samplers, keyed by whether their environments render.
+    _open: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)
 
     @property
     def can_start(self) -> bool:
@@ -116,7 +117,7 @@ class ExtraEnvs:
 
     @contextlib.contextmanager
     def sampler(self, render: bool = False) -> Iterator[LocalSampler]:
-        """Yield their sampler. If the block fails, they are closed, so that the next use starts new ones."""
+        """Yield the extra environments' sampler. If the block raises, they are closed, to restart at the next use."""
         if render not in self._open:
             self._open[render] = self._start(render)
         try:
@@ -148,7 +149,7 @@ class ExtraEnvs:
 
 @attrs.frozen
 class Gif:
-    """A GIF that was recorded since this start."""
+    """A GIF that was recorded since the run was started or resumed."""
 
     behavior: str
     step: int
@@ -166,8 +167,10 @@ class _Schedule:
     periodic: Every
     automatic: Every
     gifs: Every
-    is_urgent: bool  # best.pt ships because of scores from before a resume, and the game may have changed since
-    episodes: int  # how many training has finished
+    # Whether to evaluate at once: best.pt is the model to ship by scores from before a resume, and the game may have
+    # changed since.
+    is_urgent: bool
+    episodes: int  # the number of episodes that training has finished
     longest_episode: float = 0
 
 
@@ -185,14 +188,16 @@ class Evaluations(Hook):
     training: SharedSampler = attrs.field(init=False)  # set before the loop starts
     activity: Activity | None = None  # the current evaluation or recording
     listeners: list[Callable[[], None]] = attrs.Factory(list)  # called before each activity
-    score_listeners: list[Callable[[str, int, Score], None]] = attrs.Factory(list)  # get behavior, step and score
+    # Each is called with the behavior's name, the step and the score of an evaluation.
+    score_listeners: list[Callable[[str, int, Score], None]] = attrs.Factory(list)
     gifs: list[Gif] = attrs.Factory(list)
     _schedules: dict[Behavior, _Schedule] = attrs.Factory(dict)
     _training_task: Task = Task()
     _count: int = 0
-    _unmeasured: set[Behavior] = attrs.Factory(set)  # already warned that `score_by` is missing
+    # The behaviors that were already warned that their `score_by` measure is missing.
+    _unmeasured: set[Behavior] = attrs.Factory(set)
     _has_own_envs: bool = attrs.Factory(lambda self: self._plan.can_start_more_envs, takes_self=True)
-    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # training's, summed over its samplers
+    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # each behavior's training ticks, summed over all samplers
     _spent_ticks: int = 0
     _spent_seconds: float = 0.0
     _ended_at: float | None = None
@@ -236,7 +241,8 @@ class Evaluations(Hook):
             if not (is_periodic or settings.automatic or behavior in self._saving.judged_by_games):
                 behavior.scores.is_behind_best = False  # no later evaluation would correct it
             if schedule.is_urgent or (schedule.automatic.is_due() and not is_periodic and self._can_afford_one()):
-                automatic += [behavior] * (not behavior.is_finished)  # a finished one is evaluated at the end
+                # A finished behavior is evaluated at the end of the run instead.
+                automatic += [behavior] * (not behavior.is_finished)
                 schedule.is_urgent = False
         try:
             self._evaluate_automatically(automatic)

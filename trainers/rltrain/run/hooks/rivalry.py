@@ -10,7 +10,7 @@ from rltrain.play.episodes import FinishedEpisodes
 from rltrain.run.behavior import Behavior
 
 FEWEST_GAMES = 16
-MOST_GAMES = 100  # only the latest count
+MOST_GAMES = 100  # only this many of the latest games are used
 OPPOSED = -0.8  # the correlation of the teams' last rewards below which they are opponents
 EPISODES_PER_SWAP = 10
 EPISODES_PER_SNAPSHOT = 40

@@ -34,11 +34,12 @@ class _State:
 
     saver: Saver
     checkpoints: Every
-    latest_step: int  # of the last save that included the replay buffer, or of the start
-    latest_time: float  # of the last attempt at such a save
+    latest_step: int  # the step of the last save that included the replay buffer, or the step that the run began at
+    latest_time: float  # the time of the last attempt to save with the replay buffer
     numbered_step: int | None = None
-    observations: list[np.ndarray] | None = None  # recent ones, to check the policy on
-    result: Result | None = None  # of the latest evaluation
+    # Recent observations, used to check that the policy gives finite actions.
+    observations: list[np.ndarray] | None = None
+    result: Result | None = None  # the result of the latest evaluation
     evaluated: Any = None  # the step and the revision of the weights that `result` belongs to
 
 
@@ -59,7 +60,8 @@ class Saving(Hook):
             saver = self._store.saver_for(behavior.name, behavior.config)
             best = saver.resume(behavior.resumed, self._store.is_rollback) if behavior.resumed else None
             checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
-            # Only now, so that `finish` does not save a behavior whose rollback has failed.
+            # The state is registered after `saver.resume`, so that `finish` does not save a behavior whose rollback
+            # failed.
             self._states[behavior] = _State(saver, checkpoints, behavior.steps, time.monotonic())
             if behavior.resumed:
                 self._resume_scores(behavior, behavior.resumed, best)
@@ -171,13 +173,14 @@ class Saving(Hook):
         """Keep only those stored scores that are comparable with the coming ones, and prepare best.pt to ship."""
         scores = behavior.scores
         current = self._checkpoint(behavior)
-        if self._store.has_new_game:  # or a stop rule would compare with the old game's scores
+        if self._store.has_new_game:  # stop rules must not compare with the scores of the old game
             scores.forget_training(behavior.steps)
         scores.best = NO_SCORE
         if best and best.run["lessons"] == current.run["lessons"] and scores.is_alike(best.run["scores"]):
             scores.best = best.run["scores"]["best"]
             scores.is_behind_best = resumed.run.get(SHIPS_BEST, False)
-        if best and (version := current.spec.unity_version) != best.spec.unity_version:  # the ONNX graph depends on it
+        # The ONNX graph depends on the Unity package's version, so best.pt is exported again.
+        if best and (version := current.spec.unity_version) != best.spec.unity_version:
             with _warning_on_failure():
                 spec = attrs.evolve(best.spec, unity_version=version)
                 self.saver_of(behavior).save_best(attrs.evolve(best, spec=spec))

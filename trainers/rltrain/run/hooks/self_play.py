@@ -20,7 +20,7 @@ from rltrain.run.hooks.rivalry import RivalryDetector
 
 log = logging.getLogger(__name__)
 
-LATEST = -1  # as an index into the pool: the opponent is the current policy
+LATEST = -1  # this `opponent_index` means that the opponent is the current policy
 _DERIVED = ("save_steps", "swap_steps", "team_change")
 _SAVED = (
     "elo",
@@ -49,10 +49,10 @@ class OpponentPool:
             copy.deepcopy(behavior.trainer.policy), 0, behavior.config.network_settings.deterministic
         )
         self.opponent_index = LATEST
-        self.opponent_snapshot = 0  # its number on the ladder
+        self.opponent_snapshot = 0  # the opponent's snapshot number, under which `Ladder` rates it
         self.snapshots = 1
         self.last_snapshot = self.learning_since = behavior.steps
-        self.opponent_steps = 0  # since the last swap
+        self.opponent_steps = 0  # the steps that opponents have taken since the last swap
         self._rng = np.random.default_rng(seed)
 
     @property
@@ -123,7 +123,9 @@ class SelfPlay(Hook):
         self._team_changes = 0
         self._seed = seed
         self._detector = RivalryDetector() if may_detect else None
-        self._was_detected = False  # if true, episodes were under way, so the first learning team needs a reset too
+        # Whether self-play was turned on during the run. Episodes were then under way, so the first learning team needs
+        # a reset too.
+        self._was_detected = False
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         for behavior in (each for each in behaviors if each.config.self_play):
@@ -207,7 +209,7 @@ class SelfPlay(Hook):
         learners = [each for each in self.pools.values() if self.learning_team in each.teams]
         active = [each for each in learners if not each.behavior.is_finished]
         if not active:
-            return bool(learners)  # after a resume, they may not have appeared yet
+            return bool(learners)  # after a resume, the learning team's behaviors may not have appeared yet
         return any(each.behavior.steps - each.learning_since >= each.settings.team_change for each in active)
 
     def _change_team(self) -> None:

@@ -23,7 +23,8 @@ from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
 
-# Speed is measured since the second-newest mark. The gap between marks grows with the run, within these seconds.
+# Speed is measured since the second-newest `_Mark`. The gap between marks grows with the run, from `SHORTEST_SPAN` to
+# `LONGEST_SPAN` seconds.
 SHORTEST_SPAN = 1
 LONGEST_SPAN = 600
 
@@ -39,7 +40,8 @@ class Gauge:
     """Measures a behavior's recent reward, its speed and its time left, for the terminal and the dashboard."""
 
     def __init__(self, behavior: Behavior) -> None:
-        self.waiting_steps = 0  # taken only as an opponent. They show how fast it will learn in its own turn
+        # The steps played as an opponent while another team learns. They count toward the measured speed.
+        self.waiting_steps = 0
         self._behavior = behavior
         self._clock = behavior.scores.clock
         self._marks = deque([_Mark(self._clock.seconds, behavior.steps)], maxlen=2)
@@ -62,7 +64,10 @@ class Gauge:
             self._marks.append(_Mark(self._clock.seconds, self._behavior.steps + self.waiting_steps))
 
     def read(self, seconds_of_all_teams: float | None = None, turn: str = "") -> Standing:
-        """In self-play, `seconds_of_all_teams` replaces `seconds_to_max_steps`, and `turn` says who is learning."""
+        """Returns the behavior's steps, recent reward, speed and time left.
+
+        In self-play, `seconds_of_all_teams` replaces `seconds_to_max_steps`, and `turn` says which team is learning.
+        """
         behavior = self._behavior
         rules = behavior.config.stop
         may_end_sooner = not behavior.is_finished and (rules.reward is not None or rules.steps_without_improvement)
@@ -138,7 +143,7 @@ class Summaries(Hook):
         gauge = self._gauges[behavior]
         if behavior.name not in self._self_play.pools:
             return gauge.read()
-        turns: dict[frozenset[int], float] = {}  # by the teams of a behavior
+        turns: dict[frozenset[int], float] = {}  # the seconds left, keyed by the set of teams that a behavior plays
         for pool in self._self_play.pools.values():
             teams = frozenset(pool.teams)
             turns[teams] = max(turns.get(teams, 0), self._gauges[pool.behavior].seconds_to_max_steps)

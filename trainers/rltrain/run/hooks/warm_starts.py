@@ -26,7 +26,8 @@ class WarmStarts(Hook):
     def __init__(self, warm_starts: Mapping[str, WarmStart]) -> None:
         self._warm_starts = warm_starts
         self._behaviors: list[Behavior] = []
-        self._moments: dict[Behavior, dict[int, RunningMoments]] = {}  # of the new values, by sensor
+        # The mean and variance of the inputs that the old run did not have, by behavior and sensor.
+        self._moments: dict[Behavior, dict[int, RunningMoments]] = {}
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self._behaviors += behaviors

@@ -20,8 +20,9 @@ from rltrain.run.ranks.replica import Replica
 from rltrain.run.ranks.reports import RankRound, joined_rollout, summary_block
 from rltrain.workers.ranks import Ranks
 
-LONGEST_ROUND = 1.0  # seconds. This keeps a rank without agents from blocking the others.
-SHORTEST_ROUND = 0.01  # seconds, unless the rank has collected its share of steps
+# A round of play ends after this many seconds, so that a rank without agents cannot block the others.
+LONGEST_ROUND = 1.0
+SHORTEST_ROUND = 0.01  # a round lasts at least this many seconds, unless the rank has collected its share of steps
 
 
 class RankOrchestrator(Orchestrator):

@@ -185,7 +185,8 @@ class Replica:
         buffer.finished_steps = sum(each.finished_steps for each in self._reports)
         buffer.finished_episodes = sum(each.finished_episodes for each in self._reports)
         yield
-        buffer.finished_steps = min(buffer.finished_steps, self._report.finished_steps)  # 0, if it was cleared
+        # Restore this rank's own counts. They are 0 if the update cleared the buffer.
+        buffer.finished_steps = min(buffer.finished_steps, self._report.finished_steps)
         buffer.finished_episodes = min(buffer.finished_episodes, self._report.finished_episodes)
 
     def _copy_state_from_leader(self, has_updated: bool) -> None:

@@ -50,15 +50,16 @@ class Report:
     rows: int = 0
     steps: int = 0  # the steps that count toward `max_steps`
     episodes: list[FinishedEpisodes] = attrs.Factory(list)
-    outdated_episodes: list[FinishedEpisodes] = attrs.Factory(list)  # of an earlier lesson or team
+    # Episodes that were played in an earlier lesson, or for an earlier learning team.
+    outdated_episodes: list[FinishedEpisodes] = attrs.Factory(list)
     opponent_teams: list[np.ndarray] = attrs.Factory(list)
     skipped: list[np.ndarray] = attrs.Factory(list)
     last_tick: Steps | None = None
     # The state at the end of the round:
-    moments: list[Moments] = attrs.Factory(list)  # for each normalized sensor
+    moments: list[Moments] = attrs.Factory(list)  # one entry for each normalized sensor
     gates: dict[str, dict[str, torch.Tensor]] = attrs.Factory(dict)  # the state of each vector sensor's input gate
     sequences: int = 0  # how many sequences a batch can be drawn from
-    finished_steps: int = 0  # in an on-policy buffer
+    finished_steps: int = 0  # the steps that an on-policy buffer has ready for an update
     finished_episodes: int = 0
 
     def add(self, block: Block, episodes: FinishedEpisodes | None, is_current: bool) -> None:
@@ -85,7 +86,7 @@ class Report:
 class RankRound:
     """The results of one rank's round."""
 
-    rollout: Rollout  # without its blocks
+    rollout: Rollout  # the rank's rollout, with its blocks left out
     reports: dict[str, Report]  # by behavior
     seconds: float
 
