@@ -55,7 +55,7 @@ def train(
         given.append(override("env_settings.seed", seed, "seed"))
     if force:
         given.append(override("checkpoint_settings.force", force, "force"))
-    if resume:  # like the flag, it overrides the config's initialize_from
+    if resume:  # like --resume, this also cancels the config's initialize_from
         given.append(override("checkpoint_settings.resume", resume, "resume"))
         given.append(override("checkpoint_settings.initialize_from", None, "resume"))
     loaded = load_config(config, given)
@@ -78,8 +78,8 @@ def evaluate(
     """Play a run's models, and return each behavior's `Score`.
 
     `env` and `overrides` are as for `train`; without them, it is the run's own environment.
-    `checkpoint` is "latest", "best" or a step, and by default the model that ships. Unless `deterministic` is
-    given, a Unity model samples its actions, as in the game, and any other takes the likeliest.
+    `checkpoint` is "latest", "best" or a step. The default is the checkpoint behind `<Behavior>.onnx`. Unless
+    `deterministic` is given, a Unity model samples its actions, as in the game, and any other takes the likeliest.
     """
     show_messages()
     if episodes < 1:

@@ -1,4 +1,4 @@
-"""Runs a plan: builds its learner, hooks and sampler, and starts the training loop."""
+"""Runs a `RunPlan` (a checked config): builds its learner, hooks and sampler, and starts the training loop."""
 
 import contextlib
 import functools
@@ -101,14 +101,16 @@ def _train(
     if store:
         store.set_logs_aside()
     if peers:
-        peers.gather(None)  # no player starts before rank 0 has the folder ready
+        # Wait for all ranks, so that no Unity player starts before rank 0 has prepared the folder.
+        peers.gather(None)
         context = context.for_instance(peers.index * _players_per_learner(config))
     sampler = stack.enter_context(contextlib.closing(open_sampler(plan, context, trainers.factory, learners)))
     for evaluations in (each for each in hooks if isinstance(each, Evaluations)):
         sampler = evaluations.training = SharedSampler(sampler)
     hooks = [*hooks, *extra_hooks]
     if peers:
-        watchers = [each for each in hooks if isinstance(each, Diagnostics)]  # it needs every single tick
+        # `Diagnostics` needs each of this rank's own environment steps, so it is also passed as a watcher.
+        watchers = [each for each in hooks if isinstance(each, Diagnostics)]
         RankOrchestrator(learner, hooks, stop, peers, watchers, context.seed).run(sampler)
     else:
         Orchestrator(learner, hooks, stop).run(sampler)
@@ -129,7 +131,8 @@ def _hooks(
 ) -> list[Hook]:
     """Build the hooks, in calling order. Without a `store`, build only those that every rank needs."""
     config = plan.config
-    self_play = SelfPlay(config.env_settings.seed, may_detect=not plan.has_ranks)  # ranks would not agree on when
+    # Runs with several ranks do not detect self-play, as the ranks would turn it on at different steps.
+    self_play = SelfPlay(config.env_settings.seed, may_detect=not plan.has_ranks)
     curriculum = Curriculum(config, trainers.checkpoints.values())
     summaries = stack.enter_context(contextlib.closing(Summaries(store, config.stats_writers, curriculum, self_play)))
     hooks: list[Hook] = [WarmStarts(trainers.warm_starts), self_play, curriculum, summaries]
@@ -167,7 +170,7 @@ def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
 
 
 def open_sampler(plan: RunPlan, context: EnvContext, factory: TrainerFactory, learners: int) -> Sampler:
-    """Open the sampler of one of the run's `learners`. `context` is that of its first environment."""
+    """Open the sampler for one learner. `learners` is their number, and `context` describes its first env."""
     config = plan.config
     if plan.sampling == "offline":
         return OfflineSampler(factory.specs_of_demos())

@@ -23,7 +23,8 @@ _CHOSEN_BY: dict[Kind, str] = {
     "envs": "--env",
     "stats_writers": "'stats_writers'",
 }
-# For each kind: what an entry must be, and the attributes that are checked. The base classes cannot be imported here.
+# For each kind of plugin: what it must be, and the attributes that it must have. Attributes are checked because this
+# module cannot import the base classes.
 _SHAPES: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "trainers": ("a subclass of rltrain.Trainer", ("Settings", "make_policy", "asynchronous", "needs_env")),
     "reward_signals": ("a subclass of rltrain.RewardSignal", ("Settings",)),
@@ -36,7 +37,7 @@ _SETTINGS_BASES = {"trainers": "OnPolicySettings or OffPolicySettings", "reward_
 
 @attrs.frozen
 class Plugin:
-    """One entry point, and why it failed to load, if it did."""
+    """One installed entry point. `problem` says why it failed to load, and is None if it loaded."""
 
     kind: Kind
     name: str

@@ -23,7 +23,7 @@ class ObservationSpec:
     name: str = ""
     dtype: Literal["float32", "uint8"] = "float32"  # uint8 is for images; 0 to 255 means 0 to 1
     is_goal: bool = False
-    scale: float = 1.0  # a factor that networks apply, for policies trained on an older decoding
+    scale: float = 1.0  # networks multiply the values by this; not 1 only for some older checkpoints
     # The shape in a Python env's own space, before flattening or moving the channels.
     declared_shape: tuple[int, ...] | None = attrs.field(default=None, eq=False, repr=False)
 
@@ -80,9 +80,10 @@ class EnvSpaces:
     unusable: tuple[str, ...] = ()  # the names of the observation's parts that became no sensor
     # PettingZoo agents that share a behavior but not their spaces: each one's name, observation and action.
     agents: tuple[tuple[str, str, str], ...] = ()
-    # The running statistics of the env's normalizing wrappers, as JSON. They change during training.
+    # The running means and variances of the env's normalizing wrappers, as JSON. They change during training.
     statistics: str | None = attrs.field(default=None, eq=False)
-    # A Gymnasium env's action space as declared. Under ClipAction, or with huge bounds, `action` has other bounds.
+    # The action space that a Gymnasium env declares. It differs from `action` if the env is wrapped in ClipAction, or
+    # if its bounds are so large that rltrain treats them as missing.
     declared_action: str | None = attrs.field(default=None, eq=False)
 
     def by_agent(self) -> dict[str, EnvSpaces]:
@@ -96,9 +97,9 @@ class BehaviorSpec:
 
     observations: tuple[ObservationSpec, ...]  # one for each sensor
     actions: ActionSpec
-    unity_version: str | None = None  # of com.unity.ml-agents; the exported graph depends on it
+    unity_version: str | None = None  # the version of Unity's ML-Agents package, which the export depends on
     spaces: EnvSpaces | None = attrs.field(default=None, eq=False, repr=False)
-    from_base_env: bool = attrs.field(default=False, repr=False)  # a `BaseEnv` does not report its Unity package
+    from_base_env: bool = attrs.field(default=False, repr=False)  # whether an `mlagents_envs.BaseEnv` is the source
 
     @property
     def is_unity(self) -> bool:
@@ -115,11 +116,14 @@ class BehaviorSpec:
         return for_unity if self.is_unity else for_python
 
     def with_statistics(self, statistics: str | None) -> BehaviorSpec:
-        """Return a copy with these wrapper statistics in its `spaces`, if it has any."""
+        """Return a copy whose `spaces` hold these normalizer statistics. A spec without `spaces` gets none."""
         return attrs.evolve(self, spaces=self.spaces and attrs.evolve(self.spaces, statistics=statistics))
 
     def with_action_scale_of(self, trained: BehaviorSpec) -> BehaviorSpec:
-        """Return a copy with the env's declared action bounds, if `trained` used those or stored no spaces."""
+        """Return a copy that scales actions as the policy with the spec `trained` did.
+
+        The copy uses the env's declared action bounds if `trained` used those, or if it stored no spaces.
+        """
         own = self.spaces
         if not (own and own.declared_action) or (trained.spaces and trained.spaces.action != own.declared_action):
             return self
@@ -154,9 +158,9 @@ class Actions(NamedTuple, Generic[Array]):
 
 
 class Decisions(NamedTuple):
-    """A policy's output for the deciding rows of one `Steps`."""
+    """The actions that a policy chose for the agents in one `Steps` that asked for an action."""
 
-    action: Actions[np.ndarray]  # on the model's scale
+    action: Actions[np.ndarray]  # as the policy sampled it, before it is scaled for the environment
     env_continuous: np.ndarray  # [n, continuous], as the environment gets it
     log_prob: np.ndarray | None  # [n, continuous + branches]
     memory: np.ndarray | None  # [n, memory size], from before the decision
@@ -180,13 +184,13 @@ def _zeros(dtype: Any) -> Any:
 
 @attrs.define(eq=False)
 class Steps:
-    """One tick of one behavior, with a row for each agent that wants an action or has ended an episode.
+    """One behavior's part of an environment step (a tick), with a row for each agent that must act or has ended.
 
     Rows that end an episode come first, and hold its final observation. An agent that ends and restarts in one tick has
     two rows. Rewards belong to the agent's previous action.
     """
 
-    agent: np.ndarray  # [n] int64: any id from an env; `EnvPool` replaces it with a dense slot
+    agent: np.ndarray  # [n] int64: any id from an env, which `EnvPool` replaces with a small array index
     observations: list[np.ndarray]  # [n, *shape] per sensor
     mask: np.ndarray  # [n, sum(branches)] bool, True = allowed
     reward: np.ndarray  # [n] float32
@@ -194,7 +198,7 @@ class Steps:
     team: np.ndarray = _zeros(np.int64)  # [n]
     group: np.ndarray = _zeros(np.int64)  # [n], 0 = in no group
     group_reward: np.ndarray = _zeros(np.float32)  # [n]
-    measures: np.ndarray | None = None  # [n] objects: for an ending, a dict of the env's own numbers, or None
+    measures: np.ndarray | None = None  # [n] objects: numbers from the last `info` of an episode as a dict, or None
 
     def __len__(self) -> int:
         return len(self.agent)
@@ -240,7 +244,7 @@ class Steps:
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:
-    """Guess the layout of an [H, W], [H, W, C] or [C, H, W] image, or of a stack: C is the shorter end."""
+    """Guess whether an image, or a stack of images, has its channels last. The shorter end is taken as C."""
     return len(shape) > 2 and shape[-1] <= shape[-3]
 
 
@@ -251,7 +255,7 @@ def as_image_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
 
 
 def with_room_for(slots: np.ndarray, array: np.ndarray, fill: float = 0) -> np.ndarray:
-    """Return `array`, extended with `fill` if one of `slots` is beyond its end."""
+    """Return `array`, extended with `fill` if one of the indices in `slots` is beyond its end."""
     needed = int(slots.max(initial=-1)) + 1
     if needed <= len(array):
         return array

@@ -1,1 +1,1 @@
-"""The command line: parse, call, print."""
+"""The command line: parses the arguments, runs the command, and prints its results."""

@@ -15,7 +15,8 @@ from rltrain.config.settings import LOCAL_RAY, Config
 log = logging.getLogger(__name__)
 
 SWITCH = None
-# Section, then flag: (metavar, help text). The key is the flag's name, unless `_KEYS` says otherwise.
+# Maps each config section to its flags, and each flag to its metavar and help text. A flag sets the key of the same
+# name in that section, unless `_KEYS` names another key.
 FLAGS: dict[str, dict[str, tuple[str | None, str]]] = {
     "checkpoint_settings": {
         "--run-id": ("ID", "the name of the run and of its folder (ppo)"),

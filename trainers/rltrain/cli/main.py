@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         atexit.register(gc.freeze)  # skips a slow garbage collection of torch's objects at exit
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # keeps torch's idle threads from using the players' cores
-    sys.stdout = sys.stdout or io.StringIO()  # None if the program was started without one
+    sys.stdout = sys.stdout or io.StringIO()  # a stream is None if the program was started without one
     sys.stderr = sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run

@@ -1,1 +1,1 @@
-"""ML-Agents' YAML, read into frozen attrs classes."""
+"""Reads ML-Agents' YAML configs into frozen attrs classes."""

@@ -11,7 +11,7 @@ from rltrain.config.reader import Text, Tree, merged
 AUTO = "auto"
 FLAG = "--auto"
 CHOSEN = ("hyperparameters", "network_settings", "time_horizon", "reward_signals")  # the sections that --auto sets
-# ML-Agents' defaults for the two intervals suit runs with a hundred times as many steps.
+# Defaults under --auto. ML-Agents' own summary and checkpoint intervals suit runs with a hundred times as many steps.
 _DEFAULTS = {"summary_freq": "2000", "checkpoint_interval": "50000", "detect_self_play": "true"}
 
 
@@ -36,7 +36,11 @@ def is_auto(behavior: Any) -> bool:
 
 
 def as_task(behavior: Tree, override_sources: Collection[str]) -> Tree:
-    """Drop the file's hyperparameters, and pin the values that came from `override_sources`, such as `--set`."""
+    """Prepare a behavior's section for `--auto`.
+
+    The file's hyperparameters are dropped. Values that came from `override_sources`, such as `--set`, are kept under
+    `pinned`, where they override the automatic choices.
+    """
     given = behavior.get("hyperparameters")
     own_keys = attrs.fields_dict(AutoSettings)
     kept = {key: value for key, value in given.items() if key in own_keys} if isinstance(given, dict) else {}

@@ -32,7 +32,8 @@ _MOVED = {
 }
 _SWITCHES = {"use_recurrent": "network_settings.memory", "use_curiosity": "reward_signals.curiosity"}
 _WITHOUT_EFFECT = {"batches_per_epoch", "num_update", "summary_path", "model_path", "brain_to_imitate"}
-_SECTIONS = ("curriculum", "parameter_randomization")  # in 0.17; before that, each was a separate file
+# ML-Agents 0.17 had these sections in the config. Before that, each was a separate file.
+_SECTIONS = ("curriculum", "parameter_randomization")
 _CRITERIA = ("measure", "min_lesson_length", "signal_smoothing")
 
 
@@ -44,7 +45,7 @@ def is_legacy(tree: Tree) -> bool:
 
 
 def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
-    """Convert a config from before 2020. `duplicates` only warn, because Unity's own files repeated keys."""
+    """Convert a config from before 2020. The errors in `duplicates` become warnings, as Unity's files had them."""
     default = section(tree.get("default"))
     behaviors = {}
     remarks = [f"{error} The later one is used." for error in duplicates]
@@ -133,7 +134,8 @@ def without_deprecated_keys(behavior: Tree, warn: bool) -> Tree:
 def refuse_old_parameters(tree: Tree) -> None:
     """Raise UserError for a curriculum or sampler of ML-Agents 0.17 or earlier, showing today's form."""
     unknown = {key: entry for key, entry in tree.items() if key not in attrs.fields_dict(Config)}
-    if _is_curriculum(unknown):  # a JSON file, which is named after its behavior
+    # Old curricula were JSON files, each named after its behavior.
+    if _is_curriculum(unknown):
         first = next(iter(unknown))
         unknown = {first.reworded(Path(first.source).stem): unknown}
     parameters: dict[str, Any] = {}

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 CONFIGURATION = trust.CONFIGURATION
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 ConfigSource = str | Path | Mapping[str, Any] | None
-Override = tuple[Text, Any]  # a dotted path, and the tree to put there
+Override = tuple[Text, Any]  # a dotted key, and the parsed value to set it to
 
 
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
@@ -50,12 +50,14 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     for path, value in overrides:
         for names in _targets(tree, path):
             tree = _with_override(tree, path, names, value)
-    # Only this section is read so far, as an override may suit the saved config's trainer and not the default one.
+    # Validate only `checkpoint_settings` for now. A resumed run's saved config may name another trainer than the
+    # default one, and the overrides may be valid only for that trainer.
     saving = structure({key: tree[key] for key in tree if key == "checkpoint_settings"}, Config).checkpoint_settings
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
-        place.append(override("checkpoint_settings.initialize_from", None, "--resume"))  # the run has weights by now
+        # A resumed run has its own weights, so it must not start from another run's again.
+        place.append(override("checkpoint_settings.initialize_from", None, "--resume"))
         if own.exists():  # the saved config holds what --auto chose, which the user may have edited
             overrides = [*place, *(each for each in overrides if each[0].source != auto_settings.FLAG)]
             trust.require(own, dict(overrides))
@@ -210,7 +212,7 @@ def _with_auto_tasks(tree: Tree, override_sources: set[str]) -> Tree:
 
 
 def _inherit(defaults: Tree, own: Tree) -> Tree:
-    # An empty section inherits. Only for the optional ones does null mean "off".
+    # A section that is empty (null) inherits the defaults. For the optional sections, null turns them off instead.
     optional = ("self_play", "behavioral_cloning", "init_path")
     own = {key: value for key, value in own.items() if value is not None or key in optional or key not in defaults}
     shared = defaults.get("hyperparameters")

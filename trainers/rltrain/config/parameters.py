@@ -10,7 +10,8 @@ import numpy as np
 
 from rltrain.config.fields import Lenient, SettingError, at_least
 
-STEP_LIMIT = "max_episode_steps"  # the one parameter that rltrain applies to a Python env itself
+# The only parameter that rltrain enforces itself in a Python env. All others are passed to `reset` as options.
+STEP_LIMIT = "max_episode_steps"
 
 
 @attrs.frozen
@@ -97,7 +98,7 @@ class Sampler:
 
 @attrs.frozen
 class CompletionCriteria(Lenient):
-    """Ends a lesson once a behavior's measure is above the threshold."""
+    """The condition that ends a lesson: a behavior's `measure` must be above `threshold`."""
 
     behavior: str
     measure: Literal["progress", "reward", "group_reward"] = "reward"

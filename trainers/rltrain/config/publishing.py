@@ -14,7 +14,7 @@ from rltrain.config.settings import Config
 from rltrain.errors import UserError
 
 WITHHELD = "WITHHELD"
-# Free-form arguments, in which even keys and numbers can be secret.
+# These settings hold free-form arguments, in which even keys and numbers can be secret.
 _ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs", "env_settings.wrappers")
 # Names of behaviors, sensors, parameters, agents and measures are public: models and curves show them anyway.
 _SECTIONS_OF_NAMES = (
@@ -35,7 +35,7 @@ _LEFT_OUT = object()
 def public(config: dict[str, Any], included: Sequence[str] = ()) -> tuple[dict[str, Any], list[str]]:
     """Return the part of a config that may be published, and the dotted keys of the rest.
 
-    Numbers, truth values and rltrain's own words are public, under keys that rltrain or a plugin declares.
+    Numbers, booleans and built-in choices such as "ppo" are public, under keys that rltrain or a plugin declares.
     `included` are patterns for the dotted keys that the user wants published as they are.
     """
     words = _known_words(config)
@@ -71,7 +71,8 @@ def _is_public(key: str, value: Any, words: set[str]) -> bool:
         return key.endswith("wrappers") and trust.are_standard_wrappers(value)
     if key == trust.ENV_PATH:
         return trust.is_registered_id(value)
-    if key.startswith("fixed_models."):  # a path, whatever the behavior is called
+    # Values under fixed_models are paths, even if a behavior's name is one of `_NAMES`.
+    if key.startswith("fixed_models."):
         return False
     is_word = isinstance(value, str) and (value.lower() in words or key.rpartition(".")[2] in _NAMES)
     return is_word or isinstance(value, bool | int | float)

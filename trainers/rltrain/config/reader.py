@@ -42,7 +42,8 @@ class Text(str):
     line: int | None  # None if it is not from a file
     quoted: bool
     given: Any  # set only if a Python caller gave it: the original value
-    has_warned = False  # aliases and defaults put one key in many places
+    # Limits `warn` to one message, as YAML aliases and default_settings can put one key in many places.
+    has_warned = False
 
     def __new__(cls, text: str, source: str = "", line: int | None = None, quoted: bool = False) -> Text:
         self = super().__new__(cls, text)
@@ -56,7 +57,7 @@ class Text(str):
         return f"{self.source}, line {self.line}" if self.line else self.source
 
     def reworded(self, text: str) -> Text:
-        """Return other text with the same file and line."""
+        """Return `text` as a `Text` with this one's file and line."""
         return Text(text, self.source, self.line)
 
     def warn(self, remark: str) -> None:
@@ -259,7 +260,8 @@ class _Loader(yaml.SafeLoader):
         return mapping
 
     def _mapping(self, node: Any) -> Tree:
-        own: dict[str, Tree] = {}  # a dict of one entry for each key
+        # Maps each key to `{key: value}`, which keeps the key object and so its line number.
+        own: dict[str, Tree] = {}
         parents: list[Any] = []
         for key_node, value_node in node.value:
             key, value = key_node.text, value_node.tree

@@ -1,4 +1,4 @@
-"""Converts a config's text to numbers, booleans, choices and paths. Each function raises ValueError if it cannot."""
+"""Converts a config's text to numbers, booleans, choices and paths. Bad text raises ValueError."""
 
 import contextlib
 import math

@@ -22,7 +22,7 @@ from rltrain.config.fields import (
 )
 from rltrain.config.parameters import Parameter
 
-# What Windows forbids in a file name. Refusing it everywhere keeps run folders portable.
+# Matches what Windows forbids in a file name. Refusing it on every system keeps run folders portable.
 FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
 LOCAL_RAY = "local"
 
@@ -64,8 +64,8 @@ class SensorSettings:
     """Overrides how networks read one sensor. By default, the sensor's name, shape and type decide."""
 
     kind: Literal["vector", "image", "entities", "goal", "ignore"] | None = None
-    encoder: str | None = None  # for an image, in place of `vis_encode_type`
-    shape: list[int] | None = _sizes()  # of the image or the entities that a flat vector holds
+    encoder: str | None = None  # the encoder for this image, which overrides `vis_encode_type`
+    shape: list[int] | None = _sizes()  # reshapes a flat vector into an image or a list of entities
 
 
 @attrs.frozen
@@ -98,10 +98,10 @@ class NetworkSettings(Lenient):
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
-    layer_sizes: list[int] | None = _sizes()  # in place of `num_layers` of `hidden_units`
-    activation: Activation | None = None  # None for the trainer's own
+    layer_sizes: list[int] | None = _sizes()  # the size of each hidden layer; overrides `num_layers` of `hidden_units`
+    activation: Activation | None = None  # None selects the trainer's default
     critic: CriticSettings | None = None
-    sensors: dict[str, SensorSettings] | None = None  # by name
+    sensors: dict[str, SensorSettings] | None = None  # overrides for single sensors, by the sensor's name
 
     search_ranges: ClassVar[SearchRanges] = {"normalize": [False, True], "hidden_units": [64, 128, 256]}
 
@@ -187,7 +187,7 @@ class StopSettings:
     reward: float | None = None
     minutes: float | None = positive(None)
     steps_without_improvement: int | None = positive(None)
-    score: float | None = None  # like `reward`, for the measure that `score_by` names
+    score: float | None = None  # the target for the measure that `score_by` names, used in place of `reward`
 
     def __attrs_post_init__(self) -> None:
         if self.score is not None and self.reward is not None:
@@ -203,7 +203,7 @@ class EvaluationSettings:
     deterministic: bool = True  # whether a Python env gets the likeliest actions
     gif_every_steps: int | None = positive(None)
     deterministic_inference: bool = False  # whether the Unity game will use Deterministic Inference
-    automatic: bool = True  # evaluate at the end and, without every_steps, whenever it is cheap
+    automatic: bool = True  # whether to evaluate at the end and, without every_steps, whenever it is cheap
 
 
 @attrs.frozen
@@ -212,10 +212,10 @@ class InitChange:
 
     was: str | None = None  # the sensor's old name
     is_new: bool = False
-    added: list[int] = attrs.Factory(list)  # positions as they are now
-    removed: list[int] = attrs.Factory(list)  # positions as they were
-    rays: int | None = positive(None)  # if set, the positions are those of tags
-    old_rays: int | None = positive(None)  # if Rays Per Direction has changed
+    added: list[int] = attrs.Factory(list)  # the positions of added values, counted in the new layout
+    removed: list[int] = attrs.Factory(list)  # the positions of removed values, counted in the old layout
+    rays: int | None = positive(None)  # the number of rays; if set, `added` and `removed` count tags
+    old_rays: int | None = positive(None)  # the earlier number of rays, if Rays Per Direction has changed
     left_to_right: bool = False  # whether Alternating Ray Order is unticked
     old_stacks: int | None = positive(None)
 
@@ -225,8 +225,8 @@ class BehaviorConfig:
     """One entry of `behaviors:`."""
 
     trainer_type: str
-    hyperparameters: Any  # the trainer's `Settings`
-    reward_signals: dict[str, Any]  # each signal's `Settings`
+    hyperparameters: Any  # an instance of the trainer's `Settings` class
+    reward_signals: dict[str, Any]  # an instance of each signal's `Settings` class, by the signal's name
     network_settings: NetworkSettings = NetworkSettings()
     init_path: FilePath | None = None
     keep_checkpoints: int = 5  # 0 or less keeps all
@@ -237,12 +237,12 @@ class BehaviorConfig:
     summary_freq: int = positive(50_000)
     threaded: bool = False
     self_play: SelfPlaySettings | None = None
-    detect_self_play: bool = False  # if true, `self_play` is filled in once two teams prove to be opponents
+    detect_self_play: bool = False  # if true, self-play is turned on once two teams prove to be opponents
     behavioral_cloning: BehavioralCloningSettings | None = None
-    score_episodes: int = positive(100)  # how many recent episodes the score is the mean of
+    score_episodes: int = positive(100)  # the score is the mean of this many recent episodes
     stop: StopSettings = StopSettings()
     init_map: dict[str, InitChange] = attrs.Factory(dict)
-    score_by: str | None = None  # one of the env's own measures, in place of the reward
+    score_by: str | None = None  # the name of a number that the env reports, to score by in place of the reward
     lower_is_better: bool = False
 
     def __attrs_post_init__(self) -> None:
@@ -280,7 +280,7 @@ class AgentRole:
     behavior: str | None = None
     team: int = at_least(0, 0)
     group: int = at_least(0, 0)
-    reward: Literal["own", "group"] = "own"  # what the env's reward for the agent counts as
+    reward: Literal["own", "group"] = "own"  # whether the env's reward is individual or a group reward
 
 
 @attrs.frozen
@@ -342,7 +342,7 @@ class CheckpointSettings:
     """Where a run is stored, and whether it starts fresh, resumes or only plays."""
 
     run_id: FilePath = attrs.field(default=FilePath("ppo"), converter=_without_final_slash)
-    checkpoint: str = "latest"  # which one to resume: latest, best or a step
+    checkpoint: str = "latest"  # the checkpoint to resume: latest, best or a step
     initialize_from: FilePath | None = None
     load_model: bool = False  # the old name of `resume`
     resume: bool = False
@@ -350,7 +350,8 @@ class CheckpointSettings:
     train_model: bool = False  # has no effect, as in ML-Agents
     inference: bool = False
     results_dir: FilePath = FilePath("results")
-    save_every_minutes: float = at_least(0, 5.0)  # between the numbered checkpoints; 0 turns it off
+    # The time between extra saves of the latest checkpoint; 0 turns them off.
+    save_every_minutes: float = at_least(0, 5.0)
     export_to: FilePath | None = None  # a folder that gets a copy of each behavior's final model
 
     def __attrs_post_init__(self) -> None:
@@ -402,7 +403,7 @@ class TuningSettings:
 
     behavior: str | None = None
     trials: int = positive(30)
-    steps: int | None = positive(None)  # of each trial; None for max_steps
+    steps: int | None = positive(None)  # how many steps each trial trains; None means max_steps
     prune: bool = True
     finalists: int = positive(3)
     seeds: int = between(0, 1000, 3)
@@ -423,7 +424,8 @@ class Config:
 
     default_settings: BehaviorConfig | None = None
     behaviors: dict[str, BehaviorConfig] = attrs.Factory(dict)
-    fixed_models: dict[str, FilePath] = attrs.Factory(dict)  # by behavior; these play, and do not learn
+    # Maps a behavior to the path of a model that plays it. These behaviors do not learn.
+    fixed_models: dict[str, FilePath] = attrs.Factory(dict)
     env_settings: EnvSettings = attrs.Factory(EnvSettings)
     engine_settings: EngineSettings = EngineSettings()
     environment_parameters: dict[str, Parameter] = attrs.Factory(dict)

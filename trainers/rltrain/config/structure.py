@@ -48,7 +48,8 @@ T = TypeVar("T")
 
 _PARAMETER_KEYS = {*attrs.fields_dict(Parameter), *attrs.fields_dict(Sampler)}
 _SIGNAL_KEYS = {*attrs.fields_dict(RewardSignalSettings), "demo_path", "learning_rate"}
-# For sections of named entries: the kind of entry, and the keys that suggest a missing name line.
+# For each section of named entries: what an entry is called in messages, and the settings that it can hold. If one of
+# those stands where a name belongs, the user probably left out the line with the name.
 _ENTRIES: dict[type, tuple[str, Collection[str]]] = {
     BehaviorConfig: ("behavior", HOME_OF_KEY),
     Parameter: ("parameter", _PARAMETER_KEYS),
@@ -86,7 +87,7 @@ class ConfigError(UserError):
 
 @contextlib.contextmanager
 def blaming(key: Text) -> Iterator[None]:
-    """Turn an error in the block into a `ConfigError` at `key`, or add `key` to the path of one."""
+    """Turn an error in the block into a `ConfigError` at `key`. An existing `ConfigError` gets `key` in its path."""
     try:
         yield
     except ConfigError as error:
@@ -177,7 +178,8 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
         listed = tree.get("reward_signals")
         for key, item in section({Text("extrinsic"): None} if listed is None else listed).items():
             with blaming_entry(key, item, RewardSignalSettings):
-                if isinstance(item, str) and item.lower() == "false":  # turns off one from default_settings
+                # `name: false` turns off a signal that default_settings turned on.
+                if isinstance(item, str) and item.lower() == "false":
                     continue
                 signals[key.lower()] = structure(item, registry.load("reward_signals", key).Settings)
     return _settings(tree, BehaviorConfig, trainer_type=name, hyperparameters=hyperparameters, reward_signals=signals)

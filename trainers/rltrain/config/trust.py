@@ -23,7 +23,8 @@ ENV_PATH = "env_settings.env_path"
 WITHHELD_ENV = "withheld:"  # the env_path of a run that was published without its env's settings
 _PULLED = "pulled"
 _ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs")
-# An id in a registry, such as gym:ALE/Pong-v5. After unity: or pettingzoo:, a lone word is a program or a module.
+# Matches an id in an env registry, such as gym:ALE/Pong-v5. A single word after unity: or pettingzoo: does not match,
+# as it names a program or a module.
 _REGISTERED_ID = re.compile(r"(?!unity:|pettingzoo:)\w{2,}:[\w-]*|(gym|pettingzoo):\w+/[\w-]+", re.I | re.A)
 
 
@@ -101,7 +102,8 @@ def unagreed(file: Path, given: Iterable[str], playing: bool = False) -> dict[st
             "Name the environment with --env, and give those with --set."
         )
     new = {key: value for key, value in used.items() if not _record(folder, (key, value)).exists()}
-    is_code = ENV_PATH in used and not is_registered_id(used[ENV_PATH])  # then even a plain word can be a command
+    # If the env is a program or a file, even a plain word among its arguments can be a command.
+    is_code = ENV_PATH in used and not is_registered_id(used[ENV_PATH])
     return {key: value for key, value in new.items() if not _IS_HARMLESS[key](value) or (is_code and key in _ARGUMENTS)}
 
 
@@ -150,7 +152,7 @@ def _settings_in(file: Path) -> dict[str, Any]:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Yield each string in `value`. `$bytes` and `$path` count too, as their contents look harmless when stored."""
+    """Yield each string in `value`, and the markers `$bytes` and `$path`, whose contents could hide a path."""
     if isinstance(value, str):
         yield value
     if isinstance(value, dict):

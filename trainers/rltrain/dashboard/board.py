@@ -14,7 +14,7 @@ from rltrain.run.hooks.evaluations import Evaluations
 JOBS = ("save", "evaluate", "gif")
 COMMANDS = (*JOBS, "pause", "continue", "cancel", "stop")
 MAX_WARNINGS = 3
-STALLED_SECONDS = 10  # without a step for this long, the page shows the run as stalled
+STALLED_SECONDS = 10  # after this long without a step, the page shows the run as stalled
 
 
 @attrs.define
@@ -39,7 +39,7 @@ class Board:
         self.is_finished = False  # whether every behavior has trained to its end
         self.snapshot: dict[str, Any] = {"lessons": [], "findings": [], "behaviors": []}
         self.outcome = Outcome()
-        self.frames: dict[int, bytes] = {}  # PNG, by the behavior's index in the snapshot
+        self.frames: dict[int, bytes] = {}  # each behavior's latest frame as PNG, by its index in the snapshot
         self.gifs = evaluations.gifs
         self.warnings = Warnings()
         self.has_ended = threading.Event()

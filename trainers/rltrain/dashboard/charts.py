@@ -54,7 +54,7 @@ class Curves:
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Keep the first point, and the last point in each equal interval of steps."""
+    """Thin out a curve: keep the first point, and the last point in each equal interval of steps."""
     interval = points[-1][0] // (MAX_POINTS // 2) + 1
     return [points[0], *{step // interval: (step, value) for step, value in points[1:]}.values()]
 
@@ -82,7 +82,7 @@ def decision(trainer: Trainer, block: Block) -> dict[str, Any]:
 
 
 def _value_distribution(trainer: Trainer, block: Block) -> list[list[float]] | None:
-    """Returns the possible returns and their probabilities, if the trainer has a distributional critic."""
+    """Return the possible returns and their probabilities, or None if the critic is not distributional."""
     if not hasattr(trainer, "value_distribution"):
         return None
     assert block.steps

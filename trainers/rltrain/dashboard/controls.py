@@ -20,7 +20,7 @@ PAUSED_POLL_SECONDS = 0.1
 
 @attrs.define(eq=False)
 class Controls:
-    """Pauses the run, and runs the page's jobs. That time does not count as training time."""
+    """Pauses the run, and runs the jobs that the page requests. Neither counts as training time."""
 
     _board: Board
     _saving: Saving
@@ -37,7 +37,8 @@ class Controls:
                 if board.jobs:
                     board.outcome = Outcome()
                     outcome = self._run_job(board.jobs[0], behaviors)
-                    del board.jobs[0]  # before the outcome shows, so that the user can repeat the job at once
+                    # Remove the job before its outcome is shown, so that the user can repeat it at once.
+                    del board.jobs[0]
                     board.outcome = outcome
                 else:
                     board.status = "paused"

@@ -35,7 +35,7 @@ VIEWER_SECONDS = 3  # a page that has sent no request for this long counts as cl
 
 
 class Dashboard(Hook):
-    """Shows the state of the given hooks. On leaving its `with` block, it publishes how the run ended."""
+    """A hook that shows the other hooks' state on the page. Leaving its `with` block shows how the run ended."""
 
     def __init__(
         self,

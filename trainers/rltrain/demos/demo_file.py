@@ -1,6 +1,6 @@
 """Reads and writes Unity's `.demo` files.
 
-A file has a padded header, the brain parameters, and then records. Each is a length-prefixed protobuf message. A record
+A file has a padded header, the brain parameters, and then records. All are length-prefixed protobuf messages. A record
 holds an observation with the *previous* action, so the action taken on record t is in record t + 1.
 """
 
@@ -33,12 +33,12 @@ BODY_START = 33  # the header is padded to this many bytes
 MAX_FILE_BYTES = 1 << 31
 MAX_DECODED_BYTES = 1 << 33
 CHUNK_BYTES = 1 << 15  # how many bytes of records are decoded at a time
-MIN_CHUNK_ROWS = 8  # so that large images are still decoded in parallel
+MIN_CHUNK_ROWS = 8  # the fewest records in a chunk, so that large images are still decoded in parallel
 OTHER_COLUMNS_BYTES = 33  # the size of the ids, rewards and status in one row of `Steps`
 
 
 class Messages:
-    """The messages of one file. Records are parsed again on each pass, as parsing makes them 30 times larger."""
+    """The protobuf messages of one file. Records are parsed on each pass, as parsed ones take 30 times the memory."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -224,7 +224,8 @@ def to_bytes(recording: Recording) -> bytes:
     episodes = max(1, steps.endings)
     meta = DemonstrationMetaProto(
         api_version=1,
-        demonstration_name=recording.behavior.encode()[:12].decode(errors="ignore"),  # the header has 33 bytes
+        # The name is cut short, because the whole header must fit into 33 bytes.
+        demonstration_name=recording.behavior.encode()[:12].decode(errors="ignore"),
         number_steps=len(steps),
         number_episodes=episodes,
         mean_reward=float(steps.reward.sum()) / episodes,
@@ -252,11 +253,13 @@ def _record(recording: Recording, row: int) -> Any:
 def _observation(spec: ObservationSpec, values: np.ndarray) -> dict[str, Any]:
     message: dict[str, Any] = {"name": spec.name, "observation_type": int(spec.is_goal), "shape": spec.shape}
     if spec.dtype == "uint8":
-        # Readers expect a one-tag grid at a third of its value, because Unity fills only one of three colors.
+        # Store a GridSensor with one tag at a third of its value. Unity fills only one of the three colors, so readers
+        # multiply the value by 3.
         data, mapping = png.encode(values // COLORS if is_one_tag_grid(spec) else values)
         compressed = {"compression_type": 1, "compressed_data": data, "compressed_channel_mapping": mapping}
         return message | compressed | {"dimension_properties": (1, 2, 2)}
-    if spec.kind == "image":  # floats under a (C, H, W) shape are ambiguous in a demo; under (H, W, C) they are not
+    # Write float images as (H, W, C). With a (C, H, W) shape, a reader could not tell the order of the values.
+    if spec.kind == "image":
         values = values.transpose(1, 2, 0)
     properties = {"vector": (1,), "entities": ENTITY_LIST, "image": (2, 2, 1)}[spec.kind]
     floats = {"data": values.ravel().tolist()}

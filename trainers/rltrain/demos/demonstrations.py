@@ -15,12 +15,12 @@ from rltrain.specs import Actions, BehaviorSpec, Steps
 
 @attrs.frozen(eq=False)
 class Recording:
-    """One agent's recorded steps, in order. As in a live tick, a row's reward belongs to the previous action."""
+    """One agent's recorded steps, in order. As in `Steps`, a row's reward belongs to the previous action."""
 
     behavior: str
     spec: BehaviorSpec
     steps: Steps
-    actions: Actions[np.ndarray]  # taken on each record's observation, on the environment's scale
+    actions: Actions[np.ndarray]  # the action taken on each row's observation, on the environment's scale
 
     def suits(self, spec: BehaviorSpec) -> bool:
         """Whether the recording fits `spec`. Its branches may be smaller, as their sizes may have been guessed."""
@@ -61,7 +61,7 @@ class Demonstrations(AgentBuffer):
             self[name][rows] = _as_type(values, self[name].dtype)
         self["mask"][rows] = steps.mask if recording.spec.actions == self.spec.actions else True
         self["env_continuous"][rows], self["discrete"][rows] = recording.actions
-        has_next = np.append(steps.status[:-1] == 0, False)  # no link after an episode's or a file's end
+        has_next = np.append(steps.status[:-1] == 0, False)  # the last row of an episode or a file has no next row
         self["next"][rows] = np.where(has_next, rows + 1, -1)
         self["reward"][rows[:-1]] = (steps.reward + steps.group_reward)[1:]
         self["status"][rows[:-1]] = steps.status[1:]

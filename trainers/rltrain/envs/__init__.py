@@ -1,1 +1,1 @@
-"""Adapters that make every kind of environment look alike. Nothing here imports torch."""
+"""Adapters that give every kind of environment the same interface. Nothing here imports torch."""

@@ -17,7 +17,7 @@ from rltrain.config.settings import EngineSettings, EnvSettings
 from rltrain.errors import EnvError, UserError
 from rltrain.specs import Actions, ActionSpec, BehaviorSpec, EnvSpaces, Steps
 
-PerPlayer = Callable[[int], Sequence[Any]]  # from a player's index to the user's side channels for it
+PerPlayer = Callable[[int], Sequence[Any]]  # maps a Unity player's index to the user's side channels for it
 SideChannels = Sequence[Any] | PerPlayer
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
 ActionsByBehavior = Mapping[str, Actions[np.ndarray]]
@@ -43,13 +43,13 @@ class Rejoined(EnvError):
 class Tick:
     """The result of one step or reset. A behavior with nothing to report is absent from `steps`."""
 
-    steps: dict[str, Steps] = attrs.Factory(dict)  # by behavior
+    steps: dict[str, Steps] = attrs.Factory(dict)  # each behavior's steps, by the behavior's name
     stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)  # (tag, value, how to aggregate)
-    # `EnvPool` fills in these two with slots. They apply before `steps`.
+    # `EnvPool` fills in `dropped` and `skipped` with agents' indices. Handle them before `steps`.
     dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # agents that a reset or a crash removed
     skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # agents whose step held NaN or inf
-    is_waiting: bool = False  # the Editor is stopped or paused, so nothing came
-    statistics: str | None = None  # new `EnvSpaces.statistics`, if they have changed
+    is_waiting: bool = False  # true if there are no steps because the Unity Editor is stopped or paused
+    statistics: str | None = None  # the normalizing wrappers' statistics as JSON, if they have changed
 
 
 def no_side_channels(index: int) -> Sequence[Any]:
@@ -71,14 +71,14 @@ class EnvContext:
 
     settings: EnvSettings = attrs.Factory(EnvSettings)
     engine: EngineSettings = EngineSettings()
-    index: int = 0  # among all instances of the run
+    index: int = 0  # this instance's number among all instances of the run
     seed: int = 0
     log_dir: Path | None = None
     render: bool = False
     debug: bool = False
     side_channels: PerPlayer = no_side_channels
-    stop: threading.Event = attrs.Factory(threading.Event)  # while waiting, raise `Stopped` if set
-    wake: threading.Event = attrs.Factory(threading.Event)  # set this when `is_ready` turns true
+    stop: threading.Event = attrs.Factory(threading.Event)  # an env that waits must raise `Stopped` once this is set
+    wake: threading.Event = attrs.Factory(threading.Event)  # an env sets this when its `is_ready` turns true
 
     def for_instance(self, number: int) -> EnvContext:
         """Return the context of the instance at `index + number`."""
@@ -89,19 +89,19 @@ class Env(ABC):
     """One running environment. Write `reset` and `step`; the rest is optional.
 
     Agents may carry any integer ids, and episodes restart by themselves. The actions for a
-    behavior are in the order of its deciding rows in the last tick. Arrays that are returned must
+    behavior are in the order in which its agents asked for them in the last tick. Returned arrays must
     not be written to later. Raise `EnvError` to have the instance closed and restarted.
     """
 
     restartable = True  # if false, an `EnvError` ends the run
-    closes_slowly = False  # if true, `close` is called on a thread, beside those of other instances
+    closes_slowly = False  # if true, instances are closed in parallel, each on its own thread
     game_seconds = 0.0  # how long an external game took for the last step, if known
     takes_config_name = False  # if true, its one behavior is named after the config's only behavior
 
     def __init__(self, target: Any, context: EnvContext) -> None:
         """`target` is what follows the prefix in `--env prefix:target`."""
         self.context = context
-        self.specs: dict[str, BehaviorSpec] = {}  # may grow at any step
+        self.specs: dict[str, BehaviorSpec] = {}  # each behavior's spec, by name; a step may add new ones
         self.parameters: Mapping[str, Distribution] = {}
 
     @classmethod
@@ -121,7 +121,7 @@ class Env(ABC):
         self.parameters = parameters
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
-        """Apply the action bounds and wrapper statistics that a policy stored. Returns whether to reset."""
+        """Apply the action bounds and normalizer statistics saved with a policy. Returns whether to reset the env."""
         return False
 
     def render(self) -> np.ndarray | None:
@@ -131,7 +131,8 @@ class Env(ABC):
     def close(self) -> None:  # noqa: B027 - optional
         """Release all resources. This is also called after an error."""
 
-    # An adapter for another process overrides these three, so that instances step in parallel.
+    # An adapter for an env in another process overrides `send`, `is_ready` and `receive`, so that instances step in
+    # parallel.
 
     def send(self, actions: ActionsByBehavior) -> None:
         self._actions = actions

@@ -44,7 +44,8 @@ from rltrain.specs import (
 
 log = logging.getLogger(__name__)
 
-SMALLEST_FLOAT_IMAGE = 20  # a smaller grid of floats is taken for a board, and flattened
+# A float array with a shorter side than this is treated as a game board, and flattened to a vector.
+SMALLEST_FLOAT_IMAGE = 20
 
 
 class _Sensor:
@@ -125,7 +126,8 @@ class _Sensor:
 
     def _reshaped(self, array: np.ndarray, rows: tuple[int, ...]) -> np.ndarray:
         """Reshape to the declared shape, unless that could scramble the values."""
-        # An env may always order a flattened sensor its own way. From a caller of `predict`, that is likely a mistake.
+        # An env may return a vector sensor in any shape, as it is flattened the same way each time. From a caller of
+        # `predict`, another shape is probably a mistake.
         is_free = self.spec.kind == "vector" and (not self._is_policy_input or len(self._shape) < 2)
         long_axes = [size for size in array.shape[len(rows) :] if size != 1]
         keeps_order = is_free or len(long_axes) < 2 or long_axes == [size for size in self._shape if size != 1]

@@ -20,7 +20,9 @@ from rltrain.errors import UserError
 from rltrain.specs import EnvSpaces, Status, Steps
 
 BEHAVIOR = "Agent"
-REPORT_GROWTH = 1.01  # wrapper statistics settle, so they are reported only when the ticks grow by this factor
+# The normalizing wrappers' statistics change ever more slowly, so they are reported only each time the step count has
+# grown by this factor.
+REPORT_GROWTH = 1.01
 
 
 class GymEnv(RemoteEnv):
@@ -40,13 +42,16 @@ class GymEnv(RemoteEnv):
         )
         self._agents = np.arange(vector.num_envs)
         self._all_allowed = np.ones((len(self._agents), sum(self._actions_codec.spec.branches)), bool)
-        self._deciding: np.ndarray | None = None  # [n] bool, if some copies spend the next step resetting
+        # [n] bool, false for the copies that spend the next step resetting. None if all copies take an action.
+        self._deciding: np.ndarray | None = None
         self._seed: int | None = context.seed
         self._unsent_parameters: Mapping[str, Distribution] = {}
-        self._unsent_statistics: tuple[str, bool] | None = None  # with whether they are frozen
+        # The statistics to load at the next reset, and whether to freeze them.
+        self._unsent_statistics: tuple[str, bool] | None = None
         self._ticks = 0
         self._next_report = math.inf
-        if statistics := self._copies.statistics():  # from here on, the copies share them
+        # Loading the statistics makes all copies share one set of them.
+        if statistics := self._copies.statistics():
             self._copies.load_statistics(statistics, frozen=False)
         self._has_statistics = bool(statistics)
 
@@ -59,7 +64,8 @@ class GymEnv(RemoteEnv):
             raise UserError(
                 "environment_parameters need single envs, not a vector env. Remove them, or use single envs."
             )
-        self._unsent_parameters = parameters  # a worker cannot be called in the middle of a step
+        # Send them later, as a worker cannot be called in the middle of a step.
+        self._unsent_parameters = parameters
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
         self._actions_codec = self._usable_actions
@@ -120,7 +126,8 @@ class GymEnv(RemoteEnv):
         else:
             observation, info = self._copies.reset_some(has_ended)
             restarted = self._decisions(observation, info, steps.reward)
-            restarted.mask = np.where(has_ended[:, None], restarted.mask, steps.mask)  # the others gave no `info`
+            # Only the copies that were reset gave a new mask, so the others keep theirs.
+            restarted.mask = np.where(has_ended[:, None], restarted.mask, steps.mask)
             steps = restarted
         return Steps.concatenate([endings, steps])
 
@@ -171,6 +178,6 @@ class GymEnv(RemoteEnv):
 
 
 def _autoreset_mode(vector: VectorEnv) -> AutoresetMode:
-    """Prefer the env's attribute to its `metadata`, which ALE shares between all vector envs."""
+    """Return the env's autoreset mode. Its attribute comes first, as all of ALE's vector envs share one `metadata`."""
     declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     return AutoresetMode(getattr(vector, "autoreset_mode", declared))

@@ -60,11 +60,12 @@ class Checked(gymnasium.Wrapper):
         self.observation_space = codec.space
         self.effective_action_space = effective_action_space(env)
         self._checked_copy = codec.checked_copy
-        # The branches whose mask must come in `info`.
+        # The sizes of the discrete branches, if their mask has to come from `info` and not from the observation.
         self._branches = () if codec.holds_mask else branches_of(env.action_space)
         method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None
         self._mask_method = method if callable(method) and self._branches else None
-        self._steps_left = np.inf  # counted here, as a TimeLimit wrapper would slow a cheap env down
+        # The step limit is counted here, as a TimeLimit wrapper would slow a cheap env down.
+        self._steps_left = np.inf
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = results.observation_and_info(results.call_reset(self.env, seed=seed, options=options))
@@ -92,7 +93,7 @@ class Checked(gymnasium.Wrapper):
 
 
 class CheckedUnderWrappers(Checked):
-    """Also passes on `info` and attributes, which the user's vector wrappers may read."""
+    """A `Checked` that also passes on `info` and attributes, which the user's vector wrappers may read."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
@@ -103,7 +104,7 @@ class CheckedUnderWrappers(Checked):
 
 
 class WithParameters(Checked):
-    """Also samples the environment parameters at each reset, and passes them as the reset's options."""
+    """A `Checked` that also samples the environment parameters at each reset, and passes them as options."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -229,7 +230,7 @@ class _UsersVector(Copies):
     def render(self) -> np.ndarray | None:
         if isinstance(self.vector, SyncVectorEnv):
             return self._frames.draw(self.vector.envs[0])
-        frames = self._frames.draw(self.vector)  # of all copies
+        frames = self._frames.draw(self.vector)  # a frame for each copy
         return None if frames is None else frames[0]
 
     @contextlib.contextmanager
@@ -261,7 +262,7 @@ class _WorkerCopy(Copies):
         super().__init__(AsyncVectorEnv([in_worker], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP))
         self._context = context
         self._process = self.vector.processes[0]
-        self._is_busy = False  # from a request until its answer is read
+        self._is_busy = False  # true from a request to the worker until its answer is read
         watchdog.guard(self._process.pid)
         # Gymnasium would print the worker's traceback before an error that needs none.
         warnings.filterwarnings("ignore", rf"(?s).*{UserError.__module__}\.{UserError.__name__}: ")
@@ -299,7 +300,7 @@ class _WorkerCopy(Copies):
             return super().render()
 
     def close(self) -> None:
-        if self._is_busy:  # it may never answer
+        if self._is_busy:  # a busy worker may never answer
             self._kill()
         super().close()
 

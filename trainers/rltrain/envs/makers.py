@@ -17,14 +17,15 @@ from rltrain.errors import UserError, did_you_mean, how_to_install
 
 
 def make_gym(target: str, settings: EnvSettings, render: bool, seed: int = 0) -> Any:
-    """Make one Gymnasium env or, with `settings.vectorized`, a native vector env. Only the latter may use `seed`."""
+    """Make one Gymnasium env or, with `settings.vectorized`, a native vector env. Only a vector env uses `seed`."""
     found = _find_gym(target, settings)
     if settings.vectorized:
         make = functools.partial(_native_vector, found) if isinstance(found, str) else _seeded(found, target, seed)
         make = functools.partial(make, num_envs=settings.num_envs)
     else:
         make = functools.partial(gymnasium.make, found) if isinstance(found, str) else found
-    refusals = (TypeError, AssertionError) if settings.vectorized else (TypeError,)  # EnvPool asserts a game's name
+    # The EnvPool library rejects an unknown game with an AssertionError.
+    refusals = (TypeError, AssertionError) if settings.vectorized else (TypeError,)
     try:
         env = _call(make, target, settings, False, refusals)
         if not isinstance(env, gymnasium.Env | VectorEnv):
@@ -70,7 +71,7 @@ def _call(make: Callable[..., Any], target: str, settings: EnvSettings, render: 
     """Call `make` with `env_kwargs`. `refusals` are the errors which mean that those arguments are wrong."""
     kwargs = for_call(settings.env_kwargs, "env_settings.env_kwargs.")
     if render:
-        with contextlib.suppress(TypeError, AssertionError):  # how envs refuse a render mode
+        with contextlib.suppress(TypeError, AssertionError):  # envs reject a render mode with either error
             return make(**kwargs | {"render_mode": "rgb_array"})
     try:
         return make(**kwargs)
@@ -87,7 +88,8 @@ def _find_gym(target: str, settings: EnvSettings) -> Any:
     if name and not name.isidentifier():
         return name
     registered = [spec for spec in gymnasium.registry.values() if spec.id.partition("-v")[0] == name]
-    if hasattr(module, name):  # only an id that a module registered overrides its attribute, as in `gymnasium.make`
+    # As in `gymnasium.make`, an id that the module registered takes priority over its attribute of that name.
+    if hasattr(module, name):
         others = [spec for spec in registered if not str(spec.entry_point).startswith("gymnasium.")]
         registered = [] if is_file(place) else others
     return name if registered else callable_in(module, name, place)
@@ -106,7 +108,8 @@ def _seeded(make: Callable[..., Any], target: str, seed: int) -> Callable[..., A
         raise UserError(f"Under env_settings.vectorized, '{target}' must take num_envs and make a vector env.")
     if "seed" not in parameters and not target.startswith("envpool:"):
         return make
-    warnings.filterwarnings("ignore", "EnvPool seeds are fixed")  # its warning at each seeded reset
+    # The EnvPool library would otherwise warn at each seeded reset.
+    warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
     return functools.partial(make, seed=seed)
 
 

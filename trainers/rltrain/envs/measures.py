@@ -8,17 +8,18 @@ import numpy as np
 
 from rltrain.envs.results import MASK_KEY, NUMERIC
 
-Measures = dict[str, float]  # by name; a nested entry is called `outer/inner`
+Measures = dict[str, float]  # values by name; a nested entry is named `outer/inner`
 
 SUCCESS = "is_success"
 OWN_RETURN = "rltrain/own_return"  # an episode's return before a wrapper normalized its rewards
-MAX_ENTRIES = 1000  # the most that are read from one `info`
+MAX_ENTRIES = 1000  # the most entries that are read from one `info`
 MAX_DEPTH = 3
 MAX_NAME_LENGTH = 100
-LARGEST = 1e30  # TensorBoard stores float32
+LARGEST = 1e30  # larger values are ignored, as TensorBoard stores float32
 
 _PACKED = "_measures"
-# Entries that are not measures: Gymnasium's and rltrain's own, and the row numbers of EnvPool and ALE.
+# These `info` entries are not measures: the action mask, Gymnasium's autoreset data, and the row numbers of the EnvPool
+# library and ALE.
 _NO_MEASURES = frozenset({MASK_KEY, "final_obs", "final_info", "env_id", "players"})
 
 
@@ -59,7 +60,7 @@ def _measures(info: Any, copy: int | None) -> Measures:
 
 
 def _entries(info: Mapping[Any, Any], copy: int | None, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Yield each name and value. Useless keys yield an item too, so that the caller's limit bounds the work."""
+    """Yield each name and value in `info`. Skipped keys yield ("", None), so that `MAX_ENTRIES` counts them too."""
     for key in info:
         if copy is not None and isinstance(key, str) and key.startswith("_") and key[1:] in info:
             continue

@@ -40,7 +40,8 @@ Make = Callable[[EnvContext], Env]
 FROM_FACTORY = "python:"  # the env_path that is saved for a run whose env has no name
 _KINDS: dict[tuple[str, str], Kind] = {
     ("rltrain.envs.base", "Env"): "rltrain",
-    ("gymnasium.vector", "VectorEnv"): "vector",  # first, as the EnvPool library's envs are also `gymnasium.Env`s
+    # This comes before `gymnasium.Env`, as the EnvPool library's envs are instances of both.
+    ("gymnasium.vector", "VectorEnv"): "vector",
     ("gymnasium", "Env"): "gym",
     ("pettingzoo", "AECEnv"): "pettingzoo",
     ("pettingzoo", "ParallelEnv"): "pettingzoo",
@@ -63,7 +64,7 @@ def unused_names(context: EnvContext, kind: Kind, origin: Origin) -> list[str]:
 def _unread(kind: Kind, origin: Origin) -> list[str]:
     is_read = {
         "num_envs": origin != "object",
-        "subprocesses": origin != "object" and kind in ("gym", "pettingzoo"),  # the latter refuses it
+        "subprocesses": origin != "object" and kind in ("gym", "pettingzoo"),  # PettingZoo reads it only to refuse it
         "env_kwargs": origin == "name" and kind != "unity",
         "wrappers": origin != "object" and kind in ("gym", "vector", "pettingzoo"),
         "vectorized": origin == "name" and kind == "gym",
@@ -90,7 +91,7 @@ def is_env_object(source: object) -> bool:
 
 
 def without_unused_settings(config: Config, source: EnvSource) -> Config:
-    """If `source` is an env object, reset the settings of a stored config that `open_envs` would refuse for it."""
+    """Return `config` without the settings that `open_envs` would refuse if `source` is an env object."""
     if not (kind := _kind_of(source)):
         return config
     defaults = {name: getattr(EnvSettings(), name) for name in _unread(kind, "object")}
@@ -126,7 +127,7 @@ def _absolute(reference: str) -> str:
 
 
 def open_envs(config: Config, source: EnvSource, context: EnvContext) -> EnvPool:
-    """Start the envs of `source`, or of the config if it is None. `context` is the first instance's."""
+    """Start the envs of `source`, or of the config if it is None. `context` describes the first instance."""
     seed_global_generators(context.seed)
     if kind := _kind_of(source):
         make, count = _from_object(source, kind, context)

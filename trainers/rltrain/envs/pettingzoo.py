@@ -27,7 +27,7 @@ from rltrain.specs import Actions, BehaviorSpec, Status, Steps
 
 
 class _Agent(NamedTuple):
-    """The fixed facts about one of the env's agents."""
+    """The facts about one of the env's agents that never change."""
 
     id: int
     behavior: str
@@ -174,7 +174,7 @@ class PettingZooEnv(Env):
         mask = info.get(results.MASK_KEY) if info else None
         if status:
             last_seen = self._last_seen.pop(name)
-            # Copied, as the env moves on before they are read, and may reuse its arrays.
+            # Copy both, as the env steps again before they are read, and may reuse its arrays.
             observation, mask = copy.deepcopy((last_seen if observation is None else observation, mask))
         else:
             self._last_seen[name] = observation

@@ -1,4 +1,4 @@
-"""Runs many instances of an environment as one. It joins their ticks, numbers their agents, and restarts them."""
+"""Runs many instances of an environment as one: joins their steps, numbers their agents, and restarts them."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class RestartBudget:
 
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
-        self._times: list[float] = []  # of the restarts that count toward the limits
-        self._count = 0  # of all restarts
+        self._times: list[float] = []  # when each restart happened that counts toward the limits
+        self._count = 0  # the number of all restarts, including those that do not count
 
     def spend(self, error: EnvError, outcome: str = "Restarting it.") -> None:
         """Count a restart, and log it. Raises `EnvError` if a limit is reached."""
@@ -56,7 +56,10 @@ class RestartBudget:
 
 
 class Slots:
-    """Maps one behavior's agent ids, across instances, to dense array indices. An ending frees its slot for reuse."""
+    """Gives each agent of one behavior a slot: a small array index that is unique across all instances.
+
+    An agent's slot is freed for reuse when its episode ends.
+    """
 
     def __init__(self) -> None:
         self._by_instance: dict[int, dict[int, int]] = {}
@@ -67,7 +70,7 @@ class Slots:
     def assign(self, instance: int, agents: np.ndarray, endings: int) -> np.ndarray:
         """Return the slots for a tick's rows, of which the first `endings` end an episode.
 
-        The ending of an agent that never decided gets -1.
+        An agent that ends an episode without ever having asked for an action gets -1.
         """
         known = self._by_instance.setdefault(instance, {})
         ids = agents.tolist()
@@ -100,11 +103,11 @@ class Slots:
 
 @attrs.define(eq=False)
 class _Request:
-    """One behavior's deciding rows in one instance, which wait for actions."""
+    """The agents of one behavior in one instance that wait for actions."""
 
     own_name: str
     mask: np.ndarray  # [n, sum(branches)]
-    usable: np.ndarray | None  # [n] bool; the other rows get an idle action
+    usable: np.ndarray | None  # [n] bool, false for rows with NaN or inf, which get a default action
 
 
 @attrs.define(eq=False)
@@ -114,10 +117,10 @@ class _Instance:
     context: EnvContext
     env: Env
     restarts: RestartBudget
-    requests: dict[str, _Request] | None = None  # None while it is stepping
+    requests: dict[str, _Request] | None = None  # None while the env is stepping
     failure: EnvError | None = None
     screens: dict[str, Screen] = attrs.Factory(dict)
-    behaviors: set[str] = attrs.Factory(set)  # whose specs have been compared since it last started
+    behaviors: set[str] = attrs.Factory(set)  # the behaviors whose specs were checked since the env started
 
 
 @attrs.define
@@ -148,14 +151,15 @@ class EnvPool:
         self._is_borrowed = is_borrowed
         self.specs: dict[str, BehaviorSpec] = {}
         self.lockstep = True
-        self.reports_waiting = False  # if true, a stopped or paused Editor gives empty ticks, and blocks no call
+        # If true, a stopped or paused Unity Editor yields empty ticks. Otherwise calls block until it plays.
+        self.reports_waiting = False
         self._make = make
         self._rename = rename
         self.stop = contexts[0].stop
         self._wake = contexts[0].wake
         self._parameters: Mapping[str, Distribution] = {}
         self._trained: tuple[EnvSpaces, bool] | None = None  # the last arguments of `adapt_to_policy`
-        self._statistics: str | None = None  # the latest from training
+        self._statistics: str | None = None  # the latest normalizer statistics that an env reported in training
         self._slots: dict[str, Slots] = defaultdict(Slots)
         self._instances: list[_Instance] = []
         self._has_started = False
@@ -179,7 +183,7 @@ class EnvPool:
                 self._try(instance, instance.env.set_parameters, parameters)
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
-        """Call `Env.adapt_to_policy` on each instance. Training keeps its own latest statistics."""
+        """Call `Env.adapt_to_policy` on each instance. In training, newer statistics replace those of `trained`."""
         self._trained = trained, is_learning
         return any(list(map(self._adapt, self._instances)))
 
@@ -206,7 +210,7 @@ class EnvPool:
         return self.receive()
 
     def send(self, actions: ActionsByBehavior) -> None:
-        """Start a step. `actions` must be in the order of the last tick's deciding rows."""
+        """Start a step. `actions` must be in the order in which agents asked for them in the last tick."""
         taken: dict[str, int] = defaultdict(int)
         for instance in self._instances:
             if instance.requests is None:
@@ -231,7 +235,7 @@ class EnvPool:
 
     @property
     def game_seconds(self) -> float:
-        """How long the game took over its last step. It is 0 for several games, whose steps arrive in any order."""
+        """The duration of the game's last step. It is 0 with several games, whose steps arrive in any order."""
         return self._instances[0].env.game_seconds if len(self._instances) == 1 else 0.0
 
     def render(self) -> np.ndarray | None:
@@ -336,7 +340,7 @@ class EnvPool:
         seed = instance.restarts.seed(instance.context.seed)
         instance.env = make(attrs.evolve(instance.context, seed=seed))
         instance.failure = None
-        instance.behaviors.clear()  # it may be another build
+        instance.behaviors.clear()  # the new player may be another build, so check its specs again
         self._adapt(instance)
         if self._parameters:
             self._try(instance, instance.env.set_parameters, self._parameters)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"  # sb3-contrib's convention
-NUMERIC = "biuf"  # NumPy's kinds of dtype
+NUMERIC = "biuf"  # NumPy's dtype kinds for booleans, integers and floats
 
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
 _SEQUENCES = (tuple, list)
@@ -38,7 +38,7 @@ def call_step(env: Any, action: Any) -> Any:
     """Call `env.step`, and check that it returns five values."""
     try:
         result = env.step(action)
-    except ValueError as error:  # a wrapper may be the first to unpack them
+    except ValueError as error:  # a wrapper may fail first, when it unpacks the five values
         _explain_old_api(error, f"step() must return {_FIVE}, but returned 4 values")
     return result if type(result) is tuple and len(result) == 5 else five_results("step", result)
 

@@ -32,7 +32,7 @@ class _Layer(NamedTuple):
 
 
 class RunningStatistics:
-    """The statistics of all normalizing wrappers in an env or a vector env. False if there are none."""
+    """The statistics of all normalizing wrappers in an env or a vector env. It is falsy if there are none."""
 
     def __init__(self, env: Any) -> None:
         self._layers = {name: layers for name in (OBSERVATIONS, REWARDS) if (layers := _layers_of(env, name))}

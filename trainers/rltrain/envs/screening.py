@@ -9,9 +9,9 @@ from rltrain.specs import BehaviorSpec, Steps
 
 log = logging.getLogger(__name__)
 
-MAX_BAD_TICKS = 100  # in a row
+MAX_BAD_TICKS = 100  # the run fails after this many consecutive ticks with NaN or inf
 MAX_WARNINGS = 5
-STILL_TICKS = 200
+STILL_TICKS = 200  # an image that has not changed in this many ticks gets a warning
 
 
 class Screen:
@@ -91,4 +91,5 @@ class Screen:
 
 
 def _is_finite(column: np.ndarray) -> bool:
-    return column.dtype == np.uint8 or np.count_nonzero(np.isfinite(column)) == column.size  # quicker than `all`
+    # Counting is quicker than calling `all`.
+    return column.dtype == np.uint8 or np.count_nonzero(np.isfinite(column)) == column.size

@@ -13,10 +13,12 @@ from rltrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-NO_LIMIT = 1e18
-NO_LIMIT_EITHER_WAY = 1e10  # MuJoCo's bounds for a control without a range
+NO_LIMIT = 1e18  # an action bound of this size or more counts as no bound
+# A range counts as unbounded if both its ends are this large. MuJoCo gives these bounds to a control without a range.
+NO_LIMIT_EITHER_WAY = 1e10
 
-_LARGEST = {"float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}  # of the dtypes whose maximum is below NO_LIMIT
+# The maximum of each dtype that cannot reach NO_LIMIT. A bound at that maximum also counts as no bound.
+_LARGEST = {"float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
 OPEN_SIDES = "The action space %s has open sides, which get a range 2 wide. For another, declare bounds."
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -28,7 +30,7 @@ class Unusable(spaces.Dict):
 
     def __init__(self, was: str = "") -> None:
         super().__init__()
-        self.was = was  # the name of that part's class
+        self.was = was  # the class name of the space that this replaces
 
     def __repr__(self) -> str:
         return f"Unusable({self.was})"
@@ -173,7 +175,7 @@ def branches_of(space: spaces.Space) -> tuple[int, ...]:
 
 
 def with_usable_bounds(space: spaces.Space) -> spaces.Space:
-    """Treat huge action bounds, such as 1e30 or the dtype's maximum, as open sides, which get a range 2 wide."""
+    """Treat huge action bounds, such as 1e30 or the dtype's maximum, as missing. Such actions get a range 2 wide."""
     return map_leaves(space, _without_huge_bounds)
 
 

@@ -41,7 +41,7 @@ def is_in_current_folder(module: str) -> bool:
 
 
 def import_place(place: str, import_paths: Iterable[str]) -> ModuleType:
-    """Import a file or a module. Installed packages come first, then `import_paths`, then the current folder."""
+    """Import a file or a module. The search order is installed packages, `import_paths`, then the current folder."""
     if not is_file(place) and ("/" in place or place.startswith(".")):
         raise UserError(f"'{place}' is neither a module nor a file. A file's name must end in .py.")
     for folder in [*map(path_of, import_paths), Path.cwd()]:
@@ -69,7 +69,7 @@ def _is_from(module: ModuleType, value: Any) -> bool:
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Import a file under the name that `import` would give it, so that its neighbors get the same module."""
+    """Import a file under the name that `import` would give it, so that files beside it get the same module."""
     if not file.is_file():
         raise UserError(f"There is no file {file}. Check the path; if the file has moved, name its new place.")
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
@@ -77,7 +77,8 @@ def _import_file(file: Path) -> ModuleType:
     _search_last(root)
     _search_last(file.parent)
     is_importable = _leads_to(name, root)
-    sys.path.insert(0, str(root))  # while the file loads, its neighbors come first, as for a script
+    # As for a script, the modules beside the file take priority while it loads.
+    sys.path.insert(0, str(root))
     try:
         return importlib.import_module(name) if is_importable else _import_under_unique_name(file)
     finally:
@@ -152,7 +153,8 @@ def _load(reference: str, settings: EnvSettings) -> Any:
 
 
 def _apply(wrapper: Any, env: Any, arguments: dict[str, Any], kind: str) -> Any:
-    parameters = dict(list(inspect.signature(wrapper).parameters.items())[1:])  # the first takes the env
+    # The wrapper's first parameter takes the env, so it is left out.
+    parameters = dict(list(inspect.signature(wrapper).parameters.items())[1:])
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     if unknown := [name for name in arguments if name not in parameters and not takes_any]:
         raise UserError(f"It has no argument '{unknown[0]}'. {did_you_mean(unknown[0], parameters)}")

@@ -16,7 +16,7 @@ import psutil
 # _OWN_GROUP keeps a terminal's Ctrl-C away from a child, so that the trainer can save first.
 if sys.platform == "win32":
     _OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    # A console that closes ends all its processes, so the watchdog gets a hidden one of its own.
+    # Closing a console ends all its processes, so the watchdog gets a hidden console of its own.
     _OWN_TERMINAL: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
 else:
     _OWN_GROUP: dict[str, Any] = {"start_new_session": True}
@@ -37,7 +37,7 @@ def guard(pid: int | None) -> None:
 
 
 def popen(command: list[str], **streams: Any) -> subprocess.Popen[bytes]:
-    """Start a guarded program, in a process group of its own."""
+    """Start a program in its own process group, and have the watchdog kill it when this process ends."""
     start()
     process = subprocess.Popen(command, **streams, **_OWN_GROUP)
     guard(process.pid)
@@ -70,7 +70,8 @@ def kill_tree(process: psutil.Process | int) -> None:
 
 
 if __name__ == "__main__":
-    guarded = []  # psutil notes each start time, so an id that is reused later is safe
+    # A `psutil.Process` remembers its start time, so a later process that reuses the id is not killed.
+    guarded = []
     for line in sys.stdin:
         with contextlib.suppress(psutil.Error):
             guarded.append(psutil.Process(int(line)))

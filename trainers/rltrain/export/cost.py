@@ -11,7 +11,10 @@ TIMED_DECISIONS = 30
 
 
 def cost_of(data: bytes) -> dict[str, Any]:
-    """Return a model's bytes, multiplications and microseconds. A figure that cannot be found is None."""
+    """Return a model's size in bytes, and the multiplications and microseconds that one decision takes.
+
+    A figure that cannot be measured is None.
+    """
     model = onnx.load_from_string(data)
     weights = {each.name for each in model.graph.initializer}
     inputs = {each.name: each.type.tensor_type for each in model.graph.input if each.name not in weights}
@@ -25,7 +28,7 @@ def cost_of(data: bytes) -> dict[str, Any]:
 
 
 def _multiplications(model: onnx.ModelProto) -> int | None:
-    """Count those of matrix products, convolutions and LSTMs, which are nearly all."""
+    """Count the multiplications in matrix products, convolutions and LSTMs. Returns None if a size is unknown."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     values = [*graph.input, *graph.value_info, *graph.output]
     shapes = {each.name: [axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in values}
@@ -46,7 +49,10 @@ def _multiplications(model: onnx.ModelProto) -> int | None:
 
 
 def _microseconds(data: bytes, inputs: dict[str, Any]) -> float | None:
-    """Return the fastest of some decisions in onnxruntime on one thread, or None if that cannot run the model."""
+    """Return the microseconds that one decision takes in onnxruntime on one thread, or None if it cannot run.
+
+    The result is the shortest of `TIMED_DECISIONS` timings.
+    """
     try:
         import onnxruntime
 

@@ -29,7 +29,8 @@ def with_env_values(unity_model: bytes, own: EnvSpaces) -> bytes:
     ]
     del graph.value_info[:]
     for declared, replacements in ((graph.input, inputs), (graph.output, outputs)):
-        graph.value_info.extend(each for each in declared if each.name not in _KEPT)  # for `without_env_values`
+        # Keep the replaced inputs and outputs in `value_info`, so that `without_env_values` can restore them.
+        graph.value_info.extend(each for each in declared if each.name not in _KEPT)
         _replace(declared, [*replacements, *(each for each in declared if each.name in _KEPT)])
     _replace(graph.node, [*before.nodes, *graph.node, *after.nodes])
     described = {metadata.VALUES: metadata.ENV_VALUES} | metadata.spaces_of(own)

@@ -18,7 +18,7 @@ _UNSUPPORTED = "unsupported "
 
 @attrs.frozen
 class Rows:
-    """A dynamic size: the batch size multiplied by `times`."""
+    """A size that depends on the batch: the batch size multiplied by `times`."""
 
     times: int = 1
 
@@ -77,7 +77,8 @@ class Graph:
             return torch.as_tensor(operand, dtype=dtype)
         if operand.dtype == dtype:
             return operand
-        if dtype == torch.bool:  # Unity has no bool type, so its Cast would make 0.5 false and leave 2 as it is
+        # Compare instead of casting. Unity has no bool type, so its Cast would make 0.5 false and leave 2 as it is.
+        if dtype == torch.bool:
             size = self.add("Abs", self.cast(operand, torch.float32))
             return self.add("Greater", size, self.cast(0, torch.float32), dtype=dtype)
         return self.add("Cast", operand, dtype=dtype, to=onnx_type(dtype))

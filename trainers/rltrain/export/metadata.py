@@ -9,7 +9,7 @@ OBSERVATION_SPACE = "observation_space"
 ACTION_SPACE = "action_space"
 AGENTS = "agents"
 STATISTICS = "wrapper_statistics"
-VALUES = "values"  # the kind of inputs and outputs: "sensors" as in Unity, or ENV_VALUES
+VALUES = "values"  # this key's value is "sensors" for Unity's inputs and outputs, or else ENV_VALUES
 ENV_VALUES = "env"
 
 

@@ -14,7 +14,7 @@ from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec
 
 
 class ModelFile:
-    """A model's `memory_size`, and the `spec` of its agent. The file does not store the sensors' names."""
+    """Reads an ONNX file's `memory_size`, and the `spec` of its agent. The file does not store the sensors' names."""
 
     def __init__(self, path: Path) -> None:
         model = read_unity_graph(path)

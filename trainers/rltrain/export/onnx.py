@@ -34,7 +34,7 @@ class _UnityGraph(nn.Module):
         self.policy = policy
         spec = policy.spec
         self.inputs = {f"obs_{index}": sensor.shape for index, sensor in enumerate(spec.observations)}
-        self.outputs: list[str] = []  # all but the constants
+        self.outputs: list[str] = []  # the names of all outputs except the constants
         self.constants = {"version_number": [MODEL_VERSION], "memory_size": [policy.body.memory_size]}
         if size := spec.actions.continuous:
             self.outputs += ["continuous_actions", "deterministic_continuous_actions"]

@@ -121,7 +121,8 @@ def avg_pool(
     counts_padding: bool = True,
 ) -> Value:
     window = _window(out, x, kernel, stride, padding)
-    if counts_padding and any(padding):  # Unity's pooling never counts its own padding
+    # Unity's pooling leaves padding out of the average, so pad with zeros in a separate node.
+    if counts_padding and any(padding):
         zeros = _per_axis(x, padding)
         window["pads"] = [total - each for total, each in zip(window["pads"], zeros * 2, strict=True)]
         x = graph.add("Pad", x, mode="constant", pads=[0, 0, *zeros] * 2, value=0.0)

@@ -70,7 +70,7 @@ def _clamp(graph: Graph, out: Value, x: Value, low: Any = None, high: Any = None
 
 def _softmax(operator: str) -> Translation:
     def translate(graph: Graph, out: Value, x: Value, dim: int, dtype: Any = None) -> Value:
-        """Move `dim` to the end first, as opset 9 flattens all axes from `axis` on into one."""
+        """Apply the operator along the last axis, as opset 9 would flatten all axes from `axis` on into one."""
         last = len(x.shape) - 1
         swap = list(range(last + 1))
         swap[dim] = last
@@ -126,7 +126,7 @@ def _slice(
         return x
     axis = dim % len(x.shape)
     size = x.shape[axis]
-    if isinstance(size, Rows):  # such as x[:1]
+    if isinstance(size, Rows):  # a slice along the batch axis, such as x[:1]
         if step != 1 or has_rows([start, end]):
             raise NotImplementedError("along the batch")
         return graph.add("Slice", x, axes=[axis], starts=[start or 0], ends=[2**31 - 1 if end is None else end])

@@ -193,7 +193,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     # Arithmetic
     "add": lambda x, y, alpha=1: NotImplemented if alpha == 1 else x + y * alpha,
     "sub": lambda x, y, alpha=1: NotImplemented if alpha == 1 else x - y * alpha,
-    "rsub": lambda x, y, alpha=1: x * -alpha + y,  # a constant minus a tensor is unreliable in Unity
+    # Multiply and add, as subtracting a tensor from a constant is unreliable in Unity.
+    "rsub": lambda x, y, alpha=1: x * -alpha + y,
     "addcmul": lambda x, y, z, value=1: x + y * z * value,
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "div.Tensor_mode": _divide,

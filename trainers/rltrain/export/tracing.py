@@ -26,7 +26,7 @@ from rltrain.export.rewrites import REWRITES
 from rltrain.networks.distributions import IS_EXPORTING
 from rltrain.optim.calls import memory_of
 
-FEW_ROWS = 2  # not 1, as an axis of size 1 would broadcast
+FEW_ROWS = 2  # the batch size of the first trace; not 1, as an axis of size 1 would broadcast
 MORE_ROWS = 3
 
 
@@ -76,7 +76,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls: list[Call] = []
         self._within = ""
-        self._current: dict[tuple[Any, ...], Variable] = {}  # by layout
+        self._current: dict[tuple[Any, ...], Variable] = {}  # each tensor's current variable, by `layout(tensor)`
         self._in_storage: dict[int, list[Variable]] = collections.defaultdict(list)
 
     @classmethod
@@ -131,7 +131,8 @@ class _Recorder(TorchDispatchMode):
             return variable
         sharers = list(self._in_storage[memory_of(given)])
         variable = self._new(given)
-        if sharers and given.numel():  # it was written through another view, which only a constant may be
+        # The tensor was changed through another view of its memory. Export supports that only for constants.
+        if sharers and given.numel():
             self.calls.append(Call("assignment to a part of a tensor", sharers, {}, [variable]))
         return variable
 

@@ -30,7 +30,7 @@ class Standing:
     pace: float  # steps per second
     seconds_left: float | None
     may_end_sooner: bool  # whether a stop rule on the score may end training early
-    turn: str = ""  # in self-play, which team is learning
+    turn: str = ""  # in self-play, a note that says which team is learning
 
 
 class Display:
@@ -88,7 +88,7 @@ class Display:
 
 
 def _notebook_output() -> Any:
-    """Return a notebook output that can be redrawn. Rich's own needs ipywidgets, and is not saved in the notebook."""
+    """Return a notebook output that can be redrawn. Rich's live display needs ipywidgets, and is not saved."""
     from IPython.display import DisplayHandle
 
     return DisplayHandle()

@@ -59,7 +59,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._totals: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, int] = defaultdict(int)  # only for means
+        self._counts: dict[str, int] = defaultdict(int)  # kept only for the tags that are averaged
         self._samples: dict[str, list[float]] = defaultdict(list)
 
     def add(self, tag: str, values: Iterable[float], how: Aggregation = "mean") -> None:

@@ -46,9 +46,8 @@ class TensorBoardWriter(StatsWriter):
         data = Event(wall_time=time.time(), **fields).SerializeToString()
         start = self._file.tell()
         self._records.write(data)
-        if (
-            self._file.tell() < start + len(data) + FRAMING_BYTES
-        ):  # TensorBoard reads nothing after an incomplete record
+        # Remove a partly written record, as on a full disk. TensorBoard reads nothing after an incomplete record.
+        if self._file.tell() < start + len(data) + FRAMING_BYTES:
             self._file.truncate(self._file.seek(start))
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

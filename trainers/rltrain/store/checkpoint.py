@@ -31,10 +31,11 @@ log = logging.getLogger(__name__)
 FORMAT = 3
 LATEST = "checkpoint.pt"
 BEST = "best.pt"
-SHIPPED = "shipped"  # selects the model that ships, as `latest` and `best` select theirs
+# Selects the checkpoint behind the run's exported model: the latest one, unless best.pt is clearly better.
+SHIPPED = "shipped"
 RUN_PARTS = {"random", "lessons", "self_play", "scores"}  # the keys of `Checkpoint.run` that every format has
-RESULT = "result"  # an optional key: the `Result` of these weights
-SHIPS_BEST = "ships_best"  # an optional key: true if best.pt is clearly better than this checkpoint
+RESULT = "result"  # an optional key of `Checkpoint.run`, which holds the evaluation `Result` of these weights
+SHIPS_BEST = "ships_best"  # an optional key of `Checkpoint.run`: true if best.pt is clearly better
 
 
 class DamagedCheckpoint(UserError):
@@ -48,7 +49,7 @@ class Result:
     score: float
     ci95: float
     episodes: int
-    name: str = "score"  # or the measure that `score_by` names
+    name: str = "score"  # what was scored: "score", or the measure that `score_by` names
 
     @staticmethod
     def stored_in(run: Mapping[str, Any]) -> Result | None:
@@ -56,7 +57,8 @@ class Result:
         return Result(**run[RESULT]) if run.get(RESULT) else None
 
     def __str__(self) -> str:
-        score, interval = (f"{float(rounded):g}" for rounded in (f"{self.score:.4g}", f"{self.ci95:.2g}"))  # no 1e+02
+        # Round first and then format with `g`, so that 100 is not shown as 1e+02.
+        score, interval = (f"{float(rounded):g}" for rounded in (f"{self.score:.4g}", f"{self.ci95:.2g}"))
         return f"{self.name} {score} +/- {interval} over {self.episodes} episodes"
 
 
@@ -68,7 +70,7 @@ class Checkpoint:
     step: int
     spec: BehaviorSpec
     settings: dict[str, Any]  # the behavior's config, with all defaults
-    trainer: dict[str, Any]  # from `trainer_state`
+    trainer: dict[str, Any]  # the trainer's networks and optimizers, as `trainer_state` returns them
     run: dict[str, Any]  # the random state, the scores and each hook's state
     format: int = FORMAT
 
@@ -89,7 +91,8 @@ class Checkpoint:
                 f"{path} was written by mlagents-learn. To continue from it, train under a new --run-id "
                 "with --initialize-from."
             )
-        if not (isinstance(data.get("format"), int) and isinstance(data.get("step", 0), int)):  # a step names files
+        # The step becomes part of file names, so it must be an integer.
+        if not (isinstance(data.get("format"), int) and isinstance(data.get("step", 0), int)):
             raise UserError(f"{path} is not a checkpoint of rltrain or ML-Agents.")
         if data["format"] > FORMAT:
             raise UserError(f"{path} has format {data['format']}, and this rltrain reads up to {FORMAT}. Upgrade it.")
@@ -98,7 +101,8 @@ class Checkpoint:
         spec = cattrs.structure(data["spec"], BehaviorSpec)
         if data["format"] == 1:
             spec = as_formerly_decoded(spec)
-        settings = merged({"network_settings": attrs.asdict(NetworkSettings())}, data["settings"])  # adds newer keys
+        # Fill in the defaults of network settings that were added after the checkpoint was written.
+        settings = merged({"network_settings": attrs.asdict(NetworkSettings())}, data["settings"])
         fields = {name: data[name] for name in ("behavior", "step", "trainer", "run", "format")}
         return Checkpoint(spec=spec, settings=settings, **fields)
 
@@ -119,7 +123,8 @@ class Checkpoint:
                 f"The sensors or actions of '{self.behavior}' have changed since its checkpoint. "
                 f"Change them back, or keep the agent under a new --run-id with --initialize-from.\n{table}"
             )
-        if self.spec.spaces or self.format == 1:  # otherwise it was trained on demos alone
+        # A newer checkpoint without spaces was trained on demos alone, so it has no action scale to restore.
+        if self.spec.spaces or self.format == 1:
             live = live.with_action_scale_of(self.spec)
         live = live.with_statistics(self.spec.spaces.statistics if self.spec.spaces else None)
         pairs = zip(live.observations, self.spec.observations, strict=True)
@@ -139,9 +144,11 @@ class Checkpoint:
 
 
 def as_formerly_decoded(spec: BehaviorSpec) -> BehaviorSpec:
-    """Scale grid sensors with one tag by 1/3, as format 1 and ML-Agents decoded them when the networks trained."""
+    """Return `spec` with one-tag grid sensors scaled by 1/3, as ML-Agents and checkpoint format 1 decoded them."""
     for each in spec.observations if spec.unity_version is None else ():
-        if each.dtype == "float32" and has_one_hot_frames(each):  # a BaseEnv does not report compression
+        # Only PNG-compressed grids were decoded that way. An `mlagents_envs.BaseEnv` returns floats and does not say
+        # whether they were compressed, so this can only warn.
+        if each.dtype == "float32" and has_one_hot_frames(each):
             log.warning("If the sensor %s is compressed, these networks were trained on a third of its value.", each)
     sensors = (attrs.evolve(each, scale=1 / 3) if is_one_tag_grid(each) else each for each in spec.observations)
     return attrs.evolve(spec, observations=tuple(sensors))

@@ -1,7 +1,7 @@
 """Atomic file writes, and retries for files that another program has open ("held" files).
 
-Windows refuses to delete, rename or replace a held file. A virus scanner lets go after a moment, so each change is
-retried for a while. TensorBoard does not let go, so each caller also has a fallback.
+Windows refuses to delete, rename or replace a held file. A virus scanner closes it after a moment, so each change is
+retried for a while. TensorBoard keeps files open, so each caller also has a fallback.
 """
 
 import contextlib
@@ -20,10 +20,12 @@ from rltrain.errors import RltrainError
 log = logging.getLogger(__name__)
 
 UNFINISHED = ".unfinished"
-EARLIER = ".earlier"  # marks an earlier run's file until the new start has succeeded
-SPARE = "checkpoint.spare.pt"  # written instead of checkpoint.pt while that is held
+EARLIER = ".earlier"  # the suffix of an earlier run's file that is kept until the new start has succeeded
+SPARE = "checkpoint.spare.pt"  # written instead of checkpoint.pt while another program has that open
 HELD = "Check that it can be read, and close any program that has it open."
-HELD_SECONDS = 2.0  # how long to retry. When its console closes, a run has only 5 seconds to save
+# How long to retry a file that another program has open. It is short, as Windows gives a run only 5 seconds to save
+# when its console closes.
+HELD_SECONDS = 2.0
 WINDOWS_MAX_PATH = 259
 _FILE_SYSTEM_KEY = r"SYSTEM\CurrentControlSet\Control\FileSystem"
 
@@ -57,7 +59,7 @@ def replacing(path: Path, draft_suffix: str = UNFINISHED) -> Iterator[BinaryIO]:
         if move({draft: path}):
             raise HeldError.of(path)
     finally:
-        with contextlib.suppress(OSError):  # the next start deletes it
+        with contextlib.suppress(OSError):  # if this fails, the next start deletes the draft
             draft.unlink()
 
 
@@ -76,18 +78,18 @@ def write_for_user(path: Path, data: bytes | str) -> None:
 
 
 def remove(files: Iterable[Path]) -> list[Path]:
-    """Delete the files. Returns those that were held and could not be deleted."""
+    """Delete the files. Returns those that could not be deleted because another program has them open."""
     return _change_each(files, lambda file: file.unlink(missing_ok=True))
 
 
 def move(places: Mapping[Path, Path]) -> list[Path]:
-    """Move each key of `places` to its value. Returns the files that were held and could not be moved."""
+    """Move each key of `places` to its value. Returns the files that stayed because they are open elsewhere."""
     return _change_each(places, lambda file: file.replace(places[file]))
 
 
 @contextlib.contextmanager
 def moved_together(places: Mapping[Path, Path]) -> Iterator[None]:
-    """Move the files, and run the block. If a file is held or the block fails, move them all back."""
+    """Move the files, and run the block. If a file cannot be moved or the block fails, move them all back."""
     try:
         if held := move(places):
             raise HeldError.of(held[0])
@@ -120,7 +122,7 @@ def cure_for(error: OSError) -> str:
 
 
 def _change_each(files: Iterable[Path], change: Callable[[Path], object]) -> list[Path]:
-    """Apply `change` to each file, and retry the held ones together. Returns those that are still held."""
+    """Apply `change` to each file, and retry after a `PermissionError`. Returns the files that still fail."""
     held = list(files)
 
     def is_refused(file: Path) -> bool:

@@ -14,7 +14,7 @@ from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.files import EARLIER, SPARE, UNFINISHED, longest_path
 
 LOGS = "run_logs"
-EVENT_FILE_LENGTH = 45  # with a time and a process id in its name
+EVENT_FILE_LENGTH = 45  # the length of a TensorBoard event file's name, with its time and process id
 
 
 def folder_name(behavior: str) -> str:

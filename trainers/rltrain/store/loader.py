@@ -42,7 +42,7 @@ Rebuild = Callable[[BehaviorConfig], Trainer]  # builds the same behavior's trai
 
 @attrs.frozen(eq=False)
 class WarmStart:
-    """A trainer at step 0 that starts from another run, and the work that remains once it plays."""
+    """A trainer at step 0 with another run's weights, and what is needed to finish the transfer during training."""
 
     trainer: Trainer
     teacher: Teacher | None = None  # the old policy, if the new one has to learn from it by distillation
@@ -78,7 +78,10 @@ def restore_torch_random_state(saved: Checkpoint, device: torch.device) -> None:
 
 
 def _with_optional_parts(saved: Checkpoint, trainer: Trainer) -> dict[str, Any]:
-    """Return the saved state, adding or removing the cloner. Format 1 also gets fresh lists, dicts and arrays."""
+    """Return the saved trainer state, with behavioral cloning's state added or removed to match `trainer`.
+
+    Format 1 did not save lists, dicts and arrays, so those keep the values of the new trainer.
+    """
     fresh = trainer_state(trainer)
     state = dict(saved.trainer)
     if saved.format == 1:
@@ -96,7 +99,8 @@ def _with_current_signals(saved: Checkpoint, trainer: Trainer, build: Rebuild) -
     names = trainer.signals.names
     if old_names == names:
         return saved
-    # Adding a signal reveals which tensor axes are signal axes. "Extrinsic" is a new key for a known signal.
+    # Build a trainer with one more reward signal: the tensor axes that grow are those that index the signals. The
+    # capitalized name loads the extrinsic signal under a key that cannot be in use.
     one_more = trainer.config.reward_signals | {"Extrinsic": RewardSignalSettings()}
     probe = build(attrs.evolve(trainer.config, reward_signals=one_more))
     for each in (trainer, probe):
@@ -157,7 +161,7 @@ def _blocking_changes(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> li
             continue
         reverted = copy.deepcopy(settings)
         functools.reduce(dict.__getitem__, path[:-1], reverted)[path[-1]] = old
-        with contextlib.suppress(UserError):  # reverting this key alone gives an invalid config
+        with contextlib.suppress(UserError):  # skip a key that gives an invalid config when it alone is reverted
             if dict(states.shapes(trainer_state(build(behavior_from_dict(reverted, ""))))) != own_shapes:
                 blocking.append((path, old, new))
     return blocking
@@ -237,7 +241,7 @@ def initialized(build: Build, spec: BehaviorSpec, config: BehaviorConfig, path: 
 
 
 def warm_start(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: BehaviorConfig) -> WarmStart:
-    """Build a trainer, and give it the saved policy: copied, grown, or as a teacher. Raises `Misfit` if none works."""
+    """Build a trainer with the saved policy, which is copied, widened or distilled. Raises `Misfit` otherwise."""
     if old_spaces := saved.spec.spaces:
         spec = spec.with_action_scale_of(saved.spec)
         if spec.spaces and old_spaces.observation == spec.spaces.observation:
@@ -285,7 +289,10 @@ def _misfit(saved: Checkpoint, config: BehaviorConfig, error: Misfit) -> UserErr
 
 
 def _on_known_scales(spec: BehaviorSpec, read: BehaviorSpec, known: BehaviorSpec) -> BehaviorSpec:
-    """Rescale the sensors of `spec`, so that the network reads them on the scales of `known` instead of `read`."""
+    """Rescale the sensors of `spec`, so that the network gets them on the scales that it was trained on.
+
+    `read` has the scales that the network would get now, and `known` has those of its training.
+    """
     sensors = zip(spec.observations, read.observations, known.observations, strict=True)
     scaled = (attrs.evolve(own, scale=own.scale / now.scale * before.scale) for own, now, before in sensors)
     return attrs.evolve(spec, observations=tuple(scaled))
@@ -311,7 +318,7 @@ def _take_other_networks(trainer: Trainer, saved: Checkpoint, grower: Grower | N
     critic_activations = {trainer.policy.activation_under(each.for_critic) for each in networks}
 
     def takes(part: nn.Module, state: Any) -> bool:
-        # A shared critic must not overwrite the policy's body with that of a separate one.
+        # Skip a critic that shares the policy's body, as loading a separate critic would overwrite that body.
         if not (has_same_signals and isinstance(state, Mapping)) or trainer.policy.body in part.modules():
             return False
         if isinstance(part, Critic) and len(critic_activations) > 1:
@@ -338,7 +345,7 @@ def _take_other_networks(trainer: Trainer, saved: Checkpoint, grower: Grower | N
 
 
 def _fits(module: nn.Module, state: Any) -> bool:
-    """Whether `state` has the module's shapes. Input gates are ignored, as loading adds any that are missing."""
+    """Whether `state` has the module's shapes. The normalizer's `gates` are ignored, as loading adds missing ones."""
 
     def shapes(tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {name: getattr(each, "shape", None) for name, each in tensors.items() if ".gates." not in name}

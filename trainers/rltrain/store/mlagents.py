@@ -24,12 +24,13 @@ from rltrain.transfer.matching import match
 
 _HIDDEN = "network_body._body_endoder."
 _PROCESSOR = r"network_body\.observation_encoder\.processors\.\d+\."
+# Identifies an image encoder by the output channels and the kernel size of its first layer.
 _ENCODER_BY_KERNEL = {
     (16, 8): "simple",
     (32, 8): "nature_cnn",
     (35, 3): "match3",
     (16, 3): "resnet",
-}  # by channels, kernel
+}
 _BEFORE_0_26 = "network_body.linear_encoder."  # the hidden layers' prefix in older releases
 _SENSES = "network_body.observation_encoder."
 # Maps each part of an rltrain network to its prefix in ML-Agents. Within a part, both order the layers alike.
@@ -146,7 +147,7 @@ def _exported_shapes(path: Path) -> list[tuple[int, ...]] | None:
 
 
 def _guessed_shapes(theirs: dict[str, Tensor], live: BehaviorSpec) -> list[tuple[int, ...]]:
-    """Infer the sensors' shapes from the weights. Normalizers give each vector's size; the first layer, their sum."""
+    """Infer the sensors' shapes from the normalizers' sizes, or from the first layer. Defaults to those of `live`."""
     sizes = [(len(each),) for key, each in theirs.items() if key.endswith(".running_mean")]
     has_only_vectors = not any(re.match(_PROCESSOR, key) and ".normalizer." not in key for key in theirs)
     shapes = [each.shape for each in live.observations]

@@ -37,7 +37,7 @@ from rltrain.store.saver import Saver, check_project_folder
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
-LOCK_SECONDS = 0.3  # `rltrain runs` takes the lock for a moment
+LOCK_SECONDS = 0.3  # how long to wait for the lock, which `rltrain runs` may hold for a moment
 
 
 class RunStore:
@@ -54,7 +54,7 @@ class RunStore:
         self._lock: filelock.BaseFileLock | None = None
         self._has_begun = False
         self._is_configuration_behind = False
-        self._opened: set[str] = set()  # the names of behaviors' folders
+        self._opened: set[str] = set()  # the names of the behavior folders that `open_folder` has prepared
         self._savers: dict[str, Saver] = {}
         self._elos: dict[str, float] = {}
         self._check()
@@ -85,7 +85,7 @@ class RunStore:
             move({file: _as_earlier(file) for file in self._folder.logs.glob("Player-*.log")})
 
     def open_folder(self, behavior: str) -> Path:
-        """Make and return the behavior's folder. The first call commits to the start, and applies `--force`."""
+        """Make and return the behavior's folder. The first call deletes an earlier run if `--force` is given."""
         folder = self._folder.of(behavior)
         if folder.name not in self._opened:
             self._check_spelling(behavior)
@@ -94,7 +94,8 @@ class RunStore:
             with self._explaining_errors():
                 if not self._has_begun:
                     self._begin()
-                if twin := self._folder.twin_of(behavior):  # `_check_spelling` has made sure that it has no checkpoint
+                # `_check_spelling` has checked that a folder which differs only in case is safe to rename.
+                if twin := self._folder.twin_of(behavior):
                     _respell(twin, folder)
             self._opened.add(folder.name)
         return self._make_folder(behavior)
@@ -205,7 +206,7 @@ class RunStore:
         for file in remove([*doomed, folder.logs / "timers.json", folder.logs / "training_status.json"]):
             log.warning("%s is open in another program, such as TensorBoard, so it stays. Training goes on.", file)
         for each in erased:
-            with contextlib.suppress(OSError):  # it is not empty, or is open
+            with contextlib.suppress(OSError):  # the folder is not empty, or is open in another program
                 each.rmdir()
 
     def _make_folder(self, behavior: str) -> Path:
@@ -219,7 +220,7 @@ class RunStore:
         return self._folder.of(behavior)
 
     def _update_configuration(self) -> None:
-        """Write configuration.yaml. If it is locked, try again at the next checkpoint, which has its own settings."""
+        """Write configuration.yaml. If it is open in another program, try again at the next checkpoint."""
         try:
             self._write_configuration()
             self._is_configuration_behind = False

@@ -57,8 +57,9 @@ class Saver:
         self.latest = self.folder / checkpoint.LATEST
         self.best = self.folder / checkpoint.BEST
         self.model = run.model_of(behavior)
-        self.shipped: Exported | None = None  # the content of `model`, or None if that is out of date
-        self.rewards: dict[int, float | None] = {}  # by step, for training_status.json
+        self.shipped: Exported | None = None  # what the file `model` holds, or None if that file is out of date
+        # The mean reward at each checkpoint's step, for training_status.json.
+        self.rewards: dict[int, float | None] = {}
         self._behavior = behavior
         self._run = run
         self._config = config
@@ -67,9 +68,9 @@ class Saver:
         self._in_project = project and project / self.model.name
         self._best_model: Exported | None = None
         self._latest_model: Exported | None = None
-        self._converted: dict[bytes, bytes] = {}  # the last conversion, by its policy's fingerprint
+        self._converted: dict[bytes, bytes] = {}  # the last ONNX export, keyed by a hash of its policy
         self._ships_best = False
-        self._delivered: bytes | None = None  # the model that this process last put into the project
+        self._delivered: bytes | None = None  # the model that this process last wrote to the --export-to folder
 
     def save(self, saved: Checkpoint, numbered: bool = False) -> Path:
         """Write and export `saved` as the latest checkpoint, and return its file.
@@ -129,14 +130,14 @@ class Saver:
         return Exported(self._converted[policy], saved.step, Result.stored_in(saved.run))
 
     def ship(self) -> None:
-        """Write the model to ship, to the run's folder and to the project."""
+        """Write the run's final model (the latest, or the best if clearly better) to the run and to `--export-to`."""
         model = self._best_model if self._write_best_model() and self._ships_best else self._latest_model
         self.shipped = model if model and self._attempt(self.model, _write_if_changed, model) else None
         if model and self._in_project:
             self._attempt(self._in_project, self._deliver, model)
 
     def describe(self) -> str:
-        """Say which model ships, with its step and score. The text is empty if that model could not be written."""
+        """Say which model was exported, with its step and score. Returns "" if that model could not be written."""
         if not (shipped := self.shipped):
             return ""
         text = f"The model to ship is {self.model}, from {shipped}."
@@ -165,7 +166,7 @@ class Saver:
         return self.folder / f"{self.folder.name}-{step}.pt"
 
     def _rotate(self, newest: int) -> None:
-        """Delete old checkpoints beyond `keep_checkpoints`. Off-schedule ones, such as from Ctrl-C, go first."""
+        """Delete the checkpoints beyond `keep_checkpoints`. Unscheduled ones, as from Ctrl-C, are deleted first."""
         keep = self._config.keep_checkpoints
         interval = self._config.steps_between_checkpoints
         older = [step for step in checkpoint.numbered(self.folder) if step < newest]
@@ -179,7 +180,7 @@ class Saver:
             log.warning("The checkpoint is saved, but older ones cannot be deleted: %s.", error)
 
     def _roll_back_to(self, saved: Checkpoint) -> None:
-        """Move all checkpoints after `saved` into a subfolder, or none. One left behind could be resumed by mistake."""
+        """Move all checkpoints after `saved` into a subfolder. All or none move, as a leftover could be resumed."""
         later = [path for step, path in checkpoint.numbered(self.folder).items() if step > saved.step]
         later += [path for path in (self.best, self.latest, self._spare) if checkpoint.step_of(path) > saved.step]
         files = [file for path in later for file in (path, path.with_suffix(".onnx")) if file.exists()]
@@ -234,7 +235,8 @@ class Saver:
         """Replace the model in the Unity project in place. Its .meta file stays, so references to it keep working."""
         found = _read(path)
         if found != model:
-            if found and found != self._delivered:  # someone else's model, and perhaps the only copy
+            # This process did not write that model, and it may be the only copy, so keep it.
+            if found and found != self._delivered:
                 kept = self.best.with_name(f"replaced-{zlib.crc32(found):08x}.onnx")
                 write_whole(kept, found)
                 log.info("The model that was at %s is kept as %s.", path, kept)

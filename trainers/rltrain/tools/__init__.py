@@ -1,1 +1,1 @@
-"""What is done with a trained run: play, export, inspect and plot it."""
+"""Tools that play, export, inspect and plot a trained run."""

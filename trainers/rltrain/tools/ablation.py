@@ -16,7 +16,8 @@ from rltrain.specs import Steps
 from rltrain.tools.ranking import PATIENCE
 from rltrain.transfer.matching import stacks_of
 
-# Both are shares of the score that is lost when all inputs are hidden.
+# An input is "needed" if hiding it clearly loses more than NEEDED_ABOVE, and "unused" if it clearly loses at most
+# UNUSED_BELOW. Both are fractions of the score that is lost when all inputs are hidden.
 NEEDED_ABOVE = 0.02
 UNUSED_BELOW = 0.1
 RETRY_FACTOR = 4  # an unclear result is measured again, with this many times the episodes
@@ -29,7 +30,7 @@ class Loss:
     """The score lost when a sensor, or a part of one, is hidden. The true loss is within ± `ci95` of it."""
 
     sensor: str
-    index: int | None  # of a single value, within one stack
+    index: int | None  # a single value's position within one stacked frame; None for other parts
     score_lost: float
     ci95: float
     verdict: Literal["needed", "unused", "unclear", "constant"]
@@ -54,7 +55,7 @@ def parts_of(sensor: SensorRange) -> Iterator[tuple[str, int | None, list[int]]]
 
 
 class Ablation:
-    """Plays one behavior with some inputs hidden. They get the values of a random one of `samples` at each step.
+    """Plays one behavior with some inputs hidden: at each step, they are replaced from a random row of `samples`.
 
     So a hidden input keeps its usual range but says nothing about the game, and hiding pure noise changes nothing.
     If the behavior has several `teams`, only the first is scored, and the others see everything.

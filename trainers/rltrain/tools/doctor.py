@@ -75,7 +75,7 @@ def examine(config: Config, steps: int | None) -> tuple[list[Finding], dict[str,
 
 
 def _survey(envs: EnvPool, config: Config, surveys: dict[str, Survey], skipped: Counter[str]) -> Iterator[float]:
-    """Play random actions, and fill in `surveys` and the steps with NaN. Yields the seconds played after each tick."""
+    """Play random actions, fill in `surveys`, and count steps with NaN in `skipped`. Yields the seconds played."""
     rng = np.random.default_rng(max(config.env_settings.seed, 0))
     trackers: dict[str, EpisodeTracker] = defaultdict(EpisodeTracker)
     tick = envs.reset()

@@ -21,10 +21,12 @@ from rltrain.tools.trained import TrainedRun
 
 log = logging.getLogger(__name__)
 
-SAMPLES = 500  # observations kept for hiding inputs
+SAMPLES = 500  # how many observations are kept as replacements for hidden inputs
 WORST_EPISODES = 3
-LIMIT = 0.95  # a continuous action beyond this is at its limit
-# The thresholds for findings about an action.
+LIMIT = 0.95  # a continuous action of this size or more counts as saturated
+# An action saturates if it is at its limit in more than MOST_AT_LIMIT of the steps, and jitters if its mean change per
+# step is above MOST_CHANGE. A continuous action that stays below LEAST_SIZE counts as unused, and so does a discrete
+# choice that is taken in less than LEAST_SHARE of the steps.
 MOST_AT_LIMIT = 0.5
 MOST_CHANGE = 0.5
 LEAST_SIZE = 0.05
@@ -35,7 +37,7 @@ LEAST_SHARE = 0.001
 class Episode:
     """One agent's episode, with a row for each decision. The same seed and `number` play it again."""
 
-    number: int  # in the order in which episodes began, from 1
+    number: int  # episodes are numbered from 1, in the order in which they began
     reward: float
     observations: np.ndarray  # [steps, values]: the vector sensors, side by side
     actions: np.ndarray  # [steps, continuous + branches], as the env got them
@@ -82,7 +84,7 @@ class _Recorder:
         rows = zip(vectors, np.hstack(block.decisions.env_action), steps.reward + steps.group_reward, strict=True)
         for index, (number, row) in enumerate(zip(self._tracker.numbers(steps.agent), rows, strict=True)):
             self._rows[number].append(row)
-            is_full = len(self.samples) == SAMPLES  # from then on, this is reservoir sampling
+            is_full = len(self.samples) == SAMPLES  # once the list is full, reservoir sampling replaces entries
             place = int(self._rng.integers(self.survey.steps)) if is_full else len(self.samples)
             if place < SAMPLES:
                 self.samples[place : place + 1] = [[each[index].copy() for each in steps.observations]]

@@ -16,11 +16,11 @@ from rltrain.tools.models import Model
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 1000  # ticks, after which each behavior is expected to have appeared
+PATIENCE = 1000  # every behavior is expected to have appeared after this many environment steps
 
 
 def read_fixed_models(config: Config) -> MakeFixed | None:
-    """Read the config's fixed models, if it has any. The result can be pickled."""
+    """Read the config's fixed models. Returns a picklable builder of their policies, or None if there are none."""
     models = {name: _model_at(Path(path).expanduser(), name) for name, path in config.fixed_models.items()}
     return functools.partial(_FixedPolicies, config, models) if models else None
 

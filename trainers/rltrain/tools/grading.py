@@ -44,7 +44,7 @@ class RandomPolicy(Policy):
 
 @attrs.frozen
 class Grade:
-    """A score, and its `share` of the way from random play (0) to the trained model (1), right within ± `ci95`."""
+    """A score, and its `share`: 0 for random play and 1 for the trained model. `ci95` is the share's 95% margin."""
 
     share: float
     ci95: float
@@ -62,7 +62,7 @@ class Grader:
 
     def __init__(self, run: TrainedRun, config: Config, behavior: str, sampler: LocalSampler, episodes: int) -> None:
         self.behavior = behavior
-        self.episodes = episodes  # behind each score that is reported
+        self.episodes = episodes  # how many episodes each reported score is based on
         self._sampler = sampler
         self._task = run.task(config)
         self._how = config.evaluation
@@ -89,7 +89,7 @@ class Grader:
         return Grade(share, ci95, score)
 
     def new_buffer(self, steps: int, memory_size: int, length: int = 1) -> ReplayBuffer:
-        """Return a buffer for `record`, with room for `steps` and for the ticks that overshoot them."""
+        """Return a buffer for `record`. It holds twice `steps`, as the last environment step may add more rows."""
         return ReplayBuffer(self._sampler.envs.specs[self.behavior], 2 * steps, memory_size, length)
 
     def record(self, policy: Policy, buffer: ReplayBuffer, steps: int) -> None:

@@ -63,7 +63,8 @@ STATUS = "run_logs/training_status.json"
 TIMERS = "run_logs/timers.json"  # never pushed, as mlagents-learn writes its command line there
 
 _ABOUT_THE_RUN = {CONFIGURATION, CARD, CONFIG_AS_JSON, STATUS, TIMERS}
-# A name from the Hub becomes a path here, so it must not lead out of the folder on any system.
+# Matches the files in a behavior's folder. A name from the Hub becomes a local path, so the pattern must not allow one
+# that leads out of the folder on any system.
 _OF_A_BEHAVIOR = re.compile(
     r"(?P<folder>[^./\\:][^/\\:]*)/"
     r"((checkpoint(\.spare)?|best|(?P=folder)-(?P<step>\d+))\.(?P<kind>pt|onnx|gif)"
@@ -123,7 +124,8 @@ def files_to_publish(run_dir: Path, repo_id: str, included: Sequence[str] = ()) 
     config, withheld = public(whole, included)
     adapter, _ = split_prefix((whole.get("env_settings") or {}).get("env_path"))
     card = model_card(repo_id, config, steps, adapter == "unity", withheld)
-    if adapter != "unity" and any(key.startswith(ENV_KEYS) for key in withheld):  # or eval would play another game
+    # Mark the env as withheld. Without its withheld settings, `rltrain eval` would play a different env.
+    if adapter != "unity" and any(key.startswith(ENV_KEYS) for key in withheld):
         config["env_settings"]["env_path"] = trust.WITHHELD_ENV
     if withheld:
         log.info(

@@ -31,17 +31,17 @@ log = logging.getLogger(__name__)
 class Model:
     """A stored policy, without the rest of its trainer. `policy` and `exported_policy` rebuild it."""
 
-    file: Path  # the one that was read
-    onnx: Path  # where the exported form belongs
-    behavior: str  # for a lone ONNX file, a guess from its name
+    file: Path  # the checkpoint or ONNX file that was read
+    onnx: Path  # the path of the model's ONNX export, which may not exist
+    behavior: str  # guessed from the file's name if there is only an ONNX file
     step: int | None = None
     lessons: Mapping[str, int] = attrs.Factory(dict)
     _weights: Mapping[str, Tensor] = attrs.Factory(dict)
-    _saved: Checkpoint | None = None  # if rltrain wrote it
+    _saved: Checkpoint | None = None  # None unless rltrain wrote the checkpoint
 
     @staticmethod
     def in_folder(folder: Path, which: str | None = None) -> Model:
-        """Read `latest`, `best` or a step from a behavior's folder. The default is the model to ship."""
+        """Read `latest`, `best` or a step from a behavior's folder. The default is the run's exported model."""
         data, file = checkpoint.find(folder, which or SHIPPED)
         ships = which is None or (which == "latest" and file == checkpoint.find(folder, SHIPPED)[1])
         return Model._of(data, file, folder.parent / f"{folder.name}.onnx" if ships else None)
@@ -67,7 +67,8 @@ class Model:
             return Model(file, onnx, unquote(folder.name), mlagents.step_of(data), lessons, data["Policy"])
         saved = Checkpoint.from_data(data, file)
         weights = saved.trainer.get("policy", {})
-        policy_alone = attrs.evolve(saved, trainer={"policy": weights}, run={})  # a tournament holds many models
+        # Keep only the policy, to save memory when a tournament loads many models.
+        policy_alone = attrs.evolve(saved, trainer={"policy": weights}, run={})
         return Model(file, onnx, saved.behavior, saved.step, saved.run["lessons"], weights, policy_alone)
 
     @property
@@ -128,7 +129,7 @@ class Model:
 
 
 def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
-    """Return where a checkpoint's ONNX file belongs. The latest one has `<Behavior>.onnx`, unless best.pt ships."""
+    """Return the path of a checkpoint's ONNX file. checkpoint.pt has `<Behavior>.onnx`, unless best.pt has it."""
     folder = file.absolute().parent
     run = RunFolder(folder.parent)
     is_in_run = run.configuration.exists() or run.logs.is_dir() or folder.name == folder_name(data.get("behavior", ""))

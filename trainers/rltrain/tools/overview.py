@@ -96,8 +96,8 @@ def _without(keys: set[str], tree: Any) -> Any:
     return [_without(keys, item) for item in tree] if isinstance(tree, list) else tree
 
 
-Settings = dict[tuple[str, ...], Any]  # by each key's path
-SECTION = "set"  # the value of a key that has keys of its own
+Settings = dict[tuple[str, ...], Any]  # values by the path of their key
+SECTION = "set"  # stands in for the value of a key that holds a section
 CLOCK_SLACK_SECONDS = 2  # some file systems store times in steps of 2 seconds
 
 
@@ -113,7 +113,7 @@ class Row:
     best_score: float | None = None
     elo: float | None = None
     seconds: float | None = None
-    model_step: int | None = None  # of the model that ships
+    model_step: int | None = None  # the step of the run's exported model
     model_score: float | None = None
     settings: dict[str, Any] = attrs.Factory(dict)  # only the settings in which the rows differ
 
@@ -171,7 +171,7 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | None) -> Row:
 
 
 def _shipped(folder: Path) -> tuple[int | None, float | None]:
-    """Return the step and the score of the model that ships."""
+    """Return the step and the evaluation score of the run's exported model."""
     try:
         data, _ = checkpoint.find(folder, checkpoint.SHIPPED)
     except UserError:
@@ -189,7 +189,10 @@ def _facts(file: Path) -> dict[str, Any]:
 
 
 def _seconds(folder: Path, times: list[float], timers: Path) -> float | None:
-    """Return the training time. timers.json has that of the last start; earlier ones count up to their last summary."""
+    """Return the training time in seconds, summed over all starts of the run.
+
+    timers.json has the duration of the last start. Each earlier start counts until its last summary.
+    """
     starts = starts_in(folder)
     spans = [
         max((time - start for time in times if start <= time < end), default=0.0)

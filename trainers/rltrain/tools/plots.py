@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 COLUMNS = ["group", "behavior", "step", "mean", "min", "max", "runs"]
-AUTHOR = "rltrain plot"  # in the metadata of a PNG
+AUTHOR = "rltrain plot"  # written into a PNG's metadata, so that `unused_name` recognizes rltrain's plots
 LONGEST_LABEL = 40
 LABELS_INSIDE = 4  # a legend with more labels would hide the curves, so it goes below them
 LABEL_INCHES = 0.21
@@ -89,7 +89,7 @@ def curves(groups: Mapping[str, Sequence[Path]], tag: str) -> list[Curve]:
 
 
 def unused_name(path: Path) -> Path:
-    """Return `path`, or a name such as `scores.rltrain.csv` if a file that no plot wrote is there."""
+    """Return `path`, or a name such as `scores.rltrain.csv` if `path` holds a file that rltrain did not plot."""
     if not path.exists():
         return path
     with contextlib.suppress(OSError), path.open("rb") as file:
@@ -124,7 +124,7 @@ def _labels(found: list[Curve]) -> list[str]:
 def _picture(found: list[Curve], tag: str, kind: str) -> bytes:
     try:
         import matplotlib
-        from cycler import cycler  # matplotlib's
+        from cycler import cycler  # installed with Matplotlib
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter
     except ImportError as error:
@@ -181,7 +181,8 @@ def _seed_groups(runs: list[Path], settings: dict[Path, dict[str, Any]]) -> list
     seeds = {run: overview.seed_of(settings[run]) for run in runs}
     if _are_distinct([seeds[run] for run in runs]) and _share_their_env(runs, settings[runs[0]]):
         return [runs]
-    for run, seed in seeds.items():  # such as wide-s1 and wide-s2, with the seeds 1 and 2
+    # Group the runs whose names differ only in their seed, such as wide-s1 and wide-s2 with the seeds 1 and 2.
+    for run, seed in seeds.items():
         name = run.resolve().name
         parts[(run.resolve().parent, re.sub(rf"(?<!\d)0*{seed}(?=\D*$)", "/", name))].append(run)
     return list(parts.values())

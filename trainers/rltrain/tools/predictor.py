@@ -65,7 +65,7 @@ class Predictor:
         return action, None if memory is None else memory[:, 0].numpy()
 
     def _batch_size(self, observation: Any) -> int | None:
-        """Return None for a single observation, and for a malformed one, which `_sensors` then refuses."""
+        """Return the size of a batch of observations, or None for a single or malformed observation."""
         path = self._observations.paths[0]
         declared = lookup(self.observation_space, path).shape
         try:

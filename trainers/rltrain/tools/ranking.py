@@ -26,7 +26,7 @@ PATIENCE = 10_000  # ticks to wait for an episode to end, as deterministic actio
 class Placing:
     """The score of one checkpoint."""
 
-    run: str  # as the user named it
+    run: str  # the run's path, as the user gave it
     checkpoint: Path
     step: int | None
     score: Score
@@ -36,7 +36,10 @@ class Placing:
 def score_run(
     run: TrainedRun, config: Config, episodes: int, deterministic: bool | None
 ) -> tuple[dict[str, Score], dict[str, Score]]:
-    """Return each behavior's score. For Unity models that sampled by default, also return the deterministic scores."""
+    """Return each behavior's score, and a second dict of scores with deterministic actions.
+
+    The second dict has only the Unity behaviors whose actions were sampled because `deterministic` is None.
+    """
     task = run.task(config)
     with playing(config) as sampler:
         playback = run.playback_on(sampler, config, task, deterministic)
@@ -81,7 +84,7 @@ def sweep(
 def _play_in_turn(
     turns: Sequence[tuple[TrainedRun, Config]], episodes: int, deterministic: bool | None
 ) -> Iterator[tuple[dict[str, Score], Mapping[str, BehaviorSpec]]]:
-    """Yield each turn's scores, and the env's specs.
+    """Play each pair of a run and a config (a turn), and yield its scores and the env's specs.
 
     If rltrain starts the environments, each turn gets new ones with the same seed. Otherwise they stay open, unless
     their settings change.
@@ -116,7 +119,7 @@ def _best_first(behavior: str, placings: list[Placing], config: Config) -> list[
 
 
 def _is_close(one: Score, other: Score, measure: str | None) -> bool | None:
-    """Whether the 95% interval of the difference includes 0. None if the scores have no interval, as Unity's stats."""
+    """Whether the 95% interval of the difference includes 0. None if a score has no interval, as for Unity's stats."""
     if min(one.episodes, other.episodes) < 2:
         return None
     if not measure:

@@ -20,12 +20,14 @@ from rltrain.transfer.handover import Relay, Stage
 log = logging.getLogger(__name__)
 
 LAYER_SIZES = ([4], [8], [16], [16, 16], [24, 24], [32, 32], [48, 48], [64, 64], [128, 128], [256, 256])
-ROUNDS = 5  # of playing and learning. The teacher plays the first
+# Each round collects steps and then trains on them. The teacher plays the first round, and the student the rest.
+ROUNDS = 5
 STEPS_PER_ROUND = 2000
 UPDATES_PER_ROUND = 400
 BATCH_SIZE = 256
-FEWEST_EPISODES = 10  # on which a student is judged
-LEARNING_RATE = 0.02  # for 16 units or fewer. It is lower for wider layers, and falls to 0 over the rounds
+FEWEST_EPISODES = 10  # the fewest episodes on which a student is scored
+# The initial learning rate for layers of up to 16 units. It is lower for wider layers, and decays to 0.
+LEARNING_RATE = 0.02
 
 
 def shrink(grader: Grader, keep: float) -> Policy:
@@ -52,7 +54,7 @@ def _student_of(teacher: Policy, sizes: list[int]) -> Policy:
     settings = attrs.evolve(
         old,
         normalize=True,
-        hidden_units=sizes[0],  # the size of an image's features
+        hidden_units=sizes[0],  # sets the size of an image encoder's output
         layer_sizes=sizes,
         activation=None,
         goal_conditioning_type="none",
@@ -60,7 +62,9 @@ def _student_of(teacher: Policy, sizes: list[int]) -> Policy:
     )
     student = StochasticPolicy(teacher.spec, settings, squash=True, initial_std=0.2)
     for moments in student.body.normalizer.moments.values():
-        moments.count.zero_()  # ML-Agents' initial sample would distort tiny or offset inputs
+        # Normalizers start with one made-up sample, as in ML-Agents. Drop it, as it would distort tiny or offset
+        # inputs.
+        moments.count.zero_()
     return student
 
 

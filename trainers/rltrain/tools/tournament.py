@@ -33,7 +33,7 @@ ODD_AGAINST_EVEN = {"*[13579]": AgentRole(team=1)}  # for PettingZoo agents such
 
 @attrs.frozen
 class Rating:
-    """One entrant's rating. Relative to the mean of all entrants, it is right within ± `ci95`, at 95% confidence."""
+    """One entrant's rating. `ci95` is half the width of its 95% interval, relative to the mean of all entrants."""
 
     name: str
     rating: float
@@ -51,7 +51,7 @@ class Table:
 
 
 def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
-    """Open the entrants. `which` picks each run's checkpoint: by default all of a single run, else the shipped one."""
+    """Open the entrants. `which` picks the checkpoints: by default all of a single run, else each exported model."""
     distinct = list({path.resolve(): path for path in paths}.values())
     which = which or (ALL if len(distinct) == 1 else None)
     entrants = []
@@ -70,7 +70,7 @@ def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
 def play(
     entrants: Sequence[TrainedRun], overrides: Iterable[Override], games: int, deterministic: bool, by_total: bool
 ) -> Table:
-    """Play `games` games for each pair. The first entrant from a run gives the environment and the lesson."""
+    """Play `games` games for each pair. The first entrant with a run folder supplies the env and the lesson."""
     host = next((each for each in entrants if each.folder), entrants[0])
     config = host.config(overrides)
     wins = np.zeros((len(entrants), len(entrants)), np.int64)
@@ -78,7 +78,8 @@ def play(
     stop = threading.Event()
     try:
         with stop_on_signals(stop), _open_game(host, config, stop) as (sampler, sides):
-            rivals = sides.behaviors(HOME) | sides.behaviors(AWAY)  # the entrants play these, even if they were fixed
+            # The entrants play these behaviors, even if the config lists them under fixed_models.
+            rivals = sides.behaviors(HOME) | sides.behaviors(AWAY)
             bystanders = {name: path for name, path in config.fixed_models.items() if name not in rivals}
             sampler.hold_fixed(read_fixed_models(attrs.evolve(config, fixed_models=bystanders)))
             arena = Arena(sampler, sides, host.task(config).parameters, deterministic, by_total)

@@ -30,7 +30,7 @@ from rltrain.tools.models import Model
 
 log = logging.getLogger(__name__)
 
-ALL = "all"  # for --checkpoint
+ALL = "all"  # the value of --checkpoint that selects every checkpoint
 
 
 @attrs.frozen(eq=False)
@@ -44,7 +44,7 @@ class TrainedRun:
 
     @staticmethod
     def open(path: Path, which: str | None = None, onnx: bool = False) -> TrainedRun:
-        """Open a run's folder, a checkpoint or an ONNX file. For a folder, the default is the models that ship."""
+        """Open a run's folder, a checkpoint or an ONNX file. For a folder, the default is the exported models."""
         if path.is_file():
             if which not in (None, "latest"):
                 raise UserError(f"{path} is one file, so the checkpoint '{which}' cannot apply. Give the run's folder.")
@@ -133,7 +133,7 @@ class TrainedRun:
         return config
 
     def task(self, config: Config) -> Task:
-        """Return the task with the parameters of the lessons that the run had reached."""
+        """Return a `Task` with the environment parameters of the curriculum lessons that the run had reached."""
         values = {}
         for name, parameter in config.environment_parameters.items():
             reached = max(model.lessons.get(name, 0) for model in self.models.values())
@@ -178,7 +178,8 @@ class TrainedRun:
 
         fixed = config.fixed_models
         sampler.hold_fixed(read_fixed_models(config))
-        sampler.collect({}, task)  # the sampler keeps this tick until each behavior has a policy
+        # Reset the envs to learn their specs. The sampler keeps the first step until each behavior has a policy.
+        sampler.collect({}, task)
         sampler.start_step()
         with seeded(config.env_settings.seed):
             policies = {name: make_policy(name, spec) for name, spec in specs.items() if name not in fixed}
@@ -196,7 +197,7 @@ def only_behavior(wanted: str | None, names: Collection[str]) -> str:
 
 
 def _with_env_values(policy: Policy, model: Model) -> dict[str, bytes]:
-    """Return the models by file suffix: one `.AGENT` for each agent if their spaces differ, or else just ""."""
+    """Return the ONNX models by file suffix: `.AGENT` for each agent if their spaces differ, or else "" for one."""
     from rltrain.export.env_values import with_env_values  # here, as it imports Gymnasium
 
     if not policy.spec.spaces:

@@ -1,1 +1,1 @@
-"""Carries an agent over to a changed game, a wider network or another trainer."""
+"""Transfers a trained agent to a changed game, a wider network or another trainer."""

@@ -35,11 +35,13 @@ log = logging.getLogger(__name__)
 
 State = dict[str, Tensor]
 
-# A grown policy is checked against the old one, on this many agents and consecutive decisions.
+# A grown policy is compared with the old one on a batch of AGENTS agents, for DECISIONS consecutive steps.
 AGENTS = 8
 DECISIONS = 2
-TOLERANCE = 1e-4  # far above float32 rounding, and far below the effect of a misplaced weight
-MOST_RANGES = 8  # of positions, in one line of the log
+# The largest allowed difference in their outputs. It is far above float32 rounding, and far below the effect of a
+# misplaced weight.
+TOLERANCE = 1e-4
+MOST_RANGES = 8  # the most ranges of positions that one line of the log lists
 
 _OF_ONE_SENSOR = re.compile(r"(?:(?<=\.images\.)|(?<=\.moments\.)|(?<=\.gates\.)|(?<=\.entities\.entities\.))\d+")
 _OF_SENSES = re.compile(r"\.(images|moments|gates|entities|whitening)\.|(^|\.)hypernetworks\.|\.(goal|to_weights)\.")
@@ -208,7 +210,8 @@ def _largest_difference(match: Match, old: Policy, new: Policy) -> float:
     policies = [copy.deepcopy(each).cpu().eval() for each in (old, new)]
     for module in itertools.chain(*(each.modules() for each in policies)):
         if isinstance(module, SensorReader):
-            module.views.clear()  # a match describes the sensors after these views
+            # Turn off the reshaping of sensors, as `match` describes them as they are after it.
+            module.views.clear()
     memories: list[Tensor | None] = [torch.zeros(AGENTS, 1, each.body.memory_size) for each in policies]
     largest = 0.0
     for _ in range(DECISIONS):

@@ -37,23 +37,27 @@ from rltrain.specs import Actions, BehaviorSpec
 log = logging.getLogger(__name__)
 
 
-# The teacher plays until the trainer has had both this many updates and this many steps.
+# The teacher plays until the trainer has done TEACHER_UPDATES updates and taken TEACHER_STEPS steps.
 TEACHER_UPDATES = 400
 TEACHER_STEPS = 1000
-FIRST_REPEATS = 3  # distillation steps per update in that stage, to outweigh the untrained critic
-FADING_UPDATES = 1000  # the guidance falls from 1 to 0 over this many updates
-MOST_UPDATES = 20_000  # the handover ends by then in any case
+# Distillation steps per update while the teacher plays. Several are needed to outweigh the untrained critic.
+FIRST_REPEATS = 3
+# Distillation ends after this many updates, if the student never scores worse than the teacher.
+FADING_UPDATES = 1000
+MOST_UPDATES = 20_000  # distillation ends after this many updates, whatever the student scores
 
 LEARNING_RATE = 2e-3
-LAST_RATE_SHARE = 0.01  # the rate decays to this share, so that the trainer's own updates can take over
+# The learning rate decays to this fraction of LEARNING_RATE, so that the trainer's own updates can take over.
+LAST_RATE_SHARE = 0.01
 RECENT_STEPS = 10_000  # the size of the buffer that distillation samples from
 COMPARED_EPISODES = 20
+# The weight of the loss that pulls the student's standard deviation toward the teacher's.
 STD_WEIGHT = 0.05
-STD_RANGE = (0.05, 0.5)  # on the environment's scale
+STD_RANGE = (0.05, 0.5)  # the teacher's standard deviation is clamped to this range, on the environment's scale
 
 
 class Stage(IntEnum):
-    """The stages of a handover, in order."""
+    """The stages of distilling the teacher into the student, in order."""
 
     TEACHER_PLAYS = 0
     STUDENT_IS_GUIDED = 1
@@ -61,12 +65,12 @@ class Stage(IntEnum):
 
 
 class Relay(Policy):
-    """A policy that acts as the teacher at first, and then as the student. Its memory is both of theirs, joined."""
+    """A policy that acts as the teacher at first, and then as the student. It concatenates their recurrent states."""
 
-    stage: Tensor  # a buffer, so that it reaches workers with the weights
+    stage: Tensor  # a torch buffer, so that it is sent to the workers with the weights
 
     def __init__(self, teacher: Policy, student: Policy) -> None:
-        nn.Module.__init__(self)  # skips building a body
+        nn.Module.__init__(self)  # skip `Policy.__init__`, which would build a network
         self.teacher = teacher
         self.student = student
         self.spec = student.spec
@@ -121,7 +125,7 @@ class Relay(Policy):
                 terms.append(STD_WEIGHT * batch.mean(excess.square().expand_as(error)))
         for index, (own, shown) in enumerate(zip(actions.branches, taught.branches, strict=True)):
             probabilities = shown.log_probs.exp()
-            if isinstance(taught, Deterministic):  # its outputs are scores, not probabilities
+            if isinstance(taught, Deterministic):  # a deterministic teacher's outputs are scores, not probabilities
                 probabilities = functional.one_hot(likeliest.discrete[:, index], probabilities.shape[1])
             terms.append(-batch.mean((probabilities * own.log_probs).sum(dim=1)))
         total = sum(terms[1:], terms[0])
@@ -171,7 +175,7 @@ class Handover:
         self._optimizer = Adam(trainer.policy.parameters(), LEARNING_RATE)
         if trainer.optimizer.averager:
             trainer.optimizer.averager.enroll(self._optimizer)
-        self._updates = trainer.updates  # the trainer's updates that distillation has kept up with
+        self._updates = trainer.updates  # the number of the trainer's updates that distillation has caught up with
         self._guidance = 1.0
         self._teachers_returns: deque[float] = deque(maxlen=5 * COMPARED_EPISODES)
         self._students_returns: deque[float] = deque(maxlen=COMPARED_EPISODES)
@@ -207,7 +211,8 @@ class Handover:
             for _ in range(repeats if self._recent.starts else 0):
                 batch = self._recent.sample(trainer.settings.batch_size, trainer.rng)
                 stats = self._optimizer.minimize(self.relay.loss, batch)
-            trainer.policy.weight_average = {}  # it would lag behind the distillation
+            # Reset the moving average of the weights, which would lag behind the distillation.
+            trainer.policy.weight_average = {}
             self._advance_stage()
         return stats
 

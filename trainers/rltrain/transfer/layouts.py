@@ -23,7 +23,7 @@ from rltrain.networks.shared_trunk import RIDGE, Trunk, TwinCritic, Whitening
 from rltrain.specs import BehaviorSpec, ObservationSpec
 from rltrain.transfer.matching import NEW, Match, Sources, width_of
 
-MARGIN = 0.01  # a new choice's logit starts this far below its branch's mean, so that it wins no tie
+MARGIN = 0.01  # a new choice's logit starts this far below its branch's mean, so that it never wins a tie
 
 
 @attrs.frozen(eq=False)
@@ -36,7 +36,7 @@ class Axis:
     sources: Sources
     old_size: int
     blends: dict[int, list[int]] = attrs.Factory(dict)  # new outputs that are the mean of these old ones
-    idle: list[int] = attrs.Factory(list)  # new outputs that depend on no input
+    idle: list[int] = attrs.Factory(list)  # new outputs whose weights are all zero
     mix: Tensor | None = None  # for an input axis: a matrix that multiplies the first old inputs' weights
 
     @staticmethod
@@ -74,7 +74,7 @@ class Axis:
         return self.within(Axis.units(count, count))
 
     def within(self, outer: Axis) -> Axis:
-        """Return the axis of the flattened [outer, self]. Positions under a new outer position are idle."""
+        """Return the axis of a flattened [outer, self] tensor. A new outer position adds outputs with zero weights."""
         absent = Axis.actions([NEW] * len(self), 0)
         parts = [absent if source == NEW else self for source in outer.sources]
         return Axis.joined(parts, [source * self.old_size for source in outer.sources], outer.old_size * self.old_size)
@@ -123,7 +123,7 @@ def whitening_mix(senses: Axis, old: Policy, new: Policy) -> Tensor | None:
 
 
 def grown_whitening(old: Tensor, senses: Axis) -> dict[str, Tensor]:
-    """Grow a whitening matrix, with the identity for new inputs. Also returns the correlation that yields it."""
+    """Grow a whitening matrix, with the identity for new inputs. Returns it with the matching correlation matrix."""
     identity = torch.eye(len(senses))
     sources = torch.tensor(senses.sources)
     is_kept = sources != NEW
@@ -152,16 +152,17 @@ def even_out(grown: Mapping[str, Tensor], layer: str, norm: str, old_size: int) 
         grown[name][copied:] = grown[name][:old_size].mean(dim=0)
         grown[name].mul_(scale)
     grown[f"{norm}.weight"].div_(scale)
-    grown[f"{norm}.bias"][copied:] = torch.linspace(0.1, 1, size - copied)  # so that they are active, and differ
+    # Give the extra units different positive biases, so that they are active and learn different features.
+    grown[f"{norm}.bias"][copied:] = torch.linspace(0.1, 1, size - copied)
 
 
 @attrs.frozen
 class Layout:
-    """The candidate axes of a layer. The first whose sizes fit is used; if none does, plain hidden units are."""
+    """The candidate axes of a layer. The first whose sizes fit is used. If none fits, units are added at the end."""
 
     inputs: list[Axis] = attrs.Factory(list)
     outputs: list[Axis] = attrs.Factory(list)
-    is_normalized: bool = False  # whether a LayerNorm follows it
+    is_normalized: bool = False  # whether a LayerNorm follows the layer
 
 
 Entries = Iterator[tuple[Tensor, Layout]]

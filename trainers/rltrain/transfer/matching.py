@@ -12,7 +12,7 @@ from rltrain.errors import UserError, did_you_mean
 from rltrain.specs import BehaviorSpec, ObservationSpec
 
 NEW = -1
-Sources = list[int]  # for each new position, the old one or NEW
+Sources = list[int]  # for each new position, its old position, or NEW if it has none
 
 _STACK = re.compile(r"StackingSensor_size([1-9]\d{0,8})_")
 _RAY = re.compile(r"Ray|(?<![A-Za-z])ray")
@@ -33,11 +33,11 @@ class Match:
     """The new sensors and actions, in terms of the old ones."""
 
     old: BehaviorSpec
-    new: BehaviorSpec  # with each kept sensor on the scale that the old networks know
-    sensors: dict[int, SensorMatch]  # those that are kept, by new index
+    new: BehaviorSpec  # each kept sensor has the scale that the old networks were trained on
+    sensors: dict[int, SensorMatch]  # the sensors that are kept, by their new index
     continuous: Sources
     branches: Sources
-    choices: list[Sources]  # for each new branch
+    choices: list[Sources]  # for each new branch, the old position of each of its choices
 
     @property
     def is_identity(self) -> bool:
@@ -130,7 +130,7 @@ def _pairs(old: BehaviorSpec, new: BehaviorSpec, changes: Mapping[int, InitChang
             olds = [i for i, each in enumerate(old.observations) if rule(each) == mark and i not in pairs.values()]
             news = [i for i in candidates if rule(new.observations[i]) == mark and i not in pairs]
             if olds and news and len(olds) != len(news):
-                if old.fits(new):  # then their order decides
+                if old.fits(new):  # the shapes are unchanged, so a later rule pairs the sensors in order
                     continue
                 raise UserError(
                     f"It is unclear which of the checkpoint's {[_key(old, i) for i in olds]} became which of "
@@ -166,7 +166,7 @@ def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
 
 
 def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key: str) -> tuple[Sources, str]:
-    """Map a sensor's values, and describe what was assumed. Stacks run oldest first, so their ends are aligned."""
+    """Map a sensor's values, and describe what was assumed. Stacked frames are aligned at the newest, the last."""
     stacks = stacks_of(new)
     old_stacks = _old_stacks(old, new, change)
     size = width_of(new) // stacks
@@ -216,7 +216,8 @@ def _ray_counts(old_size: int, size: int, change: InitChange, key: str) -> tuple
         return rays, rays
     width = math.gcd(old_size, size)
     old_rays, rays = old_size // width, size // width
-    # The width must be a power of two, as an odd factor could be the number of rays, with other tags.
+    # The values per ray must be a power of two. An odd factor could also be a number of rays with another number of
+    # tags, which would be ambiguous.
     if width > 1 and width.bit_count() == 1 and rays % 2 and old_rays % 2 and min(rays, old_rays) > 1:
         return old_rays, rays
     raise UserError(

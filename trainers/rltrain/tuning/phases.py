@@ -12,9 +12,9 @@ from rltrain.tuning.search_space import Values
 from rltrain.tuning.study import SharedStudy, TrialRecord
 from rltrain.tuning.trial_process import TrialResult
 
-MAX_INVALID_DRAWS = 50  # in a row
+MAX_INVALID_DRAWS = 50  # the search fails after this many consecutive invalid samples of hyperparameters
 FRESH_SEEDS = 1_000_000_000  # added to the search's seed, so that confirmation runs share no seed with trials
-SEED_SPACING = 1000  # between two runs, as the envs of one run use consecutive seeds
+SEED_SPACING = 1000  # the gap between two runs' seeds, as the envs of one run use consecutive seeds
 
 
 @attrs.frozen
@@ -72,7 +72,8 @@ class Trials(Phase):
         if lost:
             self.shared.study.enqueue_trial(self.shared.study.trials[lost.number].params)
         trial, values = self._valid_draw()
-        if lost and lost.seed is not None and lost.values == values:  # else another process took the queued trial
+        # The values differ if another process took the queued trial first.
+        if lost and lost.seed is not None and lost.values == values:
             return self._job(trial, values, lost.seed)
         return self._job(trial, values, self._seed + SEED_SPACING * trial.number)
 

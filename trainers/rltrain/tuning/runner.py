@@ -20,7 +20,7 @@ from rltrain.tuning.trial_process import STAGES, InterimScore, TrainingProcess, 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
-MAX_FAILED_STARTS = 10  # in a row
+MAX_FAILED_STARTS = 10  # the search fails after this many consecutive runs that fail before their first step
 
 
 @attrs.define(eq=False)
@@ -77,9 +77,8 @@ class Runner:
         config = setup.for_run(job.values, job.name, job.seed, job.steps, is_parallel=self._jobs > 1)
         shown = ", ".join(f"{_short(path)} {value}" for path, value in job.values.items())
         log.info("%s starts: %s", job.name, shown or "the config as given")
-        log_file = (
-            None if setup.is_started_by_hand else setup.folder / f"{job.name}.log"
-        )  # the user must see "Press Play"
+        # A run that the user starts by hand prints to the terminal, so that the user sees "Press Play".
+        log_file = None if setup.is_started_by_hand else setup.folder / f"{job.name}.log"
         process = TrainingProcess(config, setup.behavior_name, log_file)
         self._runs.append(_Run(job, process, self._bars.add_task(job.name, total=STAGES)))
 

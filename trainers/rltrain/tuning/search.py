@@ -1,4 +1,4 @@
-"""A whole search: opens or continues its studies, runs both phases, and writes the winner's config."""
+"""Runs a search: opens or continues its studies, runs the trials and the confirmation, and writes the config."""
 
 import logging
 import secrets
@@ -74,7 +74,10 @@ def _locked(folder: Path) -> filelock.AcquireReturnProxy:
 
 
 def _join(storage: optuna.storages.BaseStorage, setup: SearchConfig) -> tuple[SharedStudy, int]:
-    """Open or create the study, and return it with the search's seed. The config may change until a trial counts."""
+    """Open or create the study, and return it with the search's seed.
+
+    A changed config starts the study again if no trial has finished or is running. Otherwise it raises UserError.
+    """
     shared = SharedStudy(storage, setup.name)
     shared.fail_lost_trials()
     settings = setup.comparable_settings()

@@ -24,7 +24,7 @@ PLAY_BUTTON_SECONDS = 3600  # how long a trial waits for the user to press Play
 
 
 class SearchConfig:
-    """The config and the search space. Making one raises UserError if the trials' scores could not be compared."""
+    """The config to tune, and its search space. Raises UserError if the trials' scores could not be compared."""
 
     def __init__(self, file: Path, overrides: Sequence[Override]) -> None:
         self._file = file
@@ -126,7 +126,7 @@ class SearchConfig:
             raise UserError(f"{missing[0]} does not exist. Check the path.")
 
     def _fixed_paths(self) -> list[str]:
-        """List the settings that must not be searched: those from `--set`, and those that the task fixes."""
+        """List the settings not to search: those fixed by `--set`, by a warm start or by offline training."""
         prefixes = ("behaviors.*.", self._prefix)
         fixed = [path.removeprefix(each) for path, _ in self._overrides for each in prefixes if path.startswith(each)]
         if self.behavior.init_path or self.config.checkpoint_settings.initialize_from:

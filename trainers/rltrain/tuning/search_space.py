@@ -11,7 +11,7 @@ from rltrain.config.fields import Range, SearchRanges
 from rltrain.config.settings import BehaviorConfig, TuningSettings
 from rltrain.errors import UserError, did_you_mean
 
-Values = dict[str, Any]  # by dotted path within the behavior
+Values = dict[str, Any]  # hyperparameter values, by their dotted path within the behavior
 
 
 class SearchSpace:
@@ -58,7 +58,7 @@ def _offered(behavior: BehaviorConfig) -> SearchRanges:
         for cls in reversed(type(settings).__mro__)
         for key, each in vars(cls).get("search_ranges", {}).items()
     }
-    if behavior.network_settings.layer_sizes:  # it overrides hidden_units
+    if behavior.network_settings.layer_sizes:  # layer_sizes overrides hidden_units
         del offered["network_settings.hidden_units"]
     return offered
 

@@ -33,7 +33,7 @@ Outcome = Literal["complete", "pruned", "failed", "invalid", "interrupted"]
 
 
 class Scoring(Hook):
-    """Scores the behavior `name`, or all. After each tenth of the run, it calls `should_continue(stage, score)`."""
+    """Scores the behavior `name`, or all if None. After each tenth of the run, it calls `should_continue`."""
 
     def __init__(self, name: str | None, should_continue: Callable[[int, float | None], bool]) -> None:
         self.has_begun = False
@@ -104,9 +104,8 @@ class TrainingProcess:
     def __init__(self, config: Config, behavior: str | None, log_file: Path | None) -> None:
         can_fork = "forkserver" in multiprocessing.get_all_start_methods()
         processes: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-        processes.set_forkserver_preload(
-            [__name__, "gymnasium", "rltrain.export.tracing"]
-        )  # imported once, for all trials
+        # The fork server imports these modules once, for all trials.
+        processes.set_forkserver_preload([__name__, "gymnasium", "rltrain.export.tracing"])
         self.log_file = log_file
         self.connection, theirs = processes.Pipe()
         self._process = processes.Process(target=_train, args=(config, behavior, log_file, theirs))

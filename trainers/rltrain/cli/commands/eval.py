@@ -20,7 +20,8 @@ from rltrain.tools.terminal import aligned
 
 log = logging.getLogger(__name__)
 
-Results = list[tuple[str, Any]]  # each score, after a name for it
+# Pairs of a label for messages and a `Score`.
+Results = list[tuple[str, Any]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,7 +48,7 @@ def add_scoring_flags(parser: ArgumentParser) -> None:
 
 
 def deterministic_from(arguments: Namespace) -> bool | None:
-    """Return the choice of --sample or --deterministic, or None to act as the game does."""
+    """Return True for --deterministic, False for --sample, or None if neither flag is given."""
     if arguments.sample and arguments.deterministic:
         raise UserError("--sample and --deterministic exclude each other. Keep one.")
     return arguments.deterministic if arguments.deterministic or arguments.sample else None
@@ -115,7 +116,8 @@ def _rank(arguments: Namespace, deterministic: bool | None) -> Results:
         runs = [each for path in paths for each in TrainedRun.history(path, arguments.onnx)]
     else:
         runs = [TrainedRun.open(path, arguments.checkpoint, arguments.onnx) for path in paths]
-    runs.sort(key=lambda each: not each.folder)  # a file outside any run names no environment
+    # Runs with a folder come first, as the first one supplies the environment and a lone model file names none.
+    runs.sort(key=lambda each: not each.folder)
     config = runs[0].config(flags.overrides_from(arguments))
     with stdout_for_json(arguments):
         ranking = rank(runs, config, arguments.episodes, deterministic)
@@ -163,7 +165,10 @@ def _sweep(arguments: Namespace, deterministic: bool | None) -> Results:
 
 
 def _print_table(behavior: str, titles: list[str], rows: list[tuple[list[str], Any]], config: Config) -> None:
-    """Print scores, each after its own first cells. The measures shown are `is_success` and that of `score_by`."""
+    """Print a table of scores. Each row is its leading cells and a `Score`.
+
+    Besides the reward, the table shows `is_success` and the measure that `score_by` names, if the env reports them.
+    """
     from rltrain.envs.measures import SUCCESS
 
     settings = config.behaviors.get(behavior) or config.default_settings

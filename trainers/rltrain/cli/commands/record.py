@@ -23,7 +23,8 @@ def run(arguments: Namespace) -> None:
         raise UserError(f"--out must end in .demo or .gif, and {arguments.out} does not.")
     trained = TrainedRun.open(arguments.run_dir, arguments.checkpoint)
     config = trained.config(flags.overrides_from(arguments))
-    if len(trained.models) > 1:  # before any environment starts
+    # Check --behavior now, so that a wrong name fails before any environment starts.
+    if len(trained.models) > 1:
         only_behavior(arguments.behavior, trained.models)
     with trained.playback(config, None, not arguments.sample, render=kind == ".gif") as playback:
         behavior = only_behavior(arguments.behavior, playback.policies)

@@ -11,7 +11,7 @@ import attrs
 from rltrain.errors import score_text
 from rltrain.tools.terminal import aligned
 
-MOST_SETTINGS = 6  # in a row of the table; the JSON has all
+MOST_SETTINGS = 6  # the most settings that one row of the table shows; --json prints all
 LONGEST_VALUE = 32
 TEXT_COLUMNS = ("Run", "Behavior", "State", "Settings that differ")
 

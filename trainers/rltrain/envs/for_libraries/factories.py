@@ -61,7 +61,8 @@ def unity_parallel_env(
     `build` and `settings` are as for `unity_env`. `max_agents` maps a behavior to the most agents that one team can
     have at once. It is needed only if more agents appear after the scene's first steps.
     """
-    from rltrain.envs.for_libraries.parallel_env import UnityParallelEnv  # it needs an extra
+    # Imported here, as it needs the `pettingzoo` extra.
+    from rltrain.envs.for_libraries.parallel_env import UnityParallelEnv
 
     max_agents = {} if max_agents is None else max_agents
     if not (isinstance(max_agents, Mapping) and all(map(_is_a_count, max_agents.values()))):

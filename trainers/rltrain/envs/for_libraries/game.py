@@ -23,7 +23,8 @@ from rltrain.specs import BehaviorSpec
 log = logging.getLogger(__name__)
 
 PARAMETERS = "environment_parameters"
-_SEED_STRIDE = 1009  # a restarted player's seed must repeat neither its own nor a neighbor's
+# Added to the seed at each start, so that a restarted player repeats neither its own seed nor another player's.
+_SEED_STRIDE = 1009
 
 
 class Game:
@@ -41,7 +42,8 @@ class Game:
         self._is_stepping = False
         self._deadline = 0.0
         self._has_warned_of_seed = False
-        # `atexit` is too late: Python first joins gRPC's thread, which waits for a reply to send to Unity.
+        # Close the player before Python joins its threads at exit. `atexit` runs too late: gRPC's thread would block
+        # the exit while it waits for a reply to send to Unity.
         threading._register_atexit(weakref.finalize(self, self._cleanup.close))  # type: ignore[attr-defined]
 
     def prepare(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
@@ -67,7 +69,7 @@ class Game:
         self._is_stepping = True
 
     def ticks(self, awaited: str) -> Iterator[Tick]:
-        """Yield the next tick, and further ones played with idle actions. A timeout's message names `awaited`."""
+        """Yield the next tick, then more ticks with default actions. A timeout's message names `awaited`."""
         timeout = self._context.settings.timeout_wait
         self._deadline = time.monotonic() + timeout
         yield self._receive()
@@ -93,7 +95,8 @@ class Game:
 
     def _start(self) -> None:
         logs = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rltrain-", ignore_cleanup_errors=True))
-        self._env = UnityEnv(self._build, attrs.evolve(self._context, log_dir=Path(logs)))  # errors quote the log
+        # The player gets a log folder, so that error messages can quote its log.
+        self._env = UnityEnv(self._build, attrs.evolve(self._context, log_dir=Path(logs)))
         self._cleanup.callback(self._env.close)
         self._context = attrs.evolve(self._context, seed=(self._context.seed + _SEED_STRIDE) % 2**31)
 

@@ -17,10 +17,10 @@ from rltrain.specs import Actions, Status, Steps
 
 
 class Outcome(NamedTuple):
-    """The result of one action for each seat."""
+    """The result of one step for each seat, which is an index in the vector env."""
 
-    deciding: Steps  # a row for each seat; after an ending, it starts the next episode
-    endings: dict[int, Steps]  # by seat, a row each
+    deciding: Steps  # a row for each seat; after an episode's end, it is the next episode's first row
+    endings: dict[int, Steps]  # the final row of each episode that ended, by seat
 
 
 class Lockstep:
@@ -33,10 +33,10 @@ class Lockstep:
         """If `behavior` is None, the scene must have only one."""
         self.game = game
         self.behavior = behavior or ""
-        self.size = 0  # known from the first reset on
+        self.size = 0  # the number of seats, which is 0 until the first reset
         self._is_chosen = behavior is not None
-        self._agents: list[int] = []  # by seat
-        self._seats = np.zeros(0, np.int64)  # by deciding row
+        self._agents: list[int] = []  # the id of the agent in each seat
+        self._seats = np.zeros(0, np.int64)  # the seat of each agent that awaits an action, in Unity's order
 
     def reset(self) -> Steps:
         self.game.reset()
@@ -212,7 +212,7 @@ class UnityVectorEnv(VectorEnv):
 
     def for_sb3(self) -> Any:
         """Return this env as a Stable-Baselines3 `VecEnv`. That library does not take Gymnasium's vector envs."""
-        from rltrain.envs.for_libraries.sb3 import as_vec_env  # it imports torch
+        from rltrain.envs.for_libraries.sb3 import as_vec_env  # imported here, as it imports torch
 
         return as_vec_env(self)
 

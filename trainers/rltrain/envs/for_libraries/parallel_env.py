@@ -48,7 +48,7 @@ class _PresentAgents:
 
 
 def count_agents(game: Game, max_agents: Mapping[str, int]) -> dict[Side, int]:
-    """Play briefly with idle actions, and return the most agents that each side has at once."""
+    """Play briefly with default actions, and return the most agents that each behavior and team has at once."""
     agents = _PresentAgents()
     sizes: dict[Side, int] = {}
 
@@ -101,7 +101,7 @@ class Naming:
                 )
 
     def name_for(self, side: Side, agent: int) -> str | None:
-        """Return a free name, preferring the agent's last one, or None if it must wait for the next round."""
+        """Return a free name, preferably the agent's last one. Returns None if the agent must wait for a reset."""
         if (side, agent) in self._named or not (unused := self._unused[side]):
             return None
         holders = self._last_holders
@@ -114,7 +114,7 @@ class Naming:
 
 
 class _Report(NamedTuple):
-    """An agent's latest row."""
+    """The row of a `Steps` in which an agent last appeared."""
 
     behavior: str
     steps: Steps
@@ -137,8 +137,8 @@ class UnityParallelEnv(ParallelEnv):
         self.agents: list[str] = []
         self.observation_spaces = {name: copy.deepcopy(self._sensors[each].space) for name, each in own.items()}
         self.action_spaces = {name: copy.deepcopy(self._actions[each].space) for name, each in own.items()}
-        self._tick = Tick()  # the latest one, which waits for actions
-        self._playing: dict[tuple[str, int], str] = {}  # names, by behavior and id
+        self._tick = Tick()  # the latest tick, whose agents wait for actions
+        self._playing: dict[tuple[str, int], str] = {}  # each playing agent's name, by its behavior and id
         self._latest: dict[str, _Report] = {}
         self._deciding: list[str] = []
 
@@ -190,7 +190,8 @@ class UnityParallelEnv(ParallelEnv):
         status: dict[str, int] = {}
         infos: ByAgent = {}
         for name, (behavior, steps, row) in (self._latest | reports).items():
-            has_acted = name in reports and name in self._latest  # a reward before the first action belongs to none
+            # A reward that comes before an agent's first action belongs to no action, and is dropped.
+            has_acted = name in reports and name in self._latest
             group_reward = float(steps.group_reward[row]) if has_acted else 0.0
             observations[name] = self._sensors[behavior].to_env(steps.observations, row)
             rewards[name] = float(steps.reward[row]) + group_reward if has_acted else 0.0

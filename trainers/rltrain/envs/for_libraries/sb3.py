@@ -20,7 +20,7 @@ def as_vec_env(env: VectorEnv) -> VecEnv:
 
 
 class _Adapter(VecEnv):
-    """The sub-environments are not separate objects, so they all share the vector env's attributes."""
+    """A `VecEnv` around a vector env. Its sub-environments are not separate objects, so they share attributes."""
 
     def __init__(self, env: VectorEnv) -> None:
         self._env = env

@@ -19,7 +19,8 @@ class BaseEnvAdapter(Env):
     def __init__(self, target: Any, context: EnvContext) -> None:
         super().__init__(target, context)
         self._env = target
-        self._masks: dict[str, np.ndarray] = {}  # of the agents that wait, by wire name
+        # The action masks of the agents that wait for actions, by Unity's name for their team (`Name?team=N`).
+        self._masks: dict[str, np.ndarray] = {}
 
     def set_parameters(self, parameters: Any) -> None:
         raise UserError("environment_parameters cannot reach a ready-made BaseEnv. Pass the build's path as env.")
@@ -74,7 +75,8 @@ def _spec(theirs: Any) -> BehaviorSpec:
 def _steps(rows: Any, theirs: Any, spec: BehaviorSpec, team: int) -> Steps:
     observations = []
     for values, sensor, own in zip(rows.obs, theirs.observation_specs, spec.observations, strict=True):
-        if has_one_hot_frames(own):  # mlagents_envs decodes a 1 as 1/3 if the grid came as PNG
+        # If a one-hot grid came as PNG, mlagents_envs decodes each 1 as 1/3.
+        if has_one_hot_frames(own):
             values = np.where(np.isclose(values, 1 / COLORS), 1, values)
         channels_last = values.ndim == 4 and _properties(sensor) != CHANNELS_FIRST
         observations.append(np.array(np.moveaxis(values, -1, 1) if channels_last else values, np.float32, order="C"))

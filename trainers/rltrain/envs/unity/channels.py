@@ -59,7 +59,8 @@ class Channels:
     def incoming(self, data: bytes) -> list[tuple[str, float, Aggregation]]:
         """Deliver the messages to their channels, and return the stats among them."""
         offset = 0
-        while offset + 20 <= len(data):  # the manager would loop forever on a negative length
+        # Check each message's length first, as `SideChannelManager` would loop forever on a negative one.
+        while offset + 20 <= len(data):
             (length,) = struct.unpack_from("<i", data, offset + 16)
             if length < 0:
                 raise EnvError("A side-channel message has a negative length. Check the code that sends it.")

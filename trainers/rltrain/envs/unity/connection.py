@@ -27,7 +27,7 @@ from rltrain.specs import BehaviorSpec, Steps
 log = logging.getLogger(__name__)
 
 API_VERSION = "1.5.0"
-TRAINER_VERSION = "1.1.0"  # the ML-Agents release whose behavior this side follows
+TRAINER_VERSION = "1.1.0"  # the ML-Agents release that rltrain reports to Unity, and behaves like
 MAX_STEP_BYTES = 1 << 29
 POLL_SECONDS = 0.1
 CAPABILITIES = {field.name: field.name != "trainingAnalytics" for field in UnityRLCapabilitiesProto.DESCRIPTOR.fields}
@@ -38,12 +38,12 @@ DECISION_ADVICE = (
 
 @attrs.frozen(eq=False)
 class _Waiting:
-    """One team's records that need an action."""
+    """One team's agents that wait for an action. `wire_name` is Unity's name for the team: `Name?team=N`."""
 
     wire_name: str
     behavior: str
     mask: np.ndarray  # [n, sum(branches)]
-    live: np.ndarray | None  # [n] bool, false where the agent ended after asking
+    live: np.ndarray | None  # [n] bool, false where the agent's episode ended after it asked for an action
 
 
 class Exchange:
@@ -63,7 +63,7 @@ class Exchange:
         parts: dict[str, list[Steps]] = defaultdict(list)
         self._waiting = []
         by_name = output.rl_output.agentInfos
-        for wire_name in sorted(by_name):  # a map's own order differs from run to run
+        for wire_name in sorted(by_name):  # sorted, as a protobuf map's order differs from run to run
             if not (records := list(by_name[wire_name].value)):
                 continue
             try:
@@ -185,8 +185,8 @@ class Connection(RemoteEnv):
         self.specs = {}
         self._channels = Channels(context)
         self._hello = hello  # the handshake message, until it is answered
-        self._exchange: Exchange | None = None  # from the handshake on
-        self._is_playing = False  # from the handshake to the goodbye
+        self._exchange: Exchange | None = None  # None until the handshake
+        self._is_playing = False  # true from the handshake until the game quits
         self._has_stepped = False
         self._awaits_actions = False
         self._needs_reset = True
@@ -229,7 +229,8 @@ class Connection(RemoteEnv):
         elif message.header.status != 200:
             self._tell_to_quit()
             return self._on_goodbye()
-        elif not output.HasField("rl_output"):  # the handshake's second call, which takes the first command
+        elif not output.HasField("rl_output"):
+            # Unity's second call has no step, and only waits for the first command.
             self._send_reset()
         else:
             return self._on_step(output)
@@ -260,7 +261,8 @@ class Connection(RemoteEnv):
         log.info("%s connected, with ML-Agents package %s.", self._name, hello.package_version)
 
     def _on_step(self, output: Any) -> Tick | None:
-        tick = self._read(output)  # also before a pending reset, as the step may describe a new behavior
+        # Read the step even if a reset is pending, as it may describe a new behavior.
+        tick = self._read(output)
         self._has_stepped = True
         if self._needs_reset:
             self._send_reset()
@@ -286,7 +288,8 @@ class Connection(RemoteEnv):
         message = UnityMessageProto()
         message.header.status = 200
         rl_input = message.unity_input.rl_input
-        rl_input.SetInParent()  # Unity loses track of its agents if this is absent, even when empty
+        # Unity loses track of its agents if `rl_input` is absent, so send it even when it is empty.
+        rl_input.SetInParent()
         rl_input.command = command
         rl_input.side_channel = self._channels.outgoing()
         return message

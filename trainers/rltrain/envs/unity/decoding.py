@@ -14,10 +14,13 @@ from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec, Steps
 
 MAX_SENSOR_VALUES = 1 << 26
 MAX_ACTIONS = 1 << 16
-CHANNELS_FIRST = (1, 2, 2)  # dimension properties, from package 3.0.0-exp.1 on
+# The dimension properties of a (C, H, W) image, which Unity sends from package 3.0.0-exp.1 on.
+CHANNELS_FIRST = (1, 2, 2)
+# The dimension properties of a buffer sensor.
 ENTITY_LIST = (4, 1)
-COLORS = 3  # in a PNG file
-_ONE_HOT_SUFFIXES = ("-OneHot", " (cells)")  # of GridSensorComponent and Match3SensorComponent
+COLORS = 3  # the number of color channels in each of Unity's PNG files
+# GridSensorComponent and Match3SensorComponent end the names of their one-hot sensors with these.
+_ONE_HOT_SUFFIXES = ("-OneHot", " (cells)")
 _TYPES = {"id": "i8", "group_id": "i8", "reward": "f4", "group_reward": "f4", "done": "i1", "max_step_reached": "i1"}
 _FIELDS = np.dtype(list(_TYPES.items()), align=True)
 _read_fields = operator.attrgetter(*_TYPES)
@@ -57,7 +60,7 @@ def has_one_hot_frames(sensor: ObservationSpec) -> bool:
 def action_spec(brain: Any) -> ActionSpec:
     continuous = brain.action_spec.num_continuous_actions
     branches = brain.action_spec.discrete_branch_sizes
-    if not (continuous or branches):  # before API 1.3
+    if not (continuous or branches):  # protocol versions before 1.3 use the deprecated fields
         sizes = brain.vector_action_size_deprecated
         continuous, branches = (sum(sizes[:1]), ()) if brain.vector_action_space_type_deprecated else (0, sizes)
     if continuous < 0 or min(branches, default=1) < 1 or continuous + sum(branches) > MAX_ACTIONS:
@@ -83,7 +86,7 @@ def observation_spec(
 
 
 class Decoder:
-    """Decodes the records of one behavior. Its sensors are those of the first record."""
+    """Decodes the agent records of one behavior. The first record defines the sensors."""
 
     def __init__(self, brain: Any, first: Any, package_version: str | None, image_order: str) -> None:
         sensors = tuple(

@@ -14,16 +14,16 @@ from rltrain.specs import BehaviorSpec
 log = logging.getLogger(__name__)
 
 _TITLES = ("before", "now")
-LOOK_SECONDS = 1  # between two checks of a silent Editor's connection
+LOOK_SECONDS = 1  # how often to check that a silent Editor is still connected
 PLAY_AGAIN = "Press Play to continue, or Ctrl-C to end the run."
 
 
 class _KnownBehaviors:
-    """Remembers a run's behaviors, and reports how the scene has changed from one Play to the next."""
+    """Remembers a run's behaviors, and reports how the scene has changed each time the user presses Play."""
 
     def __init__(self) -> None:
         self._specs: dict[str, BehaviorSpec] = {}
-        self._opening: set[str] = set()  # the behaviors in the last Play's first step
+        self._opening: set[str] = set()  # the behaviors in the first step after Play was last pressed
 
     def check(self, specs: Mapping[str, BehaviorSpec]) -> None:
         """Raise UserError for a behavior that no longer fits the run's buffers and networks."""
@@ -34,7 +34,7 @@ class _KnownBehaviors:
                     f"The sensors or actions of '{name}' have changed:\n{before.beside(now, _TITLES)}\n"
                     "Undo that to continue this run. To keep it, start a new run with --initialize-from this one."
                 )
-            if before.unity_version != now.unity_version:  # the model is exported for one of them
+            if before.unity_version != now.unity_version:  # the exported model depends on the package's version
                 raise UserError(
                     f"The ML-Agents package has changed from {before.unity_version} to {now.unity_version}. "
                     "Start rltrain again with --resume."
@@ -47,7 +47,7 @@ class _KnownBehaviors:
                     )
 
     def check_names(self, wire_names: Iterable[str]) -> None:
-        """Refuse a new behavior name in a Play's first step. It would start untrained, or lack a config."""
+        """Refuse a new behavior name in the first step after Play. It would start untrained, or lack a config."""
         names = {split_name(each)[0] for each in wire_names}
         new = sorted(names - self._opening - self._specs.keys()) if self._opening else []
         missing = sorted(self._opening - names)
@@ -79,13 +79,14 @@ class _KnownBehaviors:
 
 
 class Editor(Connection):
-    """While the Editor is stopped or paused, `receive` returns empty ticks with `is_waiting` set.
+    """The Unity Editor as an env. While it is stopped or paused, `receive` returns empty ticks with `is_waiting`.
 
     A paused Editor keeps its connection open, and a crashed one does not. Nothing else tells them apart.
     """
 
     restartable = False
-    _rejoining_counts_as_restart = False  # a person causes it, as by editing a script
+    # Reconnecting is no crash here: the user causes it, such as by editing a script.
+    _rejoining_counts_as_restart = False
 
     def __init__(self, context: EnvContext) -> None:
         settings = context.settings
@@ -93,13 +94,14 @@ class Editor(Connection):
             raise UserError("The Editor is one environment. For more than one, give --env a build's path.")
         self._keeps_alive = settings.keep_alive
         self._known = _KnownBehaviors()
-        self._is_waiting = settings.keep_alive  # until the next step
+        self._is_waiting = settings.keep_alive  # stays true until the Editor sends a step
         self._next_look = 0.0
         super().__init__("The Editor", settings.editor_port, context)
         log.info("Listening on port %d. Press Play in the Unity Editor.", settings.editor_port)
 
     def reset(self) -> Tick:
-        if self._keeps_alive and self._hello is not None:  # a script reload comes without a goodbye, so save now
+        # After a script reload, the Editor reconnects without having quit. Report a wait, so that the run saves.
+        if self._keeps_alive and self._hello is not None:
             self._is_waiting = True
             return Tick(is_waiting=True)
         return super().reset()
@@ -113,7 +115,8 @@ class Editor(Connection):
         self._is_paused = False
 
     def _accept(self, hello: Any, context: EnvContext) -> Env:
-        if self._is_playing:  # a Decision Requester subscribes in Awake, which a reload does not call
+        # A script reload does not call Awake, where a Decision Requester subscribes, so agents may stop deciding.
+        if self._is_playing:
             log.info("The Editor is back. If it has reloaded scripts and its agents stand still, press Stop and Play.")
         return super()._accept(hello, context)
 

@@ -15,7 +15,7 @@ FIRST_ATTACH_PORT = 5005
 
 
 class UnityEnv(Connection):
-    """Starts `build` or, with `attach`, waits for a player that the user starts. Otherwise, makes an `Editor`."""
+    """Starts `build` or, with `attach`, waits for a player that the user starts. With neither, it is an `Editor`."""
 
     def __new__(cls, build: str | None, context: EnvContext) -> Any:
         return super().__new__(cls) if build or context.settings.attach else Editor(context)

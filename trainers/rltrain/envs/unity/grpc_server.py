@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-# gRPC reads these on import. Its own log would only repeat the errors raised here.
+# gRPC reads these variables when it is imported. Its own log would only repeat the errors raised here.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
@@ -24,21 +24,23 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.keepalive_time_ms", 2**31 - 1),  # never, as a game at a breakpoint cannot answer a ping
+    ("grpc.keepalive_time_ms", 2**31 - 1),  # never ping, as a game at a breakpoint cannot answer
 ]
 
 
 class Server:
-    """Unity is the client, and blocks in each call until `reply`. So each command to Unity is a reply."""
+    """The server for one player. Unity is the client and waits in each call, so every command is sent by `reply`."""
 
     def __init__(self, address: str | None, port: int | None, on_request: Callable[[], None]) -> None:
         self.requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None once the server is closing
+        # A None in this queue means that the server is closing.
+        self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.game_seconds = 0.0  # from the last reply to the request after it
+        self.game_seconds = 0.0  # the time from the last reply to the player's next request
         self._replied_at = time.perf_counter()
         self._on_request = on_request
-        self._caller = self._previous_caller = self._dismissed = ""  # the addresses of their connections
+        # The network addresses of the current player, the one before it, and the one that was told to quit.
+        self._caller = self._previous_caller = self._dismissed = ""
         self._hosts = [address] if address else _loopback_hosts()
         for _ in range(1 if port else 20):  # a port that is free for IPv4 may be taken for IPv6
             if self._listen(port or 0):
@@ -50,7 +52,7 @@ class Server:
         )
 
     def reply(self, message: bytes) -> None:
-        """Send a reply, and wait until gRPC's thread has it. That thread would otherwise wait for the GIL."""
+        """Send a reply, and wait until gRPC's thread has taken it. Waiting frees the GIL for that thread."""
         self._replies.put(message)
         with contextlib.suppress(queue.Empty):
             self._taken.get(timeout=1)

@@ -16,10 +16,11 @@ from PIL import Image, PngImagePlugin
 from rltrain.errors import EnvError
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
-# Pillow inflates without the GIL. Below both of these sizes, handing an image to a thread costs more than it saves.
+# Pillow releases the GIL while it decompresses, so large images are decoded on threads. For an image below both of
+# these sizes, a thread costs more time than it saves.
 _LARGE_VALUES = 3 * 128 * 128
 _LARGE_BYTES = 6000
-_PLAIN_RGB = bytes([8, 2, 0, 0, 0])  # how the header ends for 8 bits, three colors and no interlacing
+_PLAIN_RGB = bytes([8, 2, 0, 0, 0])  # the end of a PNG header for 8-bit RGB without interlacing
 
 
 class _File(NamedTuple):
@@ -39,7 +40,7 @@ def decode_all(images: Sequence[tuple[bytes, Sequence[int]]], shape: tuple[int, 
 
 @functools.cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, as threads do not survive a fork."""
+    """Return the decoding threads. `process` is only a cache key, as threads do not survive a fork."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
 
 
@@ -59,7 +60,8 @@ def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.nd
         return planes
     if len(mapping) < len(planes):
         raise EnvError(f"an image came with {len(planes)} channels, and a mapping for only {len(mapping)}")
-    # Before package 4.1.0, a stack's still-empty frames are too short. They come first, and are black.
+    # Before package 4.1.0, Unity sends too few channels for the frames of a stack that are not filled yet. Those frames
+    # come first and are black, so the planes are aligned with the end of the mapping.
     targets = np.array(mapping)[-len(planes) :]
     image = np.zeros(shape, np.uint8)
     for channel in range(channels):
@@ -79,7 +81,7 @@ def encode(image: np.ndarray) -> tuple[bytes, list[int]]:
 
 
 def _mean(planes: np.ndarray) -> np.ndarray:
-    """Return the rounded mean of the planes as [1, H, W]. Unity uses no luma weights."""
+    """Return the rounded mean of the planes as [1, H, W]. Unity's grayscale also weights the colors equally."""
     return ((planes.sum(axis=0, keepdims=True, dtype=np.uint32) + len(planes) // 2) // len(planes)).astype(np.uint8)
 
 
@@ -126,6 +128,6 @@ def _image(file: _File, height: int, width: int) -> Image.Image:
         # What Unity sends goes straight to Pillow's decoder, as opening a small file takes longer than decoding it.
         return Image.frombytes("RGB", (width, height), file.compressed, "zip", "RGB")
     image = PngImagePlugin.PngImageFile(io.BytesIO(file.whole))
-    if image.size != (width, height):  # known from the header, before anything is allocated
+    if image.size != (width, height):  # checked from the header, before any pixels are allocated
         raise EnvError(f"a PNG file is {image.width}x{image.height}, but its sensor is {width}x{height}")
     return image.convert("RGB")

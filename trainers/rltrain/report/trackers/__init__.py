@@ -1,1 +1,1 @@
-"""Stats writers for experiment trackers. Each needs the extra of its name."""
+"""Stats writers for experiment trackers. Each needs the package extra of the same name."""

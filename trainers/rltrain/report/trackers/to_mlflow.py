@@ -46,7 +46,7 @@ class MlflowWriter(Tracker):
         return self._client.create_run(experiment, tags=tags, run_name=f"{self.run_id}/{self.behavior}").info.run_id
 
     def _experiment(self) -> str:
-        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # `mlflow.set_experiment` sets it too
+        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # `mlflow.set_experiment` also sets this variable
             return chosen
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "rltrain")
         with contextlib.suppress(self.library.MlflowException):  # the experiment already exists

@@ -26,7 +26,7 @@ _STARTING: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 class Tracker(StatsWriter):
     """Logs each behavior as one run of the tracker, and continues that run after a resume. Failures only warn."""
 
-    name: ClassVar[str]  # the library's name, which is also that of its extra and its `stats_writers` entry
+    name: ClassVar[str]  # the library's module, which is also the name of its extra and its `stats_writers` entry
 
     def __init__(self, behavior: str, folder: Path, first_step: int) -> None:
         super().__init__(behavior, folder, first_step)
@@ -79,7 +79,8 @@ class Tracker(StatsWriter):
         except Exception as error:
             self._warn("cannot start, and gets no summaries", error)
             return
-        summary = self._summaries.get()  # by now the configuration holds what --auto has chosen
+        # Wait for the first summary before sending the settings, so that they include what --auto has chosen.
+        summary = self._summaries.get()
         self._attempt(lambda: self.send_settings(self._settings()))
         while summary:
             self._attempt(self.send, summary)
