@@ -44,6 +44,7 @@ nav:
       - reference.md
   - Internals:
       - architecture.md
+      - nsac.md
       - distributed.md
       - performance.md
       - results.md
