@@ -73,7 +73,7 @@ def test_an_input_that_comes_alive_fades_in(normalize):
 
 def test_the_averaged_policy_and_a_resumed_one_hide_it_too():
     trainer = watch(trainer_of("nsac"), 10)
-    trainer.average_policy(1)
+    trainer.policy.update_average(1)
     resumed = trainer_of("nsac")
     load_trainer_state(resumed, trainer_state(trainer))
     assert effect(trainer.policy.with_averaged_weights(), [0, 0, 1, 1]) == effect(resumed.policy, [0, 0, 1, 1]) == 0

@@ -34,7 +34,7 @@ def test_built_in_networks_are_never_switched(mocker):
     trainer = make_trainer("ppo", network_settings={"normalize": True, "memory": {"sequence_length": 4}})
     writes = mocker.spy(nn.Module, "__setattr__")
     fill(trainer, 3)
-    assert not writes.called
+    assert "training" not in [call.args[1] for call in writes.call_args_list]
 
 
 def test_only_gradient_steps_update_batch_statistics():

@@ -32,7 +32,7 @@ def test_the_averaged_gradient_is_one_learners_on_the_joined_batch(kind, memory,
     alone = fill(make_trainer(kind, mock_spec("continuous"), **settings), 20)
     rows = alone.buffer.finished_rows()
     alone.estimate_targets(rows)
-    grid, real = alone.buffer.sequences(rows, alone.sequence_length)
+    grid, real = alone.buffer.sequences(rows, alone.config.network_settings.sequence_length)
     chosen = np.random.default_rng(0).permutation(len(grid))[:12]
     learners = [copy.deepcopy(alone) for _ in sizes]
 
