@@ -198,7 +198,7 @@ class Steps:
     team: np.ndarray = _zeros(np.int64)  # [n]
     group: np.ndarray = _zeros(np.int64)  # [n], 0 = in no group
     group_reward: np.ndarray = _zeros(np.float32)  # [n]
-    measures: np.ndarray | None = None  # [n] objects: numbers from the last `info` of an episode as a dict, or None
+    measures: np.ndarray | None = None  # for each row, a dict of the numbers in its episode's last `info`, if any
 
     def __len__(self) -> int:
         return len(self.agent)

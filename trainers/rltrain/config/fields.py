@@ -23,7 +23,7 @@ class Lenient:
 
 
 class SettingError(ValueError):
-    """Raise this in a settings class when the value of `key` is invalid. The message then gives its line."""
+    """Raise this in a settings class when the value of `key` is invalid. The error names the key's line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)

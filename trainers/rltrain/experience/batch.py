@@ -117,7 +117,7 @@ class Batch:
 
     @property
     def discount(self) -> Tensor:
-        """The [n, signals] factors of the value at `bootstrap`: 0 after a termination. Off-policy only."""
+        """The [n, signals] multipliers of the value of `bootstrap`: 0 after a termination. Off-policy only."""
         return self["discount"]
 
     @property

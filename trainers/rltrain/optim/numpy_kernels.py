@@ -69,7 +69,7 @@ def _swish(out: np.ndarray, values: np.ndarray) -> list[Kernel]:
 
 
 def _product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> list[Kernel]:
-    """Returns the calls for a matrix product. Torch is up to ten times slower for a thin matrix."""
+    """Returns NumPy calls for a matrix product. For a thin matrix, NumPy is up to ten times faster than torch."""
     if out.ndim == 3:
         if len(out) > MAX_STACKED_PRODUCTS:
             return []

@@ -56,10 +56,10 @@ class Learner:
                     owner.spec = owner.spec.with_statistics(rollout.statistics)
 
     def fill_frame(self, is_stepping: Callable[[], bool], rollout: Rollout) -> None:
-        """Runs the paced behaviors' updates that are due, and extra ones while the game computes its frame.
+        """Updates the behaviors that have `max_updates_per_step`: as due, and more while the game computes its frame.
 
-        Updates are skipped once the game has waited for its budget. An environment in this process cannot work
-        meanwhile, so the spare time is as long as its last step took.
+        All updates, even due ones, are skipped once they have kept the game waiting too long. An environment in this
+        process never runs in parallel, so it allows extra updates for as long as its last step took.
         """
         if not (paced := [behavior for behavior in self.behaviors.values() if behavior.is_paced]):
             return

@@ -117,7 +117,7 @@ def _sampling(config: Config, stays_here: bool) -> Sampling:
 
 
 def _all_trainers(config: Config, trait: str, value: bool) -> bool:
-    """Whether all trainers have this trait. It needs a special sampler, so a mix of trainers is refused."""
+    """Whether `trait` equals `value` for all trainers. A mix is refused, as the two kinds need different samplers."""
     kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
     special = {kind for kind in kinds if kind != AUTO and getattr(registry.load("trainers", kind), trait) == value}
     if special and special != kinds:
