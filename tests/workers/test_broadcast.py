@@ -6,6 +6,7 @@ import torch
 
 from helpers import fill, make_trainer
 from rltrain.play.sampler import ActingPolicy, Task
+from rltrain.run.behavior import Behavior
 from rltrain.workers.broadcast import WeightReceiver, WeightSender
 
 
@@ -53,7 +54,7 @@ def test_between_updates_only_the_normalizer_travels_and_a_slow_worker_misses_no
     slow = Listener(sender)
 
     def send():
-        sender.note({"Toy": ActingPolicy(trainer.policy, trainer.updates)}, Task())
+        sender.note({"Toy": ActingPolicy(trainer.policy, Behavior("Toy", trainer).revision)}, Task())
         return {names[place] for place in quick.catch_up().weights.get(("Toy", False), ())}
 
     send()
