@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from rltrain.export.runtime import one_thread_session
+
 TIMED_DECISIONS = 30
 
 
@@ -54,12 +56,7 @@ def _microseconds(data: bytes, inputs: dict[str, Any]) -> float | None:
     The result is the shortest of `TIMED_DECISIONS` timings.
     """
     try:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 4
-        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+        session = one_thread_session(data, log_severity=4)
         feed = {
             name: np.ones(
                 [axis.dim_value for axis in each.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(each.elem_type)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -18,6 +19,16 @@ from rltrain.networks.policy import Policy
 from rltrain.specs import Actions
 
 log = logging.getLogger(__name__)
+
+
+def one_thread_session(model: bytes, log_severity: int = 3) -> Any:
+    """Load a model into onnxruntime, on one CPU thread. Severity 3 logs only errors, and 4 only fatal ones."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = log_severity
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 class _ModelActions(ActionDistribution):
@@ -46,13 +57,10 @@ class OnnxPolicy(Policy):
             raise UserError(f"Playing an ONNX file needs onnxruntime. {how_to_install('onnxruntime')}") from error
         # By default all sessions share one seed, so two opponents would sample the same random numbers.
         onnxruntime.set_seed(int(torch.randint(2**31, ())))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 3
         model = read_unity_graph(path)
         self.spec = attrs.evolve(self.spec, spaces=metadata.spaces_in(model) or self.spec.spaces)
         try:
-            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            self._session = one_thread_session(model.SerializeToString())
         except Exception as error:
             raise UserError(f"Cannot load {path}: {error}. 'rltrain export' writes it again.") from error
         self._inputs = [each.name for each in self._session.get_inputs()]

@@ -83,6 +83,11 @@ class Normalizer(nn.Module):
             scaled[int(key)] = gate(scaled[int(key)], are_standardized=key in self.moments)
         return scaled
 
+    def drop_initial_sample(self) -> None:
+        """Forgets the made-up first sample of ML-Agents, which would distort tiny or offset inputs."""
+        for moments in self.moments.values():
+            moments.count.zero_()
+
     def update(self, observations: Sequence[Tensor] | dict[int, Tensor]) -> None:
         self.updates += 1
         is_settled = {key: (gate.gain == 1) & (gate.count >= SETTLED_COUNT) for key, gate in self.gates.items()}

@@ -47,8 +47,7 @@ class Trunk(Body):
             del self.hidden
         for index, encoder in self.senses.images.items():
             self.senses.images[index] = _BoundedEncoder(encoder)
-        for moments in self.normalizer.moments.values():
-            moments.get_buffer("count").zero_()  # ML-Agents' initial sample would distort tiny or offset inputs
+        self.normalizer.drop_initial_sample()
         read = [each for each in settings_of_each(spec, settings) if each.kind != "ignore"]
         has_only_vectors = len(self.normalizer.moments) == len(read)
         is_whitened = has_only_vectors and self.senses.size <= MOST_WHITENED_INPUTS

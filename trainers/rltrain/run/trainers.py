@@ -9,7 +9,6 @@ import psutil
 
 from rltrain.algorithms.base import description
 from rltrain.algorithms.base.factory import TrainerFactory
-from rltrain.algorithms.base.off_policy import OffPolicySettings
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config import changes
 from rltrain.config.auto_settings import AUTO
@@ -92,7 +91,7 @@ class Trainers:
 
     def _start(self, name: str, new: NewBehavior) -> Trainer:
         config, reasons = self.config_for(name, new)
-        if reasons and self._needs_timing(name, config):
+        if reasons and self._needs_timing(name):
             trial = functools.partial(self.factory.build, name, new.spec)
             config, line = auto.with_timed_ratio(config, new, trial, self._config.torch_settings)
             reasons.insert(1, line)
@@ -119,14 +118,14 @@ class Trainers:
             loader.announce_new_behavior(name, self.factory.known_names, self._settings)
         return build(new.spec)
 
-    def _needs_timing(self, name: str, chosen: BehaviorConfig) -> bool:
+    def _needs_timing(self, name: str) -> bool:
         """Whether to time an update in order to choose `steps_per_update`.
 
         That is skipped if the user set the ratio, and under `torchrun`, where all ranks must choose the same.
         """
         pinned = self.factory.config_of(name).hyperparameters.pinned.get("hyperparameters", {})
         is_free = pinned.keys().isdisjoint({"steps_per_update", "reward_signal_steps_per_update"})
-        return is_free and isinstance(chosen.hyperparameters, OffPolicySettings) and not ranks.are_launched()
+        return is_free and not ranks.are_launched()
 
     def _count_replay(self, name: str, trainer: Trainer) -> None:
         """Refuses buffers that fit in memory one by one, but not together."""

@@ -61,10 +61,7 @@ def _student_of(teacher: Policy, sizes: list[int]) -> Policy:
         memory=memory,
     )
     student = StochasticPolicy(teacher.spec, settings, squash=True, initial_std=0.2)
-    for moments in student.body.normalizer.moments.values():
-        # Normalizers start with one made-up sample, as in ML-Agents. Drop it, as it would distort tiny or offset
-        # inputs.
-        moments.count.zero_()
+    student.body.normalizer.drop_initial_sample()
     return student
 
 
