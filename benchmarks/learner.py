@@ -25,7 +25,7 @@ from rltrain import Batch, ObservationSpec, registry
 from rltrain.config.loading import load_config
 from rltrain.launch import launch
 from rltrain.play.actor import Actor
-from rltrain.play.sampler import Block, Rollout
+from rltrain.play.messages import Block, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.plan import resolve

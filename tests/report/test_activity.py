@@ -3,8 +3,8 @@
 from helpers import make_trainer, write_config
 from rltrain.config.loading import load_config
 from rltrain.play.evaluation import evaluate
+from rltrain.play.messages import Task
 from rltrain.play.playback import Playback, playing
-from rltrain.play.sampler import Task
 from rltrain.run.hooks.evaluations import Activity
 from rltrain_mocks import MockEnv, mock_spec
 

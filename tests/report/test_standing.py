@@ -7,7 +7,7 @@ import pytest
 
 from helpers import make_trainer
 from rltrain import Summary
-from rltrain.play.sampler import Block
+from rltrain.play.messages import Block
 from rltrain.report.display import Display
 from rltrain.run.behavior import Behavior
 from rltrain.run.hooks.self_play import SelfPlay

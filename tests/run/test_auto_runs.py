@@ -13,7 +13,7 @@ import rltrain
 from helpers import RUN, saved, scalars, small, write_config
 from rltrain import ObservationSpec
 from rltrain.config.loading import load_config
-from rltrain.play.sampler import NewBehavior, Rollout
+from rltrain.play.messages import NewBehavior, Rollout
 from rltrain.run.learner import Learner
 from rltrain.run.plan import resolve
 from rltrain.run.trainers import Trainers

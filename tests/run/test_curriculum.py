@@ -9,7 +9,7 @@ from helpers import write_config
 from rltrain import Status
 from rltrain.config.loading import load_config
 from rltrain.play.actor import Actor
-from rltrain.play.sampler import Block, NewBehavior, Rollout
+from rltrain.play.messages import Block, NewBehavior, Rollout
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.learner import Learner
 from rltrain.run.orchestrator import Orchestrator

@@ -8,7 +8,8 @@ import pytest
 from helpers import small
 from rltrain import RltrainError, Stopped
 from rltrain.config.loading import load_config
-from rltrain.play.sampler import Block, NewBehavior, Rollout, Sampler
+from rltrain.play.messages import Block, NewBehavior, Rollout
+from rltrain.play.sampler import Sampler
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.learner import Learner

@@ -11,7 +11,7 @@ from games import SPEC, finished, lessons
 from helpers import RUN, make_trainer, saved, scalars, wait_until, write_config
 from rltrain import Status
 from rltrain.play.episodes import EpisodeTracker
-from rltrain.play.sampler import Block, Task
+from rltrain.play.messages import Block, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain_mocks import mock_steps

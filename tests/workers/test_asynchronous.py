@@ -8,7 +8,7 @@ from helpers import make_trainer, small
 from rltrain import EnvContext
 from rltrain.config.loading import load_config
 from rltrain.envs.opening import open_envs
-from rltrain.play.sampler import ActingPolicy, Task
+from rltrain.play.messages import ActingPolicy, Task
 from rltrain.workers.asynchronous import LearningSampler, share_weights
 from rltrain_mocks import MockEnv, mock_spec
 

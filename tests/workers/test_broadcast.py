@@ -5,7 +5,7 @@ import pickle
 import torch
 
 from helpers import fill, make_trainer
-from rltrain.play.sampler import ActingPolicy, Task
+from rltrain.play.messages import ActingPolicy, Task
 from rltrain.run.behavior import Behavior
 from rltrain.workers.broadcast import WeightReceiver, WeightSender
 

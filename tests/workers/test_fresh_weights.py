@@ -9,7 +9,8 @@ import pytest
 from helpers import make_trainer, wait_until
 from rltrain import Env, EnvContext, Tick
 from rltrain.envs.pool import EnvPool
-from rltrain.play.sampler import ActingPolicy, LocalSampler, Task
+from rltrain.play.messages import ActingPolicy, Task
+from rltrain.play.sampler import LocalSampler
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.supervisor import Supervisor
 from rltrain.workers.worker import Worker

@@ -11,7 +11,7 @@ from rltrain.experience.groups import GroupBuffer
 from rltrain.experience.replay import ReplayBuffer
 from rltrain.experience.rollout import RolloutBuffer
 from rltrain.play.episodes import EpisodeTracker
-from rltrain.play.sampler import ActingPolicy, Block, Rollout
+from rltrain.play.messages import ActingPolicy, Block, Rollout
 from rltrain.specs import Decisions
 from rltrain.workers.joining import Shard, join, merge_workers
 from rltrain_mocks import mock_spec, mock_steps

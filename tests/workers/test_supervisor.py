@@ -6,7 +6,7 @@ import pytest
 
 from rltrain import EnvContext
 from rltrain.errors import EnvError
-from rltrain.play.sampler import NewBehavior, Rollout, Task
+from rltrain.play.messages import NewBehavior, Rollout, Task
 from rltrain.workers.supervisor import Supervisor
 from rltrain.workers.worker import pack_answer
 from rltrain_mocks import mock_spec

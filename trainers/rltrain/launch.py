@@ -19,12 +19,13 @@ from rltrain.errors import show_messages
 from rltrain.play.playback import seeded
 from rltrain.play.sampler import LocalSampler, OfflineSampler, Sampler, SharedSampler
 from rltrain.report.display import say
+from rltrain.run.extra_envs import ExtraEnvs
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.best_by_games import BestByGames
 from rltrain.run.hooks.callbacks import Callbacks
 from rltrain.run.hooks.curriculum import Curriculum, StopRules
 from rltrain.run.hooks.diagnostics import Diagnostics
-from rltrain.run.hooks.evaluations import Evaluations, ExtraEnvs
+from rltrain.run.hooks.evaluations import Evaluations
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.hooks.summaries import Summaries, Timers

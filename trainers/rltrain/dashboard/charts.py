@@ -12,7 +12,7 @@ from rltrain.algorithms.base.trainer import Trainer
 from rltrain.experience.batch import Batch
 from rltrain.experience.buffer import AgentBuffer
 from rltrain.play import capture
-from rltrain.play.sampler import Block
+from rltrain.play.messages import Block
 from rltrain.report import stats
 from rltrain.report.tensorboard import read_scalars
 

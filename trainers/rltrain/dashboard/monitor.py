@@ -18,7 +18,7 @@ from rltrain.dashboard.board import Board
 from rltrain.dashboard.charts import LOSSES, Curves, decision, picture
 from rltrain.dashboard.controls import Controls, final_outcome
 from rltrain.play.evaluation import Score
-from rltrain.play.sampler import Block, Rollout, Task
+from rltrain.play.messages import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.hooks.curriculum import Curriculum

@@ -10,8 +10,8 @@ from PIL import Image
 
 from rltrain.demos.demonstrations import Recording
 from rltrain.errors import UserError
+from rltrain.play.messages import Block, Rollout
 from rltrain.play.playback import EpisodeLimit, Playback
-from rltrain.play.sampler import Block, Rollout
 from rltrain.specs import Actions, BehaviorSpec, Steps
 
 MAX_FRAMES = 600

@@ -11,7 +11,7 @@ import numpy as np
 
 from rltrain.envs.base import Aggregation
 from rltrain.envs.measures import OWN_RETURN, SUCCESS, Measures
-from rltrain.play.sampler import Block
+from rltrain.play.messages import Block
 from rltrain.specs import Status, Steps, with_room_for
 
 log = logging.getLogger(__name__)

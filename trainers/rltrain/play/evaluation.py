@@ -12,8 +12,8 @@ import attrs
 from rltrain.envs.measures import SUCCESS, Measures
 from rltrain.errors import score_text
 from rltrain.play.episodes import EpisodeTracker, Names, RecordedStat, Stats
+from rltrain.play.messages import Block
 from rltrain.play.playback import EpisodeLimit, Playback
-from rltrain.play.sampler import Block
 
 
 @attrs.frozen

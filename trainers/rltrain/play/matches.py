@@ -15,8 +15,9 @@ from rltrain.envs.base import Tick
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import UserError
 from rltrain.networks.policy import Policy
+from rltrain.play.messages import ActingPolicy, Task
 from rltrain.play.playback import EpisodeLimit, Playback
-from rltrain.play.sampler import ActingPolicy, LocalSampler, Task
+from rltrain.play.sampler import LocalSampler
 from rltrain.specs import Status, Steps
 
 HOME = 0

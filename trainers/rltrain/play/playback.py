@@ -19,7 +19,8 @@ from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.envs.unity.decoding import version_numbers
 from rltrain.errors import RltrainError, UserError, did_you_mean
 from rltrain.networks.policy import Policy
-from rltrain.play.sampler import ActingPolicy, LocalSampler, Rollout, Sampler, Task
+from rltrain.play.messages import ActingPolicy, Rollout, Task
+from rltrain.play.sampler import LocalSampler, Sampler
 from rltrain.specs import BehaviorSpec
 
 EVALUATION_SEED = 1_000_003  # added to the run's seed, so that evaluation episodes differ from training's

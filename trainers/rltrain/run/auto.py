@@ -15,7 +15,7 @@ from rltrain.config.loading import behavior_from_dict
 from rltrain.config.reader import merged
 from rltrain.config.settings import BehaviorConfig, TorchSettings
 from rltrain.play.actor import Actor
-from rltrain.play.sampler import NewBehavior
+from rltrain.play.messages import NewBehavior
 from rltrain.specs import BehaviorSpec, Steps
 from rltrain.store.checkpoint import Checkpoint
 

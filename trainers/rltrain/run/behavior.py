@@ -14,7 +14,7 @@ from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import BehaviorConfig
 from rltrain.networks.vision import images_in
 from rltrain.play.episodes import EpisodeTracker, FinishedEpisodes, Names, Stats, warn_of_absent
-from rltrain.play.sampler import ActingPolicy, Block, Task
+from rltrain.play.messages import ActingPolicy, Block, Task
 from rltrain.report import stats
 from rltrain.rewards.base import REWARD_TAG
 from rltrain.run.scores import FEWEST_EPISODES, Scores

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Rollout, Task
+from rltrain.play.messages import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.algorithms.base import description, hardware
-from rltrain.play.sampler import NewBehavior, Policies, Rollout
+from rltrain.play.messages import NewBehavior, Policies, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.pacing import WaitBudget, backlog_of
 from rltrain.run.plan import RunPlan

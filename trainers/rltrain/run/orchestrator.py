@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from rltrain.envs.base import Stopped
 from rltrain.errors import RltrainError
-from rltrain.play.sampler import Rollout, Sampler, Task
+from rltrain.play.messages import Rollout, Task
+from rltrain.play.sampler import Sampler
 from rltrain.run.hook import Hook
 from rltrain.run.learner import Learner
 

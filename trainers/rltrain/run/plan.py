@@ -17,8 +17,8 @@ from rltrain.envs.base import PerPlayer, SideChannels, no_side_channels, per_pla
 from rltrain.envs.opening import FROM_FACTORY, EnvSource, is_env_object, split_prefix, with_absolute_paths
 from rltrain.envs.unity.player import find_build
 from rltrain.errors import UserError
+from rltrain.play.messages import MakeFixed
 from rltrain.play.playback import can_start_envs
-from rltrain.play.sampler import MakeFixed
 from rltrain.report.stats import Callback
 from rltrain.store.checkpoint import SHIPPED
 from rltrain.store.folder import RunFolder

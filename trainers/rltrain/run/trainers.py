@@ -16,7 +16,7 @@ from rltrain.config.settings import BehaviorConfig, Config, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer, machine_memory
 from rltrain.networks.policy import Policy
-from rltrain.play.sampler import NewBehavior
+from rltrain.play.messages import NewBehavior
 from rltrain.run import auto
 from rltrain.specs import BehaviorSpec
 from rltrain.store import loader

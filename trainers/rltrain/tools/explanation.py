@@ -12,8 +12,8 @@ from rltrain.diagnosis.scene import Survey
 from rltrain.errors import UserError
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.evaluation import Score, evaluate
+from rltrain.play.messages import Block, Rollout
 from rltrain.play.playback import Playback, can_start_envs
-from rltrain.play.sampler import Block, Rollout
 from rltrain.specs import BehaviorSpec
 from rltrain.tools.ablation import Ablation, Loss
 from rltrain.tools.terminal import progress_bar

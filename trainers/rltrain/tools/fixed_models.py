@@ -8,8 +8,9 @@ from pathlib import Path
 
 from rltrain.config.settings import Config
 from rltrain.errors import UserError, did_you_mean
+from rltrain.play.messages import ActingPolicy, MakeFixed, Policies
 from rltrain.play.playback import is_deterministic_in_game
-from rltrain.play.sampler import ActingPolicy, MakeFixed, Policies, require_fit
+from rltrain.play.sampler import require_fit
 from rltrain.specs import BehaviorSpec
 from rltrain.store.folder import RunFolder
 from rltrain.tools.models import Model

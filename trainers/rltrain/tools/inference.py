@@ -10,8 +10,9 @@ from rltrain.envs.base import Stopped
 from rltrain.networks.policy import Policy
 from rltrain.play.episodes import EpisodeTracker
 from rltrain.play.evaluation import Score
+from rltrain.play.messages import NewBehavior, Task
 from rltrain.play.playback import Playback, playing
-from rltrain.play.sampler import LocalSampler, NewBehavior, Task
+from rltrain.play.sampler import LocalSampler
 from rltrain.report.display import say
 from rltrain.run.hooks.curriculum import Curriculum
 from rltrain.run.plan import RunPlan

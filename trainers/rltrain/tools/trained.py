@@ -19,8 +19,9 @@ from rltrain.errors import UserError, did_you_mean
 from rltrain.export.onnx import to_onnx
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.networks.policy import Policy
+from rltrain.play.messages import Task
 from rltrain.play.playback import Playback, no_model_of, playing, seeded
-from rltrain.play.sampler import LocalSampler, Task
+from rltrain.play.sampler import LocalSampler
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint
 from rltrain.store.files import SPARE, write_for_user

@@ -31,7 +31,7 @@ from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.distributions import ActionDistribution, Deterministic
 from rltrain.networks.policy import Policy
 from rltrain.optim.optimizer import Adam, Loss, Stats
-from rltrain.play.sampler import Block
+from rltrain.play.messages import Block
 from rltrain.specs import Actions, BehaviorSpec
 
 log = logging.getLogger(__name__)

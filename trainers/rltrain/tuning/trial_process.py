@@ -20,7 +20,7 @@ from rltrain.envs.base import Stopped
 from rltrain.errors import EnvError, RltrainError, UserError, first_line
 from rltrain.launch import launch
 from rltrain.play.episodes import EpisodeWindow, FinishedEpisodes
-from rltrain.play.sampler import Block, Rollout
+from rltrain.play.messages import Block, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.plan import resolve

@@ -16,7 +16,8 @@ from rltrain.algorithms.base.state import optimizers_of, parts_of
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import Config
 from rltrain.envs.pool import EnvPool
-from rltrain.play.sampler import LocalSampler, Policies, Rollout, Task
+from rltrain.play.messages import Policies, Rollout, Task
+from rltrain.play.sampler import LocalSampler
 
 ALIGNMENT = 64  # each tensor in the shared file starts at a multiple of this many bytes
 

@@ -4,7 +4,8 @@ import threading
 from collections import Counter, deque
 
 from rltrain.algorithms.base import hardware
-from rltrain.play.sampler import LocalSampler, Policies, Rollout, Sampler, Task
+from rltrain.play.messages import Policies, Rollout, Task
+from rltrain.play.sampler import LocalSampler, Sampler
 from rltrain.workers.broadcast import Broadcast, WeightReceiver, WeightSender
 
 EXCHANGE_SECONDS = 0.05  # ticks are bundled for this long, as each exchange copies the changed weights

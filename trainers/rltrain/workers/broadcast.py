@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rltrain.networks.policy import Policy
-from rltrain.play.sampler import ActingPolicy, Policies, Task
+from rltrain.play.messages import ActingPolicy, Policies, Task
 
 Role = tuple[str, bool]  # a behavior's name, and whether the policy is its self-play opponent
 

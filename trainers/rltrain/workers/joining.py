@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.play.sampler import Block, Policies, Rollout
+from rltrain.play.messages import Block, Policies, Rollout
 from rltrain.specs import Actions, Decisions, Steps
 
 # A merged tick is limited to the backlog divided by this. Updates run between ticks, so larger ticks would overfill the

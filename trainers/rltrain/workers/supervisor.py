@@ -14,7 +14,8 @@ import cloudpickle
 from rltrain.envs.base import EnvContext
 from rltrain.envs.pool import RestartBudget
 from rltrain.errors import EnvError
-from rltrain.play.sampler import Policies, Rollout, Sampler, Task
+from rltrain.play.messages import Policies, Rollout, Task
+from rltrain.play.sampler import Sampler
 from rltrain.workers.broadcast import WeightSender
 from rltrain.workers.joining import JoinedBlock, Shard, merge_workers
 

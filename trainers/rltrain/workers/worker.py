@@ -19,7 +19,8 @@ from rltrain.config.settings import Config
 from rltrain.envs.base import EnvContext, Stopped
 from rltrain.envs.opening import EnvSource, open_envs
 from rltrain.errors import RltrainError, UserError, show_messages
-from rltrain.play.sampler import LocalSampler, MakeFixed, Rollout
+from rltrain.play.messages import MakeFixed, Rollout
+from rltrain.play.sampler import LocalSampler
 from rltrain.workers.asynchronous import LearningSampler
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.joining import join

@@ -13,11 +13,13 @@ from rltrain.envs.base import Stopped
 from rltrain.errors import RltrainError, first_line
 from rltrain.play.episodes import FinishedEpisodes
 from rltrain.play.matches import Arena, Sides
+from rltrain.play.messages import Block, Rollout, Task
 from rltrain.play.playback import seeded
-from rltrain.play.sampler import Block, LocalSampler, Rollout, Task
+from rltrain.play.sampler import LocalSampler
 from rltrain.run.behavior import Behavior
+from rltrain.run.extra_envs import ExtraEnvs
 from rltrain.run.hook import Every, Hook
-from rltrain.run.hooks.evaluations import FREE_TICKS, SHARE, ExtraEnvs
+from rltrain.run.hooks.evaluations import FREE_TICKS, SHARE
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.store.checkpoint import Checkpoint

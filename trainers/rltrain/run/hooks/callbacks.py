@@ -8,7 +8,7 @@ from typing import Any
 
 from rltrain.envs.base import Stopped
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Rollout
+from rltrain.play.messages import Block, Rollout
 from rltrain.report.stats import Callback, Summary
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook

@@ -11,7 +11,7 @@ from rltrain.config.parameters import CompletionCriteria, Distribution
 from rltrain.config.settings import Config
 from rltrain.errors import UserError, did_you_mean
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Rollout, Task
+from rltrain.play.messages import Block, Rollout, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.store.checkpoint import Checkpoint

@@ -14,7 +14,7 @@ from rltrain.diagnosis.scene import Finding, Survey
 from rltrain.diagnosis.training import TrainingChecks
 from rltrain.errors import RltrainError
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block
+from rltrain.play.messages import Block
 from rltrain.report.stats import EVALUATION_REWARD, Summary
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook

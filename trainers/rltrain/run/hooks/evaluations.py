@@ -7,7 +7,6 @@ Editor, they borrow training's.
 import contextlib
 import logging
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,25 +17,18 @@ import attrs
 from rltrain.algorithms.base.factory import build_policy
 from rltrain.envs.base import Stopped
 from rltrain.envs.measures import SUCCESS
-from rltrain.envs.opening import is_env_object, split_prefix
-from rltrain.errors import RltrainError, UserError, first_line
+from rltrain.errors import RltrainError, first_line
 from rltrain.networks.policy import Policy
 from rltrain.play.capture import record_gif
 from rltrain.play.episodes import FinishedEpisodes, warn_of_absent
 from rltrain.play.evaluation import Score, evaluate
-from rltrain.play.playback import Playback, can_start_envs, seeded, separate_sampler
-from rltrain.play.sampler import (
-    Block,
-    LocalSampler,
-    NewBehavior,
-    Rollout,
-    SharedSampler,
-    Task,
-    evaluation_task,
-)
+from rltrain.play.messages import Block, NewBehavior, Rollout, Task
+from rltrain.play.playback import Playback, seeded
+from rltrain.play.sampler import SharedSampler, evaluation_task
 from rltrain.report.display import say
 from rltrain.report.stats import EVALUATION_REWARD, Summary
 from rltrain.run.behavior import Behavior
+from rltrain.run.extra_envs import ExtraEnvs
 from rltrain.run.hook import Every, Hook
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.summaries import Summaries
@@ -49,6 +41,7 @@ from rltrain.store.checkpoint import Checkpoint, Result
 from rltrain.store.run_store import RunStore
 
 log = logging.getLogger(__name__)
+
 
 # Automatic evaluations come at summaries, as long as they have cost no more than this share of training.
 SHARE = 0.05
@@ -91,60 +84,6 @@ class Activity:
 
     def note_progress(self, share: float) -> None:
         self.episodes_done = round(share * (self.episodes or 0))
-
-
-@attrs.define(eq=False)
-class ExtraEnvs:
-    """The environments for evaluations, GIFs and matches. They start on first use, and stay open until `close`."""
-
-    plan: RunPlan
-    stop: threading.Event
-    training_players: int  # how many environments training uses, over all workers and ranks
-    # The open samplers, keyed by whether their environments render.
-    _open: dict[bool, tuple[LocalSampler, contextlib.ExitStack]] = attrs.Factory(dict)
-
-    @property
-    def can_start(self) -> bool:
-        return can_start_envs(self.plan.config.env_settings) and not is_env_object(self.plan.env)
-
-    @property
-    def is_unity(self) -> bool:
-        return split_prefix(self.plan.config.env_settings.env_path)[0] == "unity"
-
-    def require(self) -> None:
-        if not self.can_start:
-            raise UserError("GIFs are recorded in environments of their own, so they need --env, and no --attach.")
-
-    @contextlib.contextmanager
-    def sampler(self, render: bool = False) -> Iterator[LocalSampler]:
-        """Yield the extra environments' sampler. If the block raises, they are closed, to restart at the next use."""
-        if render not in self._open:
-            self._open[render] = self._start(render)
-        try:
-            yield self._open[render][0]
-        except Exception:
-            self._open.pop(render)[1].close()
-            raise
-
-    def training_ticks(self, ticks: Mapping[Behavior, int]) -> float:
-        """Convert each behavior's ticks, summed over all of training's samplers, to the ticks of one sampler."""
-        return max(ticks.values(), default=0) * self.plan.config.env_settings.num_envs / self.training_players
-
-    def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1][1].close()
-
-    def _start(self, render: bool) -> tuple[LocalSampler, contextlib.ExitStack]:
-        self.require()
-        plan = self.plan
-        settings = plan.config.env_settings
-        count = 1 if render or self.is_unity else settings.num_envs
-        config = attrs.evolve(plan.config, env_settings=attrs.evolve(settings, num_envs=count, base_port=None))
-        context = {"render": render, "side_channels": lambda index: plan.side_channels(self.training_players + index)}
-        stack = contextlib.ExitStack()
-        sampler = stack.enter_context(separate_sampler(config, plan.env, self.stop, **context))
-        sampler.hold_fixed(plan.make_fixed)
-        return sampler, stack
 
 
 @attrs.frozen

@@ -15,7 +15,7 @@ import torch
 from rltrain.algorithms.base.state import is_collection, trainer_state
 from rltrain.errors import RltrainError
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Rollout
+from rltrain.play.messages import Block, Rollout
 from rltrain.report.display import say
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every, Hook

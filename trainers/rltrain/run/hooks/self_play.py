@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rltrain.algorithms.base.factory import seed_of
 from rltrain.play.episodes import FinishedEpisodes
+from rltrain.play.messages import ActingPolicy, Block, Rollout, Task
 from rltrain.play.ratings import Ladder
-from rltrain.play.sampler import ActingPolicy, Block, Rollout, Task
 from rltrain.report import stats
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rltrain import registry
 from rltrain.envs.opening import split_prefix
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Rollout
+from rltrain.play.messages import Block, Rollout
 from rltrain.report.display import Display, Standing, say
 from rltrain.report.stats import SKIPPED, StatsWriter, Summary
 from rltrain.run.behavior import Behavior

@@ -8,7 +8,7 @@ import torch
 
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block
+from rltrain.play.messages import Block
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.store.loader import WarmStart

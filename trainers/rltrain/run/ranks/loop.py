@@ -11,7 +11,8 @@ import torch
 
 from rltrain.envs.base import Stopped
 from rltrain.errors import UserError
-from rltrain.play.sampler import Rollout, Sampler
+from rltrain.play.messages import Rollout
+from rltrain.play.sampler import Sampler
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.learner import Learner

@@ -15,7 +15,7 @@ from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.optim.sharing import Averager
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, Task
+from rltrain.play.messages import Block, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every
 from rltrain.run.pacing import backlog_of

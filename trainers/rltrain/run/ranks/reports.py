@@ -11,7 +11,7 @@ import torch
 
 from rltrain.networks.normalizer import RunningMoments
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.play.sampler import Block, NewBehavior, Rollout
+from rltrain.play.messages import Block, NewBehavior, Rollout
 from rltrain.specs import Steps
 
 
