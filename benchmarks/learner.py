@@ -30,8 +30,8 @@ from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Hook
 from rltrain.run.plan import resolve
 from rltrain.run.ranks.replica import Replica
+from rltrain.workers.process_group import joined
 from rltrain.workers.processes import ThisMachine
-from rltrain.workers.ranks import joined
 from rltrain.workers.worker import pack_answer
 from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.clusters import rank_variables, ray_cluster

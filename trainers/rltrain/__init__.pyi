@@ -34,14 +34,13 @@ from .errors import EnvError as EnvError, RltrainError as RltrainError, UserErro
 from .experience.batch import Batch as Batch
 from .experience.groups import GroupBuffer as GroupBuffer, GroupReplayBuffer as GroupReplayBuffer
 from .networks.body import Body as Body
-from .networks.critics import QNetwork as QNetwork, ValueNetwork as ValueNetwork
+from .networks.critics import GroupCritic as GroupCritic, QNetwork as QNetwork, ValueNetwork as ValueNetwork
 from .networks.distributions import (
     ActionDistribution as ActionDistribution,
     Deterministic as Deterministic,
     flat_actions as flat_actions,
     masked_branches as masked_branches,
 )
-from .networks.group_critic import GroupCritic as GroupCritic
 from .networks.layers import MLP as MLP, linear as linear
 from .networks.policy import Policy as Policy, StochasticPolicy as StochasticPolicy
 from .networks.shared_trunk import TrunkPolicy as TrunkPolicy, TwinCritic as TwinCritic

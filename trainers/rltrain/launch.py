@@ -40,7 +40,7 @@ from rltrain.store.folder import RunFolder
 from rltrain.store.run_store import RunStore
 from rltrain.tools import inference
 from rltrain.tools.fixed_models import read_fixed_models
-from rltrain.workers import ranks
+from rltrain.workers import process_group
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.on_ray import RayCluster
 from rltrain.workers.processes import ThisMachine
@@ -55,7 +55,7 @@ def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
     show_messages(plan.config.debug)
     stop = threading.Event()
     with stop_on_signals(stop), hardware.tuned_for_small_networks(), contextlib.ExitStack() as stack:
-        peers = stack.enter_context(ranks.joined()) if plan.has_ranks else None
+        peers = stack.enter_context(process_group.joined()) if plan.has_ranks else None
         if peers:
             plan = attrs.evolve(plan, config=peers.agree_on(plan.config))
         plan = attrs.evolve(plan, make_fixed=read_fixed_models(plan.config))
@@ -73,7 +73,7 @@ def launch(plan: RunPlan, extra_hooks: Sequence[Hook] = ()) -> Path:
 def _train(
     plan: RunPlan,
     store: RunStore | None,
-    peers: ranks.Ranks | None,
+    peers: process_group.Ranks | None,
     extra_hooks: Sequence[Hook],
     stop: threading.Event,
     stack: contextlib.ExitStack,

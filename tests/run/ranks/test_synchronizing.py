@@ -52,8 +52,8 @@ def uneven_times(seed, rank):
 def train(mocker):
     """Runs a rank on each of the envs, and returns their loops. Rounds go by a seeded clock."""
     here = threading.local()
-    mocker.patch("rltrain.workers.ranks.are_launched", lambda: hasattr(here, "rank"))
-    mocker.patch("rltrain.workers.ranks.joined", lambda: contextlib.nullcontext(here.rank))
+    mocker.patch("rltrain.workers.process_group.are_launched", lambda: hasattr(here, "rank"))
+    mocker.patch("rltrain.workers.process_group.joined", lambda: contextlib.nullcontext(here.rank))
     mocker.patch.object(loop, "LONGEST_ROUND", 0.05)
     mocker.patch.object(loop, "time", SimpleNamespace(perf_counter=lambda: next(here.times)))
     runs = mocker.spy(loop.RankOrchestrator, "run")

@@ -29,7 +29,6 @@ from rltrain import (
     between,
     flat_actions,
     linear,
-    masked_branches,
     positive,
 )
 
@@ -115,11 +114,8 @@ class SuggestingPolicy(StochasticPolicy):
     def explore(self, action: Actions[Tensor], mask: Tensor, state: Tensor) -> Actions[Tensor]:
         """Replaces some actions by random ones, so that Q also learns about actions that it would not pick."""
         is_random = torch.rand(len(mask), 1, device=mask.device) < self._random_share * (1 - self.progress)
-        continuous = (
-            self.to_model_scale(2 * torch.rand_like(action.continuous) - 1) if self.spec.actions.continuous else None
-        )
-        branches = masked_branches(torch.rand_like(mask), mask, self.spec.actions)
-        random = Deterministic(continuous, branches).mode()
+        random = Deterministic.at_random(mask, self.spec.actions).mode()
+        random = random._replace(continuous=self.to_model_scale(random.continuous))
         return Actions(*(torch.where(is_random, *pair) for pair in zip(random, action, strict=True)))
 
     def q(self, features: Tensor, action: Actions[Tensor]) -> Tensor:

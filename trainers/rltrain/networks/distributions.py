@@ -128,6 +128,12 @@ class Deterministic(ActionDistribution):
             [Categorical(scores) for scores in branches or []],
         )
 
+    @staticmethod
+    def at_random(mask: Tensor, spec: ActionSpec) -> "Deterministic":
+        """Draws a uniformly random action for each row of `mask`: values from -1 to 1, and allowed choices."""
+        continuous = 2 * torch.rand_like(mask.new_empty(len(mask), spec.continuous)) - 1 if spec.continuous else None
+        return Deterministic(continuous, masked_branches(torch.rand_like(mask), mask, spec) if spec.branches else None)
+
     def sample(self) -> Actions[Tensor]:
         return self.mode()
 

@@ -12,6 +12,7 @@ import numpy as np
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.parameters import Distribution
 from rltrain.envs.base import Aggregation
+from rltrain.experience.buffer import AgentBuffer
 from rltrain.networks.policy import Policy
 from rltrain.specs import BehaviorSpec, Decisions, Steps
 
@@ -75,6 +76,13 @@ class Block:
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
     learned: tuple[int, dict[str, float]] | None = None  # from an A3C worker: its steps, and its update's stats
     ticks: int = 1  # how many ticks were joined into this block
+
+    def add_to(self, buffer: AgentBuffer) -> int:
+        """Store the block in a buffer that no trainer owns. Returns the number of steps that this completes."""
+        for slots in (self.dropped, self.skipped):
+            if slots is not None:
+                buffer.forget(slots)
+        return buffer.add(self.steps, self.decisions) if self.steps else 0
 
     def show_to(self, trainer: Trainer) -> None:
         for slots in (self.dropped, self.skipped):

@@ -23,7 +23,7 @@ from rltrain.report.stats import Callback
 from rltrain.store.checkpoint import SHIPPED
 from rltrain.store.folder import RunFolder
 from rltrain.store.loader import without_outranked_init_paths
-from rltrain.workers import ranks
+from rltrain.workers import process_group
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def resolve(
     channels = per_player(side_channels, has_several_players)
     start = config.checkpoint_settings
     loads_shipped = start.checkpoint == "latest" and "checkpoint" not in given and (start.inference or not start.resume)
-    plan = RunPlan(config, env, channels, sampling, ranks.are_launched(), callbacks, loads_shipped)
+    plan = RunPlan(config, env, channels, sampling, process_group.are_launched(), callbacks, loads_shipped)
     _refuse_conflicts(plan)
     if not start.inference:
         _refuse_fixed_conflicts(config)

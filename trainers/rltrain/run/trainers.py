@@ -23,7 +23,7 @@ from rltrain.store import loader
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.store.folder import RunFolder
 from rltrain.store.loader import WarmStart
-from rltrain.workers import ranks
+from rltrain.workers import process_group
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Trainers:
         """
         pinned = self.factory.config_of(name).hyperparameters.pinned.get("hyperparameters", {})
         is_free = pinned.keys().isdisjoint({"steps_per_update", "reward_signal_steps_per_update"})
-        return is_free and not ranks.are_launched()
+        return is_free and not process_group.are_launched()
 
     def _count_replay(self, name: str, trainer: Trainer) -> None:
         """Refuses buffers that fit in memory one by one, but not together."""

@@ -8,13 +8,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 import attrs
-import torch
 from torch import Tensor
 
 from rltrain.config.settings import Config, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer
-from rltrain.networks.distributions import ActionDistribution, Deterministic, masked_branches
+from rltrain.networks.distributions import ActionDistribution, Deterministic
 from rltrain.networks.policy import Policy
 from rltrain.play.evaluation import Score, evaluate
 from rltrain.play.playback import EpisodeLimit, Playback, playing
@@ -36,10 +35,7 @@ class RandomPolicy(Policy):
     def step(
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
     ) -> tuple[ActionDistribution, Tensor | None]:
-        actions = self.spec.actions
-        continuous = 2 * torch.rand(len(mask), actions.continuous) - 1 if actions.continuous else None
-        branches = masked_branches(torch.rand_like(mask), mask, actions) if actions.branches else None
-        return Deterministic(continuous, branches), None
+        return Deterministic.at_random(mask, self.spec.actions), None
 
 
 @attrs.frozen
@@ -97,12 +93,7 @@ class Grader:
         limit = EpisodeLimit()
         added = 0
         for rollout in self._playback(policy).ticks():
-            for block in (each for each in rollout.blocks if each.behavior == self.behavior):
-                for slots in (block.dropped, block.skipped):
-                    if slots is not None:
-                        buffer.forget(slots)
-                if block.steps:
-                    added += buffer.add(block.steps, block.decisions)
+            added += sum(block.add_to(buffer) for block in rollout.blocks if block.behavior == self.behavior)
             if added >= steps:
                 return
             limit.tick(added)

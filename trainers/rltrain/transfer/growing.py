@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rltrain.networks.critics import Critic
+from rltrain.networks.critics import Critic, GroupCritic
 from rltrain.networks.distributions import ActionDistribution
-from rltrain.networks.group_critic import GroupCritic
 from rltrain.networks.layers import MLP, GoalConditionedMLP, Hypernetwork, standardized
 from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.networks.sensors import SensorReader

@@ -187,11 +187,7 @@ class Handover:
     def observe(self, block: Block) -> None:
         """Store the block for distillation, and then remove the teacher's memory from it for the trainer."""
         if self.stage != Stage.DONE:
-            for slots in (block.dropped, block.skipped):
-                if slots is not None:
-                    self._recent.forget(slots)
-            if block.steps:
-                self._recent.add(block.steps, block.decisions)
+            block.add_to(self._recent)
         if block.decisions and block.decisions.memory is not None:
             size = self._trainer.policy.body.memory_size
             block.decisions = block.decisions._replace(memory=block.decisions.memory[:, :size] if size else None)

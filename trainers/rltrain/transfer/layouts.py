@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from rltrain.networks.attention import ENTITY_SIZE, EntityEncoder
 from rltrain.networks.body import Body, ObservationEncoder
-from rltrain.networks.critics import QNetwork, ValueNetwork
-from rltrain.networks.group_critic import GroupCritic
+from rltrain.networks.critics import GroupCritic, QNetwork, ValueNetwork
 from rltrain.networks.layers import GoalConditionedMLP, Hypernetwork
 from rltrain.networks.memory import GRU, LSTM
 from rltrain.networks.normalizer import Normalizer

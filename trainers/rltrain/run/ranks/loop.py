@@ -19,7 +19,7 @@ from rltrain.run.learner import Learner
 from rltrain.run.orchestrator import Orchestrator
 from rltrain.run.ranks.replica import Replica
 from rltrain.run.ranks.reports import RankRound, joined_rollout, summary_block
-from rltrain.workers.ranks import Ranks
+from rltrain.workers.process_group import Ranks
 
 # A round of play ends after this many seconds, so that a rank without agents cannot block the others.
 LONGEST_ROUND = 1.0

@@ -19,14 +19,14 @@ from rltrain.play.messages import Block, Task
 from rltrain.run.behavior import Behavior
 from rltrain.run.hook import Every
 from rltrain.run.pacing import backlog_of
-from rltrain.run.ranks.reports import Moments, Report, joined_episodes
-from rltrain.run.ranks.trainer_state import (
+from rltrain.run.ranks.learned_state import (
     averaged_optimizers,
     learned_state,
     load_learned_state,
     names_of_torch_optimizers,
 )
-from rltrain.workers.ranks import Ranks
+from rltrain.run.ranks.reports import Moments, Report, joined_episodes
+from rltrain.workers.process_group import Ranks
 
 log = logging.getLogger(__name__)
 
