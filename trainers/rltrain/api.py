@@ -55,7 +55,7 @@ def train(
         given.append(override("env_settings.seed", seed, "seed"))
     if force:
         given.append(override("checkpoint_settings.force", force, "force"))
-    if resume:  # like --resume, this also cancels the config's initialize_from
+    if resume:  # like --resume, this also clears the config's initialize_from
         given.append(override("checkpoint_settings.resume", resume, "resume"))
         given.append(override("checkpoint_settings.initialize_from", None, "resume"))
     loaded = load_config(config, given)

@@ -92,7 +92,7 @@ def _train(
     context = EnvContext(
         config.env_settings,
         config.engine_settings,
-        seed=(config.env_settings.seed + steps_so_far) % 2**31,  # a resumed run must not replay its first episodes
+        seed=(config.env_settings.seed + steps_so_far) % 2**31,  # so that a resumed run gets new episodes
         log_dir=RunFolder(config.checkpoint_settings.run_dir).logs.absolute(),
         render=config.dashboard_port is not None,
         debug=config.debug,
@@ -110,7 +110,8 @@ def _train(
         sampler = evaluations.training = SharedSampler(sampler)
     hooks = [*hooks, *extra_hooks]
     if peers:
-        # `Diagnostics` needs each of this rank's own environment steps, so it is also passed as a watcher.
+        # Under torchrun, hooks get only a summary of all ranks' steps. `Diagnostics` needs every step, so it is passed
+        # as a watcher, which gets the steps of this rank.
         watchers = [each for each in hooks if isinstance(each, Diagnostics)]
         RankOrchestrator(learner, hooks, stop, peers, watchers, context.seed).run(sampler)
     else:
@@ -130,7 +131,7 @@ def _hooks(
     stop: threading.Event,
     stack: contextlib.ExitStack,
 ) -> list[Hook]:
-    """Build the hooks, in calling order. Without a `store`, build only those that every rank needs."""
+    """Build the hooks, in calling order. Under torchrun, ranks other than 0 have no `store`, and get fewer hooks."""
     config = plan.config
     # Runs with several ranks do not detect self-play, as the ranks would turn it on at different steps.
     self_play = SelfPlay(config.env_settings.seed, may_detect=not plan.has_ranks)
@@ -171,7 +172,10 @@ def _report_nothing_to_train(trainers: Trainers, store: RunStore) -> None:
 
 
 def open_sampler(plan: RunPlan, context: EnvContext, factory: TrainerFactory, learners: int) -> Sampler:
-    """Open the sampler for one learner. `learners` is their number, and `context` describes its first env."""
+    """Start the envs, and return the sampler that collects experience from them.
+
+    `learners` is the number of ranks under torchrun, or else 1. `context` describes this rank's first env.
+    """
     config = plan.config
     if plan.sampling == "offline":
         return OfflineSampler(factory.specs_of_demos())

@@ -96,7 +96,7 @@ def check(kind: Kind, name: str) -> None:
 
 
 def _flaw(kind: Kind, loaded: Any) -> str | None:
-    """Describe a mistake in a plugin that would crash a run later, with its fix. Returns None if there is none."""
+    """Describe why a plugin's class or function would crash a run, and how to fix it. Returns None if it is valid."""
     expected, attributes = _SHAPES[kind]
     if not callable(loaded) or not all(hasattr(loaded, each) for each in attributes):
         return f"is not {expected}. Make the entry point name one, as module:name."

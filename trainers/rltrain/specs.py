@@ -23,7 +23,7 @@ class ObservationSpec:
     name: str = ""
     dtype: Literal["float32", "uint8"] = "float32"  # uint8 is for images; 0 to 255 means 0 to 1
     is_goal: bool = False
-    scale: float = 1.0  # networks multiply the values by this; not 1 only for some older checkpoints
+    scale: float = 1.0  # a factor that networks apply to the values; 1 except in some older checkpoints
     # The shape in a Python env's own space, before flattening or moving the channels.
     declared_shape: tuple[int, ...] | None = attrs.field(default=None, eq=False, repr=False)
 
@@ -77,8 +77,8 @@ class EnvSpaces:
 
     observation: str
     action: str
-    unusable: tuple[str, ...] = ()  # the names of the observation's parts that became no sensor
-    # PettingZoo agents that share a behavior but not their spaces: each one's name, observation and action.
+    unusable: tuple[str, ...] = ()  # the names of the observation's parts that no network can read, such as text
+    # If a behavior's PettingZoo agents have different spaces: each agent's name, observation space and action space.
     agents: tuple[tuple[str, str, str], ...] = ()
     # The running means and variances of the env's normalizing wrappers, as JSON. They change during training.
     statistics: str | None = attrs.field(default=None, eq=False)
@@ -107,12 +107,12 @@ class BehaviorSpec:
         return bool(self.unity_version) or self.from_base_env
 
     def fits(self, other: BehaviorSpec) -> bool:
-        """Whether one network can serve both. Names and pixel types may differ."""
+        """Whether both specs have the same sensor shapes and actions. Names and pixel types may differ."""
         shapes, other_shapes = ([sensor.shape for sensor in spec.observations] for spec in (self, other))
         return shapes == other_shapes and self.actions == other.actions
 
     def advice(self, for_unity: str, for_python: str) -> str:
-        """Pick the message that suits this behavior's kind of environment."""
+        """Return `for_unity` if the behavior is in a Unity game, and otherwise `for_python`."""
         return for_unity if self.is_unity else for_python
 
     def with_statistics(self, statistics: str | None) -> BehaviorSpec:
@@ -122,7 +122,8 @@ class BehaviorSpec:
     def with_action_scale_of(self, trained: BehaviorSpec) -> BehaviorSpec:
         """Return a copy that scales actions as the policy with the spec `trained` did.
 
-        The copy uses the env's declared action bounds if `trained` used those, or if it stored no spaces.
+        Usually rltrain adjusts unusable action bounds. The copy keeps the env's declared bounds instead, if `trained`
+        used those or stored no spaces.
         """
         own = self.spaces
         if not (own and own.declared_action) or (trained.spaces and trained.spaces.action != own.declared_action):
@@ -163,7 +164,7 @@ class Decisions(NamedTuple):
     action: Actions[np.ndarray]  # as the policy sampled it, before it is scaled for the environment
     env_continuous: np.ndarray  # [n, continuous], as the environment gets it
     log_prob: np.ndarray | None  # [n, continuous + branches]
-    memory: np.ndarray | None  # [n, memory size], from before the decision
+    memory: np.ndarray | None  # [n, memory size], the recurrent memory before the decision
 
     @property
     def env_action(self) -> Actions[np.ndarray]:
@@ -244,7 +245,7 @@ class Steps:
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:
-    """Guess whether an image, or a stack of images, has its channels last. The shorter end is taken as C."""
+    """Guess whether an image, or a stack of images, is [H, W, C] rather than [C, H, W]. C is the smaller end."""
     return len(shape) > 2 and shape[-1] <= shape[-3]
 
 

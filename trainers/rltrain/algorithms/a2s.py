@@ -38,7 +38,7 @@ class A2SSettings(OnPolicySettings):
     """The hyperparameters of `trainer_type: a2s`."""
 
     number_of_suggestions: int = between(1, 100, 5)
-    suggestion_weight: float = at_least(0, 0.1)  # how hard the policy is pulled toward Q's picks
+    suggestion_weight: float = at_least(0, 0.1)  # the weight of the loss that imitates the action that Q picks
     # The share of training actions that are random. It falls to 0 over `max_steps`.
     random_share: float = between(0, 1, 0.2)
     epsilon: float = positive(0.2)  # clips the probability ratio as in PPO, so that an update can run several epochs
@@ -69,7 +69,7 @@ class Pick(ActionDistribution):
         return self._best([self._suggestions.sample() for _ in range(self._policy.suggestions)])
 
     def mode(self) -> Actions[Tensor]:
-        """Picks deterministically, among suggestions that are spread evenly around the mean."""
+        """Returns the action with the highest Q, among fixed candidates that are spread evenly around the mean."""
         likeliest = self._suggestions.mode()
         count = self._policy.suggestions
         if not self.continuous or count == 1:
@@ -119,7 +119,7 @@ class SuggestingPolicy(StochasticPolicy):
         return Actions(*(torch.where(is_random, *pair) for pair in zip(random, action, strict=True)))
 
     def q(self, features: Tensor, action: Actions[Tensor]) -> Tensor:
-        """Returns the [n, signals] advantage of the action. That ranks actions as Q does."""
+        """Returns the action's [n, signals] advantage, which is Q minus the state's value."""
         action = action._replace(continuous=self.to_env_scale(action.continuous))
         return self.q_network(torch.cat([features, flat_actions(action, self.spec.actions)], dim=1))
 
@@ -141,9 +141,9 @@ class A2S(OnPolicyTrainer):
         self.best_error = 0.0
         self.rate_factor = 1.0
         self._returns: list[float] = []
-        # The agents that have ended an episode since the current lesson began. It is None before the first new lesson.
+        # The agents whose current episode began in the current curriculum lesson. None while in the first lesson.
         self._in_this_lesson: set[int] | None = None
-        self._endings_count = True  # false for a tick that ends an episode of an earlier lesson
+        self._endings_count = True  # false if an episode that has just ended began in an earlier lesson
 
     def loss(self, batch: Batch) -> Loss:
         features = self.policy.body(batch)
@@ -153,7 +153,8 @@ class A2S(OnPolicyTrainer):
         q_loss = batch.mean((q - batch.returns).square())
         value_loss = batch.mean((values - batch.returns).square())
 
-        # The policy imitates Q's picks after clamping. Unclamped picks would push its mean out of range permanently.
+        # The policy imitates the picked action as the env got it, clamped. Imitating the unclamped action would push
+        # the policy's mean out of range permanently.
         pick = batch.action._replace(continuous=self.policy.to_model_scale(batch.env_action.continuous))
         suggestion_loss = -batch.mean(actions.log_prob(pick))
         ratio = (actions.log_prob(batch.action) - batch.log_prob).exp()
@@ -192,7 +193,7 @@ class A2S(OnPolicyTrainer):
         self._in_this_lesson = set()
 
     def update(self) -> dict[str, float]:
-        """Compares the recent returns with the best, before the gradient steps change the networks that earned them."""
+        """Restores the best networks if the recent returns have collapsed. Otherwise it runs a normal update."""
         if len(self._returns) < self.settings.restore_episodes:
             return super().update()
         returns = np.array(self._returns)
@@ -211,7 +212,7 @@ class A2S(OnPolicyTrainer):
         self._networks().load_state_dict(self.best.state_dict())
         self.advance(0)
         self.rate_factor *= self.settings.restore_rate_factor
-        self.best_score = (self.best_score + score) / 2  # the best score may have been luck
+        self.best_score = (self.best_score + score) / 2  # lowered, as the best score may have been luck
         self.buffer.clear()  # the buffer's steps came from the discarded policy
         self.updates += 1
         return {"Policy/Restored Rate Factor": self.rate_factor}

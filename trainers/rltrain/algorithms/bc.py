@@ -21,7 +21,7 @@ from rltrain import (
     positive,
 )
 
-HELD_OUT_RUN = 50  # steps are held out in runs of about this length, because neighboring steps look alike
+HELD_OUT_RUN = 50  # validation steps are set aside in stretches of this length, as neighboring steps look alike
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ from rltrain.algorithms.ddpg import DDPG, DDPGSettings
 
 @attrs.frozen
 class D4PGSettings(DDPGSettings):
-    """DDPG's hyperparameters, and the support of the return's distribution."""
+    """DDPG's hyperparameters, plus the range and the number of bins (atoms) of the predicted returns."""
 
     v_min: float = -10.0
     v_max: float = 10.0
@@ -54,7 +54,7 @@ class D4PG(DDPG):
 
     @torch.no_grad()
     def value_distribution(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the support and its probabilities for a batch of one. The dashboard shows them."""
+        """Returns the possible returns and their predicted probabilities for a batch of one, for the dashboard."""
         self.critic.eval()  # a plugin's batch normalization cannot train on a batch of one
         probabilities = self.critic(batch, batch.action.continuous)[0, 0, 0].softmax(dim=-1)
         self.critic.train()

@@ -1,4 +1,4 @@
-"""MA-POCA (Cohen et al., 2022): PPO's actor, with a critic that credits each member of a group."""
+"""MA-POCA (Cohen et al., 2022): PPO for groups, with a critic that estimates each member's contribution."""
 
 from typing import Any
 

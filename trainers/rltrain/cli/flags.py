@@ -127,7 +127,7 @@ def config_from(arguments: argparse.Namespace) -> tuple[Config, list[Override]]:
 
 @contextlib.contextmanager
 def quick_imports() -> Iterator[None]:
-    """Pause the garbage collector while torch is imported. It would scan torch's many objects again and again."""
+    """Pause the garbage collector to speed up importing torch, whose many objects it would scan repeatedly."""
     if "torch" in sys.modules:
         yield
         return
@@ -142,7 +142,7 @@ def quick_imports() -> Iterator[None]:
 def overrides_from(arguments: argparse.Namespace) -> list[Override]:
     given = vars(arguments)
     found = []
-    if given.get("--resume") or given.get("--initialize-from"):  # either flag overrides both keys in the file
+    if given.get("--resume") or given.get("--initialize-from"):  # these two flags exclude each other, so clear both
         found.append(override("checkpoint_settings.resume", False, "--initialize-from"))
         found.append(override("checkpoint_settings.initialize_from", None, "--resume"))
     for section, flags in FLAGS.items():

@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         atexit.register(gc.freeze)  # skips a slow garbage collection of torch's objects at exit
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # keeps torch's idle threads from using the players' cores
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # so that torch's idle threads leave the cores to Unity
     sys.stdout = sys.stdout or io.StringIO()  # a stream is None if the program was started without one
     sys.stderr = sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a name that the console cannot show must not end a run
+        if isinstance(stream, io.TextIOWrapper):  # escape characters that the console lacks, and do not crash
             stream.reconfigure(errors="backslashreplace")
     name = words.pop(0) if words[:1] and words[0] in COMMANDS else None
     command = COMMANDS[name] if name else TRAIN

@@ -36,7 +36,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 
 @attrs.frozen
 class _Reference:
-    """The name of a Python object that a run could not store. Only an enum member can be restored from it."""
+    """Stands in for a Python object that YAML cannot store, by naming its class. Only enums can be restored."""
 
     module: str
     kind: str
@@ -75,7 +75,7 @@ def read(node: Any) -> Any:
 
 
 def _read_key(key: Text) -> Any:
-    """Read a key like a value, except that the words yes, no, on and off stay text."""
+    """Parse a dict's key as `read` parses a value, except that yes, no, on and off do not become booleans."""
     if key.quoted or hasattr(key, "given"):
         return read(key)
     if key.lower() in ("yes", "no", "on", "off"):
@@ -84,7 +84,7 @@ def _read_key(key: Text) -> Any:
 
 
 def to_plain(value: Any) -> Any:
-    """Return data that YAML can hold, and from which `read` builds an equal value."""
+    """Convert a Python value to plain data for a YAML file. `read` converts it back."""
     kind = type(value)
     if kind in _PLAIN:
         return value

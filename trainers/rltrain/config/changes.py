@@ -17,8 +17,8 @@ GAME_SECTIONS = ("environment_parameters", "fixed_models")
 def between(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
     """Yield each setting that differs between two configs, given as plain data.
 
-    A section or key that `old` lacks was added by a later release, and is not a change. Keys under `env_kwargs` and
-    `fixed_models`, and named entries, such as a new reward signal, always count.
+    A key that only `new` has is ignored, because a later release of rltrain has added that setting. The exceptions are
+    names that the user chooses: a new reward signal, or a key under `env_kwargs` or `fixed_models`.
     """
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:

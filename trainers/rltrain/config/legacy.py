@@ -32,7 +32,7 @@ _MOVED = {
 }
 _SWITCHES = {"use_recurrent": "network_settings.memory", "use_curiosity": "reward_signals.curiosity"}
 _WITHOUT_EFFECT = {"batches_per_epoch", "num_update", "summary_path", "model_path", "brain_to_imitate"}
-# ML-Agents 0.17 had these sections in the config. Before that, each was a separate file.
+# ML-Agents 0.17 had these two sections in the config. Earlier releases had a separate file for each.
 _SECTIONS = ("curriculum", "parameter_randomization")
 _CRITERIA = ("measure", "min_lesson_length", "signal_smoothing")
 
@@ -45,14 +45,18 @@ def is_legacy(tree: Tree) -> bool:
 
 
 def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
-    """Convert a config from before 2020. The errors in `duplicates` become warnings, as Unity's files had them."""
+    """Convert a config from before 2020 to today's format.
+
+    Duplicate keys, listed in `duplicates`, give only warnings, because Unity's own example configs had some.
+    """
     default = section(tree.get("default"))
     behaviors = {}
     remarks = [f"{error} The later one is used." for error in duplicates]
     budget = Budget()
     for name, entry in tree.items():
         with blaming(name):
-            own = {key: key for key in section(entry)}  # so that errors name the behavior's line, not the default's
+            # Each key object knows its line, so errors name the behavior's line.
+            own = {key: key for key in section(entry)}
             flat = {own.get(key, key): value for key, value in (default | section(entry)).items()}
             budget.spend_on(flat)
             if flat.get("trainer") in ("imitation", "online_bc"):

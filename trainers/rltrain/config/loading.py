@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 CONFIGURATION = trust.CONFIGURATION
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 ConfigSource = str | Path | Mapping[str, Any] | None
-Override = tuple[Text, Any]  # a dotted key, and the parsed value to set it to
+Override = tuple[Text, Any]  # a key such as `a.b.c`, and the parsed value to set it to
 
 
 def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Config:
@@ -38,7 +38,7 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     else:
         tree = reader.read_file(Path(source), duplicates)
         if isinstance(saving_section := tree.get("checkpoint_settings"), dict) and "force" in saving_section:
-            # mlagents-learn saves --force into a run's config, from where it would erase other runs.
+            # Ignore `force` in a file. mlagents-learn saves it into a run's config, and reusing that would delete runs.
             tree["checkpoint_settings"] = saving_section | {"force": None}
     was_legacy = legacy.is_legacy(tree)
     if was_legacy:
@@ -50,15 +50,15 @@ def load_config(source: ConfigSource, overrides: Iterable[Override] = ()) -> Con
     for path, value in overrides:
         for names in _targets(tree, path):
             tree = _with_override(tree, path, names, value)
-    # Validate only `checkpoint_settings` for now. A resumed run's saved config may name another trainer than the
-    # default one, and the overrides may be valid only for that trainer.
+    # Validate only `checkpoint_settings` for now, to learn whether this is a resume. If so, the run's saved config is
+    # loaded instead, and the overrides may be valid only for that config's trainer.
     saving = structure({key: tree[key] for key in tree if key == "checkpoint_settings"}, Config).checkpoint_settings
     if source is None and (saving.resume or saving.load_model or saving.inference):
         own = saving.run_dir / CONFIGURATION
         place = [override(f"checkpoint_settings.{key}", getattr(saving, key), key) for key in ("results_dir", "run_id")]
-        # A resumed run has its own weights, so it must not start from another run's again.
+        # Clear `initialize_from`, as a resumed run continues from its own checkpoint.
         place.append(override("checkpoint_settings.initialize_from", None, "--resume"))
-        if own.exists():  # the saved config holds what --auto chose, which the user may have edited
+        if own.exists():  # on a resume, ignore --auto: the saved config has its choices, and the user's edits
             overrides = [*place, *(each for each in overrides if each[0].source != auto_settings.FLAG)]
             trust.require(own, dict(overrides))
             return load_config(own, overrides)
@@ -114,7 +114,7 @@ def to_yaml(config: Config) -> str:
         text = yaml.dump(data, Dumper=_QuickDumper, sort_keys=False, allow_unicode=True)
     except UnicodeEncodeError:  # libyaml cannot write a path whose bytes are not UTF-8
         text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-    return text.replace(_NO_BREAK_SPACE, r"\xA0")  # the reader turns an unescaped one into a space
+    return text.replace(_NO_BREAK_SPACE, r"\xA0")  # escaped, as `reader` turns a raw no-break space into a space
 
 
 def made_deterministic(config: Config) -> Config:
@@ -172,7 +172,7 @@ def _with_override(tree: Any, path: Text, names: list[str], value: Any) -> Any:
         return tree | {name: changed}
     blamed = path.reworded(name)
     old = key_in(tree, name)
-    blamed.quoted = old.quoted or isinstance(getattr(old, "given", None), str)  # the key '0' stays text
+    blamed.quoted = old.quoted or isinstance(getattr(old, "given", None), str)  # so that a quoted '0' is not a number
     return {key: item for key, item in tree.items() if key != name} | {blamed: changed}
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from rltrain.config.fields import Lenient, SettingError, at_least
 
-# The only parameter that rltrain enforces itself in a Python env. All others are passed to `reset` as options.
+# The name of the parameter that limits an episode's length in a Python env. rltrain applies this one itself, and passes
+# all other parameters to the env's `reset` as options.
 STEP_LIMIT = "max_episode_steps"
 
 
@@ -138,7 +139,7 @@ class Parameter:
 
 
 class ParameterDraws:
-    """Samples the parameters for a Python env. Unity samples its own.
+    """Draws random values of the environment parameters for a Python env. A Unity game draws its own.
 
     Each parameter has its own random stream, so adding one does not change the others' values.
     """

@@ -14,9 +14,10 @@ from rltrain.config.settings import Config
 from rltrain.errors import UserError
 
 WITHHELD = "WITHHELD"
-# These settings hold free-form arguments, in which even keys and numbers can be secret.
+# These settings hold free-form arguments, where even a key or a number could be a password or token.
 _ARGUMENTS = ("env_settings.env_args", "env_settings.env_kwargs", "env_settings.wrappers")
-# Names of behaviors, sensors, parameters, agents and measures are public: models and curves show them anyway.
+# In these sections, the user chooses the keys, such as a behavior's or a sensor's name. Such names may be published,
+# because the uploaded models and curves contain them anyway.
 _SECTIONS_OF_NAMES = (
     "behaviors",
     "fixed_models",
@@ -27,7 +28,8 @@ _SECTIONS_OF_NAMES = (
     "reward_signals",
 )
 _NAMES = ("behavior", "score_by", "was", "trainer_type", "vis_encode_type", "encoder")
-# A withheld setting in these sections may be required, so it gets a placeholder. Elsewhere it is left out.
+# An unpublished value in these sections is replaced by `WITHHELD`, as the config may not load without the key. In other
+# sections, the key is left out.
 _NEED_PLACEHOLDERS = ("behaviors", "default_settings", "environment_parameters", "fixed_models")
 _LEFT_OUT = object()
 
@@ -57,7 +59,7 @@ def public(config: dict[str, Any], included: Sequence[str] = ()) -> tuple[dict[s
             return [each for each in entries if each is not _LEFT_OUT]
         if is_declared and _is_public(key, value, words):
             return value
-        # An unknown key may itself be secret, so only its section is named.
+        # List the withheld key. If rltrain does not know the key, list only its section, as its name could be secret.
         withheld.append(key if is_declared else ".".join(path[:-1]) or "an unknown section")
         return WITHHELD if is_declared and path[0] in _NEED_PLACEHOLDERS and path[-1] != "init_path" else _LEFT_OUT
 
@@ -71,7 +73,7 @@ def _is_public(key: str, value: Any, words: set[str]) -> bool:
         return key.endswith("wrappers") and trust.are_standard_wrappers(value)
     if key == trust.ENV_PATH:
         return trust.is_registered_id(value)
-    # Values under fixed_models are paths, even if a behavior's name is one of `_NAMES`.
+    # Every value under fixed_models is a file's path, so none is published.
     if key.startswith("fixed_models."):
         return False
     is_word = isinstance(value, str) and (value.lower() in words or key.rpartition(".")[2] in _NAMES)
@@ -86,13 +88,13 @@ def _known_words(config: dict[str, Any]) -> set[str]:
     for kind in ("trainers", "reward_signals"):
         for name in registry.names(kind):
             if repr(name) in mentioned or name in registry.own(kind):
-                with contextlib.suppress(UserError):  # the settings of a broken plugin are withheld
+                with contextlib.suppress(UserError):  # if a plugin fails to load, its settings are not published
                     words.update(_words_of(registry.load(kind, name).Settings))
     return words
 
 
 def _words_of(kind: Any) -> Iterator[str]:
-    if isinstance(kind, str):  # a choice of a Literal, or a default
+    if isinstance(kind, str):  # one choice of a `Literal` type, or a field's default value
         yield from (kind, kind.lower())
     elif isinstance(kind, type) and attrs.has(kind):
         for field in attrs.fields(attrs.resolve_types(kind)):

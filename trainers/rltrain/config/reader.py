@@ -1,7 +1,7 @@
 """Reads YAML into plain dicts, lists and `Text`, which remembers the line that it came from.
 
-Scalars stay text until a setting's type says what they mean, so `1e4` can be an integer and `007`
-a name. No tag is ever executed.
+Values stay text until the setting's type is known. So `1e4` can become an integer, and `007` can stay a name. YAML tags
+never run code.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
-_CODE_PAGES = ("cp1252", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")  # what Windows calls ANSI, by region
+_CODE_PAGES = ("cp1252", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")  # Windows' "ANSI" encodings, by region
 _BEYOND_ASCII_OUTSIDE_COMMENTS = re.compile(r"^[^#\n]*[^\0-\x7f]", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _QUOTED_PATH = re.compile(r'(\b(?:\w+_path|results_dir|initialize_from|run_id) *: +)"([^"\r\n]*)"')
@@ -41,8 +41,8 @@ class Text(str):
     source: str
     line: int | None  # None if it is not from a file
     quoted: bool
-    given: Any  # set only if a Python caller gave it: the original value
-    # Limits `warn` to one message, as YAML aliases and default_settings can put one key in many places.
+    given: Any  # the original value, if the config came from Python and not from a file
+    # Whether `warn` was called. YAML aliases and default_settings can copy one key to many places, and it warns once.
     has_warned = False
 
     def __new__(cls, text: str, source: str = "", line: int | None = None, quoted: bool = False) -> Text:
@@ -68,27 +68,27 @@ class Text(str):
 
 
 class _Section(dict[Any, Any]):
-    """A mapping that a Python caller gave. `given` is the original, and is lost if an override changes it."""
+    """A config section that came from Python. `given` is the original mapping, unless an override has changed it."""
 
     given: Any
 
 
 class _Items(list[Any]):
-    """A YAML list, or a sequence that a Python caller gave. `given` is the original."""
+    """A list in a config. If it came from Python, `given` is the original list or tuple."""
 
     given: Any
     is_tuple = False
 
 
 class Budget:
-    """Limits the size of a config with its aliases and defaults expanded, which can multiply a small file."""
+    """Counts a config's values and characters, and refuses too many. YAML aliases can make a small file huge."""
 
     def __init__(self) -> None:
         self._values = 0
         self._characters = 0
 
     def spend_on(self, tree: Any, depth: int = 0) -> None:
-        """Count `tree` and all that it contains. Raises ValueError once a limit is passed."""
+        """Add the size of `tree` to the counts. Raises ValueError if a limit is exceeded."""
         self._values += 1
         self._characters += sum(map(len, tree)) if isinstance(tree, dict) else len(tree) if isinstance(tree, str) else 0
         if depth > MAX_DEPTH:
@@ -139,7 +139,7 @@ def from_python(value: Any, source: str) -> Any:
     node: Any
     plain = value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        # Converting through text keeps a float32's 0.1 from becoming 0.10000000149.
+        # Convert through text, or a float32's 0.1 would become 0.10000000149.
         plain = float(str(value)) if value.dtype.kind == "f" else value.item()
     if isinstance(value, Mapping):
         node = _Section((_key_from_python(key, source), from_python(item, source)) for key, item in value.items())
@@ -170,7 +170,7 @@ def merged(base: Any, override: Any) -> Any:
 
 
 def _replaced(*layers: Tree) -> Tree:
-    """Merge dicts like `|`, but keep the later key object, so that errors name its line."""
+    """Merge dicts like `|`, but also replace the key objects, so that errors name the line of the later key."""
     tree: Tree = {}
     for layer in layers:
         for key, value in layer.items():
@@ -181,16 +181,16 @@ def _replaced(*layers: Tree) -> Tree:
 
 def _decoded(data: bytes, path: Path) -> str:
     found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False)
-    encoding = found["encoding"] or "utf-8"  # None for binary data, which YAML then refuses
+    encoding = found["encoding"] or "utf-8"  # chardet gives None for binary data, which YAML then refuses
     text = data.decode(encoding, errors="replace")
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a config copied from a web page
-    if encoding in _CODE_PAGES and _BEYOND_ASCII_OUTSIDE_COMMENTS.search(text):  # the guess may be wrong
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # these appear in configs copied from a web page
+    if encoding in _CODE_PAGES and _BEYOND_ASCII_OUTSIDE_COMMENTS.search(text):  # the guessed encoding may be wrong
         log.warning("%s is read as %s. If a name in it comes out wrong, save the file as UTF-8.", path, encoding)
     return text
 
 
 def _keep_backslashes(match: re.Match[str]) -> str:
-    """Single-quote a Windows path such as "demos\\new.demo", in which YAML would read a line break."""
+    """Put single quotes around a double-quoted Windows path. Otherwise YAML reads its backslashes as escapes."""
     key, path = match.groups()
     if "\\" not in _DELIBERATE_ESCAPE.sub("", path):
         return match[0]
@@ -198,7 +198,7 @@ def _keep_backslashes(match: re.Match[str]) -> str:
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
-    # An unfinished key or quote is noticed only further down, so blame the line where it starts.
+    # PyYAML notices an unclosed quote or bracket only further down, so report the line where it starts.
     unfinished = error.context and error.context.startswith(("while scanning a", "while parsing a flow"))
     mark = error.context_mark if unfinished else error.problem_mark
     where = f"{source}, line {mark.line + 1}" if mark else source
@@ -210,7 +210,7 @@ def _syntax_message(error: yaml.MarkedYAMLError, source: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives each YAML node its `tree` as soon as it is parsed, so that an oversized file is refused early."""
+    """A YAML loader that converts each node to a dict, list or `Text` as it parses, and enforces the size limits."""
 
     def __init__(self, text: str, source: str, from_file: bool, duplicates: list[UserError] | None) -> None:
         super().__init__(text)
@@ -256,7 +256,7 @@ class _Loader(yaml.SafeLoader):
             return items
         mapping = self._mapping(node)
         if node.tag.startswith(_TAG + "python/") and {"dictitems", "args"} & set(mapping):
-            return mapping.get("dictitems", {})  # old ML-Agents releases saved a defaultdict
+            return mapping.get("dictitems", {})  # old ML-Agents releases saved a defaultdict's items there
         return mapping
 
     def _mapping(self, node: Any) -> Tree:

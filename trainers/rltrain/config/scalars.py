@@ -73,7 +73,7 @@ def path(value: Any) -> str:
 
 
 def untyped(value: Any) -> Any:
-    """Convert a part of a config that has no declared types to plain Python data with text keys."""
+    """Convert parsed YAML to plain Python data, guessing each value's type from its text. Keys stay text."""
     if isinstance(value, dict):
         return {str(key): untyped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -88,7 +88,7 @@ def untyped(value: Any) -> Any:
 
 
 def looks_like_number(word: str) -> bool:
-    """Whether `untyped` reads an unquoted `word` as a number. PyYAML reads 1e4 and 08 as text."""
+    """Whether `untyped` would read `word` as a number. That includes 1e4 and 08, which PyYAML reads as text."""
     return bool(_NUMBER.fullmatch(word))
 
 

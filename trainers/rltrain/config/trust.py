@@ -1,7 +1,8 @@
 """Stops someone else's run from starting programs, importing code or writing outside its folder.
 
-Anything in a run's folder can be forged, so the user's consent is stored in their home folder. Each approved setting is
-an empty file named by its hash, in a folder named by the hash of the run's path.
+The user approves such settings with `rltrain trust`. Approvals are stored in the user's home folder, because the run's
+author could forge anything in the run's folder. Each approved setting is an empty file named by its hash, in a folder
+named by the hash of the run's path.
 """
 
 import hashlib
@@ -52,7 +53,7 @@ def _never(_: Any) -> bool:
     return False
 
 
-# Each setting that can have effects outside the run, with a test for its harmless values.
+# Maps each setting that could run code or write files to a function that tells whether a value is harmless.
 _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
     ENV_PATH: is_registered_id,
     "env_settings.env_args": _are_plain_words,
@@ -69,7 +70,7 @@ _IS_HARMLESS: dict[str, Callable[[Any], bool]] = {
 
 
 def require_if_stored(config: str | Path | None, given: Iterable[str], playing: bool = False) -> None:
-    """Call `require` if `config` is the saved config in a run's folder. Other files are the user's own."""
+    """Check for unapproved risky settings, if `config` is a run's saved config. Other configs are the user's own."""
     file = Path(config or "")
     if file.name.lower() == CONFIGURATION and (file.with_name("run_logs").is_dir() or any(file.parent.glob("*/*.pt"))):
         require(file, given, playing)
@@ -90,7 +91,7 @@ def require(file: Path, given: Iterable[str], playing: bool = False) -> None:
 
 
 def unagreed(file: Path, given: Iterable[str], playing: bool = False) -> dict[str, Any]:
-    """Return the settings that need the user's agreement, by dotted key."""
+    """Return the run's risky settings that the user has not approved yet, by dotted key."""
     folder = file.parent
     replaced = tuple(f"{key}." for key in given)
     section = "env_settings." if playing else ""
@@ -102,7 +103,7 @@ def unagreed(file: Path, given: Iterable[str], playing: bool = False) -> dict[st
             "Name the environment with --env, and give those with --set."
         )
     new = {key: value for key, value in used.items() if not _record(folder, (key, value)).exists()}
-    # If the env is a program or a file, even a plain word among its arguments can be a command.
+    # If the env is a program or a Python file, any argument is risky: even a plain word could be a command.
     is_code = ENV_PATH in used and not is_registered_id(used[ENV_PATH])
     return {key: value for key, value in new.items() if not _IS_HARMLESS[key](value) or (is_code and key in _ARGUMENTS)}
 
@@ -152,7 +153,7 @@ def _settings_in(file: Path) -> dict[str, Any]:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Yield each string in `value`, and the markers `$bytes` and `$path`, whose contents could hide a path."""
+    """Yield each string in `value`. The keys `$bytes` and `$path` count too, as their contents could be a path."""
     if isinstance(value, str):
         yield value
     if isinstance(value, dict):

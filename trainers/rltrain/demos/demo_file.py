@@ -147,7 +147,7 @@ def _decode(decisions: Iterator[tuple[Any, Any]], count: int, decoder: Decoder) 
         actions = _actions(taken, decoder.spec.actions)
         if not all(np.isfinite(values).all() for values in [*steps.observations, steps.reward, actions.continuous]):
             raise EnvError("it holds NaN or inf")
-        if start == 0:  # allocate the full arrays, by repeating the first row
+        if start == 0:  # allocate the arrays for all `count` rows, in the dtypes and shapes of the first
             first_row = np.broadcast_to(0, count)
             all_steps = steps[first_row]
             all_actions = Actions(*(column[first_row] for column in actions))
@@ -253,8 +253,8 @@ def _record(recording: Recording, row: int) -> Any:
 def _observation(spec: ObservationSpec, values: np.ndarray) -> dict[str, Any]:
     message: dict[str, Any] = {"name": spec.name, "observation_type": int(spec.is_goal), "shape": spec.shape}
     if spec.dtype == "uint8":
-        # Store a GridSensor with one tag at a third of its value. Unity fills only one of the three colors, so readers
-        # multiply the value by 3.
+        # Write a one-tag grid sensor at a third of its value. Unity stores it in only one of three colors, so the
+        # decoder multiplies the mean of the colors by 3.
         data, mapping = png.encode(values // COLORS if is_one_tag_grid(spec) else values)
         compressed = {"compression_type": 1, "compressed_data": data, "compressed_channel_mapping": mapping}
         return message | compressed | {"dimension_properties": (1, 2, 2)}

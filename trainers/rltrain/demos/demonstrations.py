@@ -23,7 +23,10 @@ class Recording:
     actions: Actions[np.ndarray]  # the action taken on each row's observation, on the environment's scale
 
     def suits(self, spec: BehaviorSpec) -> bool:
-        """Whether the recording fits `spec`. Its branches may be smaller, as their sizes may have been guessed."""
+        """Whether the recording has the sensors and actions of `spec`.
+
+        Its discrete branches may be smaller, because their sizes are guessed if the demo lacks them.
+        """
         own = self.spec.actions.branches
         other = spec.actions.branches
         is_within = len(own) == len(other) and all(map(operator.le, own, other))
@@ -48,7 +51,7 @@ class Demonstrations(AgentBuffer):
         for recording in recordings:
             self._append(recording)
         self.transitions = np.flatnonzero(self["next"] >= 0)
-        for branch, columns in enumerate(spec.actions.branch_slices):  # a recorded action is always allowed
+        for branch, columns in enumerate(spec.actions.branch_slices):  # unmask each action that the demo took
             self["mask"][np.arange(self.size), columns.start + self["discrete"][:, branch]] = True
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:

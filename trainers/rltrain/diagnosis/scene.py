@@ -28,7 +28,7 @@ class Finding:
         return f"[{self.code}] {f'{self.behavior!r}: ' if self.behavior else ''}{self.message}"
 
 
-TICKS_PER_CHUNK = 64  # ticks are processed in chunks, so that a survey barely slows training
+TICKS_PER_CHUNK = 64  # env steps are collected and analyzed this many at a time, which is faster
 
 
 class SensorRange:
@@ -40,7 +40,7 @@ class SensorRange:
         self.low = np.full(shape, np.inf, np.float32)
         self.high = np.full(shape, -np.inf, np.float32)
         self.is_binary = np.ones(shape, bool)
-        self.sums: set[float] = set()  # the distinct sums of an observation, while all inputs are 0 or 1
+        self.sums: set[float] = set()  # the distinct sums of an observation's inputs, to detect one-hot vectors
 
     def add(self, values: np.ndarray) -> None:
         """Widen the ranges to include `values`, which is [n, *shape]."""
@@ -70,7 +70,10 @@ class SensorRange:
 
     @property
     def ray_width(self) -> int:
-        """The number of values for each ray, if the layout is flags and then a distance for each ray. Otherwise 0."""
+        """The number of values for each ray, if the inputs look like a ray sensor's: 0/1 flags, then a distance.
+
+        Or 0.
+        """
         size = len(self.low)
         for width in (each for each in range(min(size // 3, 64), 2, -1) if size % each == 0):
             shares = slice(width - 1, None, width)
@@ -90,7 +93,7 @@ class Survey:
         self._episodes: list[FinishedEpisodes] = []
         self._rewards: list[np.ndarray] = [np.zeros(0)]
         self._chunk: list[Steps] = []
-        self._is_under_way: set[int] = set()  # the slots of agents that are in an episode
+        self._is_under_way: set[int] = set()  # the indices of the agents that are in an episode
 
     def add(self, steps: Steps, episodes: FinishedEpisodes | None, other_agents: int = 0) -> None:
         self.ticks += 1
@@ -144,10 +147,10 @@ SLOWEST_TIME_SCALE = 10
 USUAL_TIME_SCALE = 20
 USUAL_AGENTS = 8
 SECONDS_PER_AGENT = 5e-5  # the time that one more agent adds to a tick, for messages and inference
-# The `dying_pays` check needs at least this share of episodes to terminate. The share is low, because an untrained
-# policy seldom moves far enough to fall.
+# The check for "ending an episode pays more than surviving" needs at least this fraction of episodes to end early. It
+# is low, because an untrained agent seldom moves far enough to fall.
 RAREST_DEATH = 0.03
-# The findings that are valid for a trained policy too. Its episodes are all alike, which misleads the other checks.
+# The checks that also work for a trained policy. The others need varied, random play.
 FOR_ANY_POLICY = ("blank_camera", "unscaled_observation", "reward_scale")
 
 Fault = tuple[str, str]  # a code and a message
@@ -328,10 +331,11 @@ def _reward_scale(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
 
 def _short_horizon(survey: Survey, config: BehaviorConfig) -> Iterator[Fault]:
     living = survey.living_rewards
-    if not len(living) or np.ptp(living) > 0:  # shaped rewards guide the agent to the goal
+    # Rewards along the way guide the agent, so a late final reward is no problem.
+    if not len(living) or np.ptp(living) > 0:
         return
     is_paid = survey.of_episodes("last_reward") != living[0]
-    if is_paid.sum() < FEWEST_EPISODES or is_paid.mean() < 0.2:  # too few to estimate the shortest way
+    if is_paid.sum() < FEWEST_EPISODES or is_paid.mean() < 0.2:  # too few successes to estimate the time to the goal
         return
     gamma = config.reward_signals["extrinsic"].gamma
     soonest = survey.of_episodes("length")[is_paid].min()

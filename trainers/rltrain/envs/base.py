@@ -28,9 +28,9 @@ class Stopped(Exception):
 
 
 class Rejoined(EnvError):
-    """A new player has connected in place of a lost one. Its connection must stay open.
+    """Raised when a Unity game connects again after its connection was lost.
 
-    The pool calls `accept` instead of closing the env and making another.
+    `EnvPool` then calls `accept` to use the new connection, instead of closing the env and starting another.
     """
 
     def __init__(self, message: str, accept: Callable[[EnvContext], Env], counts_as_restart: bool) -> None:
@@ -45,7 +45,7 @@ class Tick:
 
     steps: dict[str, Steps] = attrs.Factory(dict)  # each behavior's steps, by the behavior's name
     stats: list[tuple[str, float, Aggregation]] = attrs.Factory(list)  # (tag, value, how to aggregate)
-    # `EnvPool` fills in `dropped` and `skipped` with agents' indices. Handle them before `steps`.
+    # `EnvPool` fills in the next two fields, with agent indices by behavior. Read them before `steps`.
     dropped: dict[str, np.ndarray] = attrs.Factory(dict)  # agents that a reset or a crash removed
     skipped: dict[str, np.ndarray] = attrs.Factory(dict)  # agents whose step held NaN or inf
     is_waiting: bool = False  # true if there are no steps because the Unity Editor is stopped or paused
@@ -121,7 +121,7 @@ class Env(ABC):
         self.parameters = parameters
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
-        """Apply the action bounds and normalizer statistics saved with a policy. Returns whether to reset the env."""
+        """Use the action bounds and wrapper statistics that a policy was trained with. Returns whether to reset."""
         return False
 
     def render(self) -> np.ndarray | None:
@@ -153,7 +153,7 @@ class RemoteEnv(Env):
 
 
 def seed_global_generators(seed: int) -> None:
-    """Seed `random` and `np.random`, from which many envs draw."""
+    """Seed `random` and `np.random`, which many envs use for their random numbers."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

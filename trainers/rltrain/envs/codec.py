@@ -49,7 +49,7 @@ SMALLEST_FLOAT_IMAGE = 20
 
 
 class _Sensor:
-    """One leaf of an observation space. It checks that leaf's values, and converts them to a sensor's array."""
+    """Checks the values of one simple space in an observation, such as a `Box`, and converts them to a sensor."""
 
     def __init__(self, space: Any, path: Path, is_policy_input: bool, spec: ObservationSpec | None = None) -> None:
         self._space = space
@@ -114,7 +114,7 @@ class _Sensor:
         return (np.moveaxis(values, -3, -1) if self._has_channels_last else values).copy()
 
     def _cast(self, values: np.ndarray) -> np.ndarray:
-        """Convert to the space's dtype. An integer space refuses values that this would change."""
+        """Convert to the space's dtype. Raises UserError if an integer dtype cannot hold the values, such as 0.5."""
         if values.dtype == self._dtype or self._dtype.kind == "f":
             return values.astype(self._dtype, copy=False)
         with np.errstate(invalid="ignore"):
@@ -125,8 +125,8 @@ class _Sensor:
         return whole
 
     def _reshaped(self, array: np.ndarray, rows: tuple[int, ...]) -> np.ndarray:
-        """Reshape to the declared shape, unless that could scramble the values."""
-        # An env may return a vector sensor in any shape, as it is flattened the same way each time. From a caller of
+        """Reshape to the declared shape. Raises UserError if that could mix up the axes, as from [H, W] to [W, H]."""
+        # Accept any shape for a vector sensor from an env, which flattens the same way at every step. In a call of
         # `predict`, another shape is probably a mistake.
         is_free = self.spec.kind == "vector" and (not self._is_policy_input or len(self._shape) < 2)
         long_axes = [size for size in array.shape[len(rows) :] if size != 1]
@@ -152,7 +152,7 @@ class _Sensor:
 
 
 class ObservationCodec:
-    """Makes a sensor of each leaf of an observation space, except for an `action_mask` entry.
+    """Converts Gymnasium observations to sensor arrays: one for each simple space, except an `action_mask` entry.
 
     Parts that no network can read, such as text, become `Unusable` in `space`. Values that do not fit raise UserError,
     which blames the env, or the caller of `predict` if `is_policy_input`.
@@ -165,13 +165,14 @@ class ObservationCodec:
         self._leaves = {
             path: _Sensor(leaves[path], path, is_policy_input) for path in leaves if path not in self.unusable
         }
-        self.paths = [path for path in self._leaves if path[:1] != (MASK_KEY,)]  # one for each sensor
+        # Each sensor's keys within an observation.
+        self.paths = [path for path in self._leaves if path[:1] != (MASK_KEY,)]
         self._sensors = [self._leaves[path] for path in self.paths]
         self.specs = tuple(sensor.spec for sensor in self._sensors)
         if self.unusable and not self.specs:
             raise unsupported(space)
         self.holds_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
-        # Checks and copies one observation. A space of one leaf skips the slow nested path.
+        # `checked_copy` checks and copies one observation. A space that is not nested takes a faster way.
         self.checked_copy = self._leaves[()].checked_copy if () in self._leaves else self._checked_nested_copy
 
     def from_batch(self, batch: Any, count: int) -> list[np.ndarray]:
@@ -204,7 +205,7 @@ class ObservationCodec:
 
 
 class SensorCodec(ObservationCodec):
-    """The codec for sensors that have no space of their own, such as Unity's.
+    """Gives Gymnasium spaces to sensors that have none, such as Unity's, and converts their values.
 
     One sensor is a `Box`, and several are a `Dict`. Images are [H, W, C]. An empty vector sensor is left out.
     """
@@ -234,7 +235,10 @@ def _box(sensor: ObservationSpec) -> spaces.Box:
 
 
 class ActionCodec:
-    """Maps each `Box` of an action space to continuous actions from -1 to 1, and each other leaf to branches."""
+    """Converts between a Gymnasium action space and rltrain's actions.
+
+    Each `Box` becomes continuous actions from -1 to 1, and each discrete space becomes branches.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
@@ -258,7 +262,7 @@ class ActionCodec:
 
     @staticmethod
     def for_spec(spec: ActionSpec) -> ActionCodec:
-        """Return the codec for actions that have no space of their own, such as Unity's."""
+        """Return a codec with a Gymnasium space for actions that have none, such as Unity's."""
         continuous = spaces.Box(-1, 1, (spec.continuous,), np.float32)
         if not (branches := spec.branches):
             return ActionCodec(continuous)
@@ -270,7 +274,7 @@ class ActionCodec:
         return assemble(self.space, {path: decode(actions) for path, decode in self._decoders.items()})
 
     def to_each(self, actions: Actions[np.ndarray]) -> list[Any]:
-        """Return one element of the space for each row."""
+        """Return a list with each row's action, as a single env takes it."""
         parts = {path: decode(actions) for path, decode in self._decoders.items()}
         return [
             assemble(self.space, {path: values[row] for path, values in parts.items()})
@@ -278,7 +282,7 @@ class ActionCodec:
         ]
 
     def from_env(self, given: Any, count: int | None = None) -> Actions[np.ndarray]:
-        """Check and convert one element of the space, or a batch of `count`. It is the inverse of `to_batch`."""
+        """Check an action in the env's own space, or a batch of `count`, and convert it to `Actions`."""
         if isinstance(self.space, spaces.Dict) and not (
             isinstance(given, Mapping) and given.keys() == self.space.keys()
         ):

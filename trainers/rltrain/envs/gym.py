@@ -20,13 +20,13 @@ from rltrain.errors import UserError
 from rltrain.specs import EnvSpaces, Status, Steps
 
 BEHAVIOR = "Agent"
-# The normalizing wrappers' statistics change ever more slowly, so they are reported only each time the step count has
-# grown by this factor.
+# The statistics of wrappers such as NormalizeObservation are sent to the trainer each time the step count has grown by
+# this factor. They change more slowly as the run goes on.
 REPORT_GROWTH = 1.01
 
 
 class GymEnv(RemoteEnv):
-    """Runs all copies in this process, or one copy in a subprocess. Each copy is one agent."""
+    """Runs copies of a Gymnasium env, each as one agent: all in this process, or a single one in a subprocess."""
 
     takes_config_name = True
 
@@ -50,7 +50,7 @@ class GymEnv(RemoteEnv):
         self._unsent_statistics: tuple[str, bool] | None = None
         self._ticks = 0
         self._next_report = math.inf
-        # Loading the statistics makes all copies share one set of them.
+        # Each copy has its own NormalizeObservation statistics. Loading them once makes all copies share one set.
         if statistics := self._copies.statistics():
             self._copies.load_statistics(statistics, frozen=False)
         self._has_statistics = bool(statistics)
@@ -64,7 +64,7 @@ class GymEnv(RemoteEnv):
             raise UserError(
                 "environment_parameters need single envs, not a vector env. Remove them, or use single envs."
             )
-        # Send them later, as a worker cannot be called in the middle of a step.
+        # Keep the parameters for the next step or reset, as a subprocess cannot take a call while it is stepping.
         self._unsent_parameters = parameters
 
     def adapt_to_policy(self, trained: EnvSpaces, is_learning: bool) -> bool:
@@ -178,6 +178,6 @@ class GymEnv(RemoteEnv):
 
 
 def _autoreset_mode(vector: VectorEnv) -> AutoresetMode:
-    """Return the env's autoreset mode. Its attribute comes first, as all of ALE's vector envs share one `metadata`."""
+    """Return the env's autoreset mode. An attribute overrides `metadata`, which all of ALE's vector envs share."""
     declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     return AutoresetMode(getattr(vector, "autoreset_mode", declared))

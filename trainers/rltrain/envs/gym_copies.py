@@ -34,7 +34,7 @@ _BATCHING_NOTE = (
 
 
 def effective_action_space(env: Any) -> gymnasium.Space:
-    """Return one copy's action space. ClipAction declares no bounds, so return those that it clips to."""
+    """Return a single env's action space. Under ClipAction, which declares no bounds, return the inner bounds."""
 
     def declared(layer: Any) -> gymnasium.Space:
         return layer.single_action_space if isinstance(layer, gymnasium.vector.VectorEnv) else layer.action_space
@@ -48,10 +48,10 @@ def effective_action_space(env: Any) -> gymnasium.Space:
 
 
 class Checked(gymnasium.Wrapper):
-    """Checks one copy's results, so that a vector env can batch them.
+    """A wrapper that checks what one env returns, and cleans it up so that a vector env can batch it.
 
-    Each observation is copied, as an env may reuse its array. `info` is reduced to the mask and the last step's
-    measures, because Gymnasium cannot batch a value whose type changes.
+    Each observation is copied, as an env may reuse its array. `info` keeps only the action mask and, at an episode's
+    end, its numbers. Gymnasium cannot batch an `info` value whose type changes.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -60,7 +60,7 @@ class Checked(gymnasium.Wrapper):
         self.observation_space = codec.space
         self.effective_action_space = effective_action_space(env)
         self._checked_copy = codec.checked_copy
-        # The sizes of the discrete branches, if their mask has to come from `info` and not from the observation.
+        # The sizes of the discrete action branches. Empty if the action mask is part of the observation.
         self._branches = () if codec.holds_mask else branches_of(env.action_space)
         method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None
         self._mask_method = method if callable(method) and self._branches else None
@@ -85,7 +85,7 @@ class Checked(gymnasium.Wrapper):
     def _info(self, info: Any, is_final: bool) -> dict[str, Any]:
         mask = info.get(MASK_KEY) if info and self._branches else None
         if mask is None and self._mask_method:
-            # sb3-contrib never asks for a mask after the last step, so an env need not have one there.
+            # Ignore errors after the last step. An env written for sb3-contrib is never asked for a mask there.
             with contextlib.suppress(Exception) if is_final else contextlib.nullcontext():
                 mask = self._mask_method()
         kept = {} if mask is None else {MASK_KEY: results.flat_mask(mask, self._branches)}
@@ -124,14 +124,17 @@ class WithParameters(Checked):
 
 
 class KeptOpen(gymnasium.Wrapper):
-    """Keeps the caller's env open. Some Gymnasium releases close a vector env's copies when it is collected."""
+    """A wrapper that ignores `close`, for an env that the caller owns.
+
+    Some Gymnasium releases close a vector env's inner envs when it is garbage collected.
+    """
 
     def close(self) -> None:
         pass
 
 
 class Copies:
-    """Steps a vector env in this process, where a failure keeps its traceback."""
+    """Steps the copies of an env as a Gymnasium vector env, in this process. Errors pass through unchanged."""
 
     takes_parameters = True
 
@@ -166,7 +169,7 @@ class Copies:
         return self.vector.step(self._actions)
 
     def masks(self) -> Any:
-        """Return each copy's mask, or None if masks come with the step's results or do not exist."""
+        """Return each copy's action mask from an `action_masks` method, or None if that is not where they come from."""
         return None
 
     def render(self) -> np.ndarray | None:
@@ -235,7 +238,7 @@ class _UsersVector(Copies):
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
-        """Wrap the copies in checks for one call, so that the user's vector env is left unchanged."""
+        """Wrap the vector env's inner envs in `Checked` during the `with` block, and unwrap them afterward."""
         inner = self.vector.unwrapped
         if self._checked:
             inner.envs = self._checked
@@ -262,9 +265,9 @@ class _WorkerCopy(Copies):
         super().__init__(AsyncVectorEnv([in_worker], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP))
         self._context = context
         self._process = self.vector.processes[0]
-        self._is_busy = False  # true from a request to the worker until its answer is read
+        self._is_busy = False  # whether a request to the subprocess is still unanswered
         watchdog.guard(self._process.pid)
-        # Gymnasium would print the worker's traceback before an error that needs none.
+        # Hide Gymnasium's warning with the subprocess's traceback. A UserError is shown without one.
         warnings.filterwarnings("ignore", rf"(?s).*{UserError.__module__}\.{UserError.__name__}: ")
 
     def set_parameters(self, parameters: Mapping[str, Distribution]) -> None:
@@ -320,7 +323,7 @@ class _WorkerCopy(Copies):
             yield
         except Stopped:
             raise
-        except UserError:  # a restart would not help
+        except UserError:  # the env's code is wrong, so a restart would not help
             self._kill()
             raise
         except Exception as error:

@@ -68,7 +68,7 @@ def make_pettingzoo(target: Any, settings: EnvSettings, render: bool) -> Any:
 
 
 def _call(make: Callable[..., Any], target: str, settings: EnvSettings, render: bool, refusals: Any = TypeError) -> Any:
-    """Call `make` with `env_kwargs`. `refusals` are the errors which mean that those arguments are wrong."""
+    """Make the env with `env_kwargs`. An exception of a type in `refusals` is reported as a wrong argument."""
     kwargs = for_call(settings.env_kwargs, "env_settings.env_kwargs.")
     if render:
         with contextlib.suppress(TypeError, AssertionError):  # envs reject a render mode with either error
@@ -102,7 +102,7 @@ def _native_vector(env_id: str, **kwargs: Any) -> VectorEnv:
 
 
 def _seeded(make: Callable[..., Any], target: str, seed: int) -> Callable[..., Any]:
-    """Bind `seed` for a vector env that takes it when it is made. A `seed` in `env_kwargs` overrides it."""
+    """Pass `seed` to a function that makes a vector env, if it takes one. A `seed` in `env_kwargs` overrides it."""
     parameters = inspect.signature(make).parameters
     if "num_envs" not in parameters and all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
         raise UserError(f"Under env_settings.vectorized, '{target}' must take num_envs and make a vector env.")

@@ -18,8 +18,8 @@ MAX_NAME_LENGTH = 100
 LARGEST = 1e30  # larger values are ignored, as TensorBoard stores float32
 
 _PACKED = "_measures"
-# These `info` entries are not measures: the action mask, Gymnasium's autoreset data, and the row numbers of the EnvPool
-# library and ALE.
+# These `info` entries are not statistics of the game: the action mask, Gymnasium's autoreset data, and the env indices
+# that the EnvPool library and ALE add.
 _NO_MEASURES = frozenset({MASK_KEY, "final_obs", "final_info", "env_id", "players"})
 
 
@@ -29,7 +29,7 @@ def measures_in(info: Any) -> Measures:
 
 
 def packed(info: Any) -> dict[str, Any]:
-    """Return an `info` that holds the measures in a single entry, so that Gymnasium does not batch them by key."""
+    """Return an `info` with all numbers of `info` under one key, so that a vector env passes them on unchanged."""
     found = measures_in(info) if info else None
     return {_PACKED: tuple(found.items())} if found else {}
 
@@ -60,7 +60,10 @@ def _measures(info: Any, copy: int | None) -> Measures:
 
 
 def _entries(info: Mapping[Any, Any], copy: int | None, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Yield each name and value in `info`. Skipped keys yield ("", None), so that `MAX_ENTRIES` counts them too."""
+    """Yield each name and value in `info`, also from nested dicts.
+
+    A skipped key yields ("", None), so that the caller's limit on entries counts it too.
+    """
     for key in info:
         if copy is not None and isinstance(key, str) and key.startswith("_") and key[1:] in info:
             continue
@@ -77,7 +80,10 @@ def _is_name(key: Any) -> bool:
 
 
 def _value(info: Mapping[Any, Any], key: str, copy: int | None) -> Any:
-    """Return `info[key]`, or one copy's part of it. In a batch, `_key` tells which copies have given `key`."""
+    """Return `info[key]`, or its entry for the sub-environment `copy` of a vector env.
+
+    Gymnasium marks the valid entries in `info["_key"]`.
+    """
     value = info[key]
     if copy is None or isinstance(value, Mapping):
         return value

@@ -64,7 +64,7 @@ def unused_names(context: EnvContext, kind: Kind, origin: Origin) -> list[str]:
 def _unread(kind: Kind, origin: Origin) -> list[str]:
     is_read = {
         "num_envs": origin != "object",
-        "subprocesses": origin != "object" and kind in ("gym", "pettingzoo"),  # PettingZoo reads it only to refuse it
+        "subprocesses": origin != "object" and kind in ("gym", "pettingzoo"),  # PettingZoo gives its own error
         "env_kwargs": origin == "name" and kind != "unity",
         "wrappers": origin != "object" and kind in ("gym", "vector", "pettingzoo"),
         "vectorized": origin == "name" and kind == "gym",
@@ -80,7 +80,7 @@ def _changed(settings: Any, names: list[str]) -> list[str]:
 
 
 def split_prefix(env_path: str | None) -> tuple[str, str | None]:
-    """Split `prefix:target` into the adapter's name and its target. A single letter is a Windows drive."""
+    """Split `prefix:target` into the adapter's name and its target. Without a prefix, as in `C:/Game`, it is Unity."""
     match = re.match(r"(\w{2,}):(.*)", env_path or "")
     return (match[1].lower(), match[2]) if match else ("unity", env_path)
 
@@ -155,7 +155,7 @@ def _from_path(env_path: str | None, context: EnvContext) -> tuple[Make, int]:
             "This run's env came from a Python factory or object. Pass that as env again, or name one with --env."
         )
     adapter = registry.load("envs", prefix)
-    if prefix in _NAMED_KINDS:  # a plugin may read any setting
+    if prefix in _NAMED_KINDS:  # for a plugin's env, it is unknown which settings it ignores
         _warn_of_unused(context, _NAMED_KINDS[prefix], "name")
     return lambda each: adapter(target, each), adapter.instance_count(context.settings)
 

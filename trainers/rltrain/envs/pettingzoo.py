@@ -48,7 +48,11 @@ class _Record(NamedTuple):
 
 
 class PettingZooEnv(Env):
-    """Maps agents to behaviors, teams and groups by `env_settings.agents`. By default, `player_0` is a `player`."""
+    """Runs a PettingZoo env.
+
+    `env_settings.agents` gives each agent its behavior, team and group. By default, the behavior is the agent's name
+    without its number.
+    """
 
     def __init__(self, target: Any, context: EnvContext) -> None:
         super().__init__(target, context)
@@ -62,7 +66,7 @@ class PettingZooEnv(Env):
         self._draws = ParameterDraws()
         self._steps_left = np.inf
         self._last_seen: dict[Any, Any] = {}  # the latest observation of each agent that is in an episode
-        self._unreported: dict[Any, float] = defaultdict(float)  # each agent's reward since its last record
+        self._unreported: dict[Any, float] = defaultdict(float)  # each agent's reward since it last reported
         self._ask_for_mask = _mask_method(self._env)
         self._frames = Frames()
         self._seed: int | None = context.seed
@@ -158,7 +162,7 @@ class PettingZooEnv(Env):
         return records
 
     def _end_the_rest(self) -> list[_Record]:
-        """End the episodes that the env left open, for agents that it dropped or that were not acting."""
+        """End the episodes that got no ending from the env: of agents that it removed, or whose turn did not come."""
         return [
             self._record(name, None, Status.TRUNCATED if name in self._env.agents else Status.TERMINATED)
             for name in list(self._last_seen)

@@ -1,6 +1,6 @@
-"""Checks what a Python env's `reset`, `step` and `render` return, and says clearly what is wrong.
+"""Checks the return values of a Python env's `reset`, `step` and `render`, and explains what is wrong.
 
-Anything with one clear meaning is accepted, such as float64 for float32, or a reward in an array of one.
+A value that can mean only one thing is accepted, such as float64 for float32, or a reward in an array of length 1.
 """
 
 import logging
@@ -15,7 +15,7 @@ from rltrain.errors import UserError
 log = logging.getLogger(__name__)
 
 MASK_KEY = "action_mask"
-MASK_METHOD = "action_masks"  # sb3-contrib's convention
+MASK_METHOD = "action_masks"  # the env method that returns the action mask, as in sb3-contrib
 NUMERIC = "biuf"  # NumPy's dtype kinds for booleans, integers and floats
 
 _SCALARS = (float, int, np.floating, np.integer, np.bool_)
@@ -38,7 +38,7 @@ def call_step(env: Any, action: Any) -> Any:
     """Call `env.step`, and check that it returns five values."""
     try:
         result = env.step(action)
-    except ValueError as error:  # a wrapper may fail first, when it unpacks the five values
+    except ValueError as error:  # with the old Gym API's four values, a wrapper may fail to unpack five
         _explain_old_api(error, f"step() must return {_FIVE}, but returned 4 values")
     return result if type(result) is tuple and len(result) == 5 else five_results("step", result)
 

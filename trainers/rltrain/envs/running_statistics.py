@@ -25,7 +25,7 @@ class _Frozen(RunningMeanStd):
 
 
 class _Layer(NamedTuple):
-    """One wrapper's statistics: `get` reads the first copy's, and `set` gives all copies the same object."""
+    """Access to one wrapper's statistics in a vector env: `get` reads the first env's, and `set` writes all envs'."""
 
     get: Callable[[], Any]
     set: Callable[[Any], None]
@@ -70,7 +70,7 @@ def normalizes_observations(text: str | None) -> bool:
 
 
 def wrappers_of(env: Any) -> list[Any]:
-    """List an env's wrappers, outermost first, without those of a vector env's copies."""
+    """List an env's wrappers, outermost first. For a vector env, the wrappers of its inner envs are left out."""
     return [env, *wrappers_of(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else []
 
 

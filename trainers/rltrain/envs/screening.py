@@ -59,7 +59,7 @@ class Screen:
         return np.logical_and.reduce(finite)
 
     def _watch_masks(self, steps: Steps) -> None:
-        endings = steps.endings  # these rows take no action
+        endings = steps.endings  # the first rows end an episode, so their masks do not matter
         has_choice = np.logical_or.reduceat(steps.mask[endings:], self._branch_starts, axis=1)  # [n, branches]
         if not has_choice.all():
             row, branch = np.argwhere(~has_choice)[0]
@@ -91,5 +91,5 @@ class Screen:
 
 
 def _is_finite(column: np.ndarray) -> bool:
-    # Counting is quicker than calling `all`.
+    # `np.count_nonzero` is quicker than `all` on small arrays.
     return column.dtype == np.uint8 or np.count_nonzero(np.isfinite(column)) == column.size

@@ -14,10 +14,10 @@ from rltrain.errors import UserError
 log = logging.getLogger(__name__)
 
 NO_LIMIT = 1e18  # an action bound of this size or more counts as no bound
-# A range counts as unbounded if both its ends are this large. MuJoCo gives these bounds to a control without a range.
+# An action counts as unbounded if both its bounds are this large. MuJoCo uses this value for "no limit".
 NO_LIMIT_EITHER_WAY = 1e10
 
-# The maximum of each dtype that cannot reach NO_LIMIT. A bound at that maximum also counts as no bound.
+# The largest value of each dtype that is too small for NO_LIMIT. A bound of that value also counts as no bound.
 _LARGEST = {"float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
 OPEN_SIDES = "The action space %s has open sides, which get a range 2 wide. For another, declare bounds."
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -87,7 +87,7 @@ def _from_data(data: dict[str, Any]) -> spaces.Space:
 
 
 def _bound_to_data(bound: np.ndarray, is_bounded: np.ndarray) -> Any:
-    """Return one number if all bounds are equal, as in an image, or else a flat list. None is unbounded."""
+    """Convert a `Box`'s bound to JSON data: one number if all are equal, or else a flat list. None means no bound."""
     values = np.where(is_bounded, bound.astype(object), np.array(None)).ravel().tolist()
     return values[0] if len(set(values)) == 1 else values
 
@@ -175,7 +175,7 @@ def branches_of(space: spaces.Space) -> tuple[int, ...]:
 
 
 def with_usable_bounds(space: spaces.Space) -> spaces.Space:
-    """Treat huge action bounds, such as 1e30 or the dtype's maximum, as missing. Such actions get a range 2 wide."""
+    """Replace huge action bounds, such as 1e30, so that the action has a range of width 2, such as -1 to 1."""
     return map_leaves(space, _without_huge_bounds)
 
 
@@ -195,7 +195,7 @@ def _without_huge_bounds(space: spaces.Space) -> spaces.Space:
 
 
 def bounds_of(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """Return the env's values for the actions -1 and 1."""
+    """Return the low and high values that the env gets for the policy's actions -1 and 1."""
     return _range(box, box.bounded_below, box.bounded_above)
 
 

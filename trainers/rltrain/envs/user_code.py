@@ -77,7 +77,7 @@ def _import_file(file: Path) -> ModuleType:
     _search_last(root)
     _search_last(file.parent)
     is_importable = _leads_to(name, root)
-    # As for a script, the modules beside the file take priority while it loads.
+    # While the file loads, modules in its own folder come first in the search path, as for a script.
     sys.path.insert(0, str(root))
     try:
         return importlib.import_module(name) if is_importable else _import_under_unique_name(file)
@@ -86,7 +86,7 @@ def _import_file(file: Path) -> ModuleType:
 
 
 def _leads_to(name: str, root: Path) -> bool:
-    """Whether importing `name` finds the file under `root`. It does not for a second `env.py`, or for `random.py`."""
+    """Whether `import name` would load the file under `root`. It would not if another module has that name."""
     top = name.partition(".")[0]
     own = importlib.machinery.PathFinder.find_spec(top, [str(root)])
     found = importlib.util.find_spec(top) if own else None
@@ -99,7 +99,7 @@ def _import_under_unique_name(file: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec
         assert spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up as it loads
+        sys.modules[name] = importlib.util.module_from_spec(spec)  # registered first, as dataclasses need that
         try:
             spec.loader.exec_module(sys.modules[name])
         except BaseException:

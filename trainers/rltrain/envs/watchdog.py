@@ -31,7 +31,7 @@ def start() -> subprocess.Popen[str]:
 
 
 def guard(pid: int | None) -> None:
-    """Have the watchdog kill the process `pid` when this process ends. Call `start` before starting it."""
+    """Have the watchdog kill the process `pid` when this process ends. Call `start` before creating that process."""
     with contextlib.suppress(OSError):
         print(pid, file=start().stdin, flush=True)
 

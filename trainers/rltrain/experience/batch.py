@@ -12,13 +12,13 @@ from torch import Tensor
 
 from rltrain.specs import Actions, Status
 
-Path = tuple[str, ...]  # the names of related batches, and then of a tensor in the last one
+Path = tuple[str, ...]  # leads to a tensor through related batches, such as ("next", "obs_0")
 
 _CPU = torch.device("cpu")
 
 
 class Columns(Protocol):
-    """What a batch needs of its buffer."""
+    """The members of a buffer that `Batch` uses."""
 
     columns: dict[str, np.ndarray]
     sensor_columns: list[str]
@@ -38,7 +38,7 @@ class Batch:
         self.buffer = buffer
         self.rows = rows
         self.length = length
-        self.weights = weights  # [n] for `mean`; None if all rows count alike
+        self.weights = weights  # [n] row weights for `mean`, or None if all rows count equally
         self.tensors: dict[str, Tensor] = {}
         self.related: dict[str, Batch] = {}
 
@@ -143,7 +143,10 @@ class Batch:
         return len(self), self.length, self.weights is None, -1 if mates is None else mates.shape[1]
 
     def relative(self, column: str) -> Batch:
-        """Returns the batch of rows that a column of links points to. A row without a link points to itself."""
+        """Returns the batch of the rows that `column` points to, such as "next".
+
+        A row that has -1 there gives itself.
+        """
         if column not in self.related:
             links = self.buffer[column][self.rows].reshape(len(self), -1)
             self.related[column] = Batch(self.buffer, np.where(links >= 0, links, self.rows[:, None]).ravel())
@@ -163,7 +166,7 @@ class Batch:
         return self[name] if name in self.tensors or self.buffer.device != _CPU else self._gather(name)
 
     def holding(self, paths: Iterable[Path], tensors: Iterator[Tensor]) -> Batch:
-        """Returns a copy of the batch that has the given tensors at the given paths."""
+        """Returns a copy of the batch, with the next of `tensors` stored at each of `paths`."""
         twin = self.part(0, 1, 1)
         for *relatives, name in paths:
             functools.reduce(Batch.relative, relatives, twin).tensors[name] = next(tensors)

@@ -13,8 +13,8 @@ from rltrain.experience import links
 from rltrain.experience.batch import Batch
 from rltrain.specs import BehaviorSpec, Decisions, Status, Steps, with_room_for
 
-# With several learners, a batch is divided in whole pieces, this many for each learner. That limits the number of
-# distinct batch sizes, each of which is compiled separately.
+# Under torchrun, a batch is divided among the ranks in whole pieces, this many for each rank. That limits the number of
+# different batch sizes, each of which is compiled separately.
 PIECES_PER_LEARNER = 32
 
 
@@ -30,10 +30,10 @@ class AgentBuffer:
         self.capacity = capacity
         self.size = 0
         self.device = torch.device("cpu")  # the device that batches are put on
-        self.share = Share()  # this buffer's part of each batch, if there are several learners
+        self.share = Share()  # under torchrun, this rank's part of each batch
         self.columns: dict[str, np.ndarray] = {}
         self.sensor_columns = [f"obs_{index}" for index in range(len(spec.observations))]
-        self._pending = np.zeros(0, np.int64)  # each agent slot's pending row, or -1
+        self._pending = np.zeros(0, np.int64)  # by agent index, the row that awaits its reward, or -1
         for name, sensor in zip(self.sensor_columns, spec.observations, strict=True):
             self.add_column(name, sensor.shape, sensor.dtype)
         self.add_column("mask", (sum(spec.actions.branches),), bool)
@@ -43,7 +43,7 @@ class AgentBuffer:
         self.add_column("discrete", (len(spec.actions.branches),), np.int64)
         self.add_column("reward")
         self.add_column("status", dtype=np.int8)  # whether the action ended the episode, as a `Status`
-        self.add_column("next", dtype=np.int64)  # -1 until the row is closed
+        self.add_column("next", dtype=np.int64)  # the agent's next row, or -1 until the agent reports again
         self.add_column("age", dtype=np.int64)  # decisions before this one in the episode
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -51,18 +51,18 @@ class AgentBuffer:
 
     def add_column(self, name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> None:
         """Adds a column of zeros. A batch offers it as `batch[name]`."""
-        rows = len(self["next"]) if "next" in self.columns else self.capacity  # demonstrations lie past the capacity
+        rows = len(self["next"]) if "next" in self.columns else self.capacity  # may exceed `capacity`, to hold demos
         self.columns[name] = np.zeros((rows, *shape), dtype)
 
     def add(self, steps: Steps, decisions: Decisions | None) -> int:
-        """Appends one tick. Returns how many steps that completes."""
+        """Appends a row for each agent in `steps`. Returns how many training steps this completes."""
         slots = steps.agent
         endings = steps.endings
         columns = self.columns
         rows = self._allocate(len(steps))
         self._pending = pending = with_room_for(slots, self._pending, -1)
         previous = pending[slots]
-        if endings:  # an agent that restarts in this tick starts a new chain
+        if endings:  # a new episode's first row must not link to the old episode
             pending[slots[:endings]] = -1
             previous[endings:] = pending[slots[endings:]]
         pending[slots[endings:]] = rows[endings:]
@@ -87,15 +87,18 @@ class AgentBuffer:
         return self["status"][rows] == Status.TERMINATED
 
     def cut(self, slots: np.ndarray) -> int:
-        """Ends these agents' trajectories before their pending rows. Returns how many steps that completes."""
+        """Ends these agents' trajectories at their last action with a known reward.
+
+        Returns the steps that completes.
+        """
         return 0
 
     def forget(self, slots: np.ndarray) -> None:
-        """Abandons the pending rows of agents that will not report again."""
+        """Forgets the last rows of agents that will not report again, so that those rows are never trained on."""
         self._pending[slots[slots < len(self._pending)]] = -1
 
     def shrink_to_share(self, index: int, count: int) -> None:
-        """Shrinks the buffer to the share of learner `index` of `count`. Call it before any rows are added."""
+        """Under torchrun, shrinks the buffer to the part for rank `index` of `count`. Call it before adding rows."""
 
     def batch(self, rows: np.ndarray, real: np.ndarray | None = None, weights: np.ndarray | None = None) -> Batch:
         """Returns a batch of [sequences, length] rows. `real` marks what is not padding; `weights` is [sequences]."""
@@ -105,7 +108,10 @@ class AgentBuffer:
         return Batch(self, rows.ravel(), rows.shape[1], None if row_weights is None else row_weights.ravel())
 
     def sequences(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Cuts closed `rows` into [sequences, length], each row once, and marks what is not padding."""
+        """Arranges `rows` as [sequences, length] for a recurrent network.
+
+        Also returns a mask that is false for padding.
+        """
         if length == 1:
             return rows[:, None], None
         joins = np.zeros(self.size, bool)  # whether each row continues the sequence of the row before it
@@ -121,7 +127,7 @@ class AgentBuffer:
         total = self.share.whole(len(grid))
         count = max(1, min(batch_size // length, total))
         portion = self.share.portion(count)
-        # All learners must take the same number of batches, so a learner may reuse a few of its sequences.
+        # Under torchrun, all ranks must take the same number of batches, so a rank may use a few sequences twice.
         for chosen in np.resize(order, (total // count, portion)):
             yield self.batch(grid[chosen], None if real is None else real[chosen])
 
@@ -151,23 +157,27 @@ class AgentBuffer:
         return np.arange(self.size - count, self.size)
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
-        """Returns how many steps a tick completes. `previous` has each row's predecessor or -1; `closed` omits -1."""
+        """Called by `add` with the new `rows`.
+
+        Returns how many training steps they complete. `previous` has each agent's earlier row, or -1. `closed` is
+        `previous` without the -1s.
+        """
         return len(closed)
 
 
 @attrs.frozen
 class Share:
-    """The part of each batch that learner `index` draws, in proportion to its buffer. The default is one learner."""
+    """Under torchrun, the part of each batch that rank `index` samples, in proportion to the size of its buffer."""
 
     index: int = 0
-    sizes: tuple[int, ...] = (1,)  # the sequences that each learner has to draw from
+    sizes: tuple[int, ...] = (1,)  # for each rank, the number of sequences in its buffer
 
     @property
     def fraction(self) -> float:
         return self.sizes[self.index] / max(1, sum(self.sizes))
 
     def portion(self, sequences: int) -> int:
-        """Returns how many of a batch's `sequences` this learner draws. Each learner draws at least one."""
+        """Returns how many of a batch's `sequences` this rank samples. That is at least one."""
         total = max(1, sum(self.sizes))
         pieces = sequences if sequences == total else min(sequences, PIECES_PER_LEARNER * len(self.sizes))
         before = round(pieces * sum(self.sizes[: self.index]) / total)
@@ -175,5 +185,5 @@ class Share:
         return max(1, after * sequences // pieces - before * sequences // pieces)
 
     def whole(self, own: int) -> int:
-        """Scales a count on this learner up to an estimate for all learners."""
+        """Estimates a count for all ranks together, from this rank's count `own`."""
         return round(own / self.fraction) if self.fraction else own

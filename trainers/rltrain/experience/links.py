@@ -1,4 +1,4 @@
-"""Array algorithms along the links between rows. A link of -1 leads nowhere."""
+"""Array algorithms on chains of buffer rows. `links[i]` is the row that follows row i, or -1 at a chain's end."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def chain_ends(links: np.ndarray) -> np.ndarray:
 def discounted_sums(terms: np.ndarray, factors: np.ndarray, links: np.ndarray) -> np.ndarray:
     """Solves x[i] = terms[i] + factors[i] * x[links[i]], for terms and factors of [n, signals].
 
-    Each pass doubles the distance that every row has summed over, so a chain of 1,000 takes ten.
+    It uses pointer doubling: each pass doubles the number of terms in every sum, so a chain of 1,000 takes ten passes.
     """
     sums = terms.astype(np.float64)
     factors = factors.astype(np.float64)
@@ -37,15 +37,18 @@ def advantages(
 ) -> np.ndarray:
     """Returns generalized advantage estimates, [n, signals] like the first three arguments.
 
-    A row bootstraps from its next row, times its discount, which is zero at a true end. Sums run
-    along `links`, which are `next_rows` broken at the end of each segment.
+    A row's TD error uses the value of its row in `next_rows`, and `discounts` is zero where an episode terminates. The
+    errors are summed along `links`, which equals `next_rows` except for -1 at the end of each trajectory segment.
     """
     td_errors = rewards + discounts * values[next_rows] - values
     return discounted_sums(td_errors, discounts * lambd, links).astype(np.float32)
 
 
 def unroll(starts: np.ndarray, links: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns [sequences, length] rows from each start, and which are not padding. Padding repeats the last row."""
+    """Follows `links` from each start, and returns the [sequences, length] rows, and a mask that is false for padding.
+
+    A chain that is too short is padded with its last row.
+    """
     rows = np.empty((len(starts), length), np.int64)
     rows[:, 0] = starts
     for step in range(1, length):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-PRIORITY = "priority"  # a loss may return [n] errors under this key
+PRIORITY = "priority"  # the key under which a loss returns its [n] errors for prioritized replay
 
-FAN_OUT = 32  # a wide tree is shallow, and each level costs a handful of array calls
+FAN_OUT = 32  # children for each node; a wide tree has few levels, and so needs few NumPy calls
 
 
 class SumTree:

@@ -1,4 +1,4 @@
-"""The on-policy buffer: segments that are learned from once, then cleared away."""
+"""The buffer of on-policy trainers, which is emptied after each update."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class RolloutBuffer(AgentBuffer):
         self.add_column("log_prob", (spec.actions.continuous + len(spec.actions.branches),))
 
     def cut(self, slots: np.ndarray) -> int:
-        """Ends these agents' segments like a time limit does, with the pending row as the final observation."""
+        """Truncates these agents' trajectories, as a time limit would.
+
+        Each one's newest row is its final observation.
+        """
         if self._unit == "steps":
             return 0
         pending = self._pending[slots[slots < len(self._pending)]]
@@ -65,7 +68,7 @@ class RolloutBuffer(AgentBuffer):
         return np.flatnonzero(self["next"][links.chain_ends(self.segment_links())] >= 0)
 
     def waves(self) -> Iterator[np.ndarray]:
-        """Yields the first row of every chain, then the second of every chain, and so on."""
+        """Yields the first row of every trajectory, then the second row of every trajectory, and so on."""
         wave = np.setdiff1d(np.arange(self.size), self["next"][: self.size])
         while len(wave):
             yield wave
@@ -73,7 +76,7 @@ class RolloutBuffer(AgentBuffer):
             wave = wave[wave >= 0]
 
     def clear(self) -> None:
-        """Keeps only the segments that agents are still adding to."""
+        """Deletes the rows that an update has used. The unfinished trajectory segments stay."""
         is_pending = np.zeros(self.size + 1, bool)  # the extra last entry absorbs the indices of -1
         is_pending[self._pending] = True
         self._keep(np.flatnonzero(is_pending[links.chain_ends(self.segment_links())]))

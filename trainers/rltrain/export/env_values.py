@@ -40,7 +40,7 @@ def with_env_values(unity_model: bytes, own: EnvSpaces) -> bytes:
 
 
 def without_env_values(model: onnx.ModelProto) -> None:
-    """Undo `with_env_values` in place. rltrain plays models only in Unity's form."""
+    """Undo `with_env_values` in place, as rltrain can run only a model with Unity's inputs and outputs."""
     graph = model.graph
     sensors = [each for each in graph.value_info if each.name.startswith("obs_")]
     results = [each for each in graph.value_info if each not in sensors]

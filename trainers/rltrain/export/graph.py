@@ -18,7 +18,7 @@ _UNSUPPORTED = "unsupported "
 
 @attrs.frozen
 class Rows:
-    """A size that depends on the batch: the batch size multiplied by `times`."""
+    """An axis size that is a multiple of the batch size: `times` x the batch size."""
 
     times: int = 1
 
@@ -48,7 +48,7 @@ class Graph:
     """Collects nodes and constants, without duplicates. A tensor in place of a `Value` becomes a constant."""
 
     def __init__(self, inputs: Sequence[Value], weights: Mapping[str, Tensor]) -> None:
-        """Constants that are in `weights` keep their names, so that a model can be compared with a checkpoint."""
+        """`weights` gives constants their parameter names, so that the model can be compared with a checkpoint."""
         self._inputs = inputs
         self._weight_names = {layout(tensor): name for name, tensor in weights.items()}
         self._nodes: dict[object, _Node] = {}
@@ -77,7 +77,7 @@ class Graph:
             return torch.as_tensor(operand, dtype=dtype)
         if operand.dtype == dtype:
             return operand
-        # Compare instead of casting. Unity has no bool type, so its Cast would make 0.5 false and leave 2 as it is.
+        # Convert to bool as `abs(x) > 0`. Unity has no bool type, so its Cast would turn 0.5 into 0 and keep 2 as 2.
         if dtype == torch.bool:
             size = self.add("Abs", self.cast(operand, torch.float32))
             return self.add("Greater", size, self.cast(0, torch.float32), dtype=dtype)

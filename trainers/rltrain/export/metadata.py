@@ -9,7 +9,7 @@ OBSERVATION_SPACE = "observation_space"
 ACTION_SPACE = "action_space"
 AGENTS = "agents"
 STATISTICS = "wrapper_statistics"
-VALUES = "values"  # this key's value is "sensors" for Unity's inputs and outputs, or else ENV_VALUES
+VALUES = "values"  # says whose inputs and outputs the model has: "sensors" for Unity's, or ENV_VALUES
 ENV_VALUES = "env"
 
 

@@ -14,7 +14,7 @@ from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec
 
 
 class ModelFile:
-    """Reads an ONNX file's `memory_size`, and the `spec` of its agent. The file does not store the sensors' names."""
+    """An ONNX file's `memory_size`, and its sensors and actions as `spec`. The sensors have no names."""
 
     def __init__(self, path: Path) -> None:
         model = read_unity_graph(path)

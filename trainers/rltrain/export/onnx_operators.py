@@ -69,7 +69,7 @@ def _clamp(graph: Graph, out: Value, x: Value, low: Any = None, high: Any = None
 
 def _softmax(operator: str) -> Translation:
     def translate(graph: Graph, out: Value, x: Value, dim: int, dtype: Any = None) -> Value:
-        """Apply the operator along the last axis, as opset 9 would flatten all axes from `axis` on into one."""
+        """Swap `dim` with the last axis, apply the operator, and swap back. Opset 9 is right only on the last axis."""
         last = len(x.shape) - 1
         swap = list(range(last + 1))
         swap[dim] = last
@@ -311,7 +311,7 @@ def _avg_pool(
 
 
 def _window(out: Value, x: Value, *settings: Sequence[int]) -> dict[str, Any]:
-    """Return a pooling node's attributes. Opset 9 has no `ceil_mode`, so extra padding at the end replaces it."""
+    """Return a pooling node's attributes. Opset 9 has no `ceil_mode`, so padding at the end gives the same size."""
     kernel, stride, before = (_per_axis(x, each or settings[0]) for each in settings)
     axes: Any = zip(out.shape[2:], x.shape[2:], kernel, stride, before, strict=True)
     after = [max(start, (count - 1) * step + width - size - start) for count, size, width, step, start in axes]

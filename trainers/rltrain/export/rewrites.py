@@ -49,7 +49,8 @@ def _extreme(values: Callable[..., Tensor], places: Callable[..., Tensor]) -> Ca
 
 def _variance(x: Tensor, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
     squares = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim)
-    count = torch.ones(()) * (x.numel() // squares.numel())  # a tensor, as it may grow with the batch
+    # A tensor, so that export can make it depend on the batch size.
+    count = torch.ones(()) * (x.numel() // squares.numel())
     return squares / (count - (1 if correction is None else correction))
 
 
@@ -141,7 +142,8 @@ def _attention(
 ) -> Any:
     if dropout or options.get("enable_gqa"):
         return NotImplemented
-    # The key is scaled first, as Barracuda mishandles the permutation that two adjacent transposes would make.
+    # Scale the key before transposing it. Two transposes in a row would be merged into one that Barracuda, Unity's
+    # older inference engine, gets wrong.
     scores = query @ (key * (options.get("scale") or query.shape[-1] ** -0.5)).mT
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()

@@ -46,7 +46,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     results: list[Variable]
     is_random: bool = False
-    within: str = ""  # the operator that the module called, if this call is part of its decomposition
+    within: str = ""  # if this call is part of a larger operator, that operator's name, for error messages
 
 
 class Trace(NamedTuple):
@@ -61,7 +61,8 @@ def trace(module: nn.Module, inputs: Sequence[Tensor]) -> Trace:
     """Run `module`, and list its operator calls, rewritten to those in `OPERATORS` where possible."""
     recorder = _Recorder()
     variables = recorder.variables(inputs)
-    # Inference mode keeps operators such as `lstm` whole. A device context turns off attention's fused fast path.
+    # In inference mode, torch does not split operators such as `lstm` into smaller ones. Inside `torch.device`,
+    # attention layers do not use their fused kernel, which cannot be exported.
     with torch.inference_mode(), torch.device("cpu"), recorder:
         context = contextvars.copy_context()
         context.run(IS_EXPORTING.set, True)
@@ -101,7 +102,7 @@ class _Recorder(TorchDispatchMode):
             options = {key: self.variables(value) for key, value in options.items()}
             is_random = torch.Tag.nondeterministic_seeded in operator.tags
             call = Call(name, self.variables(args), options, [], is_random, self._within)
-        else:  # the original operator still runs, so that its results have the right dtypes and share the right memory
+        else:  # the rewrite is recorded; the original still runs below, to give the right dtypes and views
             call = Call("alias", [self.variables(rewritten)], {}, [])
         if "out" in kwargs or (is_in_place and torch.Tag.inplace_view not in operator.tags):
             self._before_write(kwargs.get("out", args[0]))
@@ -143,7 +144,7 @@ class _Recorder(TorchDispatchMode):
         return variable
 
     def _before_write(self, target: Tensor) -> None:
-        """Copy the values of each variable that an in-place write will change, and retire that variable."""
+        """Before an in-place write to `target`, save the old values of each variable that shares its memory."""
         for variable in self._in_storage[memory_of(target)] if target.numel() else []:
             if variable.data is variable.memory and np.shares_memory(variable.memory.numpy(), target.detach().numpy()):
                 variable.data = variable.memory.clone()

@@ -28,7 +28,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, present: Tensor, count
 
 
 def _written_out(query: Tensor, key: Tensor, value: Tensor, present: Tensor, count: int, divisor: float) -> Tensor:
-    # Barracuda mishandles the one permutation that two adjacent transposes would be merged into.
+    # Scale the key before transposing it. Two transposes in a row would be merged into one that Barracuda, Unity's
+    # older inference engine, gets wrong.
     scores = query @ (key / divisor).transpose(2, 3) + _mask(present, count)
     return scores.softmax(dim=3) @ value
 
@@ -40,7 +41,7 @@ def _mask(present: Tensor, count: int) -> Tensor:
 class _TwiceDifferentiable(torch.autograd.Function):
     """Gives fused attention a second derivative, which a gradient penalty such as GAIL's needs.
 
-    A backward pass that will itself be differentiated uses the unfused form.
+    The fused kernel has none, so a backward pass with `create_graph` computes the attention again without it.
     """
 
     @staticmethod

@@ -116,7 +116,8 @@ class Body(nn.Module):
         """Returns the [n, size] features of a batch."""
         if not self.memory_size:
             return self.encode(batch.observations)
-        # The rows of `batch.bootstrap` lie within longer sequences, which have to be read from their start.
+        # A recurrent network must read a sequence from its start. `batch.bootstrap` has rows from the middle of
+        # sequences, so it carries the whole sequences as "history".
         source = batch.related.get("history", batch)
         features, _ = self.step(source.observations, source[memory_column][:, None], source.length)
         if source is batch:

@@ -31,7 +31,7 @@ def is_known_layer(kind: type) -> bool:
 
 
 def _is_declared(instance: object) -> bool:
-    """Whether a class of the instance says `compilable = True`, and none of its methods was overridden later."""
+    """Whether a class of the instance sets `compilable = True`, and no subclass overrides its methods."""
     classes = type(instance).__mro__
     declarer = next((each for each in classes if "compilable" in vars(each) or is_known_layer(each)), None)
     if declarer is None or not vars(declarer).get("compilable", True):

@@ -69,7 +69,7 @@ class QNetwork(Critic):
         super().__init__(settings.widths, settings.activation)
         self._activation = activation_layer(settings.activation)
         normalizer = policy.body.normalizer
-        # Memory never sees the action, so one pass over a sequence serves any action that is asked about.
+        # The action enters after the recurrent layer, so one pass over a sequence can score any number of actions.
         self.trunk = (Body if settings.memory else ObservationEncoder)(spec, settings, normalizer)
         self._shape = (copies, -1, signals, outputs)
         sizes = [self.trunk.size + spec.actions.continuous, *settings.widths, signals * outputs]
@@ -96,7 +96,7 @@ class QNetwork(Critic):
         return self._stacked_mlp(side_by_side([features, action]), layers, from_goal).reshape(self._shape)
 
     def judge(self, features: Tensor, action: Tensor) -> Tensor:
-        """Returns the first copy's [n, signals, outputs], with gradients only for the action."""
+        """Returns the first copy's [n, signals, outputs] Q values for a policy loss. Only `action` gets gradients."""
         pairs = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
         layers = [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in pairs]
         with torch.no_grad():

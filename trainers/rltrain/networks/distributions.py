@@ -119,7 +119,7 @@ class ActionDistribution:
 
 
 class Deterministic(ActionDistribution):
-    """A distribution with a single action, for policies that explore through `Policy.explore`."""
+    """A distribution that always gives the same action, for policies that add their noise in `Policy.explore`."""
 
     def __init__(self, continuous: Tensor | None = None, branches: list[Tensor] | None = None) -> None:
         """`continuous` is [n, c]; `branches` holds [n, k] scores, of which the highest wins."""

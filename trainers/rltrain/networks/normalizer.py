@@ -10,13 +10,17 @@ from rltrain.specs import BehaviorSpec
 
 # A change up to this size counts as rounding error. For values above 1, the limit is relative to the value.
 ROUNDING = 1e-5
-LONGEST_FADE = 20_000  # an input that starts to vary is faded in over at most this many samples
-SETTLED_COUNT = 2048  # after this many samples an input is settled: the network may now depend on its scale
-LARGEST_GROWTH = 0.2  # one update may raise a settled input's variance by at most this share
+LONGEST_FADE = 20_000  # when a constant input starts to vary, its gain reaches 1 within this many samples
+# After this many samples the network relies on an input's scale, so that scale may change only slowly.
+SETTLED_COUNT = 2048
+LARGEST_GROWTH = 0.2  # after `SETTLED_COUNT` samples, one update may raise a variance by at most this fraction
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of all samples so far, starting from one made-up sample, as in ML-Agents."""
+    """The running mean and variance of a vector.
+
+    As in ML-Agents, it starts as one sample with mean 0 and variance 1.
+    """
 
     count: Tensor
     mean: Tensor
@@ -37,8 +41,8 @@ class RunningMoments(nn.Module):
     def update(self, values: Tensor, is_settled: Tensor | None = None) -> None:
         """Adds [n, size] samples. The sums need float64, which MPS lacks, and so are taken on the CPU.
 
-        `is_settled` is [size]. For those inputs, values far outside the known range get less weight, so that an
-        outlier or a new level of the game changes the scale gradually.
+        `is_settled` is a [size] mask of the inputs whose scale the network already relies on. There, values far outside
+        the known range get less weight, so that an outlier or a new level of the game changes the scale gradually.
         """
         mean, variance = self.mean.cpu().double(), self.variance.cpu().double()
         deviations = values.cpu().double() - mean
@@ -57,7 +61,7 @@ class RunningMoments(nn.Module):
 class Normalizer(nn.Module):
     """Turns bytes into 0 to 1 and, if `enabled`, standardizes vectors. A policy shares it with its critics.
 
-    If `is_gated`, it also hides the vector inputs that have never varied.
+    If `is_gated`, it also holds each vector input at its first value until that input has varied in training.
     """
 
     def __init__(self, spec: BehaviorSpec, enabled: bool, is_gated: bool = True) -> None:
@@ -84,7 +88,7 @@ class Normalizer(nn.Module):
         return scaled
 
     def drop_initial_sample(self) -> None:
-        """Forgets the made-up first sample of ML-Agents, which would distort tiny or offset inputs."""
+        """Sets the sample count to 0. The initial mean of 0 and variance of 1 would distort tiny or offset inputs."""
         for moments in self.moments.values():
             moments.count.zero_()
 
@@ -105,9 +109,10 @@ def _drop_empty_moments(_normalizer: Normalizer, state: dict[str, Tensor], prefi
 
 
 def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Adds input gates to a state dict that has none: one from ML-Agents, or from checkpoint format 1 or 2.
+    """Adds the `InputGate` tensors to a state dict from ML-Agents or from checkpoint format 1 or 2, which lack them.
 
-    The new gates hide only the inputs that are constant according to the stored moments.
+    The new gates hide only the inputs whose stored variance shows that they were constant. A gate that has already seen
+    data is left unchanged.
 
     A gate that has seen data stays as it is, so that loading only the weights changes no gate.
     """
@@ -123,10 +128,11 @@ def _add_missing_gates(normalizer: Normalizer, state: dict[str, Tensor], prefix:
 
 
 class InputGate(nn.Module):
-    """A gain from 0 to 1 for each input of a vector sensor. Before the first `update`, all inputs pass.
+    """Hides the inputs of a vector sensor that have never varied in training, with a gain from 0 to 1 for each.
 
-    The gain is 0 until the input varies. It then rises to 1 over about as many samples as came before, and over
-    `LONGEST_FADE` at most, because the weights that read the input are untrained.
+    The weights that read such an input are untrained, so a sudden change would disturb the policy. Once the input
+    varies, its gain rises to 1 over about as many samples as came before, at most `LONGEST_FADE`. Before the first
+    `update`, all gains are 1.
     """
 
     count: Tensor
@@ -160,7 +166,7 @@ class InputGate(nn.Module):
         self.count.add_(len(values))
 
     def merge(self, states: Sequence[dict[str, Tensor]]) -> None:
-        """Takes the state of several learners' gates. An input that varies for one of them is open for all."""
+        """Merges the gates of all ranks under torchrun. An input that has varied on any rank passes on all."""
         if seen := [each for each in states if each["count"].any()]:
             highest = {name: torch.stack([each[name] for each in seen]).amax(dim=0) for name in ("count", "gain")}
             self.load_state_dict(seen[0] | highest)

@@ -39,13 +39,13 @@ def settings_of_each(spec: BehaviorSpec, network: NetworkSettings) -> list[Senso
 
 
 def as_read(spec: BehaviorSpec, network: NetworkSettings) -> BehaviorSpec:
-    """Returns the spec with each sensor in the kind and shape that the layers read."""
+    """Returns the spec as the network sees it, after `network_settings.sensors` has reshaped or removed sensors."""
     pairs = enumerate(zip(spec.observations, settings_of_each(spec, network), strict=True))
     return attrs.evolve(spec, observations=tuple(_as_read(*pair, key_of(spec, index)) for index, pair in pairs))
 
 
 class SensorReader(Normalizer):
-    """A normalizer that takes the environment's sensors, and first rearranges them as `as_read` says."""
+    """A `Normalizer` that first reshapes or removes sensors, as `network_settings.sensors` says."""
 
     def __init__(self, spec: BehaviorSpec, network: NetworkSettings, is_gated: bool = True) -> None:
         settings = settings_of_each(spec, network)
@@ -55,8 +55,7 @@ class SensorReader(Normalizer):
         for index, given in enumerate(spec.observations):
             if index not in left_out and sensors[index].kind != given.kind:
                 views[index] = _View(_layout(given, settings[index]), sensors[index])
-                # The view already applies the sensor's scale, in `forward` and in `update`, so the normalizer must not
-                # apply it again.
+                # `_View` multiplies by the sensor's scale, so the base class must not do that again.
                 sensors[index] = attrs.evolve(sensors[index], scale=1.0)
         super().__init__(attrs.evolve(spec, observations=tuple(sensors)), network.normalize, is_gated)
         self.left_out = left_out

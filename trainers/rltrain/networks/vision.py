@@ -68,7 +68,7 @@ def _encoder(
 
 
 class _Flatten(nn.Module):
-    """Flattens to a constant size, as Unity's own exported models do."""
+    """Flattens with a constant size in the reshape, so that the ONNX graph matches ML-Agents' own."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class _Residual(nn.Module):
 
 @contextlib.contextmanager
 def images_in(precision: str) -> Iterator[None]:
-    """Sets the precision of image encoders for the calling thread only. An acting thread stays in float32."""
+    """Runs image encoders in this precision, on the calling thread only. Other threads stay in float32."""
     token = _dtype.set(getattr(torch, precision))
     try:
         yield

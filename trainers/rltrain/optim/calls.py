@@ -14,8 +14,9 @@ Kernel = Callable[[], Any]  # repeats a recorded call, and writes the result to 
 _BLANKS = {"empty", "empty_like", "new_empty"}
 _CONSTANTS = {"ones", "ones_like", "zeros", "zeros_like", "new_zeros", "new_ones", "scalar_tensor", "arange"}
 
-# The operators that a tape may replay. Their results follow from their arguments and torch's random state, and they
-# write to nothing else, unlike RReLU and batch normalization. A name includes the in-place form and the backward pass.
+# The operators that are safe to record and replay. Their results depend only on their arguments and torch's random
+# state, and they have no side effects, unlike batch normalization. Each name also covers the operator's in-place form
+# and its backward pass.
 _NAMES = """
     empty empty_like new_empty ones ones_like new_ones zeros zeros_like new_zeros full full_like new_full
     scalar_tensor arange linspace eye fill zero copy _to_copy clone detach lift_fresh
@@ -95,10 +96,9 @@ def _detached(tree: Any) -> Any:
 
 
 def work_in(calls: list[Call], result: Any) -> Iterator[Call]:
-    """Yields the calls that a replay must repeat. Views, allocations and constants keep their recorded results."""
-    overwritten = overwritten_by(calls) | memories_in(
-        result
-    )  # the caller may write to the result, as gradient clipping does
+    """Yields the calls that must run again in a replay. Views, allocations and constants are needed only once."""
+    # The result counts as overwritten, because the caller may write to it, as gradient clipping does.
+    overwritten = overwritten_by(calls) | memories_in(result)
     fixed: set[int] = set()
     for call in calls:
         read = memories_in((call.args, call.kwargs))

@@ -1,4 +1,4 @@
-"""Decides when a function of tensors is recorded and replayed, and checks regularly that the replay is valid."""
+"""Speeds up a function by recording its torch calls once (a tape) and replaying them, with regular checks."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ log = logging.getLogger(__name__)
 # A function is recorded after this many calls with the same shapes. Recording costs about as much time as that many
 # replays save.
 RECORD_AFTER = 32
-# This many calls after the recording, the function is recorded again to check that it still makes the same calls.
+# After these numbers of calls, the function is recorded again, to check that it still makes the same calls.
 FIRST_CHECKS = (1, 2, 3, 17, 257)
-# Later checks come at this interval. It is prime, so that they also catch behavior that recurs every k calls.
+# After `FIRST_CHECKS`, the recording is checked every this many calls. A prime number also catches a function that
+# behaves differently on every k-th call.
 CHECK_EVERY = 1021
 MAX_TAPES = 64
-MAX_BYTES = 256 << 20  # beyond this or `MAX_TAPES`, new shapes run uncompiled
+MAX_BYTES = 256 << 20  # the memory for all recordings; past this or `MAX_TAPES`, new shapes run uncompiled
 
-Slot = tuple[Hashable, Hashable]  # a caller, and its key
+Slot = tuple[Hashable, Hashable]  # identifies a recording: the caller, and its key for the input shapes
 Inputs = Sequence[Tensor | np.ndarray]  # the function receives each array as a CPU tensor
 
 
@@ -58,7 +59,11 @@ class Compiler:
         return caller not in self._eager
 
     def run(self, key: Hashable, function: Callable[..., Any], inputs: Inputs, caller: Hashable = None) -> Any:
-        """Returns `function(*inputs)`. Calls with one `key` have the same shapes, and may overwrite earlier results."""
+        """Returns `function(*inputs)`, by replay if possible.
+
+        Calls with the same `key` must have the same input shapes. A replay overwrites the tensors that the previous
+        call returned.
+        """
         slot = (caller, key)
         if caller in self._eager or (self._is_full and slot not in self._tapes):
             return _eagerly(function, inputs)
@@ -79,7 +84,7 @@ class Compiler:
             self._check_and_keep(slot, fresh)
         except Exception as error:
             self.give_up(first_line(error), caller)
-        # Recording has run the function already. Running it again would draw other random numbers.
+        # If a recording was made, use its result. Running the function again would draw other random numbers.
         return fresh.result if fresh else _eagerly(function, inputs)
 
     def give_up(self, cause: str, caller: Hashable = None) -> None:

@@ -1,4 +1,4 @@
-"""Repeats a recorded call in NumPy, on the tensors' own memory, where that is quicker than torch.
+"""Replays a recorded torch call in NumPy, on the same memory. For small tensors, that is quicker than torch.
 
 Each function in `_FORMS` takes the output array, and then the operator's arguments. It returns the NumPy calls that
 fill the array, or an empty list if it does not support those arguments.
@@ -27,7 +27,7 @@ _UFUNCS |= {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.le
 
 
 def in_numpy(call: Call, limit: int) -> list[Kernel]:
-    """Returns the NumPy calls, or [] if torch is better, as for elementwise work on more than `limit` numbers."""
+    """Returns NumPy calls that replace a torch call, or [] to keep torch, as for more than `limit` elements."""
     form = _FORMS.get(call.name)
     if not form or call.kwargs or limit < 0 or not isinstance(call.result, Tensor):
         return []

@@ -42,7 +42,7 @@ class Adam:
         self.learning_rate = learning_rate
         self.max_grad_norm = max_grad_norm
         self.compiler: Compiler | None = None
-        self.averager: Averager | None = None  # set if several learners average their gradients
+        self.averager: Averager | None = None  # set under torchrun, where the ranks average their gradients
         self._has_fused_kernel = True
         self._reads: dict[Hashable, list[list[Path]]] = {}
         device = self.parameters[0].device if self.parameters else None
@@ -81,7 +81,10 @@ class Adam:
         return gradients, norm, is_bad, {tag: v.detach() if isinstance(v, Tensor) else v for tag, v in stats.items()}
 
     def _compiled_gradients(self, loss: LossFunction, *batches: Batch) -> Gradients:
-        """Runs `gradients` through the compiler. Its inputs are the batches' tensors that the loss read at first."""
+        """A compiled `gradients`.
+
+        The first call notes which tensors of the batches the loss reads, to use as inputs.
+        """
         assert self.compiler
         key = (loss, *(batch.layout for batch in batches))
         if key not in self._reads:
@@ -110,7 +113,7 @@ class Adam:
         means = self.state["means"]
         # The fused kernel assumes contiguous tensors, and gives wrong results for others.
         is_dense = all(map(Tensor.is_contiguous, self.parameters + means))
-        # Only these two kernels are known to respect `grad_scale` and `found_inf`.
+        # Only the CPU and CUDA kernels are known to respect `grad_scale` and `found_inf`.
         if self._has_fused_kernel and is_dense and (norm.is_cpu or norm.is_cuda):
             try:
                 with torch.set_grad_enabled(False):

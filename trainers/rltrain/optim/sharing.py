@@ -1,4 +1,4 @@
-"""Averages the gradients of several learners, each of which has batches of its own."""
+"""Averages gradients over the processes (learners) that train one model under torchrun, each on its own batches."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from rltrain.experience.batch import Batch
 from rltrain.experience.buffer import Share
 from rltrain.experience.priorities import PRIORITY
 
-Gradients = tuple[list[Tensor], Tensor, Tensor, dict[str, Any]]  # see `Adam.gradients`
+Gradients = tuple[list[Tensor], Tensor, Tensor, dict[str, Any]]  # gradients, norm, 1 if not finite, and stats
 
-NOTHING = -2  # the subject of a request from a learner that has finished its update
-# The subject of a request to average one number. A subject of 0 or more is the index of the optimizer whose gradients
-# are averaged.
+NOTHING = -2  # the `_Request.subject` of a learner that has finished its update
+# The `_Request.subject` for averaging one number. From 0 up, the subject is the index of an optimizer, whose gradients
+# are to be averaged.
 NUMBER = -1
 
 
@@ -33,7 +33,7 @@ class Peers(Protocol):
 
 
 class Optimizer(Protocol):
-    """What an `Averager` needs of `Adam`."""
+    """The members of `Adam` that an `Averager` uses."""
 
     parameters: list[Tensor]
     learning_rate: float
@@ -43,7 +43,7 @@ class Optimizer(Protocol):
 
 
 class _Request(NamedTuple):
-    """What one learner wants averaged next."""
+    """What one process wants to average in the next all-reduce: an optimizer's gradients, a number, or nothing."""
 
     subject: int
     size: int = 0
@@ -72,7 +72,10 @@ class Averager:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """All learners enter this around an update, and leave it when the last has finished."""
+        """A context for one update, in which gradients are averaged.
+
+        It ends once all processes have finished theirs.
+        """
         self.is_open = True
         self.own_steps = 0
         try:
@@ -100,7 +103,7 @@ class Averager:
         return float(self._averaged(_Request(NUMBER, 1, self.share.fraction), torch.tensor([value])))
 
     def _portions(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """Cuts full-size batches, such as those of demonstrations, down to this learner's portion."""
+        """Cuts batches that are not yet divided among the processes, such as those of demos, to this process's part."""
         total = len(batches[0]) // batches[0].length  # sequences
         is_portion = getattr(batches[0].buffer, "share", None) is self.share
         if is_portion or any(len(batch) % (total * batch.length) for batch in batches):
@@ -108,7 +111,10 @@ class Averager:
         return [batch.part(0, self.share.portion(total), total) for batch in batches]
 
     def _averaged(self, request: _Request, own: Tensor) -> Tensor:
-        """Returns the average of `own`. Other learners' earlier requests are served first, in rank order."""
+        """Returns the average of `own` over all processes.
+
+        If their requests differ, the lowest rank's is served first.
+        """
         while True:
             requests = self._all_requests(request)
             first = next((each for each in requests if each.subject != NOTHING), None)

@@ -1,7 +1,7 @@
-"""Records the kernels that a function calls, and calls them again without the function.
+"""Records the torch operators that a function calls, and replays them without running its Python code.
 
-For a small network, Python, autograd, views and allocation cost more than the arithmetic. A replay
-has none of them: each kernel writes into the tensor that it filled when it was recorded.
+For a small network, Python, autograd, views and allocation cost more than the arithmetic. A replay has none of them:
+each kernel writes into the tensor that it filled when it was recorded.
 """
 
 from __future__ import annotations
@@ -54,9 +54,8 @@ class Tape:
         """Raises `NotRepeatable` unless both recordings made the same calls, with the same Python numbers."""
         if culprit := next(filter(_depends_on_values, self._calls), None):
             raise NotRepeatable(f"it depends on a tensor's values, through {culprit.name}")
-        if memories_in([call.result for call in self._calls if call.name == "lift_fresh"]) & overwritten_by(
-            self._calls
-        ):
+        literals = memories_in([call.result for call in self._calls if call.name == "lift_fresh"])
+        if literals & overwritten_by(self._calls):
             raise NotRepeatable("it writes to a tensor that it made from Python numbers")
         if self._signature != other._signature:
             raise NotRepeatable("it reads a Python number or an array that changes")
@@ -84,7 +83,7 @@ class Tape:
         return self.result
 
     def _run_and_bind(self) -> list[Kernel]:
-        """Runs each call in NumPy or torch, whichever is quicker, and returns the functions that repeat them."""
+        """Does the first replay, choosing NumPy or torch for each call. Returns the functions for later replays."""
         device = self._inputs[0].device
         kernels = []
         for call in work_in(self._calls, self.result):
@@ -106,7 +105,10 @@ class Tape:
 
     @functools.cached_property
     def _signature(self) -> list[Any]:
-        """The calls in comparable form. New tensors are identified by their order, and others by their address."""
+        """The calls in a form that is equal for two recordings of the same computation.
+
+        Inputs and intermediate results are identified by their order, and other tensors by their address.
+        """
         places = {memory_of(each): f"input {index}" for index, each in enumerate(self._inputs)}
 
         def described(value: Any) -> Any:

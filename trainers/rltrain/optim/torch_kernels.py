@@ -1,4 +1,4 @@
-"""Repeats a recorded call in torch, in the quickest form that it has."""
+"""Replays a recorded torch call with the least overhead: in place, or writing into the recorded result."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ _DRAWS = {"randn_like": Tensor.normal_, "rand_like": Tensor.uniform_}
 def run_in_torch(call: Call) -> Kernel:
     """Runs the call once, and returns a function that repeats it."""
     operator, args, kwargs, result = call
-    # Torch's Python functions parse their arguments faster than its operators do, where they take the same ones.
+    # Prefer functions such as `Tensor.add_` to `torch.ops`, as they parse their arguments faster.
     if call.is_in_place:
         with contextlib.suppress(AttributeError, TypeError):
             return _run(getattr(Tensor, call.name), *args, **kwargs)
@@ -26,7 +26,7 @@ def run_in_torch(call: Call) -> Kernel:
         return _run(_DRAWS[call.name], result)
     if call.name == "relu":  # the `out` form of relu allocates a new tensor and copies it
         return _run(torch.clamp_min, *args, 0, out=result)
-    # Given `out`, a loss such as `mse_loss` resizes it to hold the terms before it reduces them.
+    # Losses such as `mse_loss` cannot use `out`, because they would resize it. Call them normally, and copy the result.
     if call.name.endswith("_loss") or not isinstance(result, Tensor) or not (variant := _out_variant(operator)):
         return _run(_copy_results, call)
     with contextlib.suppress(AttributeError, TypeError):
@@ -40,7 +40,7 @@ def as_cuda_graph(kernels: list[Kernel], device: torch.device) -> Kernel:
     graph = torch.cuda.CUDAGraph()
     with (
         torch.cuda.device(device),
-        torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails does not switch back by itself
+        torch.cuda.stream(torch.cuda.current_stream()),  # restores the stream, which a failed capture does not do
         torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
     ):
         for kernel in kernels:

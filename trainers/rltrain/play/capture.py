@@ -22,7 +22,7 @@ FRAME_MILLISECONDS = 40
 def record_episodes(playback: Playback, behavior: str, episodes: int) -> Recording:
     """Record the first `episodes` episodes to begin, joined as if one agent had played them all."""
     spec = playback.policies[behavior].policy.spec
-    # The steps of each slot's current episode, or None if that episode is not being recorded.
+    # By agent index: the steps of its current episode, or None if that episode is not being recorded.
     playing: dict[int, list[tuple[Steps, Actions[np.ndarray]]] | None] = {}
     done: list[list[tuple[Steps, Actions[np.ndarray]]]] = []
     limit = EpisodeLimit()

@@ -1,4 +1,4 @@
-"""Tracks agents' episodes: their returns and lengths, and the measures that the env reports for them."""
+"""Tracks each agent's episodes: their returns, their lengths, and other numbers that the env reports (measures)."""
 
 import logging
 import math
@@ -19,12 +19,12 @@ log = logging.getLogger(__name__)
 
 Stats = list[tuple[str, float, Aggregation]]
 
-MAX_NAMES = 1000  # each behavior tracks at most this many measures
+MAX_NAMES = 1000  # the most names of env statistics, such as `is_success`, that one behavior tracks
 MAX_LISTED = 40
 
 
 class Names:
-    """The names of a behavior's measures, up to a limit. `is_success` and `chosen` are exempt from the limit."""
+    """The names of the statistics that an env reports, up to `MAX_NAMES`. `is_success` and `chosen` always fit."""
 
     def __init__(self, chosen: str | None = None) -> None:
         self.seen = set[str]()
@@ -68,7 +68,7 @@ class RecordedStat:
             self._count = 1 if self.how == "latest" else self._count + 1
 
     def over(self, episodes: int) -> float | None:
-        """Return the aggregate. A sum is divided by `episodes`, so that it does not depend on the period's length."""
+        """Return the mean, the latest value, or the sum divided by `episodes`, depending on `how`."""
         divisor = episodes if self.how == "sum" else self._count
         return self._total / divisor if divisor else None
 
@@ -76,8 +76,8 @@ class RecordedStat:
 class StatByEpisode:
     """Turns a key of Unity's `StatsRecorder` into one value for each episode.
 
-    Unity ties such values to no episode, so all episodes that end in a period get that period's aggregate. A period
-    consists of whole rollouts, because a worker's rollout does not say in which tick a value arrived.
+    Unity does not say which episode a value belongs to. So values are aggregated over a period, and each episode that
+    ends in the period gets that aggregate. A period consists of whole rollouts.
     """
 
     def __init__(self, how: Aggregation = "mean") -> None:
@@ -102,7 +102,10 @@ class StatByEpisode:
         self._open_episodes += count
 
     def take(self) -> list[float]:
-        """End the period, and return a value for each of its episodes. A period without episodes continues."""
+        """Return the stat's aggregate once for each episode that has ended since the last call, and start over.
+
+        If no episode has ended, the values so far are kept.
+        """
         if not (episodes := self._episodes):
             return []
         value = self._stat.over(episodes)
@@ -131,12 +134,14 @@ class FinishedEpisodes:
 
     reward: np.ndarray
     group_reward: np.ndarray
-    length: np.ndarray  # in decisions
+    length: np.ndarray  # the number of decisions in the episode
     number: np.ndarray  # episodes are numbered from 0, in the order in which they began
     in_group: np.ndarray
-    last_reward: np.ndarray  # including the group's reward
+    last_reward: np.ndarray  # the reward of the episode's last step, including the group's
     is_terminated: np.ndarray
-    outcome: np.ndarray  # 1, 0.5 or 0 by the last reward's sign. NaN after a time limit, or if teammates play on
+    # 1 for a win, 0.5 for a draw and 0 for a loss, by the last reward's sign. NaN if the episode timed out, or if the
+    # agent's group is still playing.
+    outcome: np.ndarray
     team: np.ndarray = attrs.Factory(lambda self: np.zeros(len(self.reward), np.int64), takes_self=True)
     measures: list[Measures | None] = attrs.Factory(lambda self: [None] * len(self.reward), takes_self=True)
 
@@ -171,11 +176,11 @@ class EpisodeWindow:
 
 
 class EpisodeTracker:
-    """Adds up the current episode of each agent of one behavior."""
+    """Sums the rewards and steps of each agent's current episode, for one behavior."""
 
     def __init__(self) -> None:
         self.begun = 0
-        self._totals = np.zeros((0, 5))  # a row for each slot. A length of 0 marks a free slot
+        self._totals = np.zeros((0, 5))  # a row for each agent; its length column is 0 between episodes
 
     def add_block(self, block: Block) -> FinishedEpisodes | None:
         if block.dropped is not None:

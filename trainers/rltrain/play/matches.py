@@ -1,4 +1,4 @@
-"""Plays matches between two players. Each player is a set of policies that controls one side's agents."""
+"""Plays matches between two models. Each controls the agents of one side, called home and away."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from rltrain.specs import Status, Steps
 
 HOME = 0
 AWAY = 1
-SCOUTING_TICKS = 20  # in a turn-based game, the sides do not all appear in the first tick
+SCOUTING_TICKS = 20  # steps played to find all teams, which in a turn-based game appear one by one
 MAX_SCOUTING_TICKS = 500
 
 Player = Mapping[str, Policy]  # by behavior
@@ -43,7 +43,10 @@ class Sides:
 
     @staticmethod
     def scout(envs: EnvPool, rivals: Collection[str] = ()) -> Sides:
-        """Find the sides by stepping idle agents for a moment. If `rivals` names behaviors, all others are ignored."""
+        """Find the game's teams by playing a few steps with default actions.
+
+        If given, only the behaviors `rivals` count.
+        """
         seats = set[tuple[str, int]]()
         tick = envs.reset()
         for count in range(MAX_SCOUTING_TICKS):
@@ -77,7 +80,7 @@ class Sides:
 
 
 class MatchResult(NamedTuple):
-    """The result of a match, for the home player."""
+    """The result of a match, as seen by the home side's model."""
 
     wins: int
     draws: int
@@ -90,18 +93,18 @@ class _Squad:
 
     key: Hashable
     side: int
-    counts: bool  # whether its game is one of the match's
+    counts: bool  # whether this game counts toward the match's result
     members: int = 0
     playing: int = 0
     total: float = 0.0
-    last: float = 0.0  # the final reward of the member that ended last, or 0 at a time limit
+    last: float = 0.0  # the last reward of the last member to finish, or 0 after a time limit
 
 
 class _Referee:
-    """Judges the home side's first `games` games to *begin*, as taking the first to end would favor short ones.
+    """Counts wins, draws and losses in the first `games` games that begin. The first to end would be the short ones.
 
-    The env does not say which agents play each other, so squads that end in the same tick are paired in order. A squad
-    that ends without an opponent is compared with a score of zero.
+    The env does not say which agents play each other, so home and away groups that end in the same step are paired in
+    order. A group that ends without an opponent is compared with a score of zero.
     """
 
     def __init__(self, sides: Sides, games: int, by_total: bool) -> None:
@@ -126,7 +129,7 @@ class _Referee:
             self._continue(name, steps[steps.endings :])
 
     def _end(self, name: str, steps: Steps) -> list[_Squad]:
-        """Add the agents' final rewards. Returns the squads whose members have all ended."""
+        """Add the agents' final rewards to their groups. Returns the groups whose members have all ended."""
         ended = []
         rewards = (steps.reward + steps.group_reward).tolist()
         for slot, reward, status in zip(steps.agent.tolist(), rewards, steps.status.tolist(), strict=True):
@@ -201,7 +204,7 @@ class Arena:
         return MatchResult(referee.verdicts[1], referee.verdicts[0], referee.verdicts[-1])
 
     def _playback(self, home: Player, away: Player) -> Playback:
-        """Seat the players as in self-play: the away player is the opponent of the home team."""
+        """Assign the two models to the sides. As in self-play, the away model is passed as the task's `opponents`."""
         task = Task(self.parameters, resets=self.ticks + 1)
         if self.sides.home_team is None:
             policies = {**home, **away} | {name: home[name] for name in self.sides.behaviors(HOME)}

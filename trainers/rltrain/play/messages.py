@@ -19,7 +19,7 @@ from rltrain.specs import BehaviorSpec, Decisions, Steps
 
 @attrs.frozen(eq=False)
 class ActingPolicy:
-    """A policy, with the options for how it acts and its trainer's progress."""
+    """A policy as a sampler gets it: with the options for choosing actions, and its trainer's counters."""
 
     policy: Policy
     revision: Any = None  # changes with the weights, so that workers know when to update their copies
@@ -29,15 +29,16 @@ class ActingPolicy:
     steps: int = 0
     updates: int = 0
     is_finished: bool = False
-    backlog: int = 1024  # how many steps may be sampled ahead of the learner
+    backlog: int = 1024  # the most steps that a background sampler may collect before the trainer reads them
     shared_weights: Path | None = None  # the file that holds an asynchronous trainer's weights
-    hide: Callable[[Steps], Steps] | None = None  # returns the steps that the policy sees in place of the real ones
+    hide: Callable[[Steps], Steps] | None = None  # if set, it alters the observations before the policy sees them
 
 
 Policies = Mapping[str, ActingPolicy]  # by behavior
-# Called for each tick with the specs seen so far. It returns the policies of those behaviors that are held fixed.
+# A function that is called at each step with the behaviors seen so far. It returns the policies of `fixed_models`,
+# which play but do not learn.
 FixedPolicies = Callable[[Mapping[str, BehaviorSpec]], Policies]
-MakeFixed = Callable[[], FixedPolicies]  # each sampler needs its own
+MakeFixed = Callable[[], FixedPolicies]  # called once for each sampler, as the result keeps state
 
 
 @attrs.frozen(eq=False)
@@ -47,9 +48,9 @@ class Task:
     parameters: Mapping[str, Distribution] = attrs.Factory(dict)
     learning_team: int | None = None
     opponents: Policies = attrs.Factory(dict)  # these policies play all teams but the learning one
-    version: int = 0  # rises with each lesson and learning team, so that earlier episodes can be told apart
-    resets: int = 0  # a change resets every environment
-    frames: int = 0  # a change asks for a rendered frame
+    version: int = 0  # rises when the lesson or the learning team changes, to tell older episodes apart
+    resets: int = 0  # raise this to reset every environment
+    frames: int = 0  # raise this to get a rendered image in the next `Rollout`
 
 
 @attrs.frozen
@@ -69,13 +70,13 @@ class Block:
     behavior: str
     steps: Steps | None = None
     decisions: Decisions | None = None
-    dropped: np.ndarray | None = None  # the slots of the dropped agents, as in `Tick.dropped`
+    dropped: np.ndarray | None = None  # the indices of the agents that a reset or a crash removed
     skipped: np.ndarray | None = None
-    updates: float = 0  # the acting policy's update count, averaged if blocks were joined
+    updates: float = 0  # how many updates the acting policy had; a mean if several workers' blocks were merged
     task_version: int = 0
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
-    learned: tuple[int, dict[str, float]] | None = None  # from an A3C worker: its steps, and its update's stats
-    ticks: int = 1  # how many ticks were joined into this block
+    learned: tuple[int, dict[str, float]] | None = None  # set by an A3C worker: its step count and update stats
+    ticks: int = 1  # how many env steps, from different workers, were merged into this block
 
     def add_to(self, buffer: AgentBuffer) -> int:
         """Store the block in a buffer that no trainer owns. Returns the number of steps that this completes."""
@@ -87,7 +88,7 @@ class Block:
     def show_to(self, trainer: Trainer) -> None:
         for slots in (self.dropped, self.skipped):
             if slots is not None:
-                trainer.advance(trainer.buffer.cut(slots))  # their steps before the last action still count
+                trainer.advance(trainer.buffer.cut(slots))  # their earlier steps are still trained on
                 trainer.buffer.forget(slots)
         if self.learned:
             trainer.advance(self.learned[0])
@@ -106,7 +107,8 @@ class Rollout:
     frame: np.ndarray | None = None
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
-    # A copy of `EnvPool.game_seconds`. Unlike `env_seconds`, it includes time in which the learner worked.
+    # How long the Unity game took for its last step. Unlike `env_seconds`, it includes time that overlapped with
+    # updates.
     game_seconds: float = 0.0
     is_waiting: bool = False  # as in `Tick`
     statistics: str | None = None  # as in `Tick`

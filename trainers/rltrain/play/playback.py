@@ -78,7 +78,7 @@ class Playback:
         self._task = attrs.evolve(self._task, resets=self._task.resets + 1, **changes)
 
     def spec_of(self, name: str, policy: Policy) -> BehaviorSpec:
-        """Return the env's spec if it is known. A model of another trainer has no sensor names or Unity package."""
+        """Return the behavior's spec from the env, or else from the policy. ML-Agents' models lack sensor names."""
         return self._envs.specs.get(name, policy.spec) if self._envs else policy.spec
 
     def _acting(self, name: str, policy: Policy, never_samples: bool = False) -> ActingPolicy:
@@ -143,7 +143,7 @@ def separate_sampler(config: Config, env: EnvSource, stop: threading.Event, **co
 def playing(
     config: Config, env: EnvSource = None, stop: threading.Event | None = None, **context: Any
 ) -> Iterator[LocalSampler]:
-    """Open a `separate_sampler` for a command that does not train, with torch set up and seeded as for training."""
+    """Open the envs for a command that does not train, such as `eval`. Torch is set up and seeded as in training."""
     opened = separate_sampler(config, env, stop or threading.Event(), **context)
     with hardware.tuned_for_small_networks(), seeded(config.env_settings.seed), opened as sampler:
         yield sampler
@@ -159,7 +159,7 @@ def seeded(seed: int) -> Iterator[None]:
         torch.random.fork_rng(devices=[0], enabled=torch.mps.is_available(), device_type="mps"),
     ):
         torch.manual_seed(seed)
-        seed_global_generators(seed + 2**31)  # above all seeds that training's environments get
+        seed_global_generators(seed + 2**31)  # offset, so that it differs from every training env's seed
         try:
             yield
         finally:

@@ -16,8 +16,9 @@ def fit(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the maximum-likelihood ratings [n] and their covariance [n, n], found by Newton's method.
 
-    In each of m pairings, the first side leads by `design @ ratings + known`, and won `points` in `games`. A draw is
-    half a point. Whatever the games do not determine, such as the mean of all ratings, stays at zero.
+    Each of the m rows is a pair of players. The first one's rating lead is `design @ ratings + known`, and it won
+    `points` in `games`. A draw is half a point. What the games cannot determine, such as the mean of all ratings, stays
+    at zero.
     """
     # Use torch, whose thread count the run controls. The threads of numpy's BLAS would slow the Unity players.
     signs, taken, played, head_start = (torch.tensor(each).double() for each in (design, points, games, known))
@@ -55,18 +56,18 @@ def are_linked(met: np.ndarray) -> bool:
 
 Snapshot = tuple[str, int]  # a behavior, and the number of its snapshot, from 0
 OPEN_SNAPSHOTS = 100  # only a behavior's newest snapshots are refitted, so that a long run's fit stays quick
-PRIOR_DRAWS = 4  # assumed draws against the previous snapshot, so that a few lucky games do not lift a rating far
+PRIOR_DRAWS = 4  # imaginary draws against the previous snapshot, which damp the effect of lucky games
 
 
 class Ladder:
-    """Rates self-play snapshots from training's games. The learner's games count for its next snapshot.
+    """Rates self-play snapshots by the games played in training. The current policy's games count for its next one.
 
     Unlike the running ELO, it fits all games at once, with a term for the advantage of each team's side.
     """
 
     def __init__(self) -> None:
         self.ratings: dict[Snapshot, float] = {}
-        # By learner, opponent and learning team: the learner's points, and the games.
+        # Maps (learning snapshot, opponent snapshot, learning team) to the learner's points and the number of games.
         self._scores: dict[tuple[Snapshot, Snapshot, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
         self.games = 0
 
@@ -84,7 +85,7 @@ class Ladder:
         teams = {team for _, _, team in self._scores}
         columns = {key: column for column, key in enumerate([*free, *sorted(teams)])}
         prior = [PRIOR_DRAWS / 2, PRIOR_DRAWS]
-        # Each pairing: the sign of each rating in the first side's lead, its points, and the games.
+        # Each entry has the ratings that make up the first side's lead, with their signs, and then [points, games].
         pairings: list[tuple[list[tuple[Any, int]], list[float]]] = [
             *(([(ours, 1), (theirs, -1), (team, 1)], score) for (ours, theirs, team), score in self._scores.items()),
             *(([((name, number), 1), ((name, number - 1), -1)], prior) for name, number in free),

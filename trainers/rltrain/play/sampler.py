@@ -37,24 +37,24 @@ class Sampler:
 
 
 class LocalSampler(Sampler):
-    """Plays one tick for each call, in this process. Threads, workers and evaluations all use one."""
+    """Steps the envs once for each call, in this process. Background threads, workers and evaluations all use one."""
 
     def __init__(self, envs: EnvPool) -> None:
         self.envs = envs
         self.last_tick = Tick()  # the tick of the last `collect`, with the rows of all teams
-        # By behavior, and by whether it plays the opponents: a policy, and the actor that was made for it.
+        # For each behavior: the policy and `Actor` of the learning team (key False) and of its opponents (key True).
         self._actors: dict[str, dict[bool, tuple[Policy, Actor]]] = defaultdict(dict)
         self._parameters: Mapping[str, Distribution] = {}
-        self._adapted: dict[str, object] = {}  # by behavior, the policy's state that the envs last received
+        self._adapted: dict[str, object] = {}  # by behavior, the wrapper statistics that the envs last got
         self._resets: int | None = None
         self._frames = 0
-        self._held: Tick | None = None  # a received tick, kept until all its behaviors have policies
+        self._held: Tick | None = None  # a step that waits until each of its behaviors has a policy
         self._actions: dict[str, Actions[np.ndarray]] | None = None
         self._env_seconds = 0.0  # the time spent on the envs since the last `collect`
         self._fixed: FixedPolicies | None = None
 
     def hold_fixed(self, make_fixed: MakeFixed | None) -> None:
-        """Let stored models play some behaviors. Rollouts leave those out, so they count as part of the game."""
+        """Let the `fixed_models` play their behaviors. Their steps are left out of the rollouts."""
         self._fixed = make_fixed() if make_fixed else None
 
     def wait_for_tick(self, task: Task) -> None:
@@ -111,7 +111,7 @@ class LocalSampler(Sampler):
         self.envs.close()
 
     def _adapt_envs(self, policies: Policies, task: Task) -> None:
-        """Give Python envs their wrappers' saved statistics, whenever training or another stored policy takes over."""
+        """Give Python envs the action bounds and wrapper statistics of each policy, whenever the policy changes."""
         for name, acting in policies.items():
             if not (trained := acting.policy.spec.spaces):
                 continue
@@ -122,7 +122,7 @@ class LocalSampler(Sampler):
                     self._restart_episodes(task)
 
     def _restart_episodes(self, task: Task) -> None:
-        """Reset the envs. A tick that was kept has observations on the old scale, so its agents are dropped."""
+        """Reset the envs after their wrapper statistics have changed, and drop the agents of any unused step."""
         stale = self._held or Tick()
         self._resets = None
         self._held = tick = self._receive(task)
@@ -226,7 +226,7 @@ class SharedSampler(Sampler):
     """Lets evaluations borrow training's sampler, and keeps their steps apart from training's."""
 
     def __init__(self, sampler: Sampler) -> None:
-        self.is_broken = False  # a call has raised, so the environments are gone or hung
+        self.is_broken = False  # true after an error, when the environments are closed or hung
         self.is_waiting = False  # the Editor is stopped or paused
         self._sampler = sampler
         self._evaluation: Task | None = None  # the evaluation's task, while the environments play it
@@ -235,7 +235,7 @@ class SharedSampler(Sampler):
 
     def collect(self, policies: Policies, task: Task) -> Rollout:
         is_evaluation = task.version >= FIRST_EVALUATION
-        if is_evaluation or not self.is_waiting:  # a waiting Editor cannot be reset yet
+        if is_evaluation or not self.is_waiting:  # a stopped or paused Editor cannot switch tasks yet
             self._evaluation = task if is_evaluation else None
         if not is_evaluation:
             self._version = task.version

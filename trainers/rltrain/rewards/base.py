@@ -54,12 +54,12 @@ class RewardSignal(nn.Module):
     def make_body(self, extra_inputs: int = 0, normalizer: Normalizer | None = None) -> Body:
         """Returns a `Body` that follows the signal's `network_settings`, but has no memory."""
         network = attrs.evolve(self.settings.network_settings, memory=None)
-        # No inputs are hidden here, because curiosity and GAIL should notice an input that varies for the first time.
+        # `is_gated` is off, so constant inputs are not hidden. Curiosity and GAIL should notice their first change.
         return Body(self.spec, network, normalizer or SensorReader(self.spec, network, is_gated=False), extra_inputs)
 
 
 class RewardSignals(nn.Module):
-    """A trainer's signals. Rewards, values and returns all have an axis in this order."""
+    """All reward signals of a trainer, sorted by name. The `signals` axis of rewards and values has this order."""
 
     mean_squares: Tensor
     count: Tensor
@@ -94,7 +94,7 @@ class RewardSignals(nn.Module):
         return [pattern.format(name.capitalize()) for name in self.names]
 
     def per_step_stats(self, rewards: np.ndarray | Tensor) -> Stats:
-        """Returns each signal's mean of [n, signals] rewards. The run multiplies it by the episode length."""
+        """Returns each signal's mean reward per step, as stats. The run later scales them to a reward per episode."""
         return dict(zip(self.tags(REWARD_TAG), rewards.mean(0), strict=True))
 
     @torch.no_grad()

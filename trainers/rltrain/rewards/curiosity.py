@@ -20,9 +20,10 @@ class CuriositySettings(RewardSignalSettings):
 
 
 class Curiosity(RewardSignal):
-    """The reward is a forward model's error. An inverse model trains its features to hold only what actions affect.
+    """Rewards the error in predicting the next state's features.
 
-    Both models read actions as the environment got them, clamped to [-1, 1]. So `strength` means the same under
+    An inverse model, which predicts the action from two states, trains the features to hold only what the agent can
+    affect. Both models read actions as the environment got them, clamped to [-1, 1]. So `strength` means the same under
     every trainer.
     """
 

@@ -6,7 +6,7 @@ from rltrain import Batch, RewardSignal
 
 
 class Extrinsic(RewardSignal):
-    """Passes the environment's reward on, the group's included."""
+    """The reward that the environment gives, including the group's reward."""
 
     def reward(self, batch: Batch) -> Tensor:
         return batch.reward

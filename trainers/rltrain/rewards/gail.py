@@ -1,6 +1,6 @@
 """Adversarial imitation (Ho and Ermon, 2016): rewards steps that look like the demonstrations.
 
-With `use_vail`, the discriminator sees them through a bottleneck (Peng et al., 2018).
+With `use_vail`, the discriminator has a variational information bottleneck (Peng et al., 2018).
 """
 
 import attrs
@@ -25,7 +25,7 @@ PENALTY_WEIGHT = 10.0
 BOTTLENECK = 128
 TARGET_KL = 0.5
 BETA_STEP = 5e-4
-MAX_REWARD = 16.0  # about -log(1e-7), where ML-Agents' reward tops out
+MAX_REWARD = 16.0  # about -log(1e-7), which is the largest GAIL reward in ML-Agents
 
 
 @attrs.frozen

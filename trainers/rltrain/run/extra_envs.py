@@ -48,7 +48,7 @@ class ExtraEnvs:
             raise
 
     def training_ticks(self, ticks: Mapping[Behavior, int]) -> float:
-        """Convert each behavior's ticks, summed over all of training's samplers, to the ticks of one sampler."""
+        """Return how often one of training's envs has stepped, from each behavior's total over all workers."""
         return max(ticks.values(), default=0) * self.plan.config.env_settings.num_envs / self.training_players
 
     def close(self) -> None:

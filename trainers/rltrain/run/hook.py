@@ -15,7 +15,10 @@ class Hook:
         """Called before new behaviors first act. A resumed behavior has its checkpoint in `resumed`."""
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
-        """Called after the trainer has observed `block`. `episodes` are the current task's that ended in it."""
+        """Called after the trainer has received `block`.
+
+        `episodes` are those of the current lesson that ended in it.
+        """
 
     def next_task(self, task: Task) -> Task:
         """Return the task that the environments should play: `task` itself, or a changed copy."""
@@ -41,7 +44,7 @@ class Every:
     def __init__(self, interval: int | None, behavior: Behavior) -> None:
         self._interval = interval
         self._behavior = behavior
-        self.step = behavior.steps // interval * interval if interval else 0  # the last such multiple
+        self.step = behavior.steps // interval * interval if interval else 0  # the last multiple that was passed
 
     def is_due(self) -> bool:
         if not self._interval or self._behavior.steps < self.step + self._interval:

@@ -15,7 +15,7 @@ from rltrain.envs.pool import EnvPool
 HUNG_SECONDS = 3  # how long after a signal an environment in this process may take to finish its step
 
 _CTRL_C_EVENT = 0
-_CTRL_BREAK_EVENT = 1  # Windows' other events mean that the console is closing
+_CTRL_BREAK_EVENT = 1  # console events above this number mean that the console is closing
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _ENV_CALLS = {method.__code__ for method in (EnvPool.reset, EnvPool.send, EnvPool.receive)}
 
@@ -74,7 +74,7 @@ def _handling_console_events(ask_to_stop: Callable[[], object], has_ended: threa
         def handle(event: int) -> bool:
             if event == _CTRL_C_EVENT:  # Python receives Ctrl-C as SIGINT
                 return False
-            ask_to_stop()  # Python's SIGBREAK would wait for a blocking call to return
+            ask_to_stop()  # handled here, as Python's SIGBREAK handler would wait for any blocking call
             return event == _CTRL_BREAK_EVENT or has_ended.wait()
 
         ctypes.windll.kernel32.SetConsoleCtrlHandler(handle, True)
@@ -98,7 +98,7 @@ def _interrupt_hung_env(is_own_signal: threading.Event, has_ended: threading.Eve
     main = threading.main_thread().ident or 0
     while not has_ended.wait(HUNG_SECONDS):
         if not _is_in_an_env(sys._current_frames().get(main)):
-            continue  # in other code, such as Ray's shutdown, the signal could kill the process
+            continue  # the main thread is elsewhere, such as in Ray's shutdown, where a signal could kill it
         if sys.platform == "win32":
             is_own_signal.set()
             signal.raise_signal(signal.SIGINT)

@@ -24,7 +24,7 @@ def backlog_of(trainer: Trainer) -> int:
 
 
 class WaitBudget:
-    """The seconds that the game may still be kept waiting. Each tick adds its share of a frame's allowance.
+    """How many more seconds updates may keep the game waiting. Each env step adds its part of `WAIT_PER_FRAME`.
 
     Unity runs several physics steps back to back, and then renders one frame. An update that overruns the budget is
     paid for by skipping updates in the next ticks.
@@ -36,12 +36,12 @@ class WaitBudget:
         self._durations: deque[float] = deque()
 
     def add_tick(self, game_seconds: float) -> None:
-        """Adds one tick's allowance. `game_seconds` is how long the game took for the tick, or 0 if unknown."""
+        """Adds the waiting time allowed for one env step. `game_seconds` is the game's time for it, or 0 if unknown."""
         self._durations.append(game_seconds)
         if len(self._durations) == TICKS_PER_ESTIMATE:
             self._ticks_per_frame = ticks_per_frame(np.array(self._durations))
             self._durations.clear()
-        # A pause, such as a slow first update, is not paid for beyond a few frames.
+        # Limit the overrun, so that one slow update does not cause many later ones to be skipped.
         balance = max(self.seconds, -LARGEST_OVERRUN) + WAIT_PER_FRAME / self._ticks_per_frame
         self.seconds = min(balance, WAIT_PER_FRAME)
 
@@ -56,5 +56,5 @@ def ticks_per_frame(durations: np.ndarray) -> int:
         return 1
     centered = durations.clip(low, high) - durations.clip(low, high).mean()
     correlations = np.correlate(centered, centered, "full")[len(centered) :][:LONGEST_BURST] / centered.dot(centered)
-    is_period = correlations > 0.3 + max(correlations[0], 0)  # a slow drift raises the first lags alike
+    is_period = correlations > 0.3 + max(correlations[0], 0)  # the threshold rises with lag 1, to ignore slow drift
     return int(is_period.argmax()) + 1

@@ -40,12 +40,12 @@ class RunPlan:
     sampling: Sampling
     has_ranks: bool  # whether the run was started by torchrun
     callbacks: tuple[Callback, ...] = ()
-    loads_shipped: bool = False  # start from the model that ships, as the user has named no checkpoint
+    loads_shipped: bool = False  # load the checkpoint of the exported model, as the user has named none
     make_fixed: MakeFixed | None = None  # set by `launch`, which reads the fixed models
 
     @property
     def config_for_loading(self) -> Config:
-        """The config with the checkpoint to load. It is never saved, as a resume always starts from the latest."""
+        """The config, with `checkpoint` set to the one to load. This version is not saved with the run."""
         if not self.loads_shipped:
             return self.config
         settings = attrs.evolve(self.config.checkpoint_settings, checkpoint=SHIPPED)
@@ -117,7 +117,10 @@ def _sampling(config: Config, stays_here: bool) -> Sampling:
 
 
 def _all_trainers(config: Config, trait: str, value: bool) -> bool:
-    """Whether `trait` equals `value` for all trainers. A mix is refused, as the two kinds need different samplers."""
+    """Whether every trainer class has the attribute `trait` set to `value`.
+
+    Raises UserError if only some have, as one run cannot mix such trainers.
+    """
     kinds = {each.trainer_type for each in config.behaviors.values() or config.behavior_configs}
     special = {kind for kind in kinds if kind != AUTO and getattr(registry.load("trainers", kind), trait) == value}
     if special and special != kinds:

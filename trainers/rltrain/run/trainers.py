@@ -148,7 +148,7 @@ class Trainers:
     def _take_resumed(self, name: str, live: BehaviorSpec) -> tuple[Trainer, Checkpoint]:
         trainer, saved = self._waiting.pop(name)
         spec = saved.spec_for(live)
-        # The specs can differ and still fit, for example in image compression or action bounds.
+        # Build the trainer again if the env's spec differs in a detail, such as image compression or action bounds.
         if spec != trainer.spec or spec.spaces != trainer.spec.spaces:
             trainer, saved = self._resume(self.checkpoints[name], spec)
         loader.restore_torch_random_state(saved, trainer.device)

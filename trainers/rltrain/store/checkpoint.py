@@ -31,11 +31,11 @@ log = logging.getLogger(__name__)
 FORMAT = 3
 LATEST = "checkpoint.pt"
 BEST = "best.pt"
-# Selects the checkpoint behind the run's exported model: the latest one, unless best.pt is clearly better.
+# Selects the checkpoint that `<Behavior>.onnx` was exported from: the latest, unless best.pt is clearly better.
 SHIPPED = "shipped"
 RUN_PARTS = {"random", "lessons", "self_play", "scores"}  # the keys of `Checkpoint.run` that every format has
 RESULT = "result"  # an optional key of `Checkpoint.run`, which holds the evaluation `Result` of these weights
-SHIPS_BEST = "ships_best"  # an optional key of `Checkpoint.run`: true if best.pt is clearly better
+SHIPS_BEST = "ships_best"  # a key of `Checkpoint.run`: true if best.pt is clearly better than this checkpoint
 
 
 class DamagedCheckpoint(UserError):
@@ -49,7 +49,7 @@ class Result:
     score: float
     ci95: float
     episodes: int
-    name: str = "score"  # what was scored: "score", or the measure that `score_by` names
+    name: str = "score"  # what was scored: "score" for the reward, or the name in `score_by`
 
     @staticmethod
     def stored_in(run: Mapping[str, Any]) -> Result | None:
@@ -123,7 +123,8 @@ class Checkpoint:
                 f"The sensors or actions of '{self.behavior}' have changed since its checkpoint. "
                 f"Change them back, or keep the agent under a new --run-id with --initialize-from.\n{table}"
             )
-        # A newer checkpoint without spaces was trained on demos alone, so it has no action scale to restore.
+        # Keep the action scale that the policy was trained on. From format 2 on, a checkpoint without spaces was
+        # trained on demos alone, and has no such scale.
         if self.spec.spaces or self.format == 1:
             live = live.with_action_scale_of(self.spec)
         live = live.with_statistics(self.spec.spaces.statistics if self.spec.spaces else None)

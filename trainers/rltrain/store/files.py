@@ -1,7 +1,7 @@
 """Atomic file writes, and retries for files that another program has open ("held" files).
 
-Windows refuses to delete, rename or replace a held file. A virus scanner closes it after a moment, so each change is
-retried for a while. TensorBoard keeps files open, so each caller also has a fallback.
+Windows refuses to delete, rename or replace such a file. A virus scanner closes it after a moment, so each change is
+retried for a while. TensorBoard keeps files open for good, so callers must also handle a failure.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ def replacing(path: Path, draft_suffix: str = UNFINISHED) -> Iterator[BinaryIO]:
         if move({draft: path}):
             raise HeldError.of(path)
     finally:
-        with contextlib.suppress(OSError):  # if this fails, the next start deletes the draft
+        with contextlib.suppress(OSError):  # if this fails, the next run deletes the temporary file
             draft.unlink()
 
 

@@ -42,11 +42,11 @@ Rebuild = Callable[[BehaviorConfig], Trainer]  # builds the same behavior's trai
 
 @attrs.frozen(eq=False)
 class WarmStart:
-    """A trainer at step 0 with another run's weights, and what is needed to finish the transfer during training."""
+    """A new trainer that starts from another run's weights, with the data for the parts that happen in training."""
 
     trainer: Trainer
     teacher: Teacher | None = None  # the old policy, if the new one has to learn from it by distillation
-    new_values: dict[int, list[int]] = attrs.Factory(dict)  # by sensor, the positions that the old policy lacked
+    new_values: dict[int, list[int]] = attrs.Factory(dict)  # by sensor, the indices of the added inputs
 
 
 def resume(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> Checkpoint:
@@ -149,7 +149,7 @@ def _refusal(trainer: Trainer, saved: Checkpoint, build: Rebuild, cause: Excepti
 
 
 def _blocking_changes(trainer: Trainer, saved: Checkpoint, build: Rebuild) -> list[changes.Change]:
-    """Return the changed settings that alter the shapes in the trainer's state. Each is tried by reverting it."""
+    """Return the changed settings that alter the networks' shapes, found by building a trainer with each one undone."""
     settings = attrs.asdict(trainer.config)
     found = list(changes.between(saved.settings, settings))
     if other_trainer := [change for change in found if change[0] == ("trainer_type",)]:
@@ -177,7 +177,7 @@ def run_to_start_from(settings: CheckpointSettings) -> RunFolder:
 
 
 def without_outranked_init_paths(config: Config) -> Config:
-    """Clear each `init_path` outside the `--initialize-from` run. Such a path is left over from an earlier run."""
+    """Clear each `init_path` that points outside the `--initialize-from` run, as the flag takes priority."""
     source = run_to_start_from(config.checkpoint_settings)
 
     def cleared(behavior: BehaviorConfig, name: str | None) -> BehaviorConfig:
@@ -252,7 +252,7 @@ def warm_start(saved: Checkpoint, build: Build, spec: BehaviorSpec, config: Beha
     policy = trainer.policy
     has_same_activation = policy.activation_under(saved.network) == policy.activation_under(config.network_settings)
     if matched.is_identity and has_same_activation and _fits(policy, saved.trainer.get("policy")):
-        policy.load_state_dict(saved.trainer["policy"])  # this needs none of the old run's plugins
+        policy.load_state_dict(saved.trainer["policy"])  # works even if the old run's plugins are missing
         pairs = zip(saved.spec.observations, spec.observations, strict=True)
         if any(old.name not in ("", new.name) for old, new in pairs):
             log_changes(matched, policy, policy)
@@ -289,7 +289,7 @@ def _misfit(saved: Checkpoint, config: BehaviorConfig, error: Misfit) -> UserErr
 
 
 def _on_known_scales(spec: BehaviorSpec, read: BehaviorSpec, known: BehaviorSpec) -> BehaviorSpec:
-    """Rescale the sensors of `spec`, so that the network gets them on the scales that it was trained on.
+    """Adjust each sensor's `scale` in `spec`, so that the network gets values of the size that it was trained on.
 
     `read` has the scales that the network would get now, and `known` has those of its training.
     """

@@ -77,7 +77,7 @@ def step_of(data: dict[str, Any]) -> int | None:
 
 
 def config_of(data: dict[str, Any], path: Path) -> BehaviorConfig:
-    """Infer from the weights a config that builds the same policy. A killed run has no configuration.yaml."""
+    """Infer the network settings from an ML-Agents policy's weights, as a killed run has no configuration.yaml."""
     theirs = data["Policy"]
     if any(key.startswith(_BEFORE_0_26) for key in theirs):
         raise UserError(
@@ -120,7 +120,10 @@ def trained_spec(data: dict[str, Any], path: Path, live: BehaviorSpec, config: B
 
 
 def with_goals(data: dict[str, Any], path: Path, spec: BehaviorSpec) -> BehaviorSpec:
-    """Mark the goal sensors, if the policy has goals and `spec` marks none. Their sizes add up to the goal's size."""
+    """Mark the goal sensors in `spec`, if it marks none.
+
+    They are those whose sizes add up to the policy's goal input.
+    """
     goal_size = _goal_size(data["Policy"])
     if not goal_size or any(each.is_goal for each in spec.observations):
         return spec
@@ -192,7 +195,7 @@ def _translated(module: Any, theirs: dict[str, Tensor], spec: BehaviorSpec, sign
 
 
 def _in_our_order(keys: list[str]) -> list[str]:
-    """Reorder the keys: rltrain has ResNet's dense layer last, and a hypernetwork's bias first."""
+    """Sort ML-Agents' tensor names into rltrain's order: ResNet's dense layer last, and a hypernetwork's bias first."""
     conditioned = {key.partition("hypernet")[0] + "bias" for key in keys if "hypernet" in key}
     return sorted(keys, key=lambda key: -1 if key in conditioned else ".dense." in key)
 

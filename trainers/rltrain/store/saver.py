@@ -57,7 +57,7 @@ class Saver:
         self.latest = self.folder / checkpoint.LATEST
         self.best = self.folder / checkpoint.BEST
         self.model = run.model_of(behavior)
-        self.shipped: Exported | None = None  # what the file `model` holds, or None if that file is out of date
+        self.shipped: Exported | None = None  # the contents of `self.model`, or None if writing it failed
         # The mean reward at each checkpoint's step, for training_status.json.
         self.rewards: dict[int, float | None] = {}
         self._behavior = behavior
@@ -73,13 +73,13 @@ class Saver:
         self._delivered: bytes | None = None  # the model that this process last wrote to the --export-to folder
 
     def save(self, saved: Checkpoint, numbered: bool = False) -> Path:
-        """Write and export `saved` as the latest checkpoint, and return its file.
+        """Write `saved` as the latest checkpoint, export it to ONNX, and return the checkpoint's path.
 
         With `numbered`, also add `<Behavior>-<step>.pt`. An existing file of that name is always updated.
         """
         copy = self._numbered(saved.step)
         with self._writing(saved) as data:
-            path = self._write_latest(data)  # first, so that the latest checkpoint is never behind
+            path = self._write_latest(data)  # written first, so that no numbered checkpoint is newer
             if numbered or copy.exists():
                 write_whole(path := copy, data)
         self._export_latest(saved)
@@ -102,7 +102,7 @@ class Saver:
             log.warning("The checkpoint is saved, but not the replay buffer: %s. %s", error.strerror, cure_for(error))
 
     def resume(self, saved: Checkpoint, is_rollback: bool) -> Checkpoint | None:
-        """Export the resumed checkpoint again, as a crash may have come before its export. Returns best.pt."""
+        """Export the resumed checkpoint, in case a crash prevented that. Returns the best checkpoint, or None."""
         if is_rollback:
             self._roll_back_to(saved)
         if best := self.read_best(checkpoint.DamagedCheckpoint):
@@ -166,21 +166,21 @@ class Saver:
         return self.folder / f"{self.folder.name}-{step}.pt"
 
     def _rotate(self, newest: int) -> None:
-        """Delete the checkpoints beyond `keep_checkpoints`. Unscheduled ones, as from Ctrl-C, are deleted first."""
+        """Keep only `keep_checkpoints` checkpoints. Those saved between intervals, as at Ctrl-C, are deleted first."""
         keep = self._config.keep_checkpoints
         interval = self._config.steps_between_checkpoints
         older = [step for step in checkpoint.numbered(self.folder) if step < newest]
         extra = {step for before, step in itertools.pairwise([0, *older]) if before // interval == step // interval}
         by_worth = sorted(older, key=lambda step: (step not in extra, step), reverse=True)
         doomed = [self._numbered(step) for step in by_worth[keep - 1 :]] if keep > 0 else []
-        try:  # keep a checkpoint whose ONNX file is locked, so that the next rotation finds both
+        try:  # if an ONNX file is locked, keep its checkpoint too, so that both are deleted later
             held = remove(file.with_suffix(".onnx") for file in doomed)
             remove(file for file in doomed if file.with_suffix(".onnx") not in held)
         except OSError as error:
             log.warning("The checkpoint is saved, but older ones cannot be deleted: %s.", error)
 
     def _roll_back_to(self, saved: Checkpoint) -> None:
-        """Move all checkpoints after `saved` into a subfolder. All or none move, as a leftover could be resumed."""
+        """Move all checkpoints newer than `saved` into a subfolder, so that no later resume picks one of them."""
         later = [path for step, path in checkpoint.numbered(self.folder).items() if step > saved.step]
         later += [path for path in (self.best, self.latest, self._spare) if checkpoint.step_of(path) > saved.step]
         files = [file for path in later for file in (path, path.with_suffix(".onnx")) if file.exists()]
@@ -235,7 +235,7 @@ class Saver:
         """Replace the model in the Unity project in place. Its .meta file stays, so references to it keep working."""
         found = _read(path)
         if found != model:
-            # This process did not write that model, and it may be the only copy, so keep it.
+            # Back up a model that this run did not write, as it may be the user's only copy.
             if found and found != self._delivered:
                 kept = self.best.with_name(f"replaced-{zlib.crc32(found):08x}.onnx")
                 write_whole(kept, found)

@@ -16,13 +16,13 @@ from rltrain.specs import Steps
 from rltrain.tools.ranking import PATIENCE
 from rltrain.transfer.matching import stacks_of
 
-# An input is "needed" if hiding it clearly loses more than NEEDED_ABOVE, and "unused" if it clearly loses at most
-# UNUSED_BELOW. Both are fractions of the score that is lost when all inputs are hidden.
+# Thresholds for the score that is lost when one input is hidden, as fractions of the loss when all are hidden. Above
+# NEEDED_ABOVE the input is "needed", and below UNUSED_BELOW it is "unused".
 NEEDED_ABOVE = 0.02
 UNUSED_BELOW = 0.1
 RETRY_FACTOR = 4  # an unclear result is measured again, with this many times the episodes
 
-Places = dict[int, list[int]]  # by sensor, the positions to hide along its first axis
+Places = dict[int, list[int]]  # by sensor index, the values or channels to hide
 
 
 @attrs.frozen

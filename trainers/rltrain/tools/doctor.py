@@ -63,7 +63,7 @@ def examine(config: Config, steps: int | None) -> tuple[list[Finding], dict[str,
                 played = sum(each.steps for each in surveys.values())
                 done = played / steps if steps else max(seconds / SECONDS, played / ENOUGH_STEPS)
                 show(done)
-                # Telling an endless episode from a long one can take more steps than the user asked for.
+                # Play past `steps` if no episode has ended yet, to find out whether episodes are endless or only long.
                 may_end = any(not each.episode_count and each.ticks < scene.ENDLESS_TICKS for each in surveys.values())
                 if done >= 1 and not (may_end and seconds < SECONDS):
                     break
@@ -90,7 +90,8 @@ def _survey(envs: EnvPool, config: Config, surveys: dict[str, Survey], skipped: 
                 surveys[name] = Survey(envs.specs[name])
             surveys[name].add(steps, trackers[name].add(steps))
             mask = steps.mask[steps.endings :]
-            # `idle` picks each branch's highest entry, so random entries give a random allowed choice.
+            # `idle` takes the argmax of each branch's mask, so scaling the mask by random numbers gives a random
+            # allowed choice.
             actions[name] = chosen = envs.specs[name].actions.idle(mask * (1 + rng.random(mask.shape)))
             chosen.continuous[:] = rng.uniform(-1, 1, chosen.continuous.shape)
         yield time.perf_counter() - started

@@ -17,7 +17,7 @@ from rltrain.tools.models import Model
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 1000  # every behavior is expected to have appeared after this many environment steps
+PATIENCE = 1000  # the env steps after which a behavior that has not appeared is reported as missing
 
 
 def read_fixed_models(config: Config) -> MakeFixed | None:

@@ -1,4 +1,4 @@
-"""Scores variants of a trained model on a scale from random play to that model. `shrink` and `--levels` use it."""
+"""Scores smaller or weaker versions of a model, from 0 (random play) to 1 (the model), for `shrink` and `--levels`."""
 
 from __future__ import annotations
 

@@ -124,7 +124,8 @@ def files_to_publish(run_dir: Path, repo_id: str, included: Sequence[str] = ()) 
     config, withheld = public(whole, included)
     adapter, _ = split_prefix((whole.get("env_settings") or {}).get("env_path"))
     card = model_card(repo_id, config, steps, adapter == "unity", withheld)
-    # Mark the env as withheld. Without its withheld settings, `rltrain eval` would play a different env.
+    # Some of the env's settings are not published, so mark the env as unknown. Otherwise `rltrain eval` would silently
+    # play it with other settings.
     if adapter != "unity" and any(key.startswith(ENV_KEYS) for key in withheld):
         config["env_settings"]["env_path"] = trust.WITHHELD_ENV
     if withheld:
@@ -209,7 +210,7 @@ def scrubbed(path: Path, included: Sequence[str]) -> bytes:
 
 
 def _checkpoint(path: Path, included: Sequence[str]) -> bytes:
-    """Return a checkpoint without the free text in its settings, or in those of a stored teacher."""
+    """Return a checkpoint's bytes without the settings that could hold a secret, such as paths."""
     data = checkpoint.read_data(path)
     behavior = data.get("behavior")
     included = [each.replace("default_settings", "behaviors.*", 1) for each in included]

@@ -129,7 +129,7 @@ class Model:
 
 
 def _onnx_of(file: Path, data: dict[str, Any]) -> Path:
-    """Return the path of a checkpoint's ONNX file. `<Behavior>.onnx` is used only for the model that ships."""
+    """Return the path at which training exports a checkpoint. For checkpoint.pt, that is usually `<Behavior>.onnx`."""
     folder = file.absolute().parent
     run = RunFolder(folder.parent)
     is_in_run = run.configuration.exists() or run.logs.is_dir() or folder.name == folder_name(data.get("behavior", ""))

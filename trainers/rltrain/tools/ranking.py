@@ -19,12 +19,12 @@ from rltrain.tools.trained import TrainedRun
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 10_000  # ticks to wait for an episode to end, as deterministic actions can get an agent stuck
+PATIENCE = 10_000  # env steps to wait for an episode's end, as an agent can get stuck
 
 
 @attrs.frozen
 class Placing:
-    """The score of one checkpoint."""
+    """One checkpoint's entry in a ranking."""
 
     run: str  # the run's path, as the user gave it
     checkpoint: Path
@@ -84,7 +84,7 @@ def sweep(
 def _play_in_turn(
     turns: Sequence[tuple[TrainedRun, Config]], episodes: int, deterministic: bool | None
 ) -> Iterator[tuple[dict[str, Score], Mapping[str, BehaviorSpec]]]:
-    """Play each pair of a run and a config (a turn), and yield its scores and the env's specs.
+    """Evaluate each pair of a run and a config in `turns`, and yield its scores and the env's specs.
 
     If rltrain starts the environments, each turn gets new ones with the same seed. Otherwise they stay open, unless
     their settings change.

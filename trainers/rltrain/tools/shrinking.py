@@ -31,7 +31,10 @@ LEARNING_RATE = 0.02
 
 
 def shrink(grader: Grader, keep: float) -> Policy:
-    """Try ever larger students, and return the first whose share of the teacher's score is at least `keep`."""
+    """Train ever larger networks to imitate the model.
+
+    Returns the first that keeps the fraction `keep` of its score.
+    """
     for sizes in LAYER_SIZES:
         student = _student_of(grader.trained, sizes)
         if _weights_in(student) >= _weights_in(grader.trained):

@@ -1,4 +1,4 @@
-"""`rltrain tournament`: plays every entrant against every other one, on both sides, and rates them."""
+"""`rltrain tournament`: plays each model (an entrant) against every other, on both sides, and rates them."""
 
 import contextlib
 import itertools
@@ -51,7 +51,7 @@ class Table:
 
 
 def entrants_at(paths: Sequence[Path], which: str | None) -> list[TrainedRun]:
-    """Open the entrants. `which` picks the checkpoints: by default all of a single run, else each exported model."""
+    """Load the models that compete. By default, these are all checkpoints of one run, or each run's exported model."""
     distinct = list({path.resolve(): path for path in paths}.values())
     which = which or (ALL if len(distinct) == 1 else None)
     entrants = []
@@ -141,7 +141,7 @@ def _player(entrant: TrainedRun, envs: EnvPool, config: Config) -> Player:
 def _schedule(
     entrants: Sequence[TrainedRun], players: Sequence[Player], sides: Sides, games: int
 ) -> list[tuple[int, int, int]]:
-    """Return each match's home player, away player and games. An entrant with only one side's models stays on it."""
+    """Return each match as (home model, away model, games). A model that can play only one side always gets it."""
     can_play = [[sides.behaviors(side) <= player.keys() for side in (HOME, AWAY)] for player in players]
     needs = f"One side needs {sorted(sides.behaviors(HOME))}, and the other {sorted(sides.behaviors(AWAY))}."
     for entrant, own in zip(entrants, can_play, strict=True):

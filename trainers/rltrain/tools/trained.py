@@ -1,4 +1,4 @@
-"""A run folder, opened to use its models: for eval, export, record and tournaments."""
+"""Opens a run's folder to use its models, for `eval`, `export`, `record` and `tournament`."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class TrainedRun:
                 yield path
                 continue
             for agent, data in _with_env_values(policy, model).items():
-                # Use another name than the model that training updates, unless --out names the file.
+                # Add `.env` to the name, so that it does not replace Unity's model, unless --out names the file.
                 own = path.with_suffix(f"{agent}{'' if path == out else '.env'}.onnx")
                 write_for_user(own, data)
                 yield own
@@ -168,7 +168,7 @@ class TrainedRun:
     def playback_on(self, sampler: LocalSampler, config: Config, task: Task, deterministic: bool | None) -> Playback:
         """Return a `Playback` of the models. If `deterministic` is None, each acts as it will in the game.
 
-        The environments are reset first, because a model of another trainer needs their specs.
+        The environments are reset first, because a model of `mlagents-learn` can be built only from their specs.
         """
         specs = sampler.envs.specs
 
@@ -179,7 +179,7 @@ class TrainedRun:
 
         fixed = config.fixed_models
         sampler.hold_fixed(read_fixed_models(config))
-        # Reset the envs to learn their specs. The sampler keeps the first step until each behavior has a policy.
+        # Reset the envs to learn their behaviors. With no policies given, the sampler keeps that first step for later.
         sampler.collect({}, task)
         sampler.start_step()
         with seeded(config.env_settings.seed):
@@ -198,7 +198,7 @@ def only_behavior(wanted: str | None, names: Collection[str]) -> str:
 
 
 def _with_env_values(policy: Policy, model: Model) -> dict[str, bytes]:
-    """Return the ONNX models by file suffix: `.AGENT` for each agent if their spaces differ, or else "" for one."""
+    """Return the `--env-values` models by file suffix: `.AGENT` for each agent if their spaces differ, or else ""."""
     from rltrain.export.env_values import with_env_values  # here, as it imports Gymnasium
 
     if not policy.spec.spaces:

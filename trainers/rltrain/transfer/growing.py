@@ -34,11 +34,11 @@ log = logging.getLogger(__name__)
 
 State = dict[str, Tensor]
 
-# A grown policy is compared with the old one on a batch of AGENTS agents, for DECISIONS consecutive steps.
+# To check a widened policy, it and the old one act for AGENTS random agents, for DECISIONS steps in a row.
 AGENTS = 8
 DECISIONS = 2
-# The largest allowed difference in their outputs. It is far above float32 rounding, and far below the effect of a
-# misplaced weight.
+# The largest allowed difference between the outputs of the old and the widened policy. It is far above float32
+# rounding, and far below the effect of a misplaced weight.
 TOLERANCE = 1e-4
 MOST_RANGES = 8  # the most ranges of positions that one line of the log lists
 
@@ -79,7 +79,7 @@ def grow(match: Match, old: Policy, new: Policy, signals: int) -> "Grower":
 
 
 class Grower:
-    """Grows the networks of one trainer. `old` and `new` are its policy before and after the change."""
+    """Copies one trainer's old weights into its larger networks. `old` and `new` are its policy before and after."""
 
     def __init__(self, match: Match, old: Policy, new: Policy, signals: int) -> None:
         self._match = match
@@ -100,7 +100,7 @@ class Grower:
             raise Misfit("its attention cannot be widened")
         own = network.state_dict(keep_vars=True)
         old = _with_conditioning_of(network, self._renumbered(state))
-        if isinstance(network, StochasticPolicy) and "log_std" not in own:  # the new config sets the deviation
+        if isinstance(network, StochasticPolicy) and "log_std" not in own:  # the new policy does not learn its std
             old.pop("log_std", None)
         for name in sorted(own.keys() ^ old.keys()):
             if not (_OF_SENSES.search(f".{name}") or (_HEAD.search(name) and not self._has_same_heads)):
@@ -209,7 +209,8 @@ def _largest_difference(match: Match, old: Policy, new: Policy) -> float:
     policies = [copy.deepcopy(each).cpu().eval() for each in (old, new)]
     for module in itertools.chain(*(each.modules() for each in policies)):
         if isinstance(module, SensorReader):
-            # Turn off the reshaping of sensors, as `match` describes them as they are after it.
+            # Turn off the network's reshaping of sensors. The test inputs follow `match`, whose sensors are already
+            # reshaped.
             module.views.clear()
     memories: list[Tensor | None] = [torch.zeros(AGENTS, 1, each.body.memory_size) for each in policies]
     largest = 0.0

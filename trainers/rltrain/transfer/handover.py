@@ -40,7 +40,8 @@ log = logging.getLogger(__name__)
 # The teacher plays until the trainer has done TEACHER_UPDATES updates and taken TEACHER_STEPS steps.
 TEACHER_UPDATES = 400
 TEACHER_STEPS = 1000
-# Distillation steps per update while the teacher plays. Several are needed to outweigh the untrained critic.
+# Distillation steps for each update while the teacher plays. Several are needed, as the trainer's own updates follow an
+# untrained critic and pull the policy away.
 FIRST_REPEATS = 3
 # Distillation ends after this many updates, if the student never scores worse than the teacher.
 FADING_UPDATES = 1000
@@ -160,7 +161,7 @@ class Teacher:
 
 
 class Handover:
-    """Distills a teacher into one trainer's policy. Samplers play `relay`, which switches from one to the other."""
+    """Teaches a trainer's new policy to imitate an old one. The envs are played by `relay`, which holds both."""
 
     def __init__(self, name: str, trainer: Trainer, teacher: Teacher) -> None:
         self._name = name
@@ -175,7 +176,7 @@ class Handover:
         self._optimizer = Adam(trainer.policy.parameters(), LEARNING_RATE)
         if trainer.optimizer.averager:
             trainer.optimizer.averager.enroll(self._optimizer)
-        self._updates = trainer.updates  # the number of the trainer's updates that distillation has caught up with
+        self._updates = trainer.updates  # the trainer's update count at the last distillation step
         self._guidance = 1.0
         self._teachers_returns: deque[float] = deque(maxlen=5 * COMPARED_EPISODES)
         self._students_returns: deque[float] = deque(maxlen=COMPARED_EPISODES)
@@ -185,7 +186,10 @@ class Handover:
         return Stage(int(self.relay.stage))
 
     def observe(self, block: Block) -> None:
-        """Store the block for distillation, and then remove the teacher's memory from it for the trainer."""
+        """Store the steps for distillation.
+
+        Then remove the teacher's recurrent memory from `block`, for the trainer.
+        """
         if self.stage != Stage.DONE:
             block.add_to(self._recent)
         if block.decisions and block.decisions.memory is not None:

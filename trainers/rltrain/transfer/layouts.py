@@ -22,7 +22,7 @@ from rltrain.networks.shared_trunk import RIDGE, Trunk, TwinCritic, Whitening
 from rltrain.specs import BehaviorSpec, ObservationSpec
 from rltrain.transfer.matching import NEW, Match, Sources, width_of
 
-MARGIN = 0.01  # a new choice's logit starts this far below its branch's mean, so that it never wins a tie
+MARGIN = 0.01  # a new discrete choice's logit starts this far below the mean of the old ones, to lose ties
 
 
 @attrs.frozen(eq=False)
@@ -34,9 +34,9 @@ class Axis:
 
     sources: Sources
     old_size: int
-    blends: dict[int, list[int]] = attrs.Factory(dict)  # new outputs that are the mean of these old ones
+    blends: dict[int, list[int]] = attrs.Factory(dict)  # maps a new output to the old outputs whose mean it gets
     idle: list[int] = attrs.Factory(list)  # new outputs whose weights are all zero
-    mix: Tensor | None = None  # for an input axis: a matrix that multiplies the first old inputs' weights
+    mix: Tensor | None = None  # for an input axis: a removed whitening matrix, to fold into the old weights
 
     @staticmethod
     def units(old_size: int, size: int) -> Axis:
@@ -73,7 +73,10 @@ class Axis:
         return self.within(Axis.units(count, count))
 
     def within(self, outer: Axis) -> Axis:
-        """Return the axis of a flattened [outer, self] tensor. A new outer position adds outputs with zero weights."""
+        """Return the axis of a flattened [outer, self] tensor.
+
+        The outputs of a new `outer` position get zero weights.
+        """
         absent = Axis.actions([NEW] * len(self), 0)
         parts = [absent if source == NEW else self for source in outer.sources]
         return Axis.joined(parts, [source * self.old_size for source in outer.sources], outer.old_size * self.old_size)
@@ -107,7 +110,10 @@ def whitening_of(policy: Policy) -> Whitening | None:
 
 
 def whitening_mix(senses: Axis, old: Policy, new: Policy) -> Tensor | None:
-    """Return the matrix to fold into the layers after the whitening, if inputs or the whitening were removed."""
+    """Return a matrix that, multiplied into the next layer's weights, makes up for a change in the input whitening.
+
+    Returns None unless inputs, or the whitening itself, were removed.
+    """
     if not (whitening := whitening_of(old)):
         return None
     matrix = whitening.matrix.cpu().double().T
@@ -157,7 +163,10 @@ def even_out(grown: Mapping[str, Tensor], layer: str, norm: str, old_size: int) 
 
 @attrs.frozen
 class Layout:
-    """The candidate axes of a layer. The first whose sizes fit is used. If none fits, units are added at the end."""
+    """The possible meanings of a layer's inputs and outputs.
+
+    The first `Axis` of the right size is used. If none fits, new units are added at the end.
+    """
 
     inputs: list[Axis] = attrs.Factory(list)
     outputs: list[Axis] = attrs.Factory(list)
@@ -172,7 +181,10 @@ def entity_lists(spec: BehaviorSpec) -> list[int]:
 
 
 class Layouts:
-    """Gives the layouts of the built-in networks. A plugin's own head is assumed to map features to actions."""
+    """Works out where each old weight goes in the larger network.
+
+    A plugin's own layers are assumed to map the features to the actions.
+    """
 
     def __init__(self, match: Match, old: Policy, new: Policy, signals: int, for_critics: bool = False) -> None:
         self._match = match
@@ -315,7 +327,7 @@ class Layouts:
         return Axis.joined(parts, starts, sum(old_sizes))
 
     def _all_choices(self) -> Axis:
-        """Return the axis of all logits. A new choice starts near its branch's mean: it is tried, but not favored."""
+        """Return the axis of all discrete choices. A new choice's logit starts just below the mean of the old ones."""
         old_branches = self._match.old.actions.branch_slices
         parts = []
         for choices in self._match.choices:

@@ -21,7 +21,10 @@ _UNCHANGED = InitChange()
 
 @attrs.frozen
 class SensorMatch:
-    """The old index of a kept sensor. `values` maps a vector's numbers, an image's channels or an entity's features."""
+    """A sensor that the old agent had too, at the index `old`.
+
+    `values` gives the old position of each number of a vector, channel of an image, or feature of an entity.
+    """
 
     old: int
     values: Sources
@@ -30,10 +33,10 @@ class SensorMatch:
 
 @attrs.frozen
 class Match:
-    """The new sensors and actions, in terms of the old ones."""
+    """Says which old sensor, value or action each new one corresponds to."""
 
     old: BehaviorSpec
-    new: BehaviorSpec  # each kept sensor has the scale that the old networks were trained on
+    new: BehaviorSpec  # with the old `scale` for each sensor that is kept
     sensors: dict[int, SensorMatch]  # the sensors that are kept, by their new index
     continuous: Sources
     branches: Sources
@@ -151,7 +154,10 @@ def _can_become(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
 
 
 def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) -> int:
-    """Return the old sensor's stack count. If its name lacks that, assume the count or the frame size is unchanged."""
+    """Return how many frames the old sensor stacked.
+
+    If its name does not say, assume that either the number or the size of the frames is unchanged.
+    """
     if change.old_stacks:
         if width_of(old) % change.old_stacks:
             raise UserError(f"init_map: {width_of(old)} values cannot have been {change.old_stacks} stacks.")
@@ -166,7 +172,7 @@ def _old_stacks(old: ObservationSpec, new: ObservationSpec, change: InitChange) 
 
 
 def _values(old: ObservationSpec, new: ObservationSpec, change: InitChange, key: str) -> tuple[Sources, str]:
-    """Map a sensor's values, and describe what was assumed. Stacked frames are aligned at the newest, the last."""
+    """Return each value's old position, and a text on what was assumed. Stacked frames are aligned at the newest."""
     stacks = stacks_of(new)
     old_stacks = _old_stacks(old, new, change)
     size = width_of(new) // stacks
@@ -216,8 +222,8 @@ def _ray_counts(old_size: int, size: int, change: InitChange, key: str) -> tuple
         return rays, rays
     width = math.gcd(old_size, size)
     old_rays, rays = old_size // width, size // width
-    # The values per ray must be a power of two. An odd factor could also be a number of rays with another number of
-    # tags, which would be ambiguous.
+    # Accept a changed number of rays only if each ray's size is a power of two. Otherwise the sizes could also be
+    # explained by a change in the number of tags.
     if width > 1 and width.bit_count() == 1 and rays % 2 and old_rays % 2 and min(rays, old_rays) > 1:
         return old_rays, rays
     raise UserError(
@@ -264,7 +270,7 @@ def _branches(old: tuple[int, ...], new: tuple[int, ...], change: InitChange | N
 
 
 def _edited(old_size: int, size: int, change: InitChange | None, key: str) -> Sources:
-    """Map positions by `added` and `removed`. If neither is given, assume that the change is at the end."""
+    """Return each position's old position, by `added` and `removed`. Without them, assume a change at the end."""
     if change is None or not (change.added or change.removed):
         return [index if index < old_size else NEW for index in range(size)]
     added = set(change.added)

@@ -26,11 +26,11 @@ class Job:
     values: Values
     seed: int
     steps: int | None = None
-    is_draw: bool = False  # whether the values were sampled; only such a run can be pruned or count as invalid
+    is_draw: bool = False  # whether Optuna chose the values; only such a run can be pruned or be invalid
 
 
 class Phase(abc.ABC):
-    """One phase of a search. Its state is all in the study, so any process can continue it."""
+    """One phase of a search. All its state is in the Optuna study, so any process can continue it."""
 
     title: str
 
@@ -49,7 +49,10 @@ class Phase(abc.ABC):
 
 
 class Trials(Phase):
-    """Tries the config as given, then random values, then values from TPE. An interrupted trial is run again."""
+    """The first phase: tries the user's config unchanged, then random values, then values from Optuna's TPE.
+
+    An interrupted trial is run again.
+    """
 
     title = "Trials"
 
@@ -72,7 +75,7 @@ class Trials(Phase):
         if lost:
             self.shared.study.enqueue_trial(self.shared.study.trials[lost.number].params)
         trial, values = self._valid_draw()
-        # The values differ if another process took the queued trial first.
+        # Repeat the interrupted trial with its old seed, unless another process has taken it from the queue first.
         if lost and lost.seed is not None and lost.values == values:
             return self._job(trial, values, lost.seed)
         return self._job(trial, values, self._seed + SEED_SPACING * trial.number)
@@ -126,7 +129,7 @@ class Finalist:
 
 
 class Confirmation(Phase):
-    """Trains the best trials and the config as given again on new seeds, as a top score is partly luck."""
+    """The second phase: trains the best trials and the user's config again on new seeds, to rule out luck."""
 
     title = "Confirmation"
 

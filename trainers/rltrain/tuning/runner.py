@@ -33,7 +33,7 @@ class _Run:
 
 
 class Runner:
-    """Runs up to `jobs` runs at once. It sets `stop` if the user ends a run, as with the Editor's Stop button."""
+    """Trains up to `jobs` trials in parallel. It sets `stop` if the user ends one, as with the Editor's Stop."""
 
     def __init__(self, phase: Phase, setup: SearchConfig, jobs: int, stop: threading.Event) -> None:
         self._phase = phase
@@ -83,7 +83,7 @@ class Runner:
         self._runs.append(_Run(job, process, self._bars.add_task(job.name, total=STAGES)))
 
     def _listen(self) -> None:
-        """Handle the runs' messages until a run ends or a heartbeat is due. With no runs, wait briefly."""
+        """Handle messages from the trials' processes until one ends or a heartbeat is due. With none, wait briefly."""
         if not self._runs:
             self._stop.wait(POLL_SECONDS)
         while self._runs and not self._stop.is_set():
@@ -113,7 +113,7 @@ class Runner:
         return not (run.job.is_draw and self._setup.tuning.prune and run.job.trial.should_prune())
 
     def _end(self, run: _Run, ending: TrialResult) -> None:
-        """Record a run's result. If the run stays in `_runs`, `close` marks it as interrupted, to be run again."""
+        """Store a trial's result. An interrupted trial stays in `_runs`, so that `close` marks it to be run again."""
         if ending.outcome == "interrupted" or (self._stop.is_set() and ending.outcome == "failed"):
             self._stop.set()
             return

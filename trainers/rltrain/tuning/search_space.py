@@ -15,7 +15,7 @@ Values = dict[str, Any]  # hyperparameter values, by their dotted path within th
 
 
 class SearchSpace:
-    """The default ranges of the settings classes, except under `fixed` paths, plus the ranges in `tuning.ranges`."""
+    """The ranges to search: `tuning.ranges`, and the default ranges of all settings that are not under `fixed`."""
 
     def __init__(self, behavior: BehaviorConfig, tuning: TuningSettings, fixed: Collection[str] = ()) -> None:
         offered = _offered(behavior) if tuning.default_ranges else {}

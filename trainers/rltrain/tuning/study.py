@@ -1,4 +1,4 @@
-"""Stores a search's trials in an Optuna study that several processes share, and detects lost trials."""
+"""Stores a search's trials in an Optuna study that several processes share. Detects trials whose process died."""
 
 import contextlib
 import socket
@@ -18,7 +18,7 @@ from rltrain.tuning.search_space import Values
 from rltrain.tuning.trial_process import TrialResult
 
 HEARTBEAT_SECONDS = 30
-SILENT_SECONDS = 300  # without a heartbeat for this long, a trial on another machine counts as lost
+SILENT_SECONDS = 300  # a trial on another machine counts as dead after this long without a heartbeat
 
 # Failed trials are stored as pruned, because Optuna's sampler learns from pruned trials but ignores failed ones.
 _STATES = {"complete": TrialState.COMPLETE, "interrupted": TrialState.FAIL}
@@ -66,7 +66,7 @@ class SharedStudy:
             trial.set_user_attr("owner", owner)
 
     def end(self, trial: optuna.Trial, ending: TrialResult) -> None:
-        """Store a trial's result, unless another process has already marked the trial as lost."""
+        """Store a trial's result, unless another process has already marked the trial as dead."""
         with contextlib.suppress(UpdateFinishedTrialError):
             trial.set_user_attr("ending", {"outcome": ending.outcome, "score": ending.score, "problem": ending.problem})
             state = _STATES.get(ending.outcome, TrialState.PRUNED)

@@ -23,7 +23,10 @@ ALIGNMENT = 64  # each tensor in the shared file starts at a multiple of this ma
 
 
 class LearningSampler(LocalSampler):
-    """Plays and learns. Its blocks hold the results in `learned`, and no observations or decisions."""
+    """The sampler in an A3C worker, which also updates the shared weights.
+
+    The main process gets only rewards and the updates' stats from it, and no observations or actions.
+    """
 
     def __init__(self, envs: EnvPool, config: Config, seed: int) -> None:
         super().__init__(envs)
@@ -38,7 +41,7 @@ class LearningSampler(LocalSampler):
                 self._trainers[name] = trainer = self._factory.build(name, acting.policy.spec)
                 share_weights(trainer, acting.shared_weights)
                 hardware.compile_updates(trainer, self._torch_settings)
-            # The learner's count lags behind this worker's, and schedules must not run backward.
+            # The main process's step count lags behind this worker's. Keep the higher, so that schedules never go back.
             self._trainers[name].steps = max(self._trainers[name].steps, acting.steps)
         own = {name: attrs.evolve(acting, policy=self._trainers[name].policy) for name, acting in policies.items()}
         rollout = super().collect(own, task)
@@ -53,7 +56,7 @@ class LearningSampler(LocalSampler):
             block.learned = trainer.steps - before, stats
             block.decisions = None
             if block.steps:
-                block.steps.observations = []  # the run needs only the rewards
+                block.steps.observations = []  # the main process needs only the rewards
         return rollout
 
 

@@ -1,4 +1,4 @@
-"""A sampler that steps the envs on its own thread, while the main thread learns or talks to the learner."""
+"""A sampler that steps the envs on its own thread, so that the main thread can train or send steps meanwhile."""
 
 import threading
 from collections import Counter, deque
@@ -8,15 +8,18 @@ from rltrain.play.messages import Policies, Rollout, Task
 from rltrain.play.sampler import LocalSampler, Sampler
 from rltrain.workers.broadcast import Broadcast, WeightReceiver, WeightSender
 
-EXCHANGE_SECONDS = 0.05  # ticks are bundled for this long, as each exchange copies the changed weights
+EXCHANGE_SECONDS = 0.05  # how long steps accumulate between two exchanges, each of which copies the weights
 
 
 class BackgroundSampler(Sampler):
-    """Pauses once a behavior has `backlog` uncollected steps, which limits how outdated its policy can get."""
+    """Runs a `LocalSampler` on a thread.
+
+    It pauses once `backlog` steps of a behavior wait to be collected, so that it never acts on very old weights.
+    """
 
     def __init__(self, sampler: LocalSampler, shares: int = 1) -> None:
         self._sampler = sampler
-        sampler.envs.lockstep = False  # one slow player must not hold up the rest
+        sampler.envs.lockstep = False  # so that one slow Unity build does not hold up the others
         self._sender = WeightSender(shares)
         self._receiver = WeightReceiver()
         self._changed = threading.Condition()
@@ -35,7 +38,7 @@ class BackgroundSampler(Sampler):
         return self.exchange(self._sender.pack(since), EXCHANGE_SECONDS)
 
     def exchange(self, broadcast: Broadcast, timeout: float) -> Rollout:
-        """Pass on new weights, and return the new steps after `timeout` seconds or once the backlog is full."""
+        """Give the thread new weights, and return its new steps after `timeout` seconds or once it has paused."""
         with self._changed:
             self._inbox.append(broadcast)
             if self._thread.ident is None:
@@ -54,7 +57,7 @@ class BackgroundSampler(Sampler):
         with self._changed:
             self._is_closing = True
             self._changed.notify_all()
-        self._sampler.envs.stop.set()  # ends a wait for a player
+        self._sampler.envs.stop.set()  # wakes the thread if it is waiting for Unity
         if self._thread.ident is not None:
             self._thread.join(timeout=10)
         self._sampler.close()
@@ -75,13 +78,14 @@ class BackgroundSampler(Sampler):
                 self._changed.notify_all()
 
     def _play_tick(self) -> Rollout:
-        """Play one tick. New weights are loaded after the wait for the env, which takes seconds at a restart."""
+        """Step the envs once. New weights are loaded after waiting for the envs, as that wait can take seconds."""
         task = self._task
-        policies = self._policies  # the task has opponents for these behaviors only
+        policies = self._policies  # `task` has self-play opponents for these behaviors, and not for newer ones
         self._sampler.wait_for_tick(task)
         with self._changed:
             self._take_broadcasts()
-        if self._task.resets == task.resets:  # after a reset, the new policies may belong to an evaluation
+        # Use the new weights, unless the new task resets the envs. It may then be an evaluation, with other policies.
+        if self._task.resets == task.resets:
             policies = {name: self._policies[name] for name in policies}
         return self._sampler.collect(policies, task)
 
@@ -90,7 +94,7 @@ class BackgroundSampler(Sampler):
             self._policies, self._task = self._receiver.unpack(self._inbox.popleft())
 
     def _deliver(self, rollout: Rollout) -> bool:
-        """Queue `rollout`, load new weights, and wait for room in the backlog. Returns False when closing."""
+        """Queue `rollout` for the main thread, and wait until more steps may be taken. Returns False when closing."""
         with self._changed:
             self._outbox.extend(rollout)
             self._waiting_steps.update({block.behavior: len(block.steps) for block in rollout.blocks if block.steps})

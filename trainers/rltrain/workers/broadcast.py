@@ -15,7 +15,7 @@ Role = tuple[str, bool]  # a behavior's name, and whether the policy is its self
 
 @attrs.frozen(eq=False)
 class Broadcast:
-    """One message from the learner. It holds copies of the weights that the receiver does not have yet."""
+    """A message from the training process to a sampler, with the task and the weights that have changed."""
 
     task: Task  # the task, with its opponents left out
     acting: dict[Role, dict[str, Any]]  # the fields of each `ActingPolicy`, except the policy
@@ -25,7 +25,7 @@ class Broadcast:
 
 @attrs.define(eq=False)
 class _Tracked:
-    """A copy of a policy's tensors, with the version in which each one last changed."""
+    """The last copy of a policy's tensors, and for each tensor the sender's version at which it last changed."""
 
     policy: Policy
     revision: Any
@@ -37,7 +37,8 @@ class _Tracked:
 class WeightSender:
     """Tracks weight changes for any number of receivers. Each call of `note` starts a new version.
 
-    Each behavior's backlog is divided among `shares` samplers. If `device` is given, the policies are moved to it.
+    `shares` is the number of samplers, among which the limit on uncollected steps (`backlog`) is divided. If `device`
+    is given, the policies are moved to it.
     """
 
     def __init__(self, shares: int = 1, device: str | None = None) -> None:
@@ -60,7 +61,7 @@ class WeightSender:
                 self._track((name, is_opponent), acting)
 
     def pack(self, since: int) -> Broadcast:
-        """Return the changes after the version `since`. With 0, return everything."""
+        """Return a broadcast of all that has changed after the version `since`. With 0, it holds whole policies."""
         broadcast = Broadcast(self._task, self._acting, {}, {})
         for role in self._acting:
             tracked = self._tracked[role]
@@ -76,7 +77,7 @@ class WeightSender:
 
     def _track(self, role: Role, acting: ActingPolicy) -> None:
         tracked = self._tracked.get(role)
-        if tracked and tracked.policy is not acting.policy:  # an evaluation has begun or ended
+        if tracked and tracked.policy is not acting.policy:  # another policy object plays now, as in an evaluation
             tracked = None
         if tracked and (tracked.revision == acting.revision or acting.shared_weights):
             return
@@ -93,7 +94,10 @@ class WeightSender:
 
 
 class WeightReceiver:
-    """Applies broadcasts, which must all arrive in order. Weights change in place, so compiled policies stay valid."""
+    """Keeps a sampler's copies of the policies up to date.
+
+    Broadcasts must all arrive, in order. Weights are changed in place, so compiled policies stay valid.
+    """
 
     def __init__(self) -> None:
         self._policies: dict[Role, Policy] = {}

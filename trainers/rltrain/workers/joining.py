@@ -1,7 +1,7 @@
-"""Packs a worker's ticks for transfer, and merges the ticks of many workers in the learner.
+"""Packs a worker's env steps (ticks) for transfer, and merges those of many workers in the training process.
 
-A tick costs the learner about the same for twelve rows as for a thousand. So the first ticks of all workers become one
-`Block`, then their second ticks, and so on.
+Processing a tick takes about as long for twelve agents as for a thousand. So the first ticks of all workers are merged
+into one `Block`, then their second ticks, and so on.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ import numpy as np
 from rltrain.play.messages import Block, Policies, Rollout
 from rltrain.specs import Actions, Decisions, Steps
 
-# A merged tick is limited to the backlog divided by this. Updates run between ticks, so larger ticks would overfill the
-# buffer.
+# A merged tick has at most `backlog` / this many rows. Updates run only between ticks, so larger ticks would overfill
+# the trainer's buffer.
 TICKS_PER_BACKLOG = 8
 
 Columns = dict[str, np.ndarray]
@@ -31,21 +31,21 @@ _STEP_FIELDS = ("agent", "mask", "reward", "status", "team", "group", "group_rew
 class Table(NamedTuple):
     """Rows as bytes, which unpickle much faster than one array per column. The column `tick` holds each row's tick."""
 
-    layout: bytes  # a pickled structured dtype
+    layout: bytes  # the pickled NumPy dtype that describes one row of `data`
     data: bytes
     rows: int
 
 
 class JoinedBlock(NamedTuple):
-    """One behavior's consecutive ticks in one worker, all of one version of the task."""
+    """Consecutive `Block`s of one behavior, from one worker and with the same `task_version`, packed for transfer."""
 
     behavior: str
     task_version: int
-    updates: list[float]  # `Block.updates` for each tick
+    updates: list[float]  # for each tick, the update count of the policy that acted
     widest: int  # the number of rows in the largest tick
-    slots: int  # the highest slot, plus one
+    slots: int  # the highest agent index, plus one
     tables: dict[str, Table]  # keyed by the name of the `Block` field
-    measures: np.ndarray | None  # as in `Steps`
+    measures: np.ndarray | None  # for each row of steps, the numbers from its episode's last `info`
 
 
 def join(blocks: Sequence[Block]) -> list[JoinedBlock]:
@@ -57,7 +57,7 @@ def join(blocks: Sequence[Block]) -> list[JoinedBlock]:
 
 
 def merge_workers(by_worker: dict[int, list[JoinedBlock]], workers: int, policies: Policies) -> list[Block]:
-    """Merge the workers' ticks into blocks. Ticks keep their order, and slots are renumbered as in `Shard`."""
+    """Merge the workers' ticks into blocks, in order. Agent indices are renumbered to be unique across workers."""
     alike: dict[Any, list[tuple[int, JoinedBlock]]] = defaultdict(list)
     for index, joined_blocks in by_worker.items():
         for each in joined_blocks:
@@ -113,7 +113,7 @@ def _table(ticks: list[Columns]) -> Table:
 
 
 def _ticks(parts: dict[int, JoinedBlock], workers: int) -> list[Block]:
-    """Return one block for each tick. `parts` is keyed by the worker's index."""
+    """Unpack the workers' blocks, and merge them into one block for each tick. `parts` is keyed by worker index."""
     first = next(iter(parts.values()))
     blocks = []
     for updates in itertools.zip_longest(*(part.updates for part in parts.values())):
@@ -165,7 +165,7 @@ def _or_nones(measures: np.ndarray | None, rows: int) -> np.ndarray:
 
 
 class Shard:
-    """Keeps one worker's agents apart from the others'. Its slot s becomes the run's slot `s * count + index`."""
+    """Makes one worker's agent indices (slots) unique among `count` workers: slot s becomes `s * count + index`."""
 
     def __init__(self, index: int, count: int) -> None:
         self._index = index

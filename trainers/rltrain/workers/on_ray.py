@@ -25,7 +25,7 @@ SUSPECT_SECONDS = 60  # a node that lost a worker is avoided for this long, as R
 
 
 class RayCluster:
-    """The `Host` of Ray workers. If the program has called `ray.init` itself, that connection is used."""
+    """Starts workers on a Ray cluster. If the program has called `ray.init` itself, that connection is used."""
 
     device: str | None = "cpu"
 

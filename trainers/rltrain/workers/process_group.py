@@ -84,7 +84,7 @@ def are_launched() -> bool:
 
 @contextlib.contextmanager
 def joined() -> Iterator[Ranks]:
-    """Join the process group. If the program has set up `torch.distributed` itself, its group is used."""
+    """Join torchrun's process group. If the program has set up `torch.distributed` itself, that group is used."""
     with contextlib.ExitStack() as stack:
         if not distributed.is_initialized():
             if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"] and (name := _loopback_interface()):

@@ -18,7 +18,7 @@ QUIT_SECONDS = 25
 
 
 class ThisMachine:
-    """The `Host` of local workers."""
+    """Starts workers as processes on this machine."""
 
     device: str | None = None
 
@@ -41,7 +41,7 @@ class _Process:
         self._io_thread.submit(self._send, (sys.path, setup))
 
     def exchange(self, broadcast: bytes) -> Future[bytes]:
-        self._io_thread.submit(self._send, broadcast)  # a failed send shows up as a failed read
+        self._io_thread.submit(self._send, broadcast)  # if the send fails, the read below fails too
         assert self._process.stdout
         return self._io_thread.submit(pickle.load, self._process.stdout)
 

@@ -1,4 +1,4 @@
-"""The learner's side of the workers. It sends weights, receives rollouts, and replaces failed workers."""
+"""Manages the workers from the training process: sends them weights, receives their steps, and replaces them."""
 
 import logging
 import math
@@ -21,11 +21,11 @@ from rltrain.workers.joining import JoinedBlock, Shard, merge_workers
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 60  # time for a worker to import torch, added to its envs' own timeouts
+GRACE_SECONDS = 60  # extra time before a silent worker counts as hung, so that it can import torch
 
 
 class Connection(Protocol):
-    """The learner's link to one `Worker`."""
+    """The training process's connection to one `Worker`."""
 
     place: str  # for messages, such as " on node X"
 
@@ -38,7 +38,7 @@ class Connection(Protocol):
 
 
 class Host(Protocol):
-    """Where workers run."""
+    """A place where workers are started: this machine, or a Ray cluster."""
 
     device: str | None  # the device of the workers' policies, or None for the learner's device
 
@@ -55,15 +55,15 @@ class _Handle:
     version: int | None = None  # the version of its weights, or None before its first message
     answer: futures.Future[bytes] | None = None
     asked_at: float = 0.0
-    # When the learner first asked this worker for steps that it has not yet sent. It is used to detect a hung worker.
+    # The time since which the worker has been asked for steps and has sent none. Used to detect a hung worker.
     silent_since: float | None = None
     has_played: bool = False
 
 
 class Supervisor(Sampler):
-    """Runs a worker for each of `contexts`, and keeps one request open to each.
+    """A sampler that runs a worker for each of `contexts`, and asks each for more steps as soon as it has answered.
 
-    `shares` is the number of samplers among which each behavior's backlog is divided.
+    `shares` is the number of samplers, among which the limit on uncollected steps (`backlog`) is divided.
     """
 
     def __init__(
@@ -142,7 +142,8 @@ class Supervisor(Sampler):
             if has_blocks or answer.is_waiting:
                 worker.silent_since = None
             rollout.extend(self._shards[index].adopt(answer, joined[index]))
-        # Measure an answered request up to when it was sent. The answer may have waited through a long update or pause.
+        # If the worker has answered, count its silence only up to the request. The time after that may be this
+        # process's own delay, such as a long update or a pause.
         silence = (time.monotonic() if worker.answer else worker.asked_at) - (worker.silent_since or math.inf)
         settings = self._contexts[index].settings
         limit = (settings.num_envs + 1) * settings.timeout_wait + GRACE_SECONDS

@@ -25,7 +25,7 @@ from rltrain.workers.asynchronous import LearningSampler
 from rltrain.workers.background import BackgroundSampler
 from rltrain.workers.joining import join
 
-EXCHANGE_SECONDS = 0.1  # ticks are bundled for this long, as an exchange costs each side a millisecond or more
+EXCHANGE_SECONDS = 0.1  # how long steps accumulate between two exchanges, each of which takes a millisecond or more
 
 
 def pack_setup(
@@ -49,7 +49,7 @@ def pack_answer(answer: Rollout | Exception, messages: Sequence[tuple[int, str]]
 
 
 class Worker:
-    """Runs envs, and keeps playing between exchanges until its share of the backlog is full."""
+    """Steps envs on a thread. Between two calls of `exchange`, it collects as many steps as it may be ahead."""
 
     def __init__(self, setup: bytes) -> None:
         self._setup = setup

@@ -42,7 +42,7 @@ class TrainerFactory:
     def check_names(self, new: list[str], known: list[str]) -> None:
         """Raises if a new behavior has no entry in the config, or warns if `default_settings` covers it.
 
-        The warning reveals a misspelled name. It is left out if the config lists no behaviors.
+        The warning helps to find a misspelled name. There is none if the config has only `default_settings`.
         """
         listed = self._config.behaviors
         self.known_names = [*listed, *known, *new]
@@ -112,7 +112,8 @@ class TrainerFactory:
     def _recordings_for(self, name: str, spec: BehaviorSpec, path: str) -> list[Recording]:
         """Returns the recordings at `path`, after checking that they fit the behavior.
 
-        A demo does not store the axis order of its float images, so the connected player's version decides it.
+        A demo does not say whether its float images are [H, W, C] or [C, H, W]. It is assumed to have the order of the
+        connected game's Unity package.
         """
         recordings = self._recordings.get(path) or read_recordings(path, self._image_order)
         if misfit := next((each for each in recordings if not each.suits(spec)), None):

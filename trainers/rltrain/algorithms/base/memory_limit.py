@@ -29,8 +29,8 @@ _TOO_LARGE = (
 def limiting_weights() -> Iterator[None]:
     """Refuses the first layer that makes the networks too large to train.
 
-    The system grants far more memory than it has, and kills the process that fills it. A layer registers its weights
-    before it fills them, so they are counted then.
+    The operating system lets a process allocate more memory than exists, and kills it once it writes there. So each
+    layer's weights are counted when they are registered, before they are initialized.
     """
     free = min(psutil.virtual_memory().available, machine_memory())
     needed = 0

@@ -18,11 +18,11 @@ from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.critics import Network, frozen_copy
 from rltrain.optim.optimizer import Stats
 
-# A trained critic forgets what a small replay lacks, and its policy collapses. So a run that resumes without its
-# replay takes no update until replay holds this share of all steps so far, or `LONGEST_REFILL` steps.
+# A run that resumes with an empty replay buffer waits until the buffer holds this fraction of all its steps so far, or
+# `LONGEST_REFILL` steps. Trained on only a few steps, the critic would forget the rest, and the policy would collapse.
 REFILL_SHARE = 1 / 3
 LONGEST_REFILL = 25_000
-UPDATE_COUNTERS = ("_learned_until", "_signal_updates_due")  # private attributes that all ranks must agree on
+UPDATE_COUNTERS = ("_learned_until", "_signal_updates_due")  # copied between the ranks under torchrun
 
 
 @attrs.frozen
@@ -51,7 +51,7 @@ class OffPolicySettings(Hyperparameters):
 
     @property
     def backlog(self) -> int:
-        """How many steps sampling may run ahead of the updates."""
+        """The most steps that may be collected while their updates are still to be done."""
         return max(256, int(4 * self.steps_per_update))
 
 
@@ -65,14 +65,14 @@ class OffPolicyTrainer(Trainer):
     Buffer: ClassVar[type[ReplayBuffer]] = ReplayBuffer
     # If true, the scene checks do not warn about very large or very small rewards.
     scales_rewards: ClassVar[bool] = False
-    goes_with_critic: ClassVar[tuple[str, ...]] = ()  # tensors that `--initialize-from` copies with the critics
+    goes_with_critic: ClassVar[tuple[str, ...]] = ()  # the attributes that `--initialize-from` copies with the critics
     buffer: ReplayBuffer
 
     def _prepare(self) -> None:
         self._sources: list[Tensor] = []
         self._targets: list[Tensor] = []
-        self._learned_until: float | None = None  # the step up to which `steps_per_update` has been met
-        self._extra_until = 0.0  # the step up to which `max_updates_per_step` has been met
+        self._learned_until: float | None = None  # the step count up to which all required updates are done
+        self._extra_until = 0.0  # the step count up to which all optional extra updates are done
         self._is_paced = self._has_spare_time = False
         self._signal_updates_due = 0.0
         self._reward_stats: Stats = {}  # the mean rewards of the last sampled batch
@@ -114,7 +114,7 @@ class OffPolicyTrainer(Trainer):
         return averaged([*stats, {"Policy/Learning Rate": self.optimizer.learning_rate}])
 
     def sample(self) -> Batch:
-        """Returns a batch with n-step `rewards`, `discount` and `bootstrap`. Signals compute rewards anew each time."""
+        """Samples a batch from replay, with n-step `rewards`, `discount` and `bootstrap`. Rewards are computed anew."""
         settings = self.settings
         correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
         batch = self.buffer.sample(settings.batch_size, self.rng, correction, with_demos=True)
@@ -140,7 +140,7 @@ class OffPolicyTrainer(Trainer):
         refill = min(REFILL_SHARE * self.steps, LONGEST_REFILL) if self.updates else 0
         warm_up = min(max(settings.buffer_init_steps, settings.batch_size, refill), settings.buffer_size)
         is_warm = buffer.share.whole(buffer.size) >= warm_up or buffer.size == buffer.capacity
-        # The step count is checked too, because the buffer also has rows for pending and final observations.
+        # Check the step count too. The buffer has more rows than steps, as it also stores final observations.
         return is_warm and self.steps >= min(settings.buffer_init_steps, settings.buffer_size)
 
     def _count_off_gradient_steps(self) -> int:
@@ -148,7 +148,7 @@ class OffPolicyTrainer(Trainer):
         ratio = self.settings.steps_per_update
         if self._learned_until is None:
             self._learned_until = self._extra_until = self.steps - ratio
-        if self._is_paced:  # updates that were skipped, or taken ahead, are forgotten after `backlog` steps
+        if self._is_paced:  # take one step; updates that are more than `backlog` steps overdue are dropped
             oldest = self.steps - self.settings.backlog
             self._learned_until = min(max(self._learned_until, oldest) + ratio, self.steps)
             self._extra_until = max(self._extra_until, oldest) + 1 / self.settings.max_updates_per_step

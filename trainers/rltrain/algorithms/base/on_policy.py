@@ -85,7 +85,10 @@ class OnPolicyTrainer(Trainer):
 
     @property
     def steps_for_update(self) -> int:
-        """The steps that an update needs. As in ML-Agents, finished segments must exceed `buffer_size`."""
+        """The number of finished steps that start an update.
+
+        With "segments", it is `buffer_size` + 1, as in ML-Agents.
+        """
         return self.settings.buffer_size + (self.learns_from == "segments")
 
     def is_ready(self) -> bool:
@@ -136,7 +139,10 @@ class OnPolicyTrainer(Trainer):
         return stats | self.signals.per_step_stats(rewards[rows])
 
     def values_and_baselines(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the values to bootstrap from, and the baselines of the advantage. Both are [buffer.size, signals]."""
+        """Returns the critic's values, and the baselines to subtract from the returns.
+
+        Both are [buffer.size, signals].
+        """
         values = self.run_critic()
         return values, values
 
@@ -189,7 +195,7 @@ class OnPolicyTrainer(Trainer):
         return averager.mean(float(own_mean)) if averager and averager.is_open else own_mean
 
     def _measured_log_ratio(self, batch: Batch) -> Tensor:
-        """Returns log(current policy / acting policy), without changing a plugin's batch normalization statistics."""
+        """Returns log(current policy / policy that acted). Evaluation mode keeps batch normalization from updating."""
         with evaluation_mode(self._modules_with_modes):
             return self.policy(batch).log_prob(batch.action) - batch.log_prob
 

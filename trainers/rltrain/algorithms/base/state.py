@@ -16,10 +16,10 @@ from rltrain.optim.optimizer import Adam
 log = logging.getLogger(__name__)
 
 Trainer = Any  # the real class cannot be imported here, because its module imports this one
-# The checkpoint's key for the current weights, if its policy holds a moving average. Only a resume reads them.
+# If a checkpoint's policy holds a moving average of the weights, this key holds the weights themselves, for a resume.
 LATEST_WEIGHTS = "latest_weights"
 COLLECTIONS = (list, tuple, deque, set, dict, np.ndarray)
-COLLECTION = "collection"  # a checkpoint stores an attribute of one of these types as a dict with this single key
+COLLECTION = "collection"  # a checkpoint stores a list, dict, set or array as {COLLECTION: (type name, items)}
 _BY_NAME: dict[str, Any] = {kind.__name__: kind for kind in COLLECTIONS}
 
 
@@ -64,7 +64,7 @@ def load_trainer_state(trainer: Trainer, state: Mapping[str, Any]) -> None:
     for name, saved in state.items():
         prefix, _, attribute = name.rpartition(".")
         owner = getattr(trainer.signals, prefix, None) if prefix else trainer
-        # A plugin may first set an attribute as it learns.
+        # An unknown attribute is accepted for a plugin, which may create it only during training.
         if name not in own and (owner is None or type(owner).__module__.startswith("rltrain.")):
             raise ValueError(f"it has a part '{name}', which this trainer lacks")
         live = getattr(owner, attribute, None)
@@ -84,7 +84,7 @@ def load_trainer_state(trainer: Trainer, state: Mapping[str, Any]) -> None:
 
 
 def adopt_stored_layout(parts: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    """Removes the hypernetworks of Q networks that were stored without them, so that such a run can go on."""
+    """Removes the goal hypernetworks from Q networks if the checkpoint has none, so that an older run can resume."""
     removed: set[Tensor] = set()
     for name, part in parts.items():
         if not isinstance(part, nn.Module) or not isinstance(state.get(name), Mapping):
@@ -95,7 +95,7 @@ def adopt_stored_layout(parts: Mapping[str, Any], state: Mapping[str, Any]) -> N
                 removed.update(network.hypernetworks.parameters())
                 network.hypernetworks = nn.ModuleList()
     for parameter in removed:
-        parameter.data = parameter.new_empty(0)  # so that soft updates of a target have nothing left to move
+        parameter.data = parameter.new_empty(0)  # emptied, as target network updates still list this parameter
     for part in parts.values() if removed else ():
         if isinstance(part, Adam):
             part.remove(removed)

@@ -66,7 +66,7 @@ def _write_levels(arguments: Namespace) -> None:
         for level, policy in zip(arguments.levels, at_levels(grader, arguments.levels), strict=True):
             path = folder / f"{folder_name(grader.behavior)}-level-{100 * level:g}.onnx"
             write_for_user(path, to_onnx(policy))
-            grade = grader.grade(policy, arguments.episodes)  # new episodes, which the search has not seen
+            grade = grader.grade(policy, arguments.episodes)  # scored on new episodes, for an unbiased result
             print(f"{path} scores {grade.score}.\n  That is {grade}.")
             entries.append(
                 {

@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _listed(own: dict[str, Any], all_rows: list[dict[str, Any]]) -> str:
-    """Format a row's settings, with the rarest values first. Keys without a value are left out."""
+    """Format one run's settings as key=value, starting with those that the fewest runs share. None is left out."""
     sharing = {key: sum(each.get(key) == value for each in all_rows) for key, value in own.items() if value is not None}
     pairs = [f"{key}={_short(str(own[key]))}" for key in sorted(sharing, key=sharing.__getitem__)]
     rest = len(pairs) - MOST_SETTINGS
@@ -54,5 +54,5 @@ def _listed(own: dict[str, Any], all_rows: list[dict[str, Any]]) -> str:
 
 
 def _short(text: str) -> str:
-    """Shorten a long value to its end, which is where paths differ."""
+    """Shorten a long value by cutting off its start. Paths usually differ at the end."""
     return text if len(text) <= LONGEST_VALUE else f"...{text[3 - LONGEST_VALUE :]}"

@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
     ):
         student = shrink(grader, arguments.keep)
         write_for_user(out, data := to_onnx(student))
-        # Score on new episodes, as the search favors a network whose earlier score was lucky.
+        # Score the chosen network again. Its first score is biased, as a lucky score made it more likely to be chosen.
         grade = grader.grade(student, arguments.episodes)
     before = cost_of(to_onnx(grader.trained)) | {"mean": grader.best.mean}
     after = cost_of(data) | {"mean": grade.score.mean, "share": grade.share, "share_ci95": grade.ci95}

@@ -77,7 +77,7 @@ def _is_a_count(value: Any) -> bool:
 
 @contextlib.contextmanager
 def _connected(build: str | Path | None, settings: dict[str, Any], takes_several: bool) -> Iterator[list[Game]]:
-    """Start the players in parallel, and close them if the block fails."""
+    """Start the Unity builds in parallel, and close them if the `with` block raises."""
     show_messages()
     parameters = settings.pop(PARAMETERS, None)
     context = _context(settings)

@@ -1,4 +1,4 @@
-"""Wraps one Unity player for the libraries' APIs: `reset` can reseed it, and restarts it after a failure."""
+"""Wraps one Unity build for the Gymnasium and PettingZoo APIs. A reset can reseed it, or restart it after a crash."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ _SEED_STRIDE = 1009
 
 
 class Game:
-    """Owns one Unity player. After each `reset` or `send`, read the result from `ticks`."""
+    """Starts, steps and closes one Unity build. After each `reset` or `send`, read the result from `ticks`."""
 
     def __init__(self, build: str | None, context: EnvContext) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
@@ -69,7 +69,10 @@ class Game:
         self._is_stepping = True
 
     def ticks(self, awaited: str) -> Iterator[Tick]:
-        """Yield the next tick, then more ticks with default actions. A timeout's message names `awaited`."""
+        """Yield the game's next step, and then keep stepping it with default actions until the caller stops.
+
+        After `timeout_wait`, it raises an error that says what was `awaited`.
+        """
         timeout = self._context.settings.timeout_wait
         self._deadline = time.monotonic() + timeout
         yield self._receive()

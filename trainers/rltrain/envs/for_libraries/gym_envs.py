@@ -17,26 +17,27 @@ from rltrain.specs import Actions, Status, Steps
 
 
 class Outcome(NamedTuple):
-    """The result of one step for each seat, which is an index in the vector env."""
+    """The result of one step of a vector env. A seat is the index of a sub-environment."""
 
-    deciding: Steps  # a row for each seat; after an episode's end, it is the next episode's first row
+    deciding: Steps  # a row for each sub-environment; after an episode's end, the next episode's first row
     endings: dict[int, Steps]  # the final row of each episode that ended, by seat
 
 
 class Lockstep:
-    """Presents one behavior of one player as a fixed number of seats, whose agents all decide in every step.
+    """Maps one behavior's agents in one Unity build to a fixed number of sub-environments, which step together.
 
-    A seat is an index in a vector env. An agent keeps its seat, and a new agent takes the seat of one that has left.
+    A sub-environment's index is called a seat. An agent keeps its seat, and a new agent takes the seat of one that has
+    left.
     """
 
     def __init__(self, game: Game, behavior: str | None) -> None:
         """If `behavior` is None, the scene must have only one."""
         self.game = game
         self.behavior = behavior or ""
-        self.size = 0  # the number of seats, which is 0 until the first reset
+        self.size = 0  # the number of sub-environments, which is 0 until the first reset
         self._is_chosen = behavior is not None
-        self._agents: list[int] = []  # the id of the agent in each seat
-        self._seats = np.zeros(0, np.int64)  # the seat of each agent that awaits an action, in Unity's order
+        self._agents: list[int] = []  # the Unity agent id of each sub-environment
+        self._seats = np.zeros(0, np.int64)  # each waiting agent's sub-environment, in Unity's order
 
     def reset(self) -> Steps:
         self.game.reset()
@@ -48,7 +49,7 @@ class Lockstep:
         return deciding
 
     def send(self, actions: Actions[np.ndarray]) -> None:
-        """Send the actions, which have a row for each seat."""
+        """Send the actions, which have a row for each sub-environment."""
         self.game.send({self.behavior: Actions(actions.continuous[self._seats], actions.discrete[self._seats])})
 
     def receive(self, stops_at_ending: bool = False) -> Outcome:

@@ -64,7 +64,7 @@ def count_agents(game: Game, max_agents: Mapping[str, int]) -> dict[Side, int]:
     for _ in range(COUNTING_TICKS):
         if any(agents.present.values()):
             game.send({})
-        else:  # without a reset, the scene may never send another step
+        else:  # no agent is left, so the scene may send nothing until a reset
             game.reset()
         note(next(game.ticks("an agent")))
     return {side: max_agents.get(side.behavior, size) for side, size in sorted(sizes.items())}
@@ -73,7 +73,7 @@ def count_agents(game: Game, max_agents: Mapping[str, int]) -> dict[Side, int]:
 class Naming:
     """Gives Unity's agents, which come and go, names from PettingZoo's fixed `possible_agents`.
 
-    A round lasts from one reset to the next. In a round, each name is used for one episode of one agent.
+    Between two resets (a round), each name is used for only one episode of one agent.
     """
 
     def __init__(self, sizes: Mapping[Side, int]) -> None:
@@ -162,7 +162,7 @@ class UnityParallelEnv(ParallelEnv):
         if not self.agents:
             raise ResetNeeded("Call reset first: before the first step, once no agent is left, and after an error.")
         translated = self._translate(actions)
-        self.agents = []  # stays empty if the step fails
+        self.agents = []  # if the step raises, the empty list makes the caller reset
         self._game.send(translated)
         return self._advance()
 
@@ -183,7 +183,7 @@ class UnityParallelEnv(ParallelEnv):
         return chosen
 
     def _advance(self) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Play until a named agent reports, and return the results of `step`."""
+        """Step the scene until an agent with a PettingZoo name decides or ends, and return the results of `step`."""
         reports = next(filter(None, map(self._read, self._game.ticks("an agent that is still in this round"))))
         observations: ByAgent = {}
         rewards: ByAgent = {}

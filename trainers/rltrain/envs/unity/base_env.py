@@ -14,7 +14,7 @@ from rltrain.specs import ActionSpec, BehaviorSpec, Status, Steps
 
 
 class BaseEnvAdapter(Env):
-    """Joins the teams of each behavior into one `Steps`, as `UnityEnv` does."""
+    """Runs a `BaseEnv`. Its behaviors `Name?team=N` are joined into one behavior, `Name`."""
 
     def __init__(self, target: Any, context: EnvContext) -> None:
         super().__init__(target, context)
@@ -75,7 +75,7 @@ def _spec(theirs: Any) -> BehaviorSpec:
 def _steps(rows: Any, theirs: Any, spec: BehaviorSpec, team: int) -> Steps:
     observations = []
     for values, sensor, own in zip(rows.obs, theirs.observation_specs, spec.observations, strict=True):
-        # If a one-hot grid came as PNG, mlagents_envs decodes each 1 as 1/3.
+        # mlagents_envs averages a PNG's three colors, so a one-hot grid's 1 arrives as 1/3. Restore the 1.
         if has_one_hot_frames(own):
             values = np.where(np.isclose(values, 1 / COLORS), 1, values)
         channels_last = values.ndim == 4 and _properties(sensor) != CHANNELS_FIRST

@@ -109,7 +109,7 @@ class Exchange:
 
 
 def _endings_first(steps: Steps) -> tuple[Steps, np.ndarray | None]:
-    """Move the endings to the front, and return which decisions are still valid (None if all are).
+    """Sort the rows so that episode endings come first. Also returns a mask of the valid decisions, or None for all.
 
     Game code can end an episode after its agent has asked for a decision. That decision is dropped, and its reward is
     added to the ending.
@@ -123,7 +123,7 @@ def _endings_first(steps: Steps) -> tuple[Steps, np.ndarray | None]:
         if (void := decisions.pop(agent, None)) is not None:
             steps.reward[row] += steps.reward[void]
             steps.group_reward[row] += steps.group_reward[void]
-        endings.setdefault(agent, row)  # a second ending belongs to an episode without any action
+        endings.setdefault(agent, row)  # ignore a second ending, whose episode had no action
     deciding = sorted(decisions.values())
     asked = np.flatnonzero(steps.status == 0)
     live = None if len(deciding) == len(asked) else np.isin(asked, deciding)
@@ -131,7 +131,7 @@ def _endings_first(steps: Steps) -> tuple[Steps, np.ndarray | None]:
 
 
 class Connection(RemoteEnv):
-    """Serves one game at a time. A subclass decides what to do when the game is silent or quits."""
+    """Talks to one Unity game at a time. Subclasses decide what to do when the game stops answering or quits."""
 
     closes_slowly = True
     _rejoining_counts_as_restart = True
@@ -261,7 +261,7 @@ class Connection(RemoteEnv):
         log.info("%s connected, with ML-Agents package %s.", self._name, hello.package_version)
 
     def _on_step(self, output: Any) -> Tick | None:
-        # Read the step even if a reset is pending, as it may describe a new behavior.
+        # Decode the step even if it will be discarded for a reset. Unity describes each new behavior only once.
         tick = self._read(output)
         self._has_stepped = True
         if self._needs_reset:

@@ -14,9 +14,9 @@ from rltrain.specs import ActionSpec, BehaviorSpec, ObservationSpec, Steps
 
 MAX_SENSOR_VALUES = 1 << 26
 MAX_ACTIONS = 1 << 16
-# The dimension properties of a (C, H, W) image, which Unity sends from package 3.0.0-exp.1 on.
+# Unity's `dimension_properties` for a (C, H, W) image, which it sends from package 3.0.0-exp.1 on.
 CHANNELS_FIRST = (1, 2, 2)
-# The dimension properties of a buffer sensor.
+# Unity's `dimension_properties` for a buffer sensor, which is a list of entities.
 ENTITY_LIST = (4, 1)
 COLORS = 3  # the number of color channels in each of Unity's PNG files
 # GridSensorComponent and Match3SensorComponent end the names of their one-hot sensors with these.
@@ -44,7 +44,7 @@ def floats_are_channels_last(package_version: str | None, setting: str) -> bool:
 
 
 def is_one_tag_grid(sensor: ObservationSpec) -> bool:
-    """Whether the sensor's PNG files fill only red, so that the mean of their colors is a third of its value.
+    """Whether the sensor is a compressed grid whose PNG files use only red. Their gray value is then 3 times too low.
 
     That is a compressed GridSensor with one tag, or a Match3 board with one cell type, stacked or not.
     """
@@ -52,7 +52,7 @@ def is_one_tag_grid(sensor: ObservationSpec) -> bool:
 
 
 def has_one_hot_frames(sensor: ObservationSpec) -> bool:
-    """Whether the sensor is a one-hot image with one channel per stacked frame. Only its name shows that."""
+    """Whether the sensor is a one-hot grid with a single channel in each stacked frame, judging by its name."""
     frames = math.prod(map(int, re.findall(r"StackingSensor_size(\d{1,9})_", sensor.name)))
     return sensor.kind == "image" and sensor.shape[0] == frames and sensor.name.endswith(_ONE_HOT_SUFFIXES)
 
@@ -113,7 +113,7 @@ class Decoder:
             observations=self._observations([each.observations for each in records]),
             mask=self._mask(records),
             reward=fields["reward"],
-            status=fields["done"] * (1 + fields["max_step_reached"]),  # the values of `Status`
+            status=fields["done"] * (1 + fields["max_step_reached"]),  # 0 deciding, 1 terminated, 2 truncated
             team=np.array([team] * len(records)),
             group=fields["group_id"],
             group_reward=fields["group_reward"],

@@ -66,7 +66,7 @@ class _KnownBehaviors:
         self._opening = names
 
     def admit(self, specs: Mapping[str, BehaviorSpec]) -> None:
-        """Remember specs that have passed the checks, and warn of renamed sensors."""
+        """Store the behaviors' sensors and actions for the next check, and warn if a sensor was renamed."""
         for name, now in specs.items():
             before = self._specs.get(name, now)
             if before.observations != now.observations:
@@ -85,7 +85,7 @@ class Editor(Connection):
     """
 
     restartable = False
-    # Reconnecting is no crash here: the user causes it, such as by editing a script.
+    # A reconnection does not count toward the restart limits, as the user causes it, for example by editing a script.
     _rejoining_counts_as_restart = False
 
     def __init__(self, context: EnvContext) -> None:
@@ -94,7 +94,7 @@ class Editor(Connection):
             raise UserError("The Editor is one environment. For more than one, give --env a build's path.")
         self._keeps_alive = settings.keep_alive
         self._known = _KnownBehaviors()
-        self._is_waiting = settings.keep_alive  # stays true until the Editor sends a step
+        self._is_waiting = settings.keep_alive  # true while the Editor is stopped or paused
         self._next_look = 0.0
         super().__init__("The Editor", settings.editor_port, context)
         log.info("Listening on port %d. Press Play in the Unity Editor.", settings.editor_port)
@@ -115,7 +115,8 @@ class Editor(Connection):
         self._is_paused = False
 
     def _accept(self, hello: Any, context: EnvContext) -> Env:
-        # A script reload does not call Awake, where a Decision Requester subscribes, so agents may stop deciding.
+        # After a script reload, agents may stop asking for decisions. Unity does not call Awake again, and a Decision
+        # Requester subscribes to steps there.
         if self._is_playing:
             log.info("The Editor is back. If it has reloaded scripts and its agents stand still, press Stop and Play.")
         return super()._accept(hello, context)

@@ -42,7 +42,7 @@ class Server:
         # The network addresses of the current player, the one before it, and the one that was told to quit.
         self._caller = self._previous_caller = self._dismissed = ""
         self._hosts = [address] if address else _loopback_hosts()
-        for _ in range(1 if port else 20):  # a port that is free for IPv4 may be taken for IPv6
+        for _ in range(1 if port else 20):  # retry, as a free IPv4 port may be taken for IPv6
             if self._listen(port or 0):
                 return
         raise RltrainError(
@@ -52,7 +52,7 @@ class Server:
         )
 
     def reply(self, message: bytes) -> None:
-        """Send a reply, and wait until gRPC's thread has taken it. Waiting frees the GIL for that thread."""
+        """Send a reply to Unity, and wait until gRPC's thread has taken it. Waiting releases the GIL to that thread."""
         self._replies.put(message)
         with contextlib.suppress(queue.Empty):
             self._taken.get(timeout=1)
@@ -86,7 +86,7 @@ class Server:
             for host in self._hosts:
                 port = self._grpc.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
         except RuntimeError:
-            self._grpc.start()  # only a started server gives back the ports that it did get
+            self._grpc.start()  # gRPC frees the ports that it has bound only if it is started and stopped
             self._grpc.stop(None).wait()
             return False
         self.port = port

@@ -19,7 +19,7 @@ BUILD_SUFFIXES = {"win32": [".exe"], "darwin": [".app"], "linux": [".x86_64", ".
 
 def find_build(path: str) -> Path:
     """Return a build's executable. `path` may have any system's suffix or none, or name the build's folder."""
-    given = Path(path.strip().strip('"')).expanduser()  # Windows leaves a quote after a folder's final backslash
+    given = Path(path.strip().strip('"')).expanduser()  # Windows turns a final \" into a quote
     found = next((each for each in _executables_for(given) if each.is_file()), None) or shutil.which(path)
     if not found:
         raise UserError(
@@ -61,7 +61,7 @@ class Player:
             self._log = next(map(Path, own_arguments[lowered.index("-logfile") + 1 :]), None)
         elif context.log_dir:
             self._log = context.log_dir.absolute() / f"Player-{context.index}.log"
-            if not context.log_dir.is_dir():  # the run's folder is on another machine
+            if not context.log_dir.is_dir():  # this is a Ray worker, and the run's folder is on another machine
                 self._log = Path(tempfile.mkdtemp(prefix="rltrain-")) / self._log.name
             arguments += ["-logFile", str(self._log)]
 

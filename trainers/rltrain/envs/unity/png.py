@@ -60,8 +60,8 @@ def decode(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> np.nd
         return planes
     if len(mapping) < len(planes):
         raise EnvError(f"an image came with {len(planes)} channels, and a mapping for only {len(mapping)}")
-    # Before package 4.1.0, Unity sends too few channels for the frames of a stack that are not filled yet. Those frames
-    # come first and are black, so the planes are aligned with the end of the mapping.
+    # Before package 4.1.0, a stacked camera sends too few channels at an episode's start, for the frames that are still
+    # black. The missing channels are the first ones, so use only the end of `mapping`.
     targets = np.array(mapping)[-len(planes) :]
     image = np.zeros(shape, np.uint8)
     for channel in range(channels):
@@ -125,7 +125,8 @@ def _pixels(file: _File, height: int, width: int) -> np.ndarray:
 
 def _image(file: _File, height: int, width: int) -> Image.Image:
     if file.header == struct.pack(">II", width, height) + _PLAIN_RGB:
-        # What Unity sends goes straight to Pillow's decoder, as opening a small file takes longer than decoding it.
+        # For Unity's usual format, call Pillow's decoder directly. `Image.open` takes longer than decoding a small
+        # file.
         return Image.frombytes("RGB", (width, height), file.compressed, "zip", "RGB")
     image = PngImagePlugin.PngImageFile(io.BytesIO(file.whole))
     if image.size != (width, height):  # checked from the header, before any pixels are allocated

@@ -43,13 +43,13 @@ from rltrain.store.run_store import RunStore
 log = logging.getLogger(__name__)
 
 
-# Automatic evaluations come at summaries, as long as they have cost no more than this share of training.
+# An automatic evaluation runs at a summary only if all evaluations so far have cost at most this fraction of training.
 SHARE = 0.05
-FREE_TICKS = 1000  # an extra allowance for Python envs, so that a short run is evaluated too
-FREE_SECONDS = 0.25  # the same allowance in seconds, for a run whose updates are paced by the clock
+FREE_TICKS = 1000  # Python envs may spend this many more env steps on evaluations, so that short runs get some
+FREE_SECONDS = 0.25  # replaces `FREE_TICKS` for a run with `max_updates_per_step`, whose costs are in seconds
 FEWEST_STEPS_APART = 2000
 MOST_EPISODES = 100
-LEAST_PATIENCE = 2000  # after this many ticks without an ending, episodes count with their reward so far
+LEAST_PATIENCE = 2000  # an evaluation waits at least this many env steps for an episode to end
 
 
 class Cancelled(RltrainError):
@@ -63,7 +63,7 @@ class Activity:
     episodes: int | None = None
     behavior: str | None = None
     ticks: int = 0
-    episodes_done: int = 0  # the finished episodes of the behavior that has the fewest
+    episodes_done: int = 0  # the number of finished episodes, for the behavior that has the fewest
     is_cancelled: bool = False
 
     @property
@@ -106,8 +106,8 @@ class _Schedule:
     periodic: Every
     automatic: Every
     gifs: Every
-    # Whether to evaluate at once: best.pt is the model to ship by scores from before a resume, and the game may have
-    # changed since.
+    # Whether to evaluate immediately after a resume. That is needed if best.pt is the exported model, because its score
+    # may be from before a change to the game.
     is_urgent: bool
     episodes: int  # the number of episodes that training has finished
     longest_episode: float = 0
@@ -178,7 +178,8 @@ class Evaluations(Hook):
             if schedule.summaries.is_due() and not is_periodic:
                 behavior.scores.track_training(behavior.steps)
             if not (is_periodic or settings.automatic or behavior in self._saving.judged_by_games):
-                behavior.scores.is_behind_best = False  # no later evaluation would correct it
+                # Use the latest model, as no evaluation will compare the two again.
+                behavior.scores.is_behind_best = False
             if schedule.is_urgent or (schedule.automatic.is_due() and not is_periodic and self._can_afford_one()):
                 # A finished behavior is evaluated at the end of the run instead.
                 automatic += [behavior] * (not behavior.is_finished)
@@ -196,7 +197,7 @@ class Evaluations(Hook):
             log.warning("%s\nTraining goes on without that evaluation or GIF.", error)
 
     def finish(self) -> None:
-        """Evaluate the final weights, which `Saving` has already saved, and name the model to ship."""
+        """Evaluate the final weights, and print which checkpoint was exported as the run's model."""
         self._ended_at = time.monotonic()
         try:
             if not (self.training.is_broken or self.training.is_waiting):
@@ -266,8 +267,8 @@ class Evaluations(Hook):
     def _can_afford_one(self) -> bool:
         """Whether the budget allows another automatic evaluation.
 
-        Cost is counted in ticks and updates, so that a seeded run repeats. A paced run is not repeatable anyway, so
-        there it is counted in seconds.
+        The cost is counted in env steps and updates, so that a seeded run repeats exactly. A run with
+        `max_updates_per_step` depends on timing anyway, so there the cost is counted in seconds.
         """
         is_cheap = self._has_own_envs and not self._envs.is_unity
         if any(each.is_paced for each in self._schedules):
@@ -278,7 +279,7 @@ class Evaluations(Hook):
         return self._spent_ticks <= SHARE * (ticks + updates) + FREE_TICKS * is_cheap
 
     def _check_best(self, behavior: Behavior, current: Result, is_automatic: bool) -> None:
-        """Evaluate best.pt again, if its score is from before a resume or would make it ship.
+        """Evaluate best.pt again, if its score is from before a resume, or clearly beats the current weights' score.
 
         That score may have been luck, and the game may have changed in ways that no setting shows.
         """
@@ -305,13 +306,13 @@ class Evaluations(Hook):
         return {each: scores[each.name] for each in frozen if each.name in scores}
 
     def _borrows(self, is_automatic: bool) -> bool:
-        """Whether to play in training's environments. After training, that avoids starting new ones."""
+        """Whether an evaluation uses training's environments. The final one does, to avoid starting new ones."""
         if self._plan.sampling in ("asynchronous", "offline"):  # A3C's workers would learn from it, and bc has no envs
             return False
         return (self._ended_at is not None or not self._has_own_envs) if is_automatic else not self._envs.can_start
 
     def _watch(self, rollout: Rollout) -> None:
-        """Count a tick of the activity, and end it at Ctrl-C. The last evaluation gets a few more seconds."""
+        """Count a step of the evaluation or recording, and end it at Ctrl-C. The final one gets a few more seconds."""
         is_in_grace = self._ended_at is not None and time.monotonic() <= self._ended_at + HUNG_SECONDS
         if self._envs.stop.is_set() and not is_in_grace:
             raise Stopped
@@ -320,7 +321,7 @@ class Evaluations(Hook):
 
     @contextlib.contextmanager
     def _playback(self, activity: Activity, policies: Mapping[str, Policy], borrows: bool) -> Iterator[Playback]:
-        """Yield a `Playback` for one activity. Behaviors that `policies` lacks play with their current weights."""
+        """Yield a `Playback` for one evaluation or recording. Behaviors not in `policies` use their current weights."""
         config = self._plan.config
         for listener in self.listeners:
             listener()

@@ -1,4 +1,4 @@
-"""Completes a start from another run during play: distills the old policy, and measures the scale of new inputs."""
+"""The parts of `--initialize-from` that happen in training: imitating the old policy, and scaling new inputs."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ MEASURED_STEPS = 10_000
 
 
 class WarmStarts(Hook):
-    """Runs the remaining work of the behaviors that `--initialize-from` or `init_path` has started."""
+    """Distills old policies, and measures new inputs, for behaviors that started from another run's checkpoint."""
 
     def __init__(self, warm_starts: Mapping[str, WarmStart]) -> None:
         self._warm_starts = warm_starts

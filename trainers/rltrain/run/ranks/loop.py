@@ -21,13 +21,13 @@ from rltrain.run.ranks.replica import Replica
 from rltrain.run.ranks.reports import RankRound, joined_rollout, summary_block
 from rltrain.workers.process_group import Ranks
 
-# A round of play ends after this many seconds, so that a rank without agents cannot block the others.
+# The ranks synchronize at least every this many seconds, so that a rank without agents cannot block the others.
 LONGEST_ROUND = 1.0
-SHORTEST_ROUND = 0.01  # a round lasts at least this many seconds, unless the rank has collected its share of steps
+SHORTEST_ROUND = 0.01  # the fewest seconds between synchronizations, unless the rank has all its steps
 
 
 class RankOrchestrator(Orchestrator):
-    """Each rank plays one round alone. Then all ranks exchange reports, and take the due updates together.
+    """The loop under torchrun. Each rank collects steps alone for a while (a round), and then all update together.
 
     Hooks get the combined results of all ranks in the same order, so every rank picks the same lessons and opponents.
     The hooks in `watchers` get this rank's own ticks instead.

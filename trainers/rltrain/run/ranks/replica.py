@@ -30,8 +30,8 @@ from rltrain.workers.process_group import Ranks
 
 log = logging.getLogger(__name__)
 
-OFF_POLICY_ROUND = 64  # the steps of all ranks in one round, or `steps_per_update` if that is more
-SIMILAR_SPEED = 0.75  # if the slowest rank has this fraction of the top speed, all collect equal shares
+OFF_POLICY_ROUND = 64  # off-policy ranks synchronize after this many steps in all, or `steps_per_update` if more
+SIMILAR_SPEED = 0.75  # ranks collect equally many steps if the slowest has this fraction of the top speed
 
 
 class Replica:
@@ -143,7 +143,7 @@ class Replica:
                     behavior.tally.add(tag, [float(value)])
 
     def pool_replay(self, is_last: bool = False) -> None:
-        """Gather all ranks' replay on rank 0 if a numbered or final checkpoint is due. Otherwise, release it."""
+        """Send all ranks' replay buffers to rank 0 if it is about to save them. Otherwise, free the copies there."""
         buffer = self._trainer.buffer
         if isinstance(buffer, ReplayBuffer) and getattr(self._trainer.settings, "save_replay_buffer", False):
             buffer.other_shares = []
@@ -154,7 +154,7 @@ class Replica:
         return [each for each in self._trainer.policy.body.normalizer.modules() if isinstance(each, RunningMoments)]
 
     def _is_short_of_steps(self) -> bool:
-        """Whether this round needs more steps. It is for trainers without an env, whose updates count as steps."""
+        """Whether a trainer without an env, such as `bc`, needs more updates before the ranks synchronize again."""
         return self._trainer.steps - self._first_step < self._missing
 
     def _missing_steps(self) -> float:

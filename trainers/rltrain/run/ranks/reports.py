@@ -1,4 +1,4 @@
-"""The reports that ranks exchange after each round, and the functions that combine them."""
+"""The reports that the processes (ranks) under torchrun exchange before an update, and how they are combined."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Moments(NamedTuple):
         return Moments(int(running.count), mean, variance)
 
     def merged(self, branches: Sequence[Moments]) -> Moments:
-        """Combine `branches`, each of which started from these moments and added its own samples."""
+        """Combine the ranks' moments. Each of `branches` started from these moments, and added its own samples."""
         samples = self.samples + sum(each.samples - self.samples for each in branches)
         shift = sum(each.samples * (each.mean - self.mean) for each in branches) / samples
         squares = sum(each.samples * (each.variance + (each.mean - self.mean) ** 2) for each in branches)
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
 
 @attrs.define(eq=False)
 class Report:
-    """What one behavior did on one rank in one round."""
+    """One behavior's steps, episodes and input statistics on one rank, since the ranks last synchronized."""
 
     ticks: int = 0
     rows: int = 0
@@ -84,7 +84,7 @@ class Report:
 
 @attrs.frozen(eq=False)
 class RankRound:
-    """The results of one rank's round."""
+    """All that one rank has collected since the ranks last synchronized."""
 
     rollout: Rollout  # the rank's rollout, with its blocks left out
     reports: dict[str, Report]  # by behavior
@@ -107,7 +107,7 @@ def joined_rollout(rounds: Sequence[RankRound]) -> Rollout:
 
 
 def summary_block(behavior: str, reports: Sequence[Report]) -> Block:
-    """Return the block that hooks get for a round. Its steps are only a sample: each rank's last tick."""
+    """Return one `Block` that sums up all ranks' reports for the hooks. It has only each rank's last steps."""
     last_ticks = [each.last_tick for each in reports if each.last_tick]
     teams = [teams for each in reports for teams in each.opponent_teams]
     skipped = [slots for each in reports for slots in each.skipped]
