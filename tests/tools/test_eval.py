@@ -46,7 +46,7 @@ def test_eval_gives_the_same_score_for_the_checkpoint_and_for_the_onnx_file(cli,
         for flags in (["--deterministic"], ["--deterministic", "--onnx"], ["--sample"])
     )
     for name, score in plain.items():
-        assert list(score) == ["mean", "std", "ci95", "episodes"]
+        assert list(score) == ["mean", "std", "ci95", "episodes"] + ["jitter"] * (env == REACH)
         assert score["episodes"] == 20
         assert shipped[name] == pytest.approx(score, abs=1e-4)
     assert sampled != plain

@@ -41,6 +41,8 @@ CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
 DISCRETE_ENTROPY_SHARE = 0.05
 LOG_ALPHA_RANGE = (-14, 2)
+# The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
+SMOOTHING_WEIGHT = 5
 BRANCH_WEIGHT = 0.1  # The weight of each discrete branch's policy loss. The continuous actions' loss has weight 1.
 # The critics' unit is the reward that an output of 1 stands for. It is adjusted so that the largest target is about
 # this many units.
@@ -92,6 +94,7 @@ class NSAC(OffPolicyTrainer):
     Settings = NSACSettings
     Buffer = GroupReplayBuffer
     compilable = True
+    smooths_actions = True
     scales_rewards = True
     goes_with_critic = ("reward_mean_square", "log_alpha")
     policy: TrunkPolicy
@@ -213,6 +216,9 @@ class NSAC(OffPolicyTrainer):
                 wanted_entropies.append(DISCRETE_ENTROPY_SHARE * allowed.log())
             stats["Policy/Discrete Entropy Coeff"] = alphas.mean()
         policy_loss = stats["Losses/Policy Loss"] = batch.mean(sum(losses[1:], losses[0]))
+        if self.policy.is_smooth:
+            weight = SMOOTHING_WEIGHT * spec.continuous * alpha[0]
+            policy_loss = policy_loss + weight * self.policy.smoothing_loss(batch, actions)
         alpha_loss = batch.mean(self.log_alpha * (entropy.detach() - torch.stack(wanted_entropies, dim=1)))
         values = value.mean(dim=0) * self._unit
         stats |= zip(self.signals.tags("Policy/{} Value"), values, strict=True)

@@ -23,6 +23,7 @@ from rltrain import (
 
 FINAL_EPSILON = 0.1
 FINAL_BETA = 1e-5
+SMOOTHING_WEIGHT = 0.3  # It suits any scale of rewards, because the advantages are standardized.
 
 
 def _like_learning_rate() -> Any:
@@ -53,6 +54,7 @@ class PPO(OnPolicyTrainer):
 
     Settings = PPOSettings
     compilable = True
+    smooths_actions = True
 
     def build(self) -> None:
         self.kl_coefficient = torch.tensor(1.0)
@@ -69,7 +71,10 @@ class PPO(OnPolicyTrainer):
         log_ratio = actions.log_prob(batch.action) - batch.log_prob  # [n, actions]: each action has its own ratio
         policy_loss = -batch.mean(self.objective(log_ratio, batch.advantage))
         entropy = batch.mean(actions.entropy())
-        return policy_loss - beta * entropy, {
+        total = policy_loss - beta * entropy
+        if self.policy.is_smooth:
+            total = total + SMOOTHING_WEIGHT * self.policy.smoothing_loss(batch, actions)
+        return total, {
             "Losses/Policy Loss": policy_loss.abs(),
             "Policy/Entropy": entropy,
             "Policy/Beta": beta,

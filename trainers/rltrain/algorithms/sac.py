@@ -26,6 +26,8 @@ from rltrain import (
 
 # The target entropy of a discrete branch, as a share of a uniform choice's entropy. ML-Agents uses the same.
 DISCRETE_ENTROPY_SHARE = 0.2
+# The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
+SMOOTHING_WEIGHT = 5
 
 
 @attrs.frozen
@@ -45,6 +47,7 @@ class SAC(OffPolicyTrainer):
 
     Settings = SACSettings
     compilable = True
+    smooths_actions = True
 
     @classmethod
     def make_policy(cls, spec: BehaviorSpec, config: BehaviorConfig) -> Policy:
@@ -77,6 +80,9 @@ class SAC(OffPolicyTrainer):
         continuous, entropy = self._sample(actions, batch)
         value = self._soft_value(self.critic.judge(features, continuous), actions, entropy, alpha)
         policy_loss = -batch.mean(value)
+        if self.policy.is_smooth:
+            weight = SMOOTHING_WEIGHT * self.spec.actions.continuous * alpha[0]
+            policy_loss = policy_loss + weight * self.policy.smoothing_loss(batch, actions)
         alpha_loss = batch.mean((self.log_alpha * (entropy.detach() - self.target_entropy)).sum(dim=1))
 
         stats: dict[str, Any] = {

@@ -102,6 +102,7 @@ class NetworkSettings(Lenient):
     activation: Activation | None = None  # None selects the trainer's default
     critic: CriticSettings | None = None
     sensors: dict[str, SensorSettings] | None = None  # overrides for single sensors, by the sensor's name
+    action_smoothing: float = at_least(0, 0.0)  # how strongly continuous actions are smoothed: 0 is off, and 1 usual
 
     search_ranges: ClassVar[SearchRanges] = {"normalize": [False, True], "hidden_units": [64, 128, 256]}
 

@@ -57,7 +57,7 @@ class _UnityGraph(nn.Module):
                     observations[index] = observations[index].transpose(1, 2).reshape(-1, *sensor.shape)
         mask = given.get("action_masks", torch.ones(1, 0))
         actions, memory = policy.step(observations, mask, given.get("recurrent_in"))
-        sampled = actions.sample()
+        sampled = policy.sampled_action(actions)
         best = actions.mode()
         results = {
             "continuous_actions": policy.to_env_scale(sampled.continuous),

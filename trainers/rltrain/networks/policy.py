@@ -35,11 +35,13 @@ class Policy(nn.Module):
     exploration_size = 0  # how many numbers `explore` keeps for each agent
     needs_log_probs = False  # whether log-probabilities are stored while acting
     default_activation = DEFAULT_ACTIVATION
+    is_smooth = False  # if true, continuous actions are sampled only in training
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
         super().__init__()
         self.spec = spec
         self.settings = settings
+        self.is_smooth = bool(settings.action_smoothing and spec.actions.continuous)
         self.body = Body(spec, settings)
         self.register_buffer("progress", torch.tensor(0.0))  # from 0 to 1 over max_steps, for schedules
         # The moving average of each parameter, by name. It is empty until `update_average` is called.
@@ -63,6 +65,25 @@ class Policy(nn.Module):
         """Returns the distribution for one decision, and the new memory. Memory is [n, 1, memory size], or None."""
         features, memory = self.body.step(observations, memory)
         return self.distribution(features, mask), memory
+
+    def sampled_action(self, actions: ActionDistribution) -> Actions[Tensor]:
+        """Returns a sample, for play outside training. A smooth policy adds no noise to its continuous actions."""
+        sample = actions.sample()
+        return sample._replace(continuous=actions.mode().continuous) if self.is_smooth else sample
+
+    def smoothing_loss(self, batch: Batch, actions: ActionDistribution) -> Tensor:
+        """Returns `action_smoothing` times the mean squared change of the continuous actions between two decisions.
+
+        This is the temporal term of CAPS (Mysore et al., 2021), but squared, so that fine corrections cost little.
+        `actions` is the policy's distribution for `batch`.
+        """
+        now = self.to_env_scale(actions.mode().continuous)  # [n, continuous]
+        if batch.length > 1:  # a sequence holds each row's predecessor, with the right memory
+            sequences = now.view(-1, batch.length, now.shape[1])
+            change = now - torch.cat([sequences[:, :1], sequences[:, :-1]], dim=1).flatten(0, 1)
+        else:
+            change = (self.to_env_scale(self(batch.next).mode().continuous) - now) * (1 - batch.terminated[:, None])
+        return self.settings.action_smoothing * batch.mean(change.square())
 
     def training_action(self, actions: ActionDistribution, mask: Tensor, state: Tensor) -> Actions[Tensor]:
         """Returns the action to play in training. By default, `explore` is applied to a sample."""

@@ -75,8 +75,10 @@ def _decide(
     noise = state[:, size:]
     if deterministic:
         action = distribution.mode()
+    elif learning:
+        action = policy.training_action(distribution, mask, noise)
     else:
-        action = policy.training_action(distribution, mask, noise) if learning else distribution.sample()
+        action = policy.sampled_action(distribution)
 
     outputs = action._asdict()
     if policy.spec.actions.continuous:

@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 
 import attrs
+import numpy as np
 
 from rltrain.envs.measures import SUCCESS, Measures
 from rltrain.errors import score_text
 from rltrain.play.episodes import EpisodeTracker, Names, RecordedStat, Stats
 from rltrain.play.messages import Block
 from rltrain.play.playback import EpisodeLimit, Playback
+from rltrain.specs import with_room_for
 
 
 @attrs.frozen
@@ -21,7 +23,8 @@ class Score:
     """The result of an evaluation.
 
     `mean` and `std` are of the episodes' returns, including group rewards. The true mean is within ± `ci95` of `mean`,
-    at 95% confidence. `measures` has the mean of each measure that the env reported, by name.
+    at 95% confidence. `measures` has the mean of each measure that the env reported, by name. `jitter` is the mean
+    change of a continuous action, which runs from -1 to 1, between two decisions. It is None without such actions.
     """
 
     mean: float
@@ -31,6 +34,7 @@ class Score:
     measures: dict[str, float] = attrs.field(factory=dict, hash=False)
     # The 95% confidence interval of each measure that is reported per episode.
     measure_ci95: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)
+    jitter: float | None = None
 
     @staticmethod
     def of(rewards: list[float]) -> Score:
@@ -49,6 +53,31 @@ def _student_t(freedom: int) -> float:
     return table[freedom] if freedom < len(table) else 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
 
 
+class _Jitter:
+    """Averages how much each agent's continuous actions change between the decisions of an episode."""
+
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._count = 0
+        self._previous: np.ndarray | None = None  # [slots, continuous], and NaN before an episode's first decision
+
+    def add(self, block: Block) -> None:
+        steps = block.steps
+        for slots in (block.dropped, block.skipped, steps.agent[: steps.endings] if steps else None):
+            if slots is not None and self._previous is not None:
+                self._previous[slots[slots < len(self._previous)]] = np.nan
+        if steps and block.decisions and (actions := block.decisions.env_continuous).size:
+            slots = steps.agent[steps.endings :]
+            self._previous = with_room_for(slots, actions[:0] if self._previous is None else self._previous, np.nan)
+            changes = np.abs(actions - self._previous[slots])
+            self._previous[slots] = actions
+            self._total += float(np.nansum(changes))
+            self._count += int(np.count_nonzero(~np.isnan(changes)))
+
+    def mean(self) -> float | None:
+        return self._total / self._count if self._count else None
+
+
 class _Sample:
     """Collects the first `size` episodes to *begin*, as taking the first to end would favor short ones.
 
@@ -63,6 +92,7 @@ class _Sample:
         self._next_number = 0
         self._endings = 0
         self._names = Names()
+        self._jitter = _Jitter()
         self._measures: list[Measures | None] = []
         self._stats: dict[str, RecordedStat] = {}
         self.rewards: list[float] = []
@@ -79,6 +109,7 @@ class _Sample:
     def add(self, block: Block) -> None:
         if self.is_complete:
             return
+        self._jitter.add(block)
         if block.dropped is not None:
             self._ended |= dict.fromkeys(self._episodes.forget(block.dropped).tolist())
         if block.steps and (finished := self._episodes.add(block.steps)):
@@ -106,7 +137,9 @@ class _Sample:
         in_order = sorted(means, key=lambda name: (name != SUCCESS, name))
         measures = {name: mean for name in in_order if (mean := means[name]) is not None}
         intervals = {name: each.ci95 for name, each in by_episode.items()}
-        return attrs.evolve(Score.of(self.rewards), measures=measures, measure_ci95=intervals)
+        return attrs.evolve(
+            Score.of(self.rewards), measures=measures, measure_ci95=intervals, jitter=self._jitter.mean()
+        )
 
 
 def evaluate(

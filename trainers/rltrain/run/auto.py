@@ -65,7 +65,8 @@ def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
 def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
     """Merges the user's config, then the choice, then the values from `--set`."""
     settings = merged(attrs.asdict(task) | {"hyperparameters": {}, "network_settings": {}}, choice)
-    settings["network_settings"]["deterministic"] = task.network_settings.deterministic
+    for key in ("deterministic", "action_smoothing"):
+        settings["network_settings"][key] = getattr(task.network_settings, key)
     if own_sensors := attrs.asdict(task.network_settings)["sensors"]:
         settings["network_settings"]["sensors"] = (choice["network_settings"].get("sensors") or {}) | own_sensors
     if demo_path := task.hyperparameters.demo_path:

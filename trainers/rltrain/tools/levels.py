@@ -32,6 +32,7 @@ class MisjudgingPolicy(Policy):
         nn.Module.__init__(self)  # skips building a body
         self.original = original
         self.spec = original.spec
+        self.is_smooth = original.is_smooth
         self.error_std = error_std
         self.body = SimpleNamespace(memory_size=1 + len(error_std) + original.body.memory_size)  # type: ignore[assignment]
         self.register_buffer("progress", original.progress)

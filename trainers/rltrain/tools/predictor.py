@@ -59,7 +59,7 @@ class Predictor:
         memory = self._memory(state, episode_start, count or 1)
 
         distribution, memory = self._policy.step(list(map(torch.from_numpy, sensors)), mask, memory)
-        continuous, discrete = distribution.mode() if deterministic else distribution.sample()
+        continuous, discrete = distribution.mode() if deterministic else self._policy.sampled_action(distribution)
         chosen = Actions(self._policy.to_env_scale(continuous).numpy(), discrete.numpy())
         action = self._actions.to_batch(chosen) if count else self._actions.to_each(chosen)[0]
         return action, None if memory is None else memory[:, 0].numpy()

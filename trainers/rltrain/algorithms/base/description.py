@@ -43,6 +43,13 @@ def unfollowed_settings(trainer: Trainer) -> Iterator[str]:
     network = config.network_settings
     if network.critic and not _critics(trainer):
         yield f"network_settings.critic has no effect, as {config.trainer_type} has no separate critic here."
+    if network.action_smoothing and not trainer.spec.actions.continuous:
+        yield "action_smoothing has no effect, as it is for continuous actions."
+    elif network.action_smoothing and not trainer.smooths_actions:
+        yield (
+            f"{config.trainer_type} does not learn smooth actions, so action_smoothing only turns off the model's "
+            "sampling noise. Use --auto, ppo, poca or sac."
+        )
     for name, signal in config.reward_signals.items():
         if signal.network_settings.critic:
             yield f"reward_signals.{name}.network_settings.critic has no effect. It belongs in the behavior's own."

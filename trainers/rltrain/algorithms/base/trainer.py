@@ -43,6 +43,7 @@ class Trainer:
     asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
     compilable: ClassVar[bool] = False  # if true, `loss` has no `.item()` and no branch on a value, and is compiled
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
+    smooths_actions: ClassVar[bool] = False  # if true, its loss includes `policy.smoothing_loss`
 
     optimizer: Adam
     buffer: Any

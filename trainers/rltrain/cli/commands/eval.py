@@ -82,8 +82,8 @@ def _require(floors: Sequence[tuple[str, float]], results: Results) -> None:
 
 
 def _as_json(score: Any) -> dict[str, Any]:
-    """Convert a score to a dict. `measures` is included only if the env has any."""
-    return attrs.asdict(score, filter=lambda field, value: value != {} and field.name != "measure_ci95")
+    """Convert a score to a dict. `measures` and `jitter` are included only if it has them."""
+    return attrs.asdict(score, filter=lambda field, value: value not in ({}, None) and field.name != "measure_ci95")
 
 
 def _score(arguments: Namespace, deterministic: bool | None) -> Results:
@@ -99,6 +99,8 @@ def _score(arguments: Namespace, deterministic: bool | None) -> Results:
         print(json.dumps({name: _as_json(score) | extra.get(name, {}) for name, score in scores.items()}))
     for name, score in () if arguments.json else scores.items():
         print(f"{name}: {score}", *(f"  {key}: {mean:.4g}" for key, mean in score.measures.items()), sep="\n")
+        if score.jitter is not None:
+            print(f"  Jitter: {score.jitter:.3f}, the mean change of a continuous action between two decisions")
         if (other := likeliest.get(name)) and other.mean - score.mean > math.hypot(other.ci95, score.ci95):
             print(
                 f"  Unity samples its actions, and so did this evaluation. With Deterministic Inference ticked in "
