@@ -37,7 +37,6 @@ def expected():
         "torch._C._AutoDispatchBelowADInplaceOrView",
         "torch._C._VariableFunctions",
         "torch.utils._python_dispatch.TorchDispatchMode",
-        "torch.utils._pytree.tree_map_only",
     ],
 )
 def test_learning_is_the_same_without(monkeypatch, expected, name):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 Kernel = Callable[[], Any]  # repeats a recorded call, and writes the result to the same memory
 _BLANKS = {"empty", "empty_like", "new_empty"}
@@ -67,9 +66,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.weights |= {each: each.data_ptr() for each in args if isinstance(each, nn.Parameter)}
-        frozen_args, frozen_kwargs = _detached((args, kwargs))  # an operator may change a tensor's shape in place
+        # Keep separate views of the arguments, because an operator may change a tensor's shape in place.
+        frozen_args, frozen_kwargs = map_tensors(Tensor.detach, (args, kwargs))
         result = operator(*args, **kwargs)
-        self.calls.append(Call(operator, frozen_args, frozen_kwargs, _detached(result)))
+        self.calls.append(Call(operator, frozen_args, frozen_kwargs, map_tensors(Tensor.detach, result)))
         return result
 
 
@@ -78,8 +78,24 @@ def overwritten_by(calls: list[Call]) -> set[int]:
     return memories_in([(call.args[:1], call.kwargs, call.result) for call in calls if call.is_in_place])
 
 
+def leaves_in(tree: Any) -> list[Any]:
+    """List the values in nested lists, tuples and dicts."""
+    if not isinstance(tree, list | tuple | dict):
+        return [tree]
+    return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves_in(item)]
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
+    return [each for each in leaves_in(tree) if isinstance(each, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Returns an operator's arguments or results, with `change(tensor)` in place of each tensor."""
+    if isinstance(tree, dict):
+        return {key: map_tensors(change, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)([map_tensors(change, item) for item in tree])
+    return change(tree) if isinstance(tree, Tensor) else tree
 
 
 def memories_in(tree: Any) -> set[int]:
@@ -89,10 +105,6 @@ def memories_in(tree: Any) -> set[int]:
 def memory_of(tensor: Tensor) -> int:
     """Returns the address of the tensor's storage, which all its views share."""
     return tensor.untyped_storage().data_ptr()
-
-
-def _detached(tree: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.detach, tree)
 
 
 def work_in(calls: list[Call], result: Any) -> Iterator[Call]:

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from rltrain.optim.calls import Call, Kernel, tensors_in
+from rltrain.optim.calls import Call, Kernel, map_tensors, tensors_in
 
 # The largest matrix product, in multiplications, that runs in NumPy. For larger ones, OpenBLAS starts its own threads.
 MAX_MULTIPLICATIONS = 1 << 18
@@ -37,7 +36,7 @@ def in_numpy(call: Call, limit: int) -> list[Kernel]:
         return []
     if not call.result.is_contiguous() or (call.result.numel() > limit and form is not _product):
         return []
-    return form(call.result.numpy(), *tree_map_only(Tensor, Tensor.numpy, call.args))
+    return form(call.result.numpy(), *map_tensors(Tensor.numpy, call.args))
 
 
 def _elementwise(ufunc: np.ufunc, out: np.ndarray, *operands: Any) -> list[Kernel]:

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rltrain.optim.calls import (
     Call,
     Kernel,
     Recorder,
     is_replayable,
+    leaves_in,
     memories_in,
     memory_of,
     overwritten_by,
@@ -119,11 +119,11 @@ class Tape:
         entries: list[Any] = []
         for index, call in enumerate(self._calls):
             is_literal = call.name == "lift_fresh"  # as in torch.tensor(0.5)
-            arguments = call.args[0].tolist() if is_literal else map(described, tree_leaves((call.args, call.kwargs)))
+            arguments = call.args[0].tolist() if is_literal else map(described, leaves_in((call.args, call.kwargs)))
             entries.append((call.operator, arguments if is_literal else list(arguments)))
             found = set() if is_literal else memories_in((call.args, call.kwargs))
             places |= dict.fromkeys(memories_in(call.result) - found, f"result {index}")
-        return [entries, list(map(described, tree_leaves(self.result)))]
+        return [entries, list(map(described, leaves_in(self.result)))]
 
 
 def _depends_on_values(call: Call) -> bool:
