@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -39,12 +40,7 @@ def examples(tmp_path_factory):
 def use(monkeypatch):
     """Puts a folder of installed packages on the path."""
 
-    def add(site):
-        monkeypatch.syspath_prepend(site)
-        registry._entry_points.cache_clear()
-
-    yield add
-    registry._entry_points.cache_clear()
+    return monkeypatch.syspath_prepend
 
 
 def run_pytest(file, site):
@@ -145,21 +141,28 @@ def test_the_tutorial_works_as_written(tmp_path, use, cli):
 def test_built_ins_import_only_public_names_and_each_other():
     kinds = ("trainers", "reward_signals", "stats_writers")
     entries = [
-        each for kind in kinds for (each,) in registry._entry_points(kind).values() if each.dist.name == "rltrain"
+        each for kind in kinds for each in metadata.distribution("rltrain").entry_points.select(group=f"rltrain.{kind}")
     ]
     modules = {each.module for each in entries}
     assert len(modules) >= 15
+    modules |= {"rltrain.algorithms.settings", "rltrain.rewards.settings"}
     own_parts = {  # which are written for these alone
         "rltrain.report.trackers.to_mlflow": {"rltrain.report.trackers.tracker"},
         "rltrain.report.trackers.to_wandb": {"rltrain.report.trackers.tracker"},
     }
-    for module in modules:
+    for module in {each.module for each in entries}:
         for node in ast.walk(ast.parse((ROOT / "trainers" / f"{module.replace('.', '/')}.py").read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("rltrain"):
                 if node.module == "rltrain":
                     assert {each.name for each in node.names} <= set(rltrain.__all__)
                 else:
                     assert node.module in modules | own_parts.get(module, set())
+
+
+@pytest.mark.parametrize("kind", ["trainers", "reward_signals"])
+def test_a_config_is_read_into_the_classes_that_the_built_ins_declare(kind):
+    for name in registry.own(kind):
+        assert registry.settings_class(kind, name) is registry.load(kind, name).Settings
 
 
 def test_the_public_names_resolve_and_importing_is_light():

@@ -5,6 +5,7 @@ that use it.
 """
 
 import functools
+import importlib
 import inspect
 import sys
 from importlib import metadata
@@ -32,6 +33,8 @@ _SHAPES: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "envs": ("a subclass of rltrain.Env", ("instance_count",)),
     "stats_writers": ("a subclass of rltrain.StatsWriter", ()),
 }
+# The modules that have the settings classes of the built-ins, in a dict `BY_NAME`. They do not import torch.
+_OWN_SETTINGS = {"trainers": "rltrain.algorithms.settings", "reward_signals": "rltrain.rewards.settings"}
 _SETTINGS_BASES = {"trainers": "OnPolicySettings or OffPolicySettings", "reward_signals": "RewardSignalSettings"}
 
 
@@ -46,12 +49,19 @@ class Plugin:
 
 
 @functools.cache
-def _entry_points(kind: Kind, *search_path: str) -> dict[str, list[metadata.EntryPoint]]:
-    """Return the entry points by name. `search_path` is only a cache key, so that `sys.path` may change."""
-    claims: dict[str, list[metadata.EntryPoint]] = {}
-    for entry in metadata.entry_points(group=f"rltrain.{kind}"):
-        claims.setdefault(entry.name.lower(), []).append(entry)
+def _installed(*search_path: str) -> dict[tuple[str, str], list[metadata.EntryPoint]]:
+    """Return the entry points by kind and name. `search_path` is only a cache key, so that `sys.path` may change."""
+    claims: dict[tuple[str, str], list[metadata.EntryPoint]] = {}
+    everything = metadata.entry_points()
+    for kind in KINDS:
+        for entry in everything.select(group=f"rltrain.{kind}"):
+            claims.setdefault((kind, entry.name.lower()), []).append(entry)
     return claims
+
+
+def _claims(kind: Kind, name: str) -> list[metadata.EntryPoint]:
+    """Return the entry points that have this name. There are several if two packages use the same name."""
+    return _installed(*sys.path).get((kind, name.lower()), [])
 
 
 def _package(entry: metadata.EntryPoint) -> str:
@@ -59,18 +69,17 @@ def _package(entry: metadata.EntryPoint) -> str:
 
 
 def names(kind: Kind) -> list[str]:
-    return sorted(_entry_points(kind, *sys.path))
+    return sorted(name for each, name in _installed(*sys.path) if each == kind)
 
 
 def own(kind: Kind) -> list[str]:
     """List the names that come with rltrain. Loading them imports no plugin."""
-    claims = _entry_points(kind, *sys.path)
-    return [name for name in names(kind) if all(entry.module.startswith("rltrain.") for entry in claims[name])]
+    return [name for name in names(kind) if all(entry.module.startswith("rltrain.") for entry in _claims(kind, name))]
 
 
 def load(kind: Kind, name: str) -> Any:
     """Import and return the object that is registered under `name`, in any letter case."""
-    claims = _entry_points(kind, *sys.path).get(name.lower(), [])
+    claims = _claims(kind, name)
     if not claims:
         raise UserError(f"No {_noun(kind)} is named '{name}'. {_hint_for_unknown(kind, name)}")
     if len(claims) > 1:
@@ -87,6 +96,12 @@ def load(kind: Kind, name: str) -> Any:
     if flaw := _flaw(kind, loaded):
         raise UserError(f"The {_noun(kind)} '{name}' from {_package(entry)} cannot be used: {entry.value} {flaw}")
     return loaded
+
+
+def settings_class(kind: Kind, name: str) -> Any:
+    """Return the `Settings` class of a trainer or reward signal. For a built-in, that needs no import of torch."""
+    built_in = importlib.import_module(_OWN_SETTINGS[kind]).BY_NAME if name.lower() in own(kind) else {}
+    return built_in.get(name.lower()) or load(kind, name).Settings
 
 
 def check(kind: Kind, name: str) -> None:
@@ -124,11 +139,11 @@ def survey() -> list[Plugin]:
     """Try to load every registered entry, and list the results."""
     found = []
     for kind in KINDS:
-        for name, claims in sorted(_entry_points(kind, *sys.path).items()):
+        for name in names(kind):
             problem = None
             try:
                 load(kind, name)
             except UserError as error:
                 problem = str(error)
-            found += [Plugin(kind, name, _package(entry), problem) for entry in claims]
+            found += [Plugin(kind, name, _package(entry), problem) for entry in _claims(kind, name)]
     return found

@@ -1,1 +1,1 @@
-"""One file for each algorithm."""
+"""One file for each algorithm. Their hyperparameters are in `settings`."""

@@ -1,20 +1,7 @@
 """Advantage Actor-Critic: the synchronous form of Mnih et al. (2016)."""
 
-from typing import ClassVar
-
-import attrs
-
-from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, Range, SearchRanges, at_least, positive
-
-
-@attrs.frozen
-class A2CSettings(OnPolicySettings):
-    """The hyperparameters of `trainer_type: a2c`."""
-
-    beta: float = at_least(0, 5e-3)
-    num_epoch: int = positive(1)
-
-    search_ranges: ClassVar[SearchRanges] = {"beta": Range(1e-4, 3e-2, log=True)}
+from rltrain import Batch, Loss, OnPolicyTrainer
+from rltrain.algorithms.settings import A2CSettings
 
 
 class A2C(OnPolicyTrainer):

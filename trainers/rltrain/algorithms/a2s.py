@@ -1,9 +1,8 @@
 """Advantage Actor Suggestor: the policy suggests several actions, and a Q network picks the one to take."""
 
 import copy
-from typing import Any, ClassVar
+from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,43 +16,15 @@ from rltrain import (
     BehaviorSpec,
     Deterministic,
     Loss,
-    OnPolicySettings,
     OnPolicyTrainer,
     Policy,
-    Range,
-    SearchRanges,
     Stats,
     Steps,
     StochasticPolicy,
-    at_least,
-    between,
     flat_actions,
     linear,
-    positive,
 )
-
-
-@attrs.frozen
-class A2SSettings(OnPolicySettings):
-    """The hyperparameters of `trainer_type: a2s`."""
-
-    number_of_suggestions: int = between(1, 100, 5)
-    suggestion_weight: float = at_least(0, 0.1)  # the weight of the loss that imitates the action that Q picks
-    # The share of training actions that are random. It falls to 0 over `max_steps`.
-    random_share: float = between(0, 1, 0.2)
-    epsilon: float = positive(0.2)  # clips the probability ratio as in PPO, so that an update can run several epochs
-    beta: float = at_least(0, 5e-3)
-    restore_episodes: int = positive(20)  # the fewest episodes in a score that is compared with the best score
-    # The best networks are restored when the score falls this many standard errors below the best score.
-    restore_threshold: float = at_least(0, 4.0)
-    restore_rate_factor: float = between(0, 1, 0.7)
-
-    search_ranges: ClassVar[SearchRanges] = {
-        "num_epoch": Range(3, 10),
-        "beta": Range(1e-4, 3e-2, log=True),
-        "number_of_suggestions": Range(2, 10),
-        "suggestion_weight": Range(0.01, 1.0, log=True),
-    }
+from rltrain.algorithms.settings import A2SSettings
 
 
 class Pick(ActionDistribution):

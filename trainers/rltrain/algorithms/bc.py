@@ -2,38 +2,19 @@
 
 import copy
 from collections.abc import Iterator
-from typing import ClassVar
 
-import attrs
 import numpy as np
 import torch
 
 from rltrain import (
     Batch,
-    FilePath,
-    Hyperparameters,
     Loss,
-    Schedule,
-    SearchRanges,
     Trainer,
-    between,
     cloning_loss,
-    positive,
 )
+from rltrain.algorithms.settings import BCSettings
 
 HELD_OUT_RUN = 50  # validation steps are set aside in stretches of this length, as neighboring steps look alike
-
-
-@attrs.frozen
-class BCSettings(Hyperparameters):
-    """The hyperparameters of `trainer_type: bc`."""
-
-    demo_path: FilePath = attrs.field(kw_only=True)
-    batch_size: int = positive(128)
-    learning_rate_schedule: Schedule = "linear"
-    held_out: float = between(0, 0.9, 0.1)
-
-    search_ranges: ClassVar[SearchRanges] = {"batch_size": [32, 64, 128, 256]}
 
 
 class BC(Trainer):

@@ -2,21 +2,11 @@
 
 from typing import Any
 
-import attrs
 import numpy as np
 
-from rltrain import Batch, GroupBuffer, GroupCritic, Loss, SettingError, Stats
-from rltrain.algorithms.ppo import PPO, PPOSettings
-
-
-@attrs.frozen
-class POCASettings(PPOSettings):
-    """PPO's hyperparameters, without `shared_critic`."""
-
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
-        if self.shared_critic:
-            raise SettingError("shared_critic", "is for PPO only, as POCA's critic sees the whole group.")
+from rltrain import Batch, GroupBuffer, GroupCritic, Loss, Stats
+from rltrain.algorithms.ppo import PPO
+from rltrain.algorithms.settings import POCASettings
 
 
 class POCA(PPO):

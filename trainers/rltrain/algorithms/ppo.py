@@ -1,8 +1,7 @@
 """Proximal Policy Optimization (Schulman et al., 2017), with ML-Agents' meanings for its settings."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,43 +9,15 @@ from torch import Tensor
 from rltrain import (
     Batch,
     Loss,
-    OnPolicySettings,
     OnPolicyTrainer,
-    Range,
-    Schedule,
-    SearchRanges,
     Stats,
-    at_least,
     kl_estimate,
-    positive,
 )
+from rltrain.algorithms.settings import PPOSettings
 
 FINAL_EPSILON = 0.1
 FINAL_BETA = 1e-5
 SMOOTHING_WEIGHT = 0.3  # It suits any scale of rewards, because the advantages are standardized.
-
-
-def _like_learning_rate() -> Any:
-    return attrs.Factory(lambda self: "linear" if self.learning_rate_schedule == "linear" else "constant", True)
-
-
-@attrs.frozen
-class PPOSettings(OnPolicySettings):
-    """The hyperparameters of `trainer_type: ppo`."""
-
-    beta: float = at_least(0, 5e-3)
-    epsilon: float = positive(0.2)
-    beta_schedule: Schedule = _like_learning_rate()
-    epsilon_schedule: Schedule = _like_learning_rate()
-    objective: Literal["clip", "kl_penalty"] = "clip"
-
-    search_ranges: ClassVar[SearchRanges] = {
-        "batch_size": [128, 256, 512, 1024],
-        "buffer_size": [2048, 4096, 8192, 16384],
-        "num_epoch": Range(3, 10),
-        "beta": Range(1e-4, 3e-2, log=True),
-        "epsilon": Range(0.1, 0.3),
-    }
 
 
 class PPO(OnPolicyTrainer):

@@ -1,29 +1,9 @@
 """REINFORCE (Williams, 1992): the policy gradient of whole episodes, with no critic."""
 
-from typing import ClassVar
-
-import attrs
 import numpy as np
 
-from rltrain import Batch, Loss, OnPolicySettings, OnPolicyTrainer, Range, SearchRanges, at_least, between, positive
-
-
-@attrs.frozen
-class ReinforceSettings(OnPolicySettings):
-    """The hyperparameters of `trainer_type: reinforce`."""
-
-    # An update waits for at least this many steps of finished episodes.
-    buffer_size: int = positive(attrs.Factory(lambda self: self.batch_size, takes_self=True))
-    min_episodes: int = positive(1)
-    beta: float = at_least(0, 0.0)
-    num_epoch: int = positive(1)
-    lambd: float = between(1, 1, 1.0)  # `lambd` must be 1, because there is no critic to bootstrap from
-
-    search_ranges: ClassVar[SearchRanges] = {
-        "learning_rate": Range(1e-4, 1e-2, log=True),
-        "beta": Range(1e-4, 3e-2, log=True),
-        "lambd": None,
-    }
+from rltrain import Batch, Loss, OnPolicyTrainer
+from rltrain.algorithms.settings import ReinforceSettings
 
 
 class Reinforce(OnPolicyTrainer):

@@ -1,9 +1,8 @@
 """Soft Actor-Critic (Haarnoja et al., 2018), with discrete branches after Christodoulou (2019)."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
-import attrs
 import torch
 from torch import Tensor, nn
 
@@ -13,30 +12,18 @@ from rltrain import (
     BehaviorConfig,
     BehaviorSpec,
     Loss,
-    OffPolicySettings,
     OffPolicyTrainer,
     Policy,
     QNetwork,
-    Range,
-    SearchRanges,
     StochasticPolicy,
     flat_actions,
-    positive,
 )
+from rltrain.algorithms.settings import SACSettings
 
 # The target entropy of a discrete branch, as a share of a uniform choice's entropy. ML-Agents uses the same.
 DISCRETE_ENTROPY_SHARE = 0.2
 # The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
 SMOOTHING_WEIGHT = 5
-
-
-@attrs.frozen
-class SACSettings(OffPolicySettings):
-    """The hyperparameters of `trainer_type: sac`."""
-
-    init_entcoef: float = positive(1.0)
-
-    search_ranges: ClassVar[SearchRanges] = {"init_entcoef": Range(0.01, 1.0, log=True)}
 
 
 class SAC(OffPolicyTrainer):

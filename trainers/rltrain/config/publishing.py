@@ -89,7 +89,7 @@ def _known_words(config: dict[str, Any]) -> set[str]:
         for name in registry.names(kind):
             if repr(name) in mentioned or name in registry.own(kind):
                 with contextlib.suppress(UserError):  # if a plugin fails to load, its settings are not published
-                    words.update(_words_of(registry.load(kind, name).Settings))
+                    words.update(_words_of(registry.settings_class(kind, name)))
     return words
 
 

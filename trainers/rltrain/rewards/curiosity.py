@@ -1,22 +1,14 @@
 """The Intrinsic Curiosity Module (Pathak et al., 2017): rewards the steps whose outcome it predicts badly."""
 
-import attrs
 import torch
 from torch import Tensor, nn
 
-from rltrain import MLP, Adam, Batch, Loss, RewardSignal, RewardSignalSettings, Stats, at_least, flat_actions, linear
+from rltrain import MLP, Adam, Batch, Loss, RewardSignal, Stats, flat_actions, linear
+from rltrain.rewards.settings import CuriositySettings
 
 WIDTH = 256
 FORWARD_SHARE = 0.2
 LOSS_SCALE = 10.0
-
-
-@attrs.frozen
-class CuriositySettings(RewardSignalSettings):
-    """The keys of `reward_signals: curiosity`."""
-
-    use_terminal_states: bool = False
-    learning_rate: float = at_least(0, 3e-4)
 
 
 class Curiosity(RewardSignal):

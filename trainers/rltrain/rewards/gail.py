@@ -3,7 +3,6 @@
 With `use_vail`, the discriminator has a variational information bottleneck (Peng et al., 2018).
 """
 
-import attrs
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,31 +10,19 @@ from torch.nn import functional
 from rltrain import (
     Adam,
     Batch,
-    FilePath,
     Loss,
     RewardSignal,
-    RewardSignalSettings,
     Stats,
-    at_least,
     flat_actions,
     linear,
 )
+from rltrain.rewards.settings import GAILSettings
 
 PENALTY_WEIGHT = 10.0
 BOTTLENECK = 128
 TARGET_KL = 0.5
 BETA_STEP = 5e-4
 MAX_REWARD = 16.0  # about -log(1e-7), which is the largest GAIL reward in ML-Agents
-
-
-@attrs.frozen
-class GAILSettings(RewardSignalSettings):
-    """The keys of `reward_signals: gail`."""
-
-    demo_path: FilePath = attrs.field(kw_only=True)
-    learning_rate: float = at_least(0, 3e-4)
-    use_actions: bool = False
-    use_vail: bool = False
 
 
 class GAIL(RewardSignal):

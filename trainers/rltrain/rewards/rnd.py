@@ -1,17 +1,9 @@
 """Random Network Distillation (Burda et al., 2018): rewards observations that were seldom seen."""
 
-import attrs
 from torch import Tensor
 
-from rltrain import Adam, Batch, Loss, RewardSignal, RewardSignalSettings, Stats, at_least
-
-
-@attrs.frozen
-class RNDSettings(RewardSignalSettings):
-    """The keys of `reward_signals: rnd`."""
-
-    use_terminal_states: bool = False
-    learning_rate: float = at_least(0, 1e-4)
+from rltrain import Adam, Batch, Loss, RewardSignal, Stats
+from rltrain.rewards.settings import RNDSettings
 
 
 class RND(RewardSignal):

@@ -4,8 +4,8 @@ from collections import deque
 
 import numpy as np
 
-from rltrain.algorithms.base.off_policy import OffPolicySettings
 from rltrain.algorithms.base.trainer import Trainer
+from rltrain.algorithms.settings import OffPolicySettings
 
 WAIT_PER_FRAME = 0.04  # updates may keep the game waiting for this many seconds in each rendered frame
 # When updates exceed the wait budget, at most this many seconds are made up by skipping later updates.

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
 from rltrain.algorithms.base.trainer import Trainer, averaged
-from rltrain.config.fields import Range, SearchRanges, at_least, between, positive
-from rltrain.config.settings import Hyperparameters
+from rltrain.algorithms.settings import OffPolicySettings
 from rltrain.experience.batch import Batch
 from rltrain.experience.priorities import PRIORITY
 from rltrain.experience.replay import ReplayBuffer
@@ -23,36 +21,6 @@ from rltrain.optim.optimizer import Stats
 REFILL_SHARE = 1 / 3
 LONGEST_REFILL = 25_000
 UPDATE_COUNTERS = ("_learned_until", "_signal_updates_due")  # copied between the ranks under torchrun
-
-
-@attrs.frozen
-class OffPolicySettings(Hyperparameters):
-    """The hyperparameters that all off-policy trainers have."""
-
-    batch_size: int = positive(128)
-    buffer_size: int = positive(50_000)
-    buffer_init_steps: int = at_least(0, 0)
-    steps_per_update: float = positive(1.0)
-    reward_signal_steps_per_update: float = positive(attrs.Factory(lambda self: self.steps_per_update, True))
-    tau: float = between(0, 1, 0.005)
-    save_replay_buffer: bool = True
-    n_step: int = between(1, 1000, 1)
-    prioritized_replay: bool = False
-    priority_alpha: float = between(0.01, 1, 0.6)
-    priority_beta: float = between(0, 1, 0.4)  # The exponent of the importance weights. It rises to 1 over `max_steps`.
-    # If set, extra updates run while the game computes, up to this many for each step.
-    max_updates_per_step: float | None = positive(None)
-
-    search_ranges: ClassVar[SearchRanges] = {
-        "batch_size": [64, 128, 256, 512],
-        "tau": Range(0.002, 0.05, log=True),
-        "n_step": [1, 3, 5],
-    }
-
-    @property
-    def backlog(self) -> int:
-        """The most steps that may be collected while their updates are still to be done."""
-        return max(256, int(4 * self.steps_per_update))
 
 
 class OffPolicyTrainer(Trainer):

@@ -5,42 +5,25 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rltrain.algorithms.base.trainer import Trainer, averaged
-from rltrain.config.fields import Range, SearchRanges, between, positive
-from rltrain.config.settings import BehaviorConfig, Hyperparameters
+from rltrain.algorithms.settings import OnPolicySettings
+from rltrain.config.settings import BehaviorConfig
 from rltrain.experience import links
 from rltrain.experience.batch import Batch
 from rltrain.experience.rollout import RolloutBuffer, Unit
 from rltrain.networks.compilable import evaluation_mode, modules_with_modes
 from rltrain.networks.critics import ValueNetwork
-from rltrain.networks.policy import Policy, StdKind, StochasticPolicy
+from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.optim.optimizer import Stats
 from rltrain.specs import BehaviorSpec
 
 ADAPTIVE_RATE_LIMITS = (1e-6, 1e-2)
-
-
-@attrs.frozen
-class OnPolicySettings(Hyperparameters):
-    """The hyperparameters that all on-policy trainers have."""
-
-    learning_rate_schedule: Literal["constant", "linear", "adaptive"] = "linear"  # type: ignore[assignment]
-    num_epoch: int = positive(3)
-    lambd: float = between(0, 1, 0.95)
-    shared_critic: bool = False
-    desired_kl: float = positive(0.01)
-    action_std: StdKind = "learned"
-    initial_std: float = positive(1.0)
-    final_std: float = positive(0.1)
-
-    search_ranges: ClassVar[SearchRanges] = {"lambd": Range(0.9, 0.99)}
 
 
 class OnPolicyTrainer(Trainer):
