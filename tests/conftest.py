@@ -58,7 +58,7 @@ def no_waiting_for_the_disk():
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed is slow: it records a traceback for each kind of GPU
 
 
 @pytest.fixture

@@ -121,11 +121,18 @@ def test_an_ending_has_the_numbers_of_its_last_step(mode, is_wrapped):
     assert ticks[5].measures[0] == {"is_success": 0, "cost": 295}
 
 
-def test_other_steps_read_no_measures(mocker):
-    read = mocker.spy(measures, "_measures")
-    with pool(Valley) as envs:
-        list(play(envs, 4))
-    assert read.call_count == 0
+def test_other_steps_read_no_measures():
+    class Unreadable(dict):
+        def __iter__(self):
+            pytest.fail("It read the info of a step that ends no episode.")
+
+    class Untouched(Valley):
+        def step(self, action):
+            *results, info = super().step(action)
+            return *results, Unreadable(info)
+
+    with pool(Untouched) as envs:
+        assert len(list(play(envs, 4))) == 4
 
 
 class Reporting(Squad):

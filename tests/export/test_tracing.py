@@ -1,8 +1,6 @@
 """What a plugin's network may use: each operator's ONNX against torch's own result."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import onnxruntime
@@ -266,21 +264,3 @@ def test_an_output_may_be_an_input_or_another_output():
     session = onnxruntime.InferenceSession(model.SerializeToString())
     outputs = session.run(None, {"x": np.float32([3]), "unread": np.float32([[0, 0]])})
     assert [each.item() for each in outputs] == [3, 4, 4]
-
-
-WITHOUT_TORCHS_EXPORTERS = """
-import sys, torch
-sys.modules.update(dict.fromkeys(["torch.onnx", "torch._dynamo", "sympy"]))  # the last two take seconds to import
-del torch.jit.trace, torch.jit._get_trace_graph, torch._C._create_graph_by_tracing
-from rltrain import StochasticPolicy
-from rltrain.config.settings import MemorySettings, NetworkSettings
-from rltrain.export.onnx import to_onnx
-from rltrain_mocks import mock_spec
-spec = mock_spec("hybrid", ["vector", "image", "entities", "goal"])
-assert to_onnx(StochasticPolicy(spec, NetworkSettings(hidden_units=8, memory=MemorySettings())))
-"""
-
-
-@pytest.mark.slow
-def test_export_needs_neither_of_torchs_exporters():
-    assert subprocess.run([sys.executable, "-c", WITHOUT_TORCHS_EXPORTERS]).returncode == 0

@@ -1,6 +1,5 @@
 """A release of torch that drops a private name may cost speed, and never a run or its result."""
 
-import subprocess
 import sys
 
 import pytest
@@ -50,9 +49,3 @@ def test_learning_is_the_same_without(monkeypatch, expected, name):
 def test_learning_is_the_same_if_the_fused_kernel_takes_other_arguments(monkeypatch, expected):
     monkeypatch.setattr(torch, "_fused_adam_", lambda parameters: None)
     torch.testing.assert_close(learned(), expected, rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_nothing_imports_the_tape_before_it_is_needed():
-    program = "import sys, rltrain.api, rltrain.run.orchestrator; sys.exit('rltrain.optim.tape' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -25,7 +25,7 @@ BEST = RUN / "Toy/best.onnx"
 
 @pytest.fixture(autouse=True)
 def evaluations_at_each_summary(monkeypatch):
-    monkeypatch.setattr("rltrain.run.hooks.evaluations.FEWEST_STEPS_APART", 1, raising=False)
+    monkeypatch.setattr("rltrain.run.hooks.evaluations.FEWEST_STEPS_APART", 1)
 
 
 def score_of(file):
@@ -185,7 +185,7 @@ def test_ctrl_c_saves_and_then_evaluates(monkeypatch):
             if step == 130:
                 signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("rltrain.run.hooks.evaluations.HUNG_SECONDS", 600, raising=False)
+    monkeypatch.setattr("rltrain.run.hooks.evaluations.HUNG_SECONDS", 600)
     monkeypatch.setattr("rltrain.run.interrupts.HUNG_SECONDS", 600)
     script_weights(monkeypatch, good_until(110))
     train(callbacks=[Interrupting()], max_steps=1000)
@@ -199,7 +199,7 @@ def test_episodes_that_no_longer_end_count_as_far_as_they_came(monkeypatch):
             observation, reward, *_ = super().step(action)
             return observation, reward, action == 0, False, {}
 
-    monkeypatch.setattr("rltrain.run.hooks.evaluations.LEAST_PATIENCE", 300, raising=False)
+    monkeypatch.setattr("rltrain.run.hooks.evaluations.LEAST_PATIENCE", 300)
     script_weights(monkeypatch, lambda step: 0.6)
     train(Balance, max_steps=100)
     assert score_of("best.pt") >= 299

@@ -77,6 +77,9 @@ def test_after_kill_9_nothing_stays_alive_and_the_lock_is_free(spawn, cli, stand
     run.end()
     wait_until(lambda: all(map(is_gone, children)), 10)
     (name,) = RunFolder(RUN).behaviors()
-    code, _, err = cli(*command, "--resume", "--set", f"default_settings.max_steps={saved(name).step + 1}")
+    in_this_process = ("--num-envs", 1, "--set", "env_settings.subprocesses=false")
+    code, _, err = cli(
+        *command, *in_this_process, "--resume", "--set", f"default_settings.max_steps={saved(name).step + 1}"
+    )
     assert code == 0
     assert "Resuming" in err

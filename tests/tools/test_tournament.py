@@ -13,12 +13,19 @@ from helpers import RUN, free_port, write_config
 from players import guesser, write_mlagents_run, write_model
 from rltrain import ActionSpec, StochasticPolicy
 from rltrain.config.settings import MemorySettings, NetworkSettings
+from rltrain.play import matches
 from rltrain.play.matches import Arena
 from rltrain_mocks import mock_spec
 
 ACCURACIES = {"fair.onnx": 0.6, "weak.onnx": 0.25, "strong.onnx": 0.95}
 ORDER = ["strong.onnx", "fair.onnx", "weak.onnx"]
 QUIZ = ("--env", "pettingzoo:quiz", "--num-envs", 8, "--seed", 1)
+
+
+@pytest.fixture(autouse=True)
+def short_search_for_teams(monkeypatch):
+    """Most games here have no teams, which would take 500 steps to find out."""
+    monkeypatch.setattr(matches, "MAX_SCOUTING_TICKS", matches.SCOUTING_TICKS + 1)
 
 
 @pytest.fixture

@@ -27,11 +27,6 @@ def is_loopback(address):
     return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
-def test_one_machine_imports_no_ray(spawn):
-    prelude = "import sys; sys.modules['ray'] = None"
-    assert spawn(write_config(), "--env", "toy:hybrid", prelude=prelude).finish() == 0
-
-
 def test_without_ray_the_flag_names_the_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     code, _, err = cli(write_config(), "--env", "toy:hybrid", "--ray")

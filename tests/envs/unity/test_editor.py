@@ -26,6 +26,7 @@ from rltrain_mocks.player.main import SCENES, parse
 pytestmark = pytest.mark.slow
 
 AGENTS = 4
+TIMEOUT = 9000
 
 
 class Play:
@@ -80,6 +81,35 @@ def person(port, caplog, mocker):
 
     with ThreadPoolExecutor(1) as thread:
         yield lambda act: thread.submit(when_it_listens, act)
+
+
+class Clock:
+    """The connection's clock. It stands still until the test moves it."""
+
+    def __init__(self):
+        self.now = 0
+        self.readings = 0
+
+    def monotonic(self):
+        self.readings += 1
+        return self.now
+
+    def run_until(self, condition, stride):
+        def tick():
+            self.now += stride
+            return condition()
+
+        wait_until(tick)
+
+    def run_past_the_timeout(self):
+        """Returns once the connection has seen that time."""
+        enough = self.readings + 4
+        self.run_until(lambda: self.readings >= enough, TIMEOUT)
+
+
+@pytest.fixture
+def clock(mocker):
+    return mocker.patch("rltrain.envs.unity.connection.time", Clock())
 
 
 @contextlib.contextmanager
@@ -236,15 +266,15 @@ def test_changes_that_the_run_can_take_get_a_warning(port, person, caplog):
 
 @pytest.mark.parametrize("keep_alive", [False, True])
 @pytest.mark.parametrize("steps_before", [0, 1])
-def test_a_pause_outlasts_the_timeout_and_breaks_no_episode(port, person, caplog, keep_alive, steps_before):
+def test_a_pause_outlasts_the_timeout_and_breaks_no_episode(port, person, clock, caplog, keep_alive, steps_before):
     def work():
         play = Play(port, "--delay", 9).step(steps_before)
-        wait_until(lambda: "The run waits for it" in caplog.text)
-        time.sleep(0.6)
+        clock.run_until(lambda: "The run waits for it" in caplog.text, TIMEOUT)
+        clock.run_past_the_timeout()
         play.until_told_to_quit()
 
     done = person(work)
-    with pool(port, keep_alive=keep_alive, timeout_wait=0.5) as envs:
+    with pool(port, keep_alive=keep_alive, timeout_wait=TIMEOUT) as envs:
         envs.reset()
         tick = envs.step({})
     done.result()
@@ -255,25 +285,32 @@ def test_a_pause_outlasts_the_timeout_and_breaks_no_episode(port, person, caplog
 
 
 @pytest.mark.parametrize("is_paused_first", [False, True])
-def test_an_editor_that_has_vanished_is_noticed(port, person, caplog, is_paused_first):
+def test_an_editor_that_has_vanished_is_noticed(port, person, clock, caplog, is_paused_first):
     def work():
         play = Play(port).step(1)
-        wait_until(lambda: "The run waits for it" in caplog.text or not is_paused_first)
+        if is_paused_first:
+            clock.run_until(lambda: "The run waits for it" in caplog.text, TIMEOUT)
         play.crash()
+        clock.run_until(lambda: "has closed its connection" in caplog.text, 1)
+        clock.now += TIMEOUT
 
-    person(work)
-    with pool(port, timeout_wait=0.5) as envs:
+    done = person(work)
+    with pool(port, timeout_wait=TIMEOUT) as envs:
         envs.reset()
-        with pytest.raises(EnvError, match=r"did not come back in 0.5 s.*--keep-alive"):
+        with pytest.raises(EnvError, match=r"did not come back in 9000 s.*--keep-alive"):
             envs.step({})
-    assert "has closed its connection" in caplog.text
+    done.result()
+    assert ("The run waits for it" in caplog.text) == is_paused_first
 
 
-def test_only_keep_alive_waits_for_the_first_play_without_a_limit(port, person):
-    with pool(port, timeout_wait=0.1) as envs, pytest.raises(EnvError, match=r"did not connect.*--keep-alive"):
+def test_the_first_play_must_come_in_time(port):
+    with pool(port, timeout_wait=0.01) as envs, pytest.raises(EnvError, match=r"did not connect.*--keep-alive"):
         envs.reset()
-    with pool(port, timeout_wait=0.1, keep_alive=True) as envs:
-        person(lambda: (time.sleep(0.5), Play(port).until_told_to_quit()))
+
+
+def test_keep_alive_waits_for_the_first_play_without_a_limit(port, person, clock):
+    person(lambda: (clock.run_past_the_timeout(), Play(port).until_told_to_quit()))
+    with pool(port, timeout_wait=TIMEOUT, keep_alive=True) as envs:
         assert len(envs.reset().steps["Cue"]) == AGENTS
 
 

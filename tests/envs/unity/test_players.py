@@ -3,7 +3,6 @@
 import itertools
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
@@ -11,8 +10,10 @@ import pytest
 import torch
 from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
+import hung_player
 import rltrain
 from helpers import RUN, free_port, saved, scalars, small, wait_until, write_config
+from hung_player import has_logged, player_log
 from rltrain import EnvContext
 from rltrain.config.settings import Config
 from rltrain.envs.opening import open_envs
@@ -22,17 +23,6 @@ from rltrain.networks.policy import Policy
 from rltrain.run.behavior import Behavior
 from rltrain.run.scores import Scores
 from rltrain_mocks.player.channels import ECHO
-
-
-def player_log(index=0):
-    return (RUN / f"run_logs/Player-{index}.log").read_text()
-
-
-def has_logged(text, index=0):
-    try:
-        return text in player_log(index)
-    except FileNotFoundError:
-        return False
 
 
 def test_the_irregular_scene_is_learned_without_one_wrong_reply(cli, standin):
@@ -282,28 +272,20 @@ def test_a_port_in_use_is_named(cli, standin):
 )
 def test_only_the_player_that_fails_is_restarted(cli, standin, mocker, caplog, fault, threaded):
     steps_since = []
-    started = time.monotonic()
 
     def stop_a_while_after_the_restart(self, step, is_last_lesson):
         if caplog.text.count("connected, with") >= 3:
             steps_since.append(step)
             return "the test has seen enough" if step > steps_since[0] + 500 else None
-        return None if time.monotonic() - started < 60 else "no restart has come"
+        return None if step < 10**6 else "no restart has come"
 
-    hung = []
-
-    def silent_seconds(connection):
-        """Time passes only for the player that hangs."""
-        if not hung and has_logged("fault: hang", connection.context.index):
-            hung.append(connection)
-        return 3600 * (connection in hung)
-
-    mocker.patch.object(Connection, "_silent_seconds", property(silent_seconds))
+    mocker.patch.object(hung_player, "hung", [])
+    mocker.patch.object(Connection, "_silent_seconds", hung_player.silent_seconds)
     mocker.patch.object(Scores, "reason_to_stop", stop_a_while_after_the_restart)
     config = write_config("3DBall", max_steps=10**9, threaded=threaded)
     faulty = ["--env-args", "--fault", fault, "--fault-step", 5, "--fault-once", Path("once").absolute()]
     flags = ["--num-envs", 2, "--set", "evaluation.automatic=false"]  # which starts a player too
-    flags += ["--timeout-wait", 5] * (threaded and fault == "hang")  # a worker process keeps the real clock
+    flags += ["--set", "env_settings.side_channels=[hung_player:channel]"]
     code, _, err = cli(config, "--env", standin, *flags, *faulty)
     assert code == 0
     assert err.count("Restarting it") == 1
@@ -343,7 +325,7 @@ def test_a_name_that_matches_nothing_shows_both_lists(cli, standin):
 
 
 @pytest.mark.needs("sh")
-def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standin, monkeypatch):
+def test_a_threaded_player_does_not_wait_for_another_and_the_lag_is_bounded(cli, standin, monkeypatch):
     replaced_at = {}  # the step at which the policy of so many updates was replaced
     outdated_for = []  # in steps, as updates come unevenly: they wait for segments, which finish in bursts
     record = Behavior.record
@@ -356,17 +338,16 @@ def test_threaded_players_keep_their_own_pace_and_the_lag_is_bounded(cli, standi
 
     monkeypatch.setattr(Behavior, "record", record_age)
     build = Path("uneven")
-    build.write_text(f'#!/bin/sh\ncase "$*" in *Player-0*) slow="--frame-ms 200";; esac\nexec "{standin}" "$@" $slow\n')
+    first_one_hangs = 'case "$*" in *Player-0*) fault="--fault hang --fault-step 5";; esac'
+    build.write_text(f'#!/bin/sh\n{first_one_hangs}\nexec "{standin}" "$@" $fault\n')
     build.chmod(0o755)
     settings = {"batch_size": 32, "buffer_size": 512}
     config = write_config("3DBall", threaded=True, hyperparameters=settings, max_steps=6000)
-    no_evaluation = ("--set", "evaluation.automatic=false")  # which would wait for the slow player's episodes
-    assert cli(config, "--env", build, "--num-envs", 2, *no_evaluation).code == 0
-    slow, quick = (
-        int(wait_until(lambda index=index: player_log(index).partition("quit after")[2]).split()[0])
-        for index in range(2)
-    )
-    assert quick > 5 * slow
+    flags = ("--num-envs", 2, "--timeout-wait", 300, "--set", "evaluation.automatic=false")
+    code, _, err = cli(config, "--env", build, *flags)
+    assert code == 0
+    assert has_logged("fault: hang")
+    assert "Restarting" not in err
     assert max(lag for _, lag in scalars(RUN / "3DBall")["Policy/Lag"]) > 0
     backlog = 512 + 48  # with the tick that fills it: an ending and a decision for each of 24 agents
     assert 0 < max(outdated_for) <= 2 * backlog  # one on its way, and one played meanwhile
