@@ -55,7 +55,7 @@ class PPO(OnPolicyTrainer):
         ratio = log_ratio.exp()
         if self.settings.objective == "kl_penalty":
             return (ratio * advantage).sum(dim=1) - self.kl_coefficient * kl_estimate(log_ratio)
-        # min(ratio * A, clip(ratio) * A), in the form whose backward pass takes the fewest calls.
+        # PPO's clipped objective, min(ratio * A, clip(ratio) * A), rewritten so that its backward pass is faster.
         side = advantage.sign()
         limit = 1 + self.epsilon * side
         return torch.where((ratio.detach() - limit) * side > 0, limit, ratio) * advantage

@@ -22,7 +22,7 @@ UNITY_OPERATORS = frozenset(
 
 
 def has_channel_last_entities(spec: BehaviorSpec) -> bool:
-    """Whether Unity feeds buffer sensors in a channel-last tensor, as package 2.x does. The graph undoes that."""
+    """Whether Unity passes buffer sensors transposed, as package 2.x does. The model then transposes them back."""
     return version_numbers(spec.unity_version)[:1] == (2,)
 
 

@@ -22,7 +22,7 @@ from rltrain.networks.layers import DEFAULT_ACTIVATION, linear
 from rltrain.specs import Actions, BehaviorSpec
 
 StdKind = Literal["learned", "fixed", "linear", "network"]
-GAUSSIAN_RANGE = 3.0  # ML-Agents clamps an unsquashed sample to this, and divides by it
+GAUSSIAN_RANGE = 3.0  # as in ML-Agents, a Gaussian action is clamped to ± this, and then divided by it
 
 
 class Policy(nn.Module):
@@ -32,7 +32,7 @@ class Policy(nn.Module):
     """
 
     progress: Tensor
-    exploration_size = 0  # how many numbers `explore` keeps for each agent
+    exploration_size = 0  # the size of the `state` that `explore` keeps for each agent
     needs_log_probs = False  # whether log-probabilities are stored while acting
     default_activation = DEFAULT_ACTIVATION
     is_smooth = False  # if true, continuous actions are sampled only in training

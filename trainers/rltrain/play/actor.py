@@ -18,7 +18,7 @@ class Actor:
 
     def __init__(self, policy: Policy, compiled: bool = False) -> None:
         self._memory_size = policy.body.memory_size
-        # By slot: the recurrent memory, then the state of the exploration noise.
+        # A row for each agent: its recurrent memory, followed by the state of its exploration noise.
         self._state = np.zeros((0, self._memory_size + policy.exploration_size), np.float32)
         self._compiler = Compiler("Acting", logging.DEBUG) if compiled else None
         self._device = policy.progress.device

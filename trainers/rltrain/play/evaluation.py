@@ -48,7 +48,7 @@ class Score:
 
 
 def _student_t(freedom: int) -> float:
-    """Return the t value for a two-sided 95% interval. Beyond the table, the series is exact to three digits."""
+    """Return Student's t for a two-sided 95% interval. Past the table, a series gives it to three digits."""
     table = (0.0, 12.706, 4.303, 3.182, 2.776, 2.571)
     return table[freedom] if freedom < len(table) else 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
 
@@ -79,9 +79,9 @@ class _Jitter:
 
 
 class _Sample:
-    """Collects the first `size` episodes to *begin*, as taking the first to end would favor short ones.
+    """Collects the results of the first `size` episodes that begin. The first ones to end would be the short ones.
 
-    Unity's stats belong to no episode, so all that arrive before the sample is complete are counted.
+    Values from Unity's StatsRecorder belong to no episode, so all are counted until the last of these episodes ends.
     """
 
     def __init__(self, size: int) -> None:

@@ -82,7 +82,7 @@ def _is_conditioned(policy: Policy) -> bool:
 
 
 def _critics(trainer: Trainer) -> list[Critic]:
-    """Returns the critics that have hidden layers of their own."""
+    """Returns the trainer's critics, except those that share the policy's hidden layers."""
     modules = (each for part in parts_of(trainer).values() if isinstance(part, nn.Module) for each in part.modules())
     return [each for each in modules if isinstance(each, Critic) and each.hidden_widths]
 
