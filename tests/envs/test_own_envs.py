@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
 
 from helpers import RUN, longer, saved, scalars, write_config
@@ -81,7 +82,14 @@ def nothing(*arguments, **keywords):
 CartPole = Maze
 gymnasium.register("Maze-v0", Maze, max_episode_steps=1)
 """
-TEAM = "from toy_envs import Squad\nparallel_env = Squad\ndef named(env):\n    env.is_wrapped = True\n    return env\n"
+TEAM = """
+from pathlib import Path
+from toy_envs import Squad
+parallel_env = Squad
+def named(env):
+    Path("wrapped").touch()
+    return env
+"""
 LIMIT = "gymnasium.wrappers.TimeLimit"
 
 
@@ -181,7 +189,7 @@ def test_pettingzoo_takes_files_modules_and_wrappers(target):
     write("games/team.py", TEAM)
     with pool(f"pettingzoo:{target}", wrappers=["team.named"], import_paths=["games"]) as envs:
         assert envs.reset().steps
-        assert envs._instances[0].env._env.is_wrapped
+    assert Path("wrapped").exists()
 
 
 @pytest.mark.parametrize(
@@ -244,13 +252,13 @@ def test_a_batch_keeps_its_time_limit_and_its_last_step_in_every_mode(mode):
 
 
 @pytest.mark.parametrize("vectorized", [False, True])
-def test_an_id_is_made_natively_only_on_request(vectorized):
+def test_an_id_is_made_natively_only_on_request(vectorized, mocker):
+    native_steps = mocker.spy(CartPoleVectorEnv, "step")
     wrappers = ["gymnasium.wrappers.vector.RecordEpisodeStatistics"] * vectorized
     settings = {"num_envs": 4, "vectorized": vectorized, "wrappers": wrappers, "env_kwargs": {"max_episode_steps": 3}}
     with pool("gym:CartPole-v1", **settings) as envs:
         last = list(play(envs, 4))[-1].steps["Agent"]
-        kind = type(envs._instances[0].env._copies.vector.unwrapped).__name__
-    assert kind == ("CartPoleVectorEnv" if vectorized else "SyncVectorEnv")
+    assert native_steps.called == vectorized
     assert last.status[:4].tolist() == [Status.TRUNCATED] * 4
     assert not vectorized or last.measures[0]["episode/l"] == 3
 

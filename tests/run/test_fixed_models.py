@@ -13,7 +13,7 @@ from helpers import RUN, contents, longer, saved, scalars, small, write_config
 from rltrain.config import changes, publishing
 from rltrain.export.onnx import to_onnx
 from rltrain.play.matches import Arena
-from rltrain.run.hooks.evaluations import Evaluations
+from rltrain.run.hooks import evaluations
 from rltrain.store.folder import RunFolder
 from rltrain_mocks import MockEnv, mock_spec
 
@@ -69,7 +69,7 @@ def is_the_old_goalie(taken):
 
 @pytest.mark.parametrize("source", [".", "Goalie/checkpoint.pt", "../lone.onnx"])
 def test_the_model_plays_in_training_and_evaluations_and_only_the_others_learn(old, source, mocker):
-    untrained = mocker.spy(Evaluations, "_untrained")  # which plays a behavior that an evaluation does not know
+    untrained = mocker.spy(evaluations, "build_policy")  # for a behavior that an evaluation does not know
     before = contents(old)
     taken = []
     train({"Goalie": old / source}, taken, evaluation={"every_steps": 100, "episodes": 5})

@@ -1,10 +1,8 @@
 """The rules that end a run before `max_steps`."""
 
-import json
-
 import pytest
 
-from helpers import RUN, saved
+from helpers import saved
 from hill import train
 
 
@@ -14,6 +12,13 @@ def test_stop_rules(rule, step):
     assert saved().step == step
 
 
-def test_stopping_after_a_time():
-    train(stop={"minutes": 0.01}, max_steps=10**9, summary_freq=10**9, checkpoint_interval=10**9)
-    assert 0.5 < json.loads((RUN / "run_logs/timers.json").read_text())["total"] < 30
+def test_stopping_after_a_time(mocker):
+    clock = mocker.patch("rltrain.run.scores.time").monotonic
+    clock.return_value = 0
+
+    def takes_a_second(env):
+        clock.return_value += 1
+        return 0.0
+
+    train(takes_a_second, stop={"minutes": 2}, summary_freq=10**9, checkpoint_interval=10**9)
+    assert saved().step == pytest.approx(120, abs=1)

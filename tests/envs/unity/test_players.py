@@ -18,7 +18,7 @@ from rltrain import EnvContext
 from rltrain.config.settings import Config
 from rltrain.envs.opening import open_envs
 from rltrain.envs.unity.connection import Connection
-from rltrain.envs.unity.grpc_server import Server, _loopback_hosts
+from rltrain.envs.unity.grpc_server import Server
 from rltrain.networks.policy import Policy
 from rltrain.run.behavior import Behavior
 from rltrain.run.scores import Scores
@@ -135,16 +135,21 @@ def test_the_same_seed_gives_the_same_weights(cli, standin):
     assert not torch.equal(first["mean.weight"], other["mean.weight"])
 
 
+def loopback_hosts():
+    addresses = {each.address for interface in psutil.net_if_addrs().values() for each in interface}
+    return addresses & {"127.0.0.1", "::1"}
+
+
 def test_the_server_listens_on_loopback_only():
     server = Server(None, None, lambda: None)
     listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     server.stop()
-    assert {each.ip.removeprefix("::ffff:") for each in listening if each.port == server.port} == set(_loopback_hosts())
+    assert {each.ip.removeprefix("::ffff:") for each in listening if each.port == server.port} == loopback_hosts()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "[::1]"])
 def test_the_editor_connects_by_itself_and_stop_saves(spawn, standin, host):
-    if host.strip("[]") not in _loopback_hosts():
+    if host.strip("[]") not in loopback_hosts():
         pytest.skip("this machine has no IPv6")
     port = free_port()
     run = spawn(

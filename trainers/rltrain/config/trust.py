@@ -81,7 +81,7 @@ def require(file: Path, given: Iterable[str], playing: bool = False) -> None:
 
     `given` lists the dotted keys that the user has overridden. If `playing`, only `env_settings` is checked.
     """
-    if settings := unagreed(file, given, playing):
+    if settings := unapproved(file, given, playing):
         folder = file.parent
         raise UserError(
             f"{file} has settings that can run programs or write files, and there is no record that they are yours:"
@@ -90,7 +90,7 @@ def require(file: Path, given: Iterable[str], playing: bool = False) -> None:
         )
 
 
-def unagreed(file: Path, given: Iterable[str], playing: bool = False) -> dict[str, Any]:
+def unapproved(file: Path, given: Iterable[str], playing: bool = False) -> dict[str, Any]:
     """Return the run's risky settings that the user has not approved yet, by dotted key."""
     folder = file.parent
     replaced = tuple(f"{key}." for key in given)

@@ -120,7 +120,7 @@ class TrainedRun:
         config = load_config(file, overrides)
         given = [*dict(overrides), *[trust.ENV_PATH] * has_env]
         is_only_a_model = trust.ENV_PATH in given and Path(self.name).is_file()
-        if is_only_a_model and (left_out := trust.unagreed(file, given, playing=True)):
+        if is_only_a_model and (left_out := trust.unapproved(file, given, playing=True)):
             log.warning(
                 "These settings of %s are left out, until you run rltrain trust on its folder:%s",
                 file,
