@@ -17,13 +17,13 @@ from rltrain_mocks import mock_steps
 QUICK = ("--auto", "--seed", 0, "--set", "behaviors.*.hyperparameters.steps_per_update=8")
 
 
-def games_until_found(last_rewards, status=Status.TERMINATED):
+def games_until_found(last_rewards):
     """Two agents of two teams end together, with the rewards that `last_rewards(rng)` gives."""
     rng = np.random.default_rng(0)
     detector, tracker, behavior = RivalryDetector(), EpisodeTracker(), Behavior("A", make_trainer("ppo"))
     for game in range(1, 301):
         tracker.add(mock_steps(SPEC, 2))
-        last = mock_steps(SPEC, 2, [status] * 2)
+        last = mock_steps(SPEC, 2, [Status.TERMINATED] * 2)
         last.team, last.reward = np.array([0, 3]), np.float32(last_rewards(rng))
         detector.add(behavior, tracker.add(last))
         if found := detector.end_rollout():
@@ -60,8 +60,49 @@ def test_other_teams_are_no_opponents(last_rewards):
     assert games_until_found(last_rewards) is None
 
 
-def test_time_limits_decide_no_game():
-    assert games_until_found(lambda rng: rng.permutation([1, -1]), Status.TRUNCATED) is None
+def rounds_until_found(points, areas=1, status=Status.TRUNCATED, order=None):
+    """Games of equal length end together. `points(rng, round)` gives one game's totals, paid before its last step."""
+    rng = np.random.default_rng(0)
+    detector, tracker, behavior = RivalryDetector(), EpisodeTracker(), Behavior("A", make_trainer("ppo"))
+    for number in range(1, 121):
+        first, middle, last = (mock_steps(SPEC, 2 * areas, each) for each in (None, None, [status] * 2 * areas))
+        totals = np.float32([points(rng, number) for _ in range(areas)])
+        middle.reward = np.append(totals[:, 0], totals[order or slice(None), 1])
+        last.team, last.reward = np.repeat([0, 1], areas), np.zeros(2 * areas, np.float32)
+        tracker.add(first)
+        tracker.add(middle)
+        detector.add(behavior, tracker.add(last))
+        if detector.end_rollout():
+            return number
+    return None
+
+
+def goals(rng, _):
+    return rng.integers(-3, 4) * np.array([1, -1]) - 0.1
+
+
+@pytest.mark.parametrize(
+    ("scene", "rounds"),
+    [({}, 16), ({"status": Status.TERMINATED}, 16), ({"areas": 8}, 2), ({"areas": 4, "order": [3, 2, 1, 0]}, 16)],
+    ids=["Max Step", "the game's own timer", "areas in order", "areas out of order"],
+)
+def test_games_that_end_by_the_clock_are_judged_by_their_points(scene, rounds):
+    assert rounds_until_found(goals, **scene) == rounds
+
+
+@pytest.mark.parametrize("areas", [1, 8])
+@pytest.mark.parametrize(
+    "points",
+    [
+        lambda rng, _: rng.poisson(2, 2),
+        lambda rng, _: [rng.poisson(2)] * 2,
+        lambda rng, _: [0.1, -0.1],
+        lambda rng, number: rng.normal([number, -number]),
+    ],
+    ids=["independent", "cooperating", "constant", "one improves and one declines"],
+)
+def test_ending_at_the_same_time_limit_makes_no_opponents(points, areas):
+    assert rounds_until_found(points, areas) is None
 
 
 def test_auto_turns_self_play_on_and_a_resume_keeps_it(cli, standin):

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from rltrain.config.parameters import Distribution
+from rltrain.config.settings import Config
 from rltrain.envs.base import Tick
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import UserError
@@ -79,6 +80,12 @@ class Sides:
         return {name for name, team in self.seats if self.of(name, np.array([team]))[0] == side}
 
 
+def rivals_in(config: Config) -> list[str]:
+    """Return the behaviors that `Sides.scout` should look at. If the list is empty, it looks at all."""
+    has_bystanders = len(config.behaviors) > 1 or config.fixed_models
+    return [name for name, behavior in config.behaviors.items() if behavior.self_play and has_bystanders]
+
+
 class MatchResult(NamedTuple):
     """The result of a match, as seen by the home side's model."""
 
@@ -99,6 +106,11 @@ class _Squad:
     total: float = 0.0
     last: float = 0.0  # the last reward of the last member to finish, or 0 after a time limit
 
+    @property
+    def scores(self) -> np.ndarray:
+        """The sign of its last reward, and its members' mean return."""
+        return np.array([np.sign(self.last), round(self.total / self.members, 6)])
+
 
 class _Referee:
     """Counts wins, draws and losses in the first `games` games that begin. The first to end would be the short ones.
@@ -107,12 +119,13 @@ class _Referee:
     order. A group that ends without an opponent is compared with a score of zero.
     """
 
-    def __init__(self, sides: Sides, games: int, by_total: bool) -> None:
-        self.verdicts = Counter[int]()  # counts the home side's wins (1), draws (0) and losses (-1)
+    def __init__(self, sides: Sides, games: int) -> None:
+        # The counts of the home side's wins (1), draws (0) and losses (-1), by the last reward and by the total.
+        self.by_last = Counter[int]()
+        self.by_total = Counter[int]()
         self._sides = sides
         self._rivals = {name for name, _ in sides.seats}
         self._games_to_begin = games
-        self._by_total = by_total
         self._squads: dict[Hashable, _Squad] = {}
         self._squad_of: dict[tuple[str, int], _Squad] = {}  # by behavior and slot
 
@@ -163,13 +176,12 @@ class _Referee:
 
     def _judge(self, ended: list[_Squad]) -> None:
         home = [squad for squad in ended if squad.side == HOME]
-        away = [self._score(squad) for squad in ended if squad.side == AWAY]
+        away = [squad.scores for squad in ended if squad.side == AWAY]
         for squad, against in zip(home, away if len(away) == len(home) else itertools.repeat(0.0), strict=False):
             if squad.counts:
-                self.verdicts[int(np.sign(self._score(squad) - against))] += 1
-
-    def _score(self, squad: _Squad) -> float:
-        return round(squad.total / squad.members, 6) if self._by_total else float(np.sign(squad.last))
+                by_last, by_total = np.sign(squad.scores - against).astype(int).tolist()
+                self.by_last[by_last] += 1
+                self.by_total[by_total] += 1
 
 
 @attrs.define(eq=False)
@@ -177,31 +189,34 @@ class Arena:
     """Plays matches on a sampler, with these environment `parameters`.
 
     The sign of the last reward decides a game, and a time limit is a draw. With `by_total`, the higher return wins.
+    If that is None, the returns decide a match in which the last rewards decide no game.
     """
 
     sampler: LocalSampler
     sides: Sides
     parameters: Mapping[str, Distribution]
     deterministic: bool = False
-    by_total: bool = False
+    by_total: bool | None = None
     ticks: int = 0  # the ticks that all matches so far have taken
 
     def play(
         self, home: Player, away: Player, games: int, on_games: Callable[[int], None] | None = None
     ) -> MatchResult:
         """Play `games` games. `on_games` is called with the number that have ended."""
-        referee = _Referee(self.sides, games, self.by_total)
+        referee = _Referee(self.sides, games)
         limit = EpisodeLimit()
         for _ in self._playback(home, away).ticks():
             referee.watch(self.sampler.last_tick)
             self.ticks += 1
-            ended = referee.verdicts.total()
+            ended = referee.by_last.total()
             if on_games:
                 on_games(ended)
             if ended == games:
                 break
             limit.tick(ended)
-        return MatchResult(referee.verdicts[1], referee.verdicts[0], referee.verdicts[-1])
+        by_total = referee.by_last[0] == games if self.by_total is None else self.by_total
+        verdicts = referee.by_total if by_total else referee.by_last
+        return MatchResult(verdicts[1], verdicts[0], verdicts[-1])
 
     def _playback(self, home: Player, away: Player) -> Playback:
         """Assign the two models to the sides. As in self-play, the away model is passed as the task's `opponents`."""

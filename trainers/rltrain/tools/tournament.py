@@ -17,7 +17,7 @@ from rltrain.envs.opening import split_prefix
 from rltrain.envs.pool import EnvPool
 from rltrain.errors import RltrainError, UserError
 from rltrain.play import ratings
-from rltrain.play.matches import AWAY, HOME, Arena, NoSides, Player, Sides
+from rltrain.play.matches import AWAY, HOME, Arena, NoSides, Player, Sides, rivals_in
 from rltrain.play.playback import playing
 from rltrain.play.sampler import LocalSampler, require_fit
 from rltrain.run.interrupts import stop_on_signals
@@ -109,11 +109,10 @@ def play(
 def _open_game(host: TrainedRun, config: Config, stop: threading.Event) -> Iterator[tuple[LocalSampler, Sides]]:
     """Open the environments, and find their sides. PettingZoo agents without teams are split into odd and even."""
     settings = config.env_settings
-    rivals = [name for name, behavior in config.behaviors.items() if behavior.self_play]
     with playing(config, None, stop) as sampler:
         sampler.envs.set_parameters(host.task(config).parameters)
         try:
-            sides = Sides.scout(sampler.envs, rivals if len(config.behaviors) > 1 or config.fixed_models else ())
+            sides = Sides.scout(sampler.envs, rivals_in(config))
         except NoSides:
             if settings.agents or split_prefix(settings.env_path)[0] != "pettingzoo":
                 raise
