@@ -1,6 +1,7 @@
 """Measures `rltrain shrink`, `rltrain export --levels` and `action_smoothing` on small vector games.
 
     python benchmarks/shipping.py shrink|levels|smooth [GAME ...]
+    python benchmarks/shipping.py duel
 
 Each model is scored by `rltrain eval` with another seed. Trained runs are kept in the results folder.
 """
@@ -49,6 +50,17 @@ def measure(part: str, game: str) -> None:
         print(f"{game}: {what}, share {(score(entry['file']) - random) / (best - random):.2f}", flush=True)
 
 
+def measure_duel() -> None:
+    """Levels of a self-play run. A tournament measures each file's win rate against the trained model."""
+    run = RESULTS / "shipping" / "duel"
+    scene = trained(run, "duel", 3000)
+    for entry in json.loads(rltrain("export", run, "--levels", "0.15,0.3,0.4", "--json", *scene))["levels"]:
+        table = json.loads(rltrain("tournament", entry["file"], run, "--games", 1000, "--seed", 2, "--json", *scene))
+        ratings = {each["name"]: each["rating"] for each in table["ratings"]}
+        rate = 1 / (1 + 10 ** ((ratings[str(run)] - ratings[entry["file"]]) / 400))
+        print(f"duel: level {entry['level']}, win rate {rate:.2f}", flush=True)
+
+
 def measure_smoothing(game: str, smoothing: float) -> None:
     run = RESULTS / "smoothing" / f"{game}-{smoothing:g}"
     setting = f"--set=behaviors.*.network_settings.action_smoothing={smoothing}"
@@ -68,5 +80,7 @@ if __name__ == "__main__":
     elif sys.argv[1:2] in (["shrink"], ["levels"]):
         for name in sys.argv[2:] or STEPS:
             measure(sys.argv[1], name)
+    elif sys.argv[1:] == ["duel"]:
+        measure_duel()
     else:
         sys.exit(__doc__)

@@ -77,6 +77,23 @@ def test_levels_of_an_mlagents_run_score_as_asked_and_replace_nothing(cli):
     assert (easy - 0.25) / 0.75 == pytest.approx(0.4, abs=0.15)  # chance names one cue in four
 
 
+def test_in_self_play_a_level_is_a_win_rate_against_the_trained_model(cli):
+    """Every game ends by its time limit, so the total reward must decide it."""
+    write_mlagents_run(THEIRS, {100: 0.99}, "pettingzoo:quiz")
+    settings = ["behaviors.Duelist.self_play.window=3", "env_settings.env_kwargs.times_out=true"]
+    settings.append("env_settings.agents={player_0: {behavior: Duelist}, player_1: {behavior: Duelist, team: 1}}")
+    game = ["--seed", 1, "--num-envs", 25, *(f"--set={each}" for each in settings)]
+    refused = cli("export", THEIRS, "--levels", "0.7,1", "--episodes", 50, *game)
+    assert refused.code == 2 and "the model itself 0.50" in refused.err
+    assert not list(THEIRS.glob("*level*"))
+
+    best, easy = json_of(cli("export", THEIRS, "--levels", "0.3,1", "--json", *game))["files"]
+    rules = ["--by", "total", "--deterministic", "--games", 400, "--json", *game, "--seed", 2]
+    first, second = json_of(cli("tournament", best, easy, *rules))["ratings"]
+    assert second["name"] == easy
+    assert 1 / (1 + 10 ** ((first["rating"] - second["rating"]) / 400)) == pytest.approx(0.3, abs=0.07)
+
+
 @pytest.mark.parametrize(("kind", "memory"), [("ppo", "lstm"), ("nsac", "gru"), ("nsac", None)])
 def test_without_an_error_an_easy_model_acts_as_the_original(kind, memory):
     settings = {"memory": memory and {"sequence_length": 4, "memory_size": 8, "cell": memory}}
@@ -112,7 +129,7 @@ def test_an_easy_models_error_is_full_at_once_and_drifts_slowly():
         (["shrink", THEIRS, "--out", "small.onnx", "--episodes", 30], "No smaller network"),
         (["shrink", THEIRS, "--out", "small.onnx", "--episodes", 30, "--checkpoint", 100], "not score clearly better"),
         (["shrink", "lone.onnx", "--out", "small.onnx", "--env", QUIZ], "no checkpoint beside it"),
-        (["export", THEIRS, "--levels", 0.5, "--set=behaviors.Duelist.self_play.window=3"], "trained by self-play"),
+        (["export", THEIRS, "--levels", 0.5, "--set=behaviors.Duelist.self_play.window=3"], "need two sides"),
         (["export", THEIRS, "--levels", 0.5, "--out", "easy.onnx"], "must be a folder"),
         (["export", THEIRS, "--levels", 0.5, "--env-values"], "cannot be combined"),
         (["export", THEIRS, "--env", QUIZ], "are for --levels"),

@@ -16,7 +16,8 @@ from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.distributions import ActionDistribution, Deterministic
 from rltrain.networks.policy import Policy
 from rltrain.play.evaluation import Score, evaluate
-from rltrain.play.playback import EpisodeLimit, Playback, playing
+from rltrain.play.matches import AWAY, HOME, Arena, Sides, rivals_in
+from rltrain.play.playback import EpisodeLimit, Playback, is_deterministic_in_game, playing
 from rltrain.play.sampler import LocalSampler
 from rltrain.specs import BehaviorSpec
 from rltrain.tools.ranking import PATIENCE
@@ -84,6 +85,13 @@ class Grader:
         ci95 = math.hypot(score.ci95, share * self.best.ci95, (1 - share) * self.random.ci95) / span
         return Grade(share, ci95, score)
 
+    def share_at(self, level: float) -> float:
+        """Return the share that a value of `--levels` stands for."""
+        return level
+
+    def describe(self, grade: Grade) -> str:
+        return f"scores {grade.score}.\n  That is {grade}."
+
     def new_buffer(self, steps: int, memory_size: int, length: int = 1) -> ReplayBuffer:
         """Return a buffer for `record`. It holds twice `steps`, as the last environment step may add more rows."""
         return ReplayBuffer(self._sampler.envs.specs[self.behavior], 2 * steps, memory_size, length)
@@ -110,16 +118,58 @@ class Grader:
         return Playback(self._sampler, self._policies | {self.behavior: policy}, self._task, self._how)
 
 
+class MatchGrader(Grader):
+    """The grader for self-play, where the reward depends on the opponent. A score is a win rate.
+
+    Policies play against the run's trained models, on each side that the behavior has. A draw counts as half a win.
+    """
+
+    def __init__(self, run: TrainedRun, config: Config, behavior: str, sampler: LocalSampler, episodes: int) -> None:
+        parameters = run.task(config).parameters
+        sampler.envs.set_parameters(parameters)
+        sides = Sides.scout(sampler.envs, rivals_in(config))
+        self._own_sides = [side for side in (HOME, AWAY) if behavior in sides.behaviors(side)]
+        if not self._own_sides:
+            raise UserError(f"No agent of '{behavior}' is on either side of this game. Use the run's own environment.")
+        deterministic = is_deterministic_in_game(sampler.envs.specs[behavior], config.evaluation)
+        self._arena = Arena(sampler, sides, parameters, deterministic)
+        log.info("'%s' was trained by self-play, so each score is a win rate against the trained model.", behavior)
+        super().__init__(run, config, behavior, sampler, episodes)
+
+    def share_at(self, level: float) -> float:
+        """A level is a win rate, and 1 is the trained model. With equal sides, that wins exactly half of its games."""
+        own_rate = 0.5 if len(self._own_sides) == 2 else self.best.mean
+        if level in (1, own_rate):
+            return 1
+        if not self.random.mean < level < own_rate:
+            raise UserError(
+                f"In self-play, a level is a win rate against the trained model. Random play has "
+                f"{self.random.mean:.2f} and the model itself {own_rate:.2f}, so choose levels between these, or 1."
+            )
+        return (level - self.random.mean) / (self.best.mean - self.random.mean)
+
+    def describe(self, grade: Grade) -> str:
+        return f"wins {grade.score.mean:.0%} +/- {grade.score.ci95:.0%} of its games against the trained model."
+
+    def _score(self, policy: Policy, episodes: int, description: str) -> Score:
+        player = self._policies | {self.behavior: policy}
+        games = math.ceil(episodes / len(self._own_sides))
+        points: list[float] = []
+        with progress_bar(description) as show:
+            for side in self._own_sides:
+                home, away = (player, self._policies) if side == HOME else (self._policies, player)
+                wins, draws, losses = self._arena.play(home, away, games, lambda n: show((len(points) + n) / episodes))
+                points.extend([float(side == HOME)] * wins + [0.5] * draws + [float(side == AWAY)] * losses)
+        return Score.of(points)
+
+
 @contextlib.contextmanager
 def grading(run: TrainedRun, config: Config, behavior: str | None, episodes: int) -> Iterator[Grader]:
     """Open the run's environments, and score its model and random play."""
     behavior = only_behavior(behavior, run.models)
     if not (model := run.models[behavior]).has_checkpoint:
         raise UserError(f"{model.file} has no checkpoint beside it. Give a run's folder or a .pt.")
-    if (settings := config.behaviors.get(behavior) or config.default_settings) and settings.self_play:
-        raise UserError(
-            f"'{behavior}' was trained by self-play, where the reward does not show a model's strength. For weaker "
-            "opponents, rate its checkpoints with 'rltrain tournament', and write one with 'export --checkpoint'."
-        )
+    settings = config.behaviors.get(behavior) or config.default_settings
+    kind = MatchGrader if settings and settings.self_play else Grader
     with playing(config) as sampler:
-        yield Grader(attrs.evolve(run, plays_onnx=False), config, behavior, sampler, episodes)
+        yield kind(attrs.evolve(run, plays_onnx=False), config, behavior, sampler, episodes)

@@ -54,25 +54,26 @@ class MisjudgingPolicy(Policy):
 
 
 def at_levels(grader: Grader, levels: Sequence[float]) -> Iterator[Policy]:
-    """Yield a policy for each level, which is a share of the way from random play to the trained policy."""
+    """Yield a policy for each level. `grader` turns it into a share of the way from random play to the trained one."""
+    wanted = list(map(grader.share_at, levels))
     trained = grader.trained
     buffer = grader.new_buffer(SPREAD_STEPS, trained.body.memory_size)
     grader.record(trained, buffer, SPREAD_STEPS)
     spread = trained.body(buffer.sample(SPREAD_STEPS, np.random.default_rng(0))).std(dim=0)
 
-    def share_at(size: float, part: int) -> float:
+    def share_with(size: float, part: int) -> float:
         return grader.grade(MisjudgingPolicy(trained, size * spread), math.ceil(grader.episodes / part)).share
 
     shares = [1.0]  # at the first of `ERROR_SIZES`, and so on
-    for level in levels:
-        if level == 1:
+    for level, share in zip(levels, wanted, strict=True):
+        if share == 1:
             yield trained
             continue
-        while min(shares) > level:
+        while min(shares) > share:
             if len(shares) == len(ERROR_SIZES):
-                raise RltrainError(f"The weakest model that can be made is at level {min(shares):.2f}. Ask for more.")
-            shares.append(share_at(ERROR_SIZES[len(shares)], 8))
-        size = float(np.interp(level, sorted(shares), ERROR_SIZES[len(shares) - 1 :: -1]))
+                raise RltrainError(f"No model that can be made is as weak as level {level:g}. Ask for a higher one.")
+            shares.append(share_with(ERROR_SIZES[len(shares)], 8))
+        size = float(np.interp(share, sorted(shares), ERROR_SIZES[len(shares) - 1 :: -1]))
         for count in range(1, REFINEMENTS + 1):  # steps of 1 / count average the noise out (Robbins and Monro, 1951)
-            size *= math.exp((share_at(size, 4) - level) / (TYPICAL_SLOPE * count))
+            size *= math.exp((share_with(size, 4) - share) / (TYPICAL_SLOPE * count))
         yield MisjudgingPolicy(trained, size * spread)

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--levels",
         type=lambda text: sorted({flags.share(each) for each in text.split(",")}, reverse=True),
         metavar="0.4,0.7,1",
-        help="play the game, and write a model for each share of the score. The flags below are for this alone",
+        help="write a model for each share of the score, or win rate in self-play. The flags below are for this alone",
     )
     flags.add_grading_flags(parser)
 
@@ -67,7 +67,7 @@ def _write_levels(arguments: Namespace) -> None:
             path = folder / f"{folder_name(grader.behavior)}-level-{100 * level:g}.onnx"
             write_for_user(path, to_onnx(policy))
             grade = grader.grade(policy, arguments.episodes)  # scored on new episodes, for an unbiased result
-            print(f"{path} scores {grade.score}.\n  That is {grade}.")
+            print(f"{path} {grader.describe(grade)}")
             entries.append(
                 {
                     "file": str(path),

@@ -51,4 +51,4 @@ def run(arguments: Namespace) -> None:
     for key in ("bytes", "multiplications"):
         if before[key] and after[key]:
             print(f"  {key.capitalize()}: {after[key]:,}, in place of {before[key]:,}.")
-    print(f"  On new episodes it scores {grade.score}.\n  That is {grade}.")
+    print(f"  On new episodes it {grader.describe(grade)}")
