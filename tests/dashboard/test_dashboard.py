@@ -1,4 +1,4 @@
-"""The live page, in a real browser, during a real run."""
+"""The page in a real browser: live during a real run, and as the report that the run leaves."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from PIL import Image
 
 import rltrain
 from helpers import RUN, saved, scalars, small, wait_until, write_config
+from lever import good_until, script_weights
 from rltrain.errors import RltrainError
 from rltrain_mocks import MockEnv, mock_spec
 
@@ -57,11 +58,19 @@ def button(page, label):
 
 
 def reward_steps(page):
-    return page.evaluate("document.querySelector('[data-chart=reward]')?.data?.[0].x ?? []")
+    return page.evaluate("document.querySelector('[data-chart=reward]')?.series?.[0].points.map((p) => p[0]) ?? []")
 
 
 def lesson_marks(page):
-    return page.evaluate("document.querySelector('[data-chart=reward]').layout.shapes.map((s) => [s.x0, s.label.text])")
+    """Each mark's step, as its place on the axis gives it, and its label."""
+    return page.evaluate(
+        """() => {
+            const chart = document.querySelector('[data-chart=reward]');
+            const last = Math.max(...chart.series.flatMap((each) => each.points.map((point) => point[0])));
+            const step = (mark) => Math.round((parseFloat(mark.getAttribute('x')) * last) / 100);
+            return [...chart.querySelectorAll('text.lesson')].map((mark) => [step(mark), mark.textContent]);
+        }"""
+    )
 
 
 def tint(page, selector):
@@ -90,7 +99,7 @@ def test_every_button_has_its_effect(spawn, page, standin):
     page.goto(url := url_of(run))
 
     def points(chart):
-        return page.evaluate(f"document.querySelector('[data-chart={chart}]')?.data?.[0].x.length ?? 0")
+        return page.evaluate(f"document.querySelector('[data-chart={chart}]')?.series?.[0].points.length ?? 0")
 
     def press(label, notice):
         button(page, label).click()
@@ -221,12 +230,9 @@ def test_evaluations_recordings_lessons_and_a_resume_whose_last_save_fails(sessi
         )
     )
 
-    held = []
-    page.route("**/plotly.js", lambda route: held.append(route), times=1)
-    page.goto(session.url, wait_until="commit")
-    see(page, "#activity", "Evaluating: 0 of 3 episodes")  # the news does not wait for the charts
+    page.goto(session.url)
+    see(page, "#activity", "Evaluating: 0 of 3 episodes")
     assert page.inner_text("#status") == "evaluating"
-    held[0].continue_()
     wait_until(lambda: reward_steps(page))
     assert f"lesson 2 of 3: {NAME}" in page.inner_text("#lessons")
     [(step, label)] = marks = lesson_marks(page)
@@ -315,3 +321,34 @@ def test_a_killed_run_shows_no_pace_and_no_end_time(spawn, page):
     page.locator("dd.when").wait_for(state="hidden")
     assert page.is_hidden("dd.pace")
     assert page.title() == "ppo · offline · rltrain"
+
+
+def test_the_report_opens_alone_and_explain_adds_to_it(cli, page, monkeypatch, mocker):
+    script_weights(monkeypatch, good_until(1000))
+    mocker.patch("rltrain.tools.explanation.WORST_EPISODES", 1)
+    name = "</script><!--<script>alert(1)</script>$state"
+    config = write_config(name, max_steps=100, summary_freq=20, hyperparameters={"batch_size": 10, "buffer_size": 10})
+    closing = cli(config, "--env", "gym:lever:Lever").out
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(url := (RUN / "report.html").absolute().as_uri())
+
+    assert page.inner_text("#status") == "finished"
+    assert page.inner_text("h2") == name
+    assert page.inner_text(".end") == "Finished, as it has reached max_steps."
+    assert "(score 2 +/- 0 over 20 episodes)" in page.inner_text("#notice")
+    assert closing.endswith(f"{RUN / 'report.html'}.\n{page.inner_text('#next')}\n")
+    assert closing.endswith("--resume and a higher max_steps.\n")
+    assert reward_steps(page) == [20, 40, 60, 80, 100]
+    assert page.locator("[data-chart=reward] path").first.bounding_box()["width"] > 500
+    assert page.is_hidden("nav")
+
+    for _ in range(2):  # the second replaces the first
+        assert cli("explain", RUN, "--episodes", 2).code == 0
+    page.reload()
+    assert page.locator("h2").all_inner_texts() == [name, f"{name}, explained at step 100"]
+    assert page.locator("table").count() == 3
+    assert "constant" in page.locator("td").all_inner_texts()
+    assert page.evaluate("[...document.querySelectorAll('#explanations img')].map((i) => i.naturalWidth)") == [800]
+    assert reward_steps(page) == [20, 40, 60, 80, 100]
+    assert set(requested) == {url}

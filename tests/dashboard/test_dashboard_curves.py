@@ -3,8 +3,8 @@
 import numpy as np
 
 from rltrain import Summary
-from rltrain.dashboard.charts import MAX_POINTS, Curves
 from rltrain.report import stats
+from rltrain.report.curves import MAX_POINTS, Curves
 from rltrain.report.tensorboard import TensorBoardWriter
 
 
@@ -30,5 +30,5 @@ def test_history_has_the_group_reward_and_leaves_out_abandoned_steps(tmp_path):
     write(tmp_path, [10, 20, 30], {stats.REWARD: 1, stats.GROUP_REWARD: 2})
     write(tmp_path, [20, 30], {stats.REWARD: 5, "Losses/Value Loss": float("nan")})
     curves = Curves()
-    curves.add_history(tmp_path, last_step=25, stored={})
+    curves.add_history(tmp_path, last_step=25)
     assert curves.points == {"Reward": [(10, 3), (20, 5)]}

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rltrain.dashboard.controls import final_outcome
 from rltrain.envs.base import Stopped
+from rltrain.run.hooks.report import final_outcome
 from rltrain.store.folder import RunFolder
 from rltrain.store.saver import Saver
 

@@ -19,6 +19,7 @@ def test_the_folder_and_the_tags_are_those_of_ml_agents(cli):
     expected = {
         "configuration.yaml",
         "Toy.onnx",
+        "report.html",
         "run_logs/timers.json",
         "run_logs/training_status.json",
         "Toy/events.out",

@@ -5,15 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import lever
+from helpers import RUN, make_trainer, saved, write_config
 from players import guesser, write_mlagents_run, write_model
 from quiz import Quiz
 from rltrain import ActionSpec
 from rltrain.diagnosis.scene import SensorRange
+from rltrain.networks.critics import ValueNetwork
+from rltrain.play.actor import Actor
 from rltrain.specs import ObservationSpec
 from rltrain.tools.ablation import parts_of
 from rltrain.tools.explanation import action_use
-from rltrain_mocks import mock_spec
+from rltrain.tools.values import values_of
+from rltrain_mocks import mock_spec, mock_steps
 
 QUIZ = "gym:quiz:Quiz-v0"
 
@@ -78,7 +84,48 @@ def test_a_worst_episode_is_plotted_and_plays_again(cli, monkeypatch, mocker):
     assert np.floor(episode.rewards).tolist() == episode.actions[:, 0].tolist()
     assert episode.rewards.sum() == pytest.approx(worst["reward"])
     assert worst["reward"] == min(explained(cli, *words, "--replay", n)["reward"] for n in range(1, 7))
+    assert episode.values is None
+    mocker.stop(draw)
+    Path("explain-any.onnx/report.html").write_text("my own")
     assert "reward_aim" in cli("explain", *words).out
+    assert Path("explain-any.onnx/report.html").read_text() == "my own"
+    assert "reward_aim" in Path("explain-any.onnx/report.rltrain.html").read_text()
+
+
+@pytest.mark.parametrize("kind", ["ppo", "poca", "sac", "nsac", "d4pg"])
+def test_each_kind_of_critic_gives_its_value_of_the_extrinsic_reward(kind):
+    spec = mock_spec("continuous" if kind == "d4pg" else "hybrid")
+    memory = {"memory": {"memory_size": 4, "sequence_length": 2}}
+    trainer = make_trainer(kind, spec, network_settings=memory, reward_signals={"curiosity": {}, "extrinsic": {}})
+    critic = trainer.critic
+    weight, bias = (
+        (critic.head.weight, critic.head.bias) if hasattr(critic, "head") else (critic.weights[-1], critic.biases[-1])
+    )
+    with torch.no_grad():
+        weight.zero_()
+        bias.zero_()
+        extrinsic = bias.view(-1, 2, bias.shape[-1] // 2)[:, 1]  # [copies, outputs]
+        if kind == "d4pg":
+            extrinsic[:, 40] = 100  # the atom at 6
+        elif kind == "nsac":
+            extrinsic[:, 0] = torch.tensor([3, 4])
+            trainer.reward_mean_square.fill_(4)
+        else:
+            extrinsic[:] = 6
+    steps = mock_steps(spec, 3)
+    action = Actor(trainer.policy).act(trainer.policy, steps, False, False).action
+    assert values_of(trainer, action._asdict() | {"obs_0": steps.observations[0]}) == pytest.approx([6] * 3)
+
+
+def test_an_episode_has_the_values_of_the_runs_critic(cli, mocker):
+    cli(write_config(max_steps=80), "--env", lever.NAME)
+    draw = mocker.patch("rltrain.tools.pictures.draw_episode", side_effect=lambda _, path: path)
+    explained(cli, RUN, "--replay", 1)
+    critic = ValueNetwork(saved().policy(), 1)
+    critic.load_state_dict(saved().trainer["critic"])
+    expected = critic.head(critic.body.step([torch.zeros(1, 1)], None)[0]).item()
+    assert expected != 0
+    assert draw.call_args.args[0].values == pytest.approx([expected] * lever.LENGTH)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("CameraSensor", (3, 4, 4)), ("BufferSensor", (4, 3))])

@@ -89,6 +89,12 @@ def test_only_the_named_behavior_changes():
     assert [each.hyperparameters.learning_rate for each in config.behaviors.values()] == [3e-4, 0.002]
 
 
+def test_no_trial_stops_by_itself():
+    setup = search_config_of(max_steps="auto")
+    runs = [setup.for_run({}, "trial", 0, steps, is_parallel=False) for steps in (None, 7)]
+    assert [each.behaviors["Toy"].max_steps for each in runs] == [500_000, 7]
+
+
 def test_editing_the_file_does_not_change_a_running_search():
     setup = search_config_of()
     setup.keep_copy()

@@ -26,6 +26,7 @@ from rltrain.run.hooks.callbacks import Callbacks
 from rltrain.run.hooks.curriculum import Curriculum, StopRules
 from rltrain.run.hooks.diagnostics import Diagnostics
 from rltrain.run.hooks.evaluations import Evaluations
+from rltrain.run.hooks.report import Report
 from rltrain.run.hooks.saving import Saving
 from rltrain.run.hooks.self_play import SelfPlay
 from rltrain.run.hooks.summaries import Summaries, Timers
@@ -145,11 +146,12 @@ def _hooks(
     evaluations = Evaluations(plan, extra_envs, trainers, store, summaries, saving)
     diagnostics = Diagnostics(config, trainers.warm_starts, curriculum, self_play)
     summaries.listeners.append(diagnostics.on_summary)
-    hooks += [saving, BestByGames(extra_envs, self_play, saving), diagnostics, evaluations]
+    report = stack.enter_context(Report(store, curriculum, self_play, summaries, saving, diagnostics, evaluations))
+    hooks += [saving, BestByGames(extra_envs, self_play, saving), diagnostics, report, evaluations]
     if config.dashboard_port is not None:
         from rltrain.dashboard.server import serving  # needs the `dashboard` extra
 
-        dashboard = Dashboard(config, curriculum, self_play, summaries, saving, diagnostics, evaluations, stop)
+        dashboard = Dashboard(config, report, saving, evaluations, stop)
         say(f"Dashboard: {stack.enter_context(serving(dashboard.board, config.dashboard_port))}")
         hooks.append(stack.enter_context(dashboard))
     hooks += [StopRules(learner.behaviors, curriculum), Timers(store, config.env_settings.env_path)]

@@ -56,7 +56,7 @@ class DeterministicPolicy(Policy):
         self.head = linear(self.body.size, spec.actions.continuous, gain=0.1)
         self.exploration_size = spec.actions.continuous
         self._noise = config.hyperparameters
-        self._warm_up = self._noise.buffer_init_steps / max(config.max_steps, 1)
+        self._warm_up = self._noise.buffer_init_steps / max(config.planned_steps, 1)
 
     def distribution(self, features: Tensor, mask: Tensor) -> Deterministic:
         return Deterministic(self.head(features).tanh())

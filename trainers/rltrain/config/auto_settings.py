@@ -48,7 +48,15 @@ def as_task(behavior: Tree, override_sources: Collection[str]) -> Tree:
     pinned.get("hyperparameters", {}).pop("pinned", None)
     task = {key: value for key, value in behavior.items() if key != "threaded" or key.source in override_sources}
     defaults = {Text(key): Text(value) for key, value in _DEFAULTS.items() if key not in task}
+    if task.get("max_steps") is None and not _has_stop_rule(task):
+        task.pop("max_steps", None)
+        defaults[Text("max_steps")] = Text(AUTO)
     return defaults | task | {Text("hyperparameters"): merged(kept, {Text("pinned"): pinned})}
+
+
+def _has_stop_rule(behavior: Tree) -> bool:
+    rules = behavior.get("stop")
+    return isinstance(rules, dict) and any(each is not None for each in rules.values())
 
 
 def _from(sources: Collection[str], tree: Tree) -> Tree:

@@ -54,7 +54,7 @@ SearchRanges = Mapping[str, Range | Sequence[Any] | None]  # by key: a range, a 
 
 def _limited(default: Any, is_allowed: Any, wording: str) -> Any:
     def validate(_: object, field: attrs.Attribute, value: float | None) -> None:
-        if value is not None and not is_allowed(value):
+        if isinstance(value, int | float) and not is_allowed(value):
             raise SettingError(field.name, f"must be {wording}, not {value}.")
 
     return attrs.field(default=default, validator=validate)

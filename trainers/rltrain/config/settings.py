@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -25,7 +26,9 @@ from rltrain.config.parameters import Parameter
 # Matches what Windows forbids in a file name. Refusing it on every system keeps run folders portable.
 FORBIDDEN_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
 LOCAL_RAY = "local"
+DEFAULT_STEPS = 500_000
 
+MaxSteps = int | Literal["auto"]  # with "auto", a behavior trains until it has stopped improving
 Activation = Literal["swish", "relu", "leaky_relu", "elu", "tanh"]
 
 
@@ -233,7 +236,7 @@ class BehaviorConfig:
     keep_checkpoints: int = 5  # 0 or less keeps all
     checkpoint_interval: int = positive(500_000)
     even_checkpoints: bool = False
-    max_steps: int = at_least(0, 500_000)
+    max_steps: MaxSteps = at_least(0, DEFAULT_STEPS)
     time_horizon: int = positive(64)
     summary_freq: int = positive(50_000)
     threaded: bool = False
@@ -262,9 +265,22 @@ class BehaviorConfig:
             )
 
     @property
+    def stops_by_itself(self) -> bool:
+        return self.max_steps == "auto"
+
+    @property
+    def step_limit(self) -> float:
+        return math.inf if self.max_steps == "auto" else self.max_steps
+
+    @property
+    def planned_steps(self) -> int:
+        """The steps over which schedules and `progress` run."""
+        return DEFAULT_STEPS if self.max_steps == "auto" else self.max_steps
+
+    @property
     def steps_between_checkpoints(self) -> int:
         if self.even_checkpoints and self.keep_checkpoints > 0:
-            return max(1, self.max_steps // self.keep_checkpoints)
+            return max(1, self.planned_steps // self.keep_checkpoints)
         return self.checkpoint_interval
 
     @property

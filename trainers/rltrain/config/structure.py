@@ -19,6 +19,7 @@ from rltrain.config.settings import (
     Config,
     EnvSettings,
     Hyperparameters,
+    MaxSteps,
     MemorySettings,
     NetworkSettings,
     RewardSignalSettings,
@@ -202,6 +203,10 @@ def trainer_of(behavior: Tree) -> tuple[str, Any]:
         return name, auto_settings.Auto if name == auto_settings.AUTO else registry.load("trainers", name)
 
 
+def _max_steps(value: Any, _: type) -> MaxSteps:
+    return "auto" if scalars.text(value).strip().lower() == "auto" else scalars.integer(value)
+
+
 def _network(value: Any, _: type) -> NetworkSettings:
     settings = _settings(value, NetworkSettings)
     with blaming(key_in(section(value), "vis_encode_type")):
@@ -285,6 +290,7 @@ def _make_converter() -> cattrs.Converter:
     converter.register_structure_hook(int, lambda value, _: scalars.integer(value))
     converter.register_structure_hook(float, lambda value, _: scalars.real(value))
     converter.register_structure_hook(bool, lambda value, _: scalars.truth(value))
+    converter.register_structure_hook(MaxSteps, _max_steps)
     converter.register_structure_hook(BehaviorConfig, _behavior)
     converter.register_structure_hook(NetworkSettings, _network)
     converter.register_structure_hook(EnvSettings, _env)

@@ -10,19 +10,12 @@ import attrs
 
 from rltrain.diagnosis.scene import Finding
 from rltrain.run.hooks.evaluations import Evaluations
+from rltrain.run.hooks.report import Outcome
 
 JOBS = ("save", "evaluate", "gif")
 COMMANDS = (*JOBS, "pause", "continue", "cancel", "stop")
 MAX_WARNINGS = 3
 STALLED_SECONDS = 10  # after this long without a step, the page shows the run as stalled
-
-
-@attrs.define
-class Outcome:
-    """The messages that report the result of a job, or of the whole run."""
-
-    successes: list[str] = attrs.Factory(list)
-    errors: list[str] = attrs.Factory(list)
 
 
 class Board:
@@ -36,7 +29,6 @@ class Board:
         # Written by the training thread:
         self.status = "waiting"
         self.last_step_time = math.inf
-        self.is_finished = False  # whether every behavior has trained to its end
         self.snapshot: dict[str, Any] = {"lessons": [], "findings": [], "behaviors": []}
         self.outcome = Outcome()
         self.frames: dict[int, bytes] = {}  # each behavior's latest frame as PNG, by its index in the snapshot
@@ -77,7 +69,6 @@ class Board:
         return {
             "run": self._run_id,
             "status": status,
-            "is_finished": self.is_finished,
             "seconds_stalled": round(silence) if status == "stalled" else None,
             "activity": activity and {"text": str(activity), "done": activity.episodes_done, "of": activity.episodes},
             "jobs": list(self.jobs),

@@ -1,19 +1,17 @@
-"""Runs the page's commands on the training thread, and reports their results and the run's end."""
+"""Runs the page's commands on the training thread, and reports their results."""
 
 import contextlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
-from rltrain.dashboard.board import Board, Outcome
-from rltrain.envs.base import Stopped
-from rltrain.errors import RltrainError, first_line
+from rltrain.dashboard.board import Board
+from rltrain.errors import RltrainError
 from rltrain.run.behavior import Behavior
 from rltrain.run.hooks.evaluations import Cancelled, Evaluations
+from rltrain.run.hooks.report import Outcome
 from rltrain.run.hooks.saving import Saving
-from rltrain.store import checkpoint
-from rltrain.store.folder import RunFolder
 
 PAUSED_POLL_SECONDS = 0.1
 
@@ -71,34 +69,3 @@ class Controls:
 
     def _record(self, behaviors: Sequence[Behavior]) -> list[str]:
         return [f"Recorded {self._evaluations.record(each)}." for each in behaviors]
-
-
-def final_outcome(
-    error: BaseException | None, behaviors: Iterable[Behavior], run: RunFolder, saving: Saving
-) -> Outcome:
-    """Describe why the run ended and what was saved. It checks the files, as the last save may have failed."""
-    outcome = Outcome()
-    if error and not isinstance(error, Stopped):
-        outcome.errors.append(_explain(error))
-    for behavior in behaviors:
-        subject = f"{behavior.name} at step {behavior.steps:,}"
-        saved = {step: path for step, path in checkpoint.numbered(run.of(behavior.name)).items() if path.is_file()}
-        if behavior.steps not in saved:
-            rest = f" There is a checkpoint from step {max(saved):,}." if saved else ""
-            outcome.errors.append(f"{subject} was not saved.{rest}")
-        elif model := saving.saver_of(behavior).describe():
-            outcome.successes.append(f"Saved {subject}. {model}")
-        else:
-            outcome.successes.append(f"Saved {subject} as {saved[behavior.steps]}.")
-            outcome.errors.append(f"The model of {subject} was not exported. Try: rltrain export {run.path}")
-    if not (outcome.successes or outcome.errors):
-        outcome.successes.append("Stopped before the first step, with nothing to save.")
-    return outcome
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, RltrainError):
-        return str(error)
-    if isinstance(error, KeyboardInterrupt):
-        return "The run was interrupted in the terminal."
-    return f"{type(error).__name__}: {first_line(error)}\nThe terminal may say more."

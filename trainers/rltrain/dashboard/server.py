@@ -7,21 +7,19 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from importlib import resources
 from typing import Any
 
 from rltrain.dashboard.board import COMMANDS, Board
 from rltrain.errors import RltrainError, UserError, how_to_install
+from rltrain.report.page import render
 
 try:
     import flask
     from werkzeug.serving import make_server
-
-    PLOTLY = resources.files("plotly") / "package_data" / "plotly.min.js"
 except ImportError as error:
-    raise UserError(f"--dashboard needs Flask and Plotly. {how_to_install('dashboard')}") from error
+    raise UserError(f"--dashboard needs Flask. {how_to_install('dashboard')}") from error
 
-POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
+POLICY = "frame-ancestors 'none'"  # the page itself states the rest of its content security policy
 CLOSING_SECONDS = 1.0
 HOLD_SECONDS = 20  # how long a request to /api/ending waits for the run to end
 
@@ -46,7 +44,7 @@ def serving(board: Board, port: int) -> Iterator[str]:
 
 
 def _app(board: Board, token: str) -> flask.Flask:
-    app = flask.Flask(__name__)
+    app = flask.Flask(__name__, static_folder=None)
     app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]  # protects against DNS rebinding
 
     @app.before_request
@@ -62,11 +60,7 @@ def _app(board: Board, token: str) -> flask.Flask:
 
     @app.get("/")
     def page() -> Any:
-        return app.send_static_file("index.html")
-
-    @app.get("/plotly.js")
-    def plotly() -> Any:
-        return flask.send_file(str(PLOTLY), "text/javascript")
+        return render()
 
     @app.get("/api/state")
     def state() -> Any:

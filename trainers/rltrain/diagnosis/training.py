@@ -107,7 +107,10 @@ class TrainingChecks:
                 f"{since}. Lower the threshold, or put an easier lesson before it.",
             )
         if not waiting:
-            yield "plateau", f"The score {since}. If that is not good enough, more steps are unlikely to help."
+            outlook = "If that is not good enough, more steps are unlikely to help."
+            if self._config.stops_by_itself:
+                outlook = "Training goes on while it may still rise. Press Ctrl-C if that is good enough."
+            yield "plateau", f"The score {since}. {outlook}"
 
     def _self_play(self, scalars: Mapping[str, float], teams: int, has_episodes: bool) -> Iterator[Fault]:
         if teams < 2:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,7 @@ class Standing:
     seconds_left: float | None
     may_end_sooner: bool  # whether a stop rule on the score may end training early
     turn: str = ""  # in self-play, a note that says which team is learning
+    until: str = ""  # without a step limit, a note that says what will end training
 
 
 class Display:
@@ -45,12 +47,12 @@ class Display:
         self._tasks: dict[str, Task] = {}
         self._refreshed = 0.0
 
-    def add(self, behavior: str, max_steps: int, plays: bool) -> None:
+    def add(self, behavior: str, max_steps: float, plays: bool) -> None:
         if self._is_terminal:
             self._bars.start()
         elif self._cell and not self._tasks:
             self._cell.display(self._bars)
-        self._bars.add_task(behavior, total=max_steps, details="", plays=plays)
+        self._bars.add_task(behavior, total=max_steps if max_steps < math.inf else None, details="", plays=plays)
         self._tasks[behavior] = self._bars.tasks[-1]
 
     def is_stale(self) -> bool:
@@ -101,4 +103,6 @@ def _progress_notes(standing: Standing) -> list[str]:
     if standing.seconds_left is not None:
         left = datetime.timedelta(seconds=round(min(standing.seconds_left, 1e10)))
         parts.append(f"{'at most ' * standing.may_end_sooner}{left} left")
+    elif standing.until:
+        parts.append(standing.until)
     return parts

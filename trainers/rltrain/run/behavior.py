@@ -61,7 +61,7 @@ class Behavior:
 
     @property
     def is_finished(self) -> bool:
-        return self.is_stopped or self.trainer.steps >= self.trainer.config.max_steps
+        return self.is_stopped or self.trainer.steps >= self.config.step_limit
 
     @property
     def revision(self) -> tuple[int, int]:

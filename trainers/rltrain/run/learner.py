@@ -111,5 +111,6 @@ class Learner:
         # Several learners must take the same steps, which their clocks would not agree on.
         behavior.is_paced = bool(getattr(trainer.settings, "max_updates_per_step", None)) and not self._plan.has_ranks
         if resumed:
-            behavior.scores.load_state_dict(resumed.run["scores"])
+            behavior.scores.load_state_dict(resumed.run["scores"], resumed.step)
+        behavior.scores.plateau.is_warm_start |= name in self._trainers.warm_starts
         return behavior

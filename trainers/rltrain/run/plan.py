@@ -159,6 +159,8 @@ def _refuse_conflicts(plan: RunPlan) -> None:
     records = config.evaluation.gif_every_steps and not inference
     if is_env_object(plan.env) and (has_workers or records or plan.sampling == "asynchronous"):
         raise UserError("Workers and GIFs need environments of their own. Pass a function that makes one.")
+    if plan.sampling == "offline" and any(each.stops_by_itself for each in config.behavior_configs):
+        raise UserError("max_steps: auto goes by the reward, and this trainer plays no episodes. Give a number.")
     is_editor = split_prefix(env.env_path) == ("unity", None) and not env.attach and plan.sampling != "offline"
     refusals = {
         "--inference. Watch with plain rltrain": inference,

@@ -14,6 +14,7 @@ import numpy as np
 from rltrain.config.settings import BehaviorConfig
 from rltrain.play.episodes import EpisodeWindow, StatByEpisode, Stats
 from rltrain.play.evaluation import Score
+from rltrain.run.plateau import Plateau
 from rltrain.store.checkpoint import Result
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Scores:
         self.returns = EpisodeWindow(config.score_episodes)
         self._recent: deque[float] = deque(maxlen=config.score_episodes)  # each recent episode's return or measure
         self._stat = StatByEpisode()  # used if the measure is a key of Unity's StatsRecorder
+        self.plateau = Plateau()
         self.clock = Clock()
         self.stopped_for: str | None = None  # the reason, once a stop rule has applied
         self.best = NO_SCORE  # the score of best.pt
@@ -109,6 +111,7 @@ class Scores:
     def add(self, rewards: np.ndarray, measures: Mapping[str, Sequence[float]] | None = None, step: int = 0) -> None:
         """Add the returns and measures of training episodes that have ended at `step`."""
         self.returns.add(rewards.tolist(), step)
+        self.plateau.add(rewards.tolist(), step)
         self._stat.add_episodes(len(rewards))
         self._recent.extend((measures or {}).get(self._measure, ()) if self._measure else rewards.tolist())
 
@@ -147,6 +150,7 @@ class Scores:
     def forget_training(self, step: int) -> None:
         """Forget training's episodes, and the scores that the stop rules go by."""
         self.returns.clear()
+        self.plateau = Plateau(step, by_matches=self.plateau.by_matches)
         self._recent.clear()
         self._stat.take()
         self._peak = NO_SCORE
@@ -181,11 +185,13 @@ class Scores:
     def state_dict(self) -> dict[str, Any]:
         peak = {"peak": self._peak, "best_step": self._peak_step}
         state: dict[str, Any] = {"best": self.best, "score": self.score, "recent": list(self.returns.values), **peak}
+        state["plateau"] = self.plateau.state_dict()
         if self._measure:
             state |= {"by": self._measure, "sign": self._sign, "values": list(self._recent), "how": self._stat.how}
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], step: int) -> None:
+        self.plateau = Plateau.resumed(state["plateau"], step) if "plateau" in state else Plateau(step)
         if not self.is_alike(state):
             log.info("The score is measured in another way than before, so the next one is the best so far.")
             return

@@ -27,6 +27,8 @@ from rltrain.workers import process_group
 
 log = logging.getLogger(__name__)
 
+MOST_STEPS = 10**9  # without a step limit, the names of checkpoints must have room for this step
+
 
 class Trainers:
     """Provides each behavior's trainer.
@@ -63,7 +65,8 @@ class Trainers:
 
     def take(self, name: str, new: NewBehavior) -> tuple[Trainer, Checkpoint | None]:
         """Returns the behavior's trainer, and the checkpoint that it was resumed from, or None."""
-        self._folder.check_room_for(name, self.factory.config_of(name).max_steps)
+        config = self.factory.config_of(name)
+        self._folder.check_room_for(name, MOST_STEPS if config.stops_by_itself else config.planned_steps)
         if new.spec.spaces and (unusable := new.spec.spaces.unusable):
             log.info("'%s' does not see %s: no network can read such a space.", name, ", ".join(map(repr, unusable)))
         is_resumed = name in self._waiting
@@ -81,12 +84,12 @@ class Trainers:
 
     def awaited(self) -> list[str]:
         """The resumed behaviors that the config lists and that have steps left, but have not appeared yet."""
-        unfinished = [name for name, (trainer, _) in self._waiting.items() if trainer.steps < trainer.config.max_steps]
+        unfinished = [name for name, (each, _) in self._waiting.items() if each.steps < each.config.step_limit]
         return [name for name in unfinished if name in self._config.behaviors]
 
     def are_done(self) -> bool:
         """Whether a resume has nothing left to train."""
-        are_finished = [trainer.steps >= trainer.config.max_steps for trainer, _ in self._waiting.values()]
+        are_finished = [trainer.steps >= trainer.config.step_limit for trainer, _ in self._waiting.values()]
         return bool(are_finished) and all(are_finished) and self._config.behaviors.keys() <= self._waiting.keys()
 
     def _start(self, name: str, new: NewBehavior) -> Trainer:
@@ -130,7 +133,7 @@ class Trainers:
     def _count_replay(self, name: str, trainer: Trainer) -> None:
         """Refuses buffers that fit in memory one by one, but not together."""
         if isinstance(buffer := trainer.buffer, ReplayBuffer):
-            self._replay_bytes[name] = buffer.row_bytes * min(buffer.capacity, trainer.config.max_steps)
+            self._replay_bytes[name] = buffer.row_bytes * int(min(buffer.capacity, trainer.config.step_limit))
         if (total := sum(self._replay_bytes.values())) > machine_memory():
             raise UserError(
                 f"The replay buffers of {len(self._replay_bytes)} behaviors need {total / 2**30:,.1f} GiB together, "

@@ -34,6 +34,7 @@ class RunFolder:
         self.path = path
         self.logs = path / LOGS
         self.configuration = path / CONFIGURATION
+        self.report = path / "report.html"
 
     def of(self, behavior: str) -> Path:
         return self.path / folder_name(behavior)

@@ -46,7 +46,8 @@ class RunStore:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._settings = config.checkpoint_settings
-        self._folder = RunFolder(self._settings.run_dir)
+        self.folder = RunFolder(self._settings.run_dir)
+        self.run_id = self._settings.run_id
         self.is_rollback = self._settings.checkpoint != "latest"
         self._erases = self._settings.force and not self._settings.resume
         self._project = Path(self._settings.export_to).expanduser() if self._settings.export_to else None
@@ -66,8 +67,8 @@ class RunStore:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder's lock, so that no other run can write to it."""
-        self._folder.check_not_nested()
-        check_path_length(self._folder.logs / f"training_status.json{UNFINISHED}")
+        self.folder.check_not_nested()
+        check_path_length(self.folder.logs / f"training_status.json{UNFINISHED}")
         with self._explaining_errors():
             self._take_lock()
         try:
@@ -75,27 +76,27 @@ class RunStore:
             yield
         finally:
             if not self._has_begun:
-                move({earlier: earlier.with_suffix("") for earlier in self._folder.logs.glob(f"*{EARLIER}")})
+                move({earlier: earlier.with_suffix("") for earlier in self.folder.logs.glob(f"*{EARLIER}")})
             assert self._lock
             self._lock.release()
 
     def set_logs_aside(self) -> None:
         """Rename the Unity players' old logs, so that they can be restored if this start fails."""
-        if self._folder.holds_a_run():
-            move({file: _as_earlier(file) for file in self._folder.logs.glob("Player-*.log")})
+        if self.folder.holds_a_run():
+            move({file: _as_earlier(file) for file in self.folder.logs.glob("Player-*.log")})
 
     def open_folder(self, behavior: str) -> Path:
         """Make and return the behavior's folder. The first call deletes an earlier run if `--force` is given."""
-        folder = self._folder.of(behavior)
+        folder = self.folder.of(behavior)
         if folder.name not in self._opened:
             self._check_spelling(behavior)
-            if (model := self._folder.model_of(behavior)).exists() and not (self._settings.resume or self._erases):
+            if (model := self.folder.model_of(behavior)).exists() and not (self._settings.resume or self._erases):
                 raise UserError(f"Training would replace {model}. Move it, pass --force, or choose another --run-id.")
             with self._explaining_errors():
                 if not self._has_begun:
                     self._begin()
                 # `_check_spelling` has checked that a folder which differs only in case is safe to rename.
-                if twin := self._folder.twin_of(behavior):
+                if twin := self.folder.twin_of(behavior):
                     _respell(twin, folder)
             self._opened.add(folder.name)
         return self._make_folder(behavior)
@@ -108,11 +109,11 @@ class RunStore:
                 self._update_configuration()
 
     def saver_for(self, behavior: str, config: BehaviorConfig) -> Saver:
-        self._savers[behavior] = Saver(behavior, self._folder, config, self._project, self._make_folder)
+        self._savers[behavior] = Saver(behavior, self.folder, config, self._project, self._make_folder)
         return self._savers[behavior]
 
     def write_gif(self, behavior: str, step: int, data: bytes) -> Path:
-        folder = self._folder.of(behavior)
+        folder = self.folder.of(behavior)
         write_for_user(path := folder / f"{folder.name}-{step}.gif", data)
         return path
 
@@ -132,32 +133,41 @@ class RunStore:
 
     def write_log(self, name: str, data: dict[str, Any]) -> None:
         try:
-            self._folder.logs.mkdir(exist_ok=True)
-            write_whole(self._folder.logs / name, json.dumps(data, indent=4))
+            self.folder.logs.mkdir(exist_ok=True)
+            write_whole(self.folder.logs / name, json.dumps(data, indent=4))
         except OSError as error:
             log.warning("Cannot write %s: %s.", name, error.strerror)
 
+    def write_report(self, page: str) -> bool:
+        """Write `report.html`, and return whether that worked."""
+        try:
+            write_whole(self.folder.report, page)
+        except OSError as error:
+            log.warning("Cannot write %s: %s.", self.folder.report, error.strerror)
+            return False
+        return True
+
     def _check(self) -> None:
         settings = self._settings
-        path = self._folder.path
-        if settings.resume and not self._folder.holds_a_run():
+        path = self.folder.path
+        if settings.resume and not self.folder.holds_a_run():
             raise UserError(f"There is no run to resume in {path}. Check --run-id and --results-dir.")
-        if self._folder.holds_a_run() and not (settings.resume or settings.force or settings.inference):
+        if self.folder.holds_a_run() and not (settings.resume or settings.force or settings.inference):
             raise UserError(
                 f"{path} already holds a run. Continue it with --resume, replace it with --force, "
                 "or choose another --run-id."
             )
-        if self._folder.holds_a_run() and not settings.inference:
+        if self.folder.holds_a_run() and not settings.inference:
             trust.refuse_outward_links(path)
         source = settings.initialize_from and run_to_start_from(settings)
         if source and _is_same_folder(source.path, path) and not settings.inference:
             raise UserError("--initialize-from names the run itself. Use --resume, or another --run-id.")
         if self._project and not settings.inference:
-            check_project_folder(self._project, self._folder)
+            check_project_folder(self._project, self.folder)
 
     def _check_spelling(self, behavior: str) -> None:
         """Refuse a name that differs from another behavior's only in case, if the disk ignores case."""
-        if not (twin := self._folder.twin_of(behavior)):
+        if not (twin := self.folder.twin_of(behavior)):
             return
         problem = f"'{behavior}' differs from '{unquote(twin.name)}' only in case, so this disk gives both one folder."
         if twin.name in self._opened:
@@ -168,19 +178,19 @@ class RunStore:
             )
 
     def _take_lock(self) -> None:
-        self._folder.logs.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._folder.path / LOCK)  # the system releases it when the process ends
+        self.folder.logs.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.folder.path / LOCK)  # the system releases it when the process ends
         try:
             lock.acquire(timeout=LOCK_SECONDS)
         except filelock.Timeout:
             raise UserError(
-                f"Another process is training in {self._folder.path}. Stop it, or use another --run-id."
+                f"Another process is training in {self.folder.path}. Stop it, or use another --run-id."
             ) from None
         self._lock = lock
 
     def _begin(self) -> None:
         """Replace the earlier run's files, now that the start has succeeded."""
-        folder = self._folder
+        folder = self.folder
         if self._settings.resume and (changed := changes.since(folder.configuration, self._config)):
             log.info("What has changed since the last start:%s", changes.listed(changed))
             has_new_parameters = any(path[0] == "environment_parameters" for path, _, _ in changed)
@@ -197,13 +207,13 @@ class RunStore:
 
     def _erase(self) -> None:
         """Delete the earlier run. If any checkpoint is locked, none is deleted; other locked files are left behind."""
-        folder = self._folder
+        folder = self.folder
         erased = [each for each in folder.behavior_folders() if own_files(each)]
         files = [file for each in erased for file in own_files(each)]
         with moved_together({file: _as_earlier(file) for file in files if file.suffix in (".pt", ".npz")}):
             self._write_configuration()
         doomed = [file for each in erased for file in (*own_files(each), folder.path / f"{each.name}.onnx")]
-        for file in remove([*doomed, folder.logs / "timers.json", folder.logs / "training_status.json"]):
+        for file in remove([*doomed, folder.report, folder.logs / "timers.json", folder.logs / "training_status.json"]):
             log.warning("%s is open in another program, such as TensorBoard, so it stays. Training goes on.", file)
         for each in erased:
             with contextlib.suppress(OSError):  # the folder is not empty, or is open in another program
@@ -211,13 +221,13 @@ class RunStore:
 
     def _make_folder(self, behavior: str) -> Path:
         """Make the behavior's folder. If the run's folder was deleted during training, make that again too."""
-        if not self._folder.configuration.exists():
-            log.warning("%s has been deleted, with its earlier checkpoints. It is created again.", self._folder.path)
-            if not (self._folder.path / LOCK).exists():
+        if not self.folder.configuration.exists():
+            log.warning("%s has been deleted, with its earlier checkpoints. It is created again.", self.folder.path)
+            if not (self.folder.path / LOCK).exists():
                 self._take_lock()
             self._write_configuration()
-        self._folder.of(behavior).mkdir(exist_ok=True)
-        return self._folder.of(behavior)
+        self.folder.of(behavior).mkdir(exist_ok=True)
+        return self.folder.of(behavior)
 
     def _update_configuration(self) -> None:
         """Write configuration.yaml. If it is open in another program, try again at the next checkpoint."""
@@ -225,7 +235,7 @@ class RunStore:
             self._write_configuration()
             self._is_configuration_behind = False
         except HeldError as error:
-            if not self._folder.configuration.exists():
+            if not self.folder.configuration.exists():
                 raise
             self._is_configuration_behind = True
             log.warning("%s, so it has the earlier settings for now. Training goes on.", error.strerror)
@@ -233,16 +243,16 @@ class RunStore:
     def _write_configuration(self) -> None:
         """Write configuration.yaml, without the flags that apply only to this start, such as `force`."""
         lasting = attrs.evolve(self._settings, force=False, resume=False, load_model=False, checkpoint="latest")
-        self._folder.logs.mkdir(parents=True, exist_ok=True)
-        write_whole(self._folder.configuration, to_yaml(attrs.evolve(self._config, checkpoint_settings=lasting)))
-        trust.agree(self._folder.path)
+        self.folder.logs.mkdir(parents=True, exist_ok=True)
+        write_whole(self.folder.configuration, to_yaml(attrs.evolve(self._config, checkpoint_settings=lasting)))
+        trust.agree(self.folder.path)
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise RltrainError(f"Cannot write to {self._folder.path}: {error.strerror}. {cure_for(error)}") from error
+            raise RltrainError(f"Cannot write to {self.folder.path}: {error.strerror}. {cure_for(error)}") from error
 
 
 def _as_earlier(file: Path) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import Config
 from rltrain.diagnosis.scene import Survey
 from rltrain.errors import UserError
@@ -18,6 +19,7 @@ from rltrain.specs import BehaviorSpec
 from rltrain.tools.ablation import Ablation, Loss
 from rltrain.tools.terminal import progress_bar
 from rltrain.tools.trained import TrainedRun
+from rltrain.tools.values import trainer_with_critic, values_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Episode:
     observations: np.ndarray  # [steps, values]: the vector sensors, side by side
     actions: np.ndarray  # [steps, continuous + branches], as the env got them
     rewards: np.ndarray  # [steps]
+    values: np.ndarray | None  # [steps], if the model has a critic
 
 
 @attrs.frozen
@@ -61,29 +64,38 @@ class Explanation:
 class _Recorder:
     """Keeps one behavior's episodes, the ranges of its inputs, and a uniform sample of its observations."""
 
-    def __init__(self, spec: BehaviorSpec) -> None:
+    def __init__(self, spec: BehaviorSpec, trainer: Trainer | None) -> None:
         self.survey = Survey(spec)
         self.episodes: list[Episode] = []
         self.samples: list[list[np.ndarray]] = []
         self.teams = set[int]()
         self._tracker = EpisodeTracker()
-        self._rows: dict[int, list[tuple[np.ndarray, np.ndarray, float]]] = defaultdict(list)  # by episode number
+        self._trainer = trainer
+        self._rows: dict[int, list[dict[str, np.ndarray]]] = defaultdict(list)  # by episode number
         self._rng = np.random.default_rng(0)
 
     def add(self, block: Block) -> None:
         if ended := self._tracker.add_block(block):
             for number, total, last in zip(ended.number.tolist(), ended.total.tolist(), ended.last_reward, strict=True):
-                seen, done, rewards = map(np.array, zip(*self._rows.pop(number), strict=True))
-                self.episodes.append(Episode(number + 1, total, seen, done, np.append(rewards[1:], last)))
+                rows = self._rows.pop(number)
+                columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+                values = values_of(self._trainer, columns) if self._trainer else None
+                rewards = np.append(columns["reward"][1:], last)
+                self.episodes.append(
+                    Episode(number + 1, total, columns["vectors"], columns["actions"], rewards, values)
+                )
         if not (block.steps and block.decisions):
             return
         steps = block.steps[block.steps.endings :]
         self.survey.add(steps, None)
         self.teams.update(steps.team.tolist())
         vectors = np.hstack([np.zeros((len(steps), 0), np.float32), *(x for x in steps.observations if x.ndim == 2)])
-        rows = zip(vectors, np.hstack(block.decisions.env_action), steps.reward + steps.group_reward, strict=True)
-        for index, (number, row) in enumerate(zip(self._tracker.numbers(steps.agent), rows, strict=True)):
-            self._rows[number].append(row)
+        columns = {"vectors": vectors, "actions": np.hstack(block.decisions.env_action)}
+        columns["reward"] = steps.reward + steps.group_reward
+        if self._trainer:
+            columns |= block.decisions.action._asdict() | {f"obs_{n}": x for n, x in enumerate(steps.observations)}
+        for index, number in enumerate(self._tracker.numbers(steps.agent)):
+            self._rows[number].append({name: each[index].copy() for name, each in columns.items()})
             is_full = len(self.samples) == SAMPLES  # once the list is full, reservoir sampling replaces entries
             place = int(self._rng.integers(self.survey.steps)) if is_full else len(self.samples)
             if place < SAMPLES:
@@ -94,7 +106,7 @@ def explain(run: TrainedRun, config: Config, episodes: int, deterministic: bool 
     """Return each behavior's explanation. Each input is hidden for at least `episodes` episodes."""
     found = {}
     with run.playback(config, None, deterministic) as playback:
-        for name, recorder in _record(playback, 2 * episodes).items():
+        for name, recorder in _record(run, config, playback, 2 * episodes).items():
             spec = recorder.survey.spec
             samples = [np.stack(each) for each in zip(*recorder.samples, strict=True)]
             with progress_bar(f"Hiding the inputs of {name}") as show:
@@ -114,20 +126,21 @@ def replay(run: TrainedRun, config: Config, number: int, deterministic: bool | N
     if not can_start_envs(config.env_settings):
         log.warning("A game that you start yourself repeats an episode only if it takes all its seeds from rltrain.")
     with run.playback(config, None, deterministic) as playback:
-        recorders = _record(playback, number)
+        recorders = _record(run, config, playback, number)
     found = {name: each for name, own in recorders.items() for each in own.episodes if each.number == number}
     if not found:
         raise UserError(f"Episode {number} was cut short, so it cannot be shown. Choose another.")
     return found
 
 
-def _record(playback: Playback, episodes: int) -> dict[str, _Recorder]:
+def _record(run: TrainedRun, config: Config, playback: Playback, episodes: int) -> dict[str, _Recorder]:
     recorders: dict[str, _Recorder] = {}
 
     def watch(rollout: Rollout) -> None:
         for block in rollout.blocks:
             if (name := block.behavior) not in recorders:
-                recorders[name] = _Recorder(playback.spec_of(name, playback.policies[name].policy))
+                spec = playback.spec_of(name, playback.policies[name].policy)
+                recorders[name] = _Recorder(spec, trainer_with_critic(run.models.get(name), config))
             recorders[name].add(block)
 
     playback.watch = watch

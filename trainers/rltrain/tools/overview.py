@@ -109,7 +109,7 @@ class Row:
     behavior: str | None  # None if the run has no behavior yet
     state: str
     steps: int = 0
-    max_steps: int | None = None
+    max_steps: int | str | None = None
     best_score: float | None = None
     elo: float | None = None
     seconds: float | None = None
@@ -142,7 +142,7 @@ def _rows_of(run: Path, name: str) -> Iterator[tuple[Row, Settings]]:
         yield _row(run, name, folder, own.get("max_steps")), (_flat(own | shared) | seed if saved else {})
 
 
-def _row(run: Path, name: str, folder: Path, max_steps: int | None) -> Row:
+def _row(run: Path, name: str, folder: Path, max_steps: int | str | None) -> Row:
     events = events_in(folder)
     curves = {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
     points = [point for curve in curves.values() for point in curve]

@@ -27,8 +27,9 @@ def can_draw() -> bool:
 
 
 def draw_episode(episode: Episode, path: Path) -> Path:
-    """Draw an episode's vector observations, actions and rewards over time. Returns the file that was written."""
-    with _panels(path := unused_name(path), 3) as (seen, done, paid):
+    """Draw an episode's vector observations, actions, rewards and values. Returns the file that was written."""
+    with _panels(path := unused_name(path), 3 if episode.values is None else 4) as panels:
+        seen, done, paid = panels[:3]
         seen.set_title(f"Episode {episode.number}, with a reward of {episode.reward:.4g}")
         seen.set_ylabel("Input (dark: its lowest value)")
         if episode.observations.size:
@@ -39,8 +40,12 @@ def draw_episode(episode: Episode, path: Path) -> Path:
         done.set_ylabel("Actions")
         paid.plot(episode.rewards, marker=".", label="Of the decision")
         paid.plot(np.cumsum(episode.rewards), label="So far")
-        paid.set(xlabel="Decision", ylabel="Reward")
+        paid.set_ylabel("Reward")
         paid.legend()
+        if episode.values is not None:
+            panels[3].plot(episode.values, marker=".")
+            panels[3].set_ylabel("The critic's value")
+        panels[-1].set_xlabel("Decision")
     return path
 
 

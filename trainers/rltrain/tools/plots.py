@@ -17,6 +17,7 @@ import numpy as np
 
 from rltrain.envs.opening import FROM_FACTORY, split_prefix
 from rltrain.errors import UserError, did_you_mean, how_to_install
+from rltrain.report import page
 from rltrain.report.tensorboard import read_scalars
 from rltrain.store.files import write_for_user
 from rltrain.tools import overview
@@ -89,12 +90,13 @@ def curves(groups: Mapping[str, Sequence[Path]], tag: str) -> list[Curve]:
 
 
 def unused_name(path: Path) -> Path:
-    """Return `path`, or a name such as `scores.rltrain.csv` if `path` holds a file that rltrain did not plot."""
+    """Return `path`, or a name such as `scores.rltrain.csv` if `path` holds a file that rltrain did not write."""
     if not path.exists():
         return path
     with contextlib.suppress(OSError), path.open("rb") as file:
         start = file.read(256)
-        if start.startswith(f"{','.join(COLUMNS)}\r\n".encode()) or f"Software\0{AUTHOR}".encode() in start:
+        is_table = start.startswith(f"{','.join(COLUMNS)}\r\n".encode())
+        if is_table or f"Software\0{AUTHOR}".encode() in start or page.MARK in start:
             return path
     return unused_name(path.with_suffix(f".rltrain{path.suffix}"))
 

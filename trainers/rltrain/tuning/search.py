@@ -99,7 +99,7 @@ def _join(storage: optuna.storages.BaseStorage, setup: SearchConfig) -> tuple[Sh
 
 def _announce(setup: SearchConfig, trials: Trials) -> None:
     finished, total = trials.progress()
-    steps = setup.tuning.steps or setup.behavior.max_steps
+    steps = setup.tuning.steps or setup.behavior.planned_steps
     ranges = "".join(f"\n  {path}: {span}" for path, span in setup.space.described().items())
     log.info("%d trials of %s steps in %s, %d of them done.%s", total, f"{steps:,}", setup.folder, finished, ranges)
     if setup.is_started_by_hand:

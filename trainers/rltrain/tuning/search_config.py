@@ -85,8 +85,9 @@ class SearchConfig:
             "dashboard_port": None,
             "evaluation": None,
         }
-        if steps:
-            settings["behaviors.*.max_steps"] = steps
+        # Trials are compared at equal steps, so none may stop by itself.
+        if steps or any(each.stops_by_itself for each in self.config.behavior_configs):
+            settings["behaviors.*.max_steps"] = steps or self.behavior.planned_steps
         if is_parallel:
             settings["env_settings.base_port"] = None
             settings["torch_settings.threads"] = self.config.torch_settings.threads or 1

@@ -51,7 +51,7 @@ class Scoring(Hook):
             self._episodes[behavior].add(episodes.total.tolist(), behavior.steps)
 
     def after_rollout(self, rollout: Rollout) -> None:
-        stage = min((STAGES * each.steps // max(each.config.max_steps, 1) for each in self._episodes), default=0)
+        stage = min((STAGES * each.steps // max(each.config.planned_steps, 1) for each in self._episodes), default=0)
         if self._stage < stage < STAGES:
             self._stage = stage
             if not self._should_continue(stage, self.score()):
@@ -75,7 +75,7 @@ class Scoring(Hook):
         if not behavior.trainer.needs_env:
             fit = behavior.trainer.assess()
             return fit.get("Held-out/Accuracy", 0) - fit.get("Held-out/Squared Error", 0) if fit else None
-        since = behavior.steps - behavior.config.max_steps / STAGES
+        since = behavior.steps - behavior.config.planned_steps / STAGES
         return self._episodes[behavior].mean(since, at_least=FEWEST_EPISODES)
 
 

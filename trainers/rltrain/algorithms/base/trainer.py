@@ -149,7 +149,7 @@ class Trainer:
     @property
     def progress(self) -> float:
         """The share of `max_steps` that is done. A compilable loss reads the tensor `self.policy.progress` instead."""
-        return min(self.steps / self.config.max_steps, 1.0) if self.config.max_steps else 1.0
+        return min(self.steps / self.config.planned_steps, 1.0) if self.config.max_steps else 1.0
 
     def parameters(self) -> Iterator[Tensor]:
         """Yields the parameters of the policy and of all that `build` made, but not those of reward signals."""

@@ -15,6 +15,7 @@ STARTER = """\
 default_settings:
   trainer_type: ppo       # use poca for groups of agents; `rltrain plugins` lists all trainers
   max_steps: 500000       # how long to train: decisions of all the behavior's agents together
+                          # or auto, to train until the agent stops improving
   summary_freq: 10000     # steps between two lines of progress
   time_horizon: 64        # steps after which the critic estimates the rest of an episode
   hyperparameters:        # these keys are for ppo and poca; other trainers have their own

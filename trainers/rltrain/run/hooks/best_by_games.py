@@ -1,10 +1,12 @@
-"""Chooses best.pt in self-play by games, because the reward there depends on the opponent."""
+"""Chooses best.pt and detects a plateau in self-play by games, because the reward there depends on the opponent."""
 
 import contextlib
+import copy
 import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -30,6 +32,10 @@ log = logging.getLogger(__name__)
 FEWEST_GAMES = 20  # a match has at least this many games on each side
 MOST_GAMES = 100
 CLEAR_RATING_LEAD = 100  # a policy that is rated this many ELO points below best.pt is clearly weaker
+# With `max_steps: auto`, the policy plays its past once it has this many snapshots, and then each time that the steps
+# have grown by this factor.
+FEWEST_SNAPSHOTS = 10
+MATCH_GROWTH = 1.5
 
 # A pair: why the current policy replaces best.pt (None if it does not), and whether it is clearly weaker than best.pt.
 Verdict = tuple[str | None, bool]
@@ -43,6 +49,9 @@ class _Contest:
     snapshots: int  # the number of self-play snapshots at the last check
     judged_step: int
     episodes: int = 0
+    # The latest policy that clearly beat its past, or else the first: the fields of a `Checkpoint` that matches read.
+    past: dict[str, Any] | None = None
+    past_judged_step: int = 0
 
 
 @attrs.define(eq=False)
@@ -76,6 +85,7 @@ class BestByGames(Hook):
             if len({team for pool in pools.values() for team in pool.teams}) < 2:
                 return  # without an opponent, evaluations choose the best model
             self._saving.judged_by_games.add(behavior)
+            behavior.scores.plateau.by_matches = True
         self._ticks[behavior] += block.ticks
         contest.episodes += len(episodes.reward) if episodes else 0
         if contest.snapshots < pools[behavior.name].snapshots:  # a snapshot of the current policy was just taken
@@ -92,6 +102,9 @@ class BestByGames(Hook):
             is_due = [schedule.is_due() for schedule in contest.schedules]
             if any(is_due) and self._can_afford_a_match():
                 self._judge(behavior)
+        for behavior, contest in self._contests.items():
+            if behavior.config.stops_by_itself and behavior in self._saving.judged_by_games:
+                self._play_past(behavior, contest)
 
     def finish(self) -> None:
         """Judge the final weights. A run that was stopped or has failed does not wait for a match."""
@@ -100,11 +113,18 @@ class BestByGames(Hook):
                 with contextlib.suppress(Stopped, RltrainError):  # the final save has already reported the error
                     self._judge(behavior)
 
+    def state_dict(self, behavior: Behavior) -> dict[str, Any]:
+        contest = self._contests.get(behavior)
+        return {"past": contest.past} if contest and contest.past else {}
+
     def _contest_of(self, behavior: Behavior) -> _Contest | None:
         """Returns the behavior's match schedule, or None without self-play, which may be turned on during the run."""
         if behavior not in self._contests and (pool := self._self_play.pools.get(behavior.name)):
             intervals = (behavior.config.summary_freq, behavior.config.steps_between_checkpoints)
-            self._contests[behavior] = _Contest([Every(n, behavior) for n in intervals], pool.snapshots, behavior.steps)
+            contest = _Contest([Every(n, behavior) for n in intervals], pool.snapshots, behavior.steps)
+            if behavior.resumed:
+                contest.past, contest.past_judged_step = behavior.resumed.run.get("past"), behavior.steps
+            self._contests[behavior] = contest
         return self._contests.get(behavior)
 
     def _judge(self, behavior: Behavior) -> None:
@@ -117,6 +137,23 @@ class BestByGames(Hook):
         compare = self._by_match if self._has_own_envs else self._by_ladder
         reason, is_behind = compare(behavior, current, best) if best else ("is the first", False)
         self._saving.keep_matched(behavior, current, reason, is_behind)
+
+    def _play_past(self, behavior: Behavior, contest: _Contest) -> None:
+        """If a match is due, tell the behavior's `Plateau` whether its policy is clearly stronger than in the past."""
+        is_due = contest.snapshots > FEWEST_SNAPSHOTS and behavior.steps >= MATCH_GROWTH * contest.past_judged_step
+        if contest.past and not is_due:
+            return
+        current = self._saving.sound_checkpoint(behavior)
+        if contest.past:
+            contest.past_judged_step = behavior.steps
+            past = attrs.evolve(current, **contest.past)
+            _, is_stronger = (self._by_match if self._has_own_envs else self._by_ladder)(behavior, past, current)
+            behavior.scores.plateau.judge_by_match(behavior.steps, past.step, is_stronger)
+            if not is_stronger:
+                return
+        play = {"self_play": {key: current.run["self_play"][key] for key in ("snapshots", "last_snapshot")}}
+        weights = {"policy": copy.deepcopy(current.trainer["policy"])}
+        contest.past = {"step": current.step, "trainer": weights, "run": play}
 
     def _by_ladder(self, behavior: Behavior, current: Checkpoint, best: Checkpoint) -> Verdict:
         ladder = self._self_play.ladder

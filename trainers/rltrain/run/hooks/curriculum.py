@@ -161,16 +161,21 @@ class Curriculum(Hook):
 
 
 class StopRules(Hook):
-    """Finishes a behavior before `max_steps`, as its `stop:` section says. A goal counts only in the last lesson."""
+    """Finishes a behavior as its `stop:` section says, or with `max_steps: auto`, when it has stopped improving."""
 
     def __init__(self, behaviors: Mapping[str, Behavior], curriculum: Curriculum) -> None:
         self._behaviors = behaviors
         self._curriculum = curriculum
 
     def after_rollout(self, rollout: Rollout) -> None:
-        for behavior in self._behaviors.values():
-            reason = behavior.scores.reason_to_stop(behavior.steps, self._curriculum.is_complete)
-            if reason and not behavior.is_finished:
+        is_last_lesson = self._curriculum.is_complete
+        training = [each for each in self._behaviors.values() if not each.is_finished]
+        # One behavior's progress can end another's plateau, so they stop together.
+        are_flat = all(each.config.stops_by_itself and each.scores.plateau.reason for each in training)
+        for behavior in training:
+            scores = behavior.scores
+            flat = scores.plateau.reason if are_flat and is_last_lesson else None
+            if reason := flat or scores.reason_to_stop(behavior.steps, is_last_lesson):
                 behavior.is_stopped = True
-                behavior.scores.stopped_for = reason
+                scores.stopped_for = reason
                 log.info("'%s' stops at step %s, as %s.", behavior.name, f"{behavior.steps:,}", reason)

@@ -154,7 +154,7 @@ def _check_settings(behavior: Behavior) -> None:
     trainer = behavior.trainer
     buffer_size = trainer.settings.buffer_size
     needed = min(getattr(trainer.settings, "buffer_init_steps", buffer_size), buffer_size)
-    if trainer.needs_env and not trainer.updates and needed > behavior.config.max_steps > 0:
+    if trainer.needs_env and not trainer.updates and needed > behavior.config.step_limit > 0:
         log.warning(
             "'%s' will learn nothing: its first update needs %s steps, and max_steps is %s. "
             "Raise max_steps, or lower buffer_size or buffer_init_steps.",

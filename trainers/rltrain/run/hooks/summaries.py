@@ -56,7 +56,7 @@ class Gauge:
         """How long the behavior has to learn until `max_steps`. It is infinite if that is not known yet."""
         if self._behavior.is_finished:
             return 0
-        return (self._behavior.config.max_steps - self._behavior.steps) / self.pace if self.pace else math.inf
+        return (self._behavior.config.step_limit - self._behavior.steps) / self.pace if self.pace else math.inf
 
     def tick(self) -> None:
         last = self._marks[-1].seconds
@@ -70,14 +70,17 @@ class Gauge:
         """
         behavior = self._behavior
         rules = behavior.config.stop
-        may_end_sooner = not behavior.is_finished and (rules.reward is not None or rules.steps_without_improvement)
+        by_itself = behavior.config.stops_by_itself and not behavior.is_finished
+        has_score_rule = rules.reward is not None or rules.steps_without_improvement
+        may_end_sooner = by_itself or (has_score_rule and not behavior.is_finished)
         left = 0 if behavior.is_finished else seconds_of_all_teams or self.seconds_to_max_steps
         if rules.minutes is not None:
             left = min(left, max(60 * rules.minutes - self._clock.seconds, 0))
         # The reward covers one summary period. A fixed number of long episodes could span the whole run.
         reward = behavior.scores.returns.mean_of_last(behavior.config.summary_freq)
         known_left = left if left < math.inf else None
-        return Standing(behavior.steps, reward, self.pace, known_left, bool(may_end_sooner), turn)
+        until = behavior.scores.plateau.until if by_itself else ""
+        return Standing(behavior.steps, reward, self.pace, known_left, bool(may_end_sooner), turn, until)
 
 
 class Summaries(Hook):
@@ -104,7 +107,7 @@ class Summaries(Hook):
             if self._store:
                 folder = self._store.open_folder(behavior.name)
                 self._writers[behavior.name] = [self._open_writer(kind, behavior, folder) for kind in self._kinds]
-                self._display.add(behavior.name, behavior.config.max_steps, behavior.trainer.needs_env)
+                self._display.add(behavior.name, behavior.config.step_limit, behavior.trainer.needs_env)
 
     def on_steps(self, behavior: Behavior, block: Block, episodes: FinishedEpisodes | None) -> None:
         if block.opponent_teams is not None and self._self_play.is_waiting(behavior):

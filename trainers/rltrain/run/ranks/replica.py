@@ -169,7 +169,7 @@ class Replica:
             until_update = trainer.steps_for_update - held
         elif isinstance(trainer, OffPolicyTrainer):
             until_update = max(OFF_POLICY_ROUND, trainer.settings.steps_per_update)
-        intervals = [config.summary_freq, config.steps_between_checkpoints, config.max_steps]
+        intervals = [config.summary_freq, config.steps_between_checkpoints, config.planned_steps]
         limits = [until_update, *(each - trainer.steps % each for each in intervals if each)]
         if play := config.self_play:
             limits += [play.save_steps, play.swap_steps, play.team_change]

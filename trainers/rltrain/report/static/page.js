@@ -1,12 +1,9 @@
-// Polls the run's state and draws it. Names come from configs and environments, so they are only
-// ever set as textContent, and never passed to Plotly, which would read tags in them.
+// Draws a run's state: the one stored in a report, or else the one that it polls from the dashboard's server. Names come
+// from configs and environments, so they are only ever set as textContent.
+const report = JSON.parse(document.getElementById("state").textContent);
 const token = location.hash.slice(1);
-const style = getComputedStyle(document.documentElement);
-const color = (name) => style.getPropertyValue(`--${name}`);
 const find = (selector, root = document) => root.querySelector(selector);
 const POLL_MILLISECONDS = 400;
-const STEPS_AXIS = { tickformat: "~s", rangemode: "tozero" };
-const plotlyLoaded = new Promise((resolve) => addEventListener("load", resolve));
 const IDLE = ["paused", "waiting", "stalled", "stopping", "ended", "offline"]; // no steps come, so there is no pace
 let hasEnded = false;
 let lastState = { run: "", warnings: [], findings: [], lessons: [], behaviors: [], latest_gifs: [] };
@@ -39,41 +36,70 @@ async function showImage(image, path) {
   image.src = URL.createObjectURL(blob);
 }
 
-function draw(chart, traces, xAxis = STEPS_AXIS, shapes = []) {
-  const axis = { gridcolor: color("line"), zerolinecolor: color("line"), automargin: true, fixedrange: true };
-  const layout = {
-    margin: { l: 8, r: 8, t: 4, b: 8 },
-    paper_bgcolor: "transparent",
-    plot_bgcolor: "transparent",
-    font: { color: color("dim"), family: "system-ui, sans-serif", size: 12 },
-    xaxis: { ...axis, ...xAxis, showgrid: false },
-    yaxis: { ...axis },
-    shapes,
-    showlegend: traces.length > 1,
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
+function shape(tag, attributes, textContent = "") {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  return Object.assign(made, { textContent });
+}
+
+const short = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 });
+
+// Returns about four round ticks, and a function from a value to its place on the axis, from 0 to 100.
+function axis(values) {
+  let [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
+  if (high - low <= 1e-6 * Math.abs(high)) [low, high] = [low - (Math.abs(low) || 1), high + (Math.abs(high) || 1)];
+  const power = 10 ** Math.floor(Math.log10((high - low) / 5));
+  const gap = power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= 5);
+  const first = Math.ceil(low / gap);
+  const ticks = Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, index) => (first + index) * gap);
+  return [ticks, (value) => (100 * (value - low)) / (high - low)];
+}
+
+// Each series has [x, y] `points`, a `tint`, a `kind` (line, dots or bars), and a `name` if there are several.
+function draw(chart, series, lessons = []) {
+  const all = series.flatMap(({ points }) => points);
+  const hasBars = series[0].kind === "bars";
+  const [xTicks, xOf] = axis([...all.map(([x]) => x), ...(hasBars ? [] : [0])]);
+  const [yTicks, fromBottom] = axis([...all.map(([, y]) => y), ...(hasBars ? [0] : [])]);
+  const yOf = (y) => 100 - fromBottom(y);
+  const svg = shape("svg", {});
+  for (const tick of yTicks) {
+    const y = `${yOf(tick)}%`;
+    svg.append(shape("line", { x2: "100%", y1: y, y2: y }), shape("text", { y, dx: -8, dy: 4, "text-anchor": "end" }, short(tick)));
+  }
+  for (const tick of xTicks) svg.append(shape("text", { x: `${xOf(tick)}%`, y: "100%", dy: 18, "text-anchor": "middle" }, short(tick)));
+  for (const [step, number] of lessons) {
+    const x = `${xOf(step)}%`;
+    svg.append(shape("line", { class: "lesson", x1: x, x2: x, y2: "100%" }), shape("text", { class: "lesson", x, dx: 4, dy: 14 }, `lesson ${number + 1}`));
+  }
+  const plot = svg.appendChild(shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }));
+  series.forEach(({ points, name, tint, kind = points.length > 1 ? "line" : "dots" }, place) => {
+    const rest = { line: "", dots: "h0", bars: "V100" }[kind];
+    const d = points.map(([x, y], index) => `${index && !rest ? "L" : "M"}${xOf(x)} ${yOf(y)}${rest}`).join("");
+    plot.append(shape("path", { d, style: `stroke: var(--${tint})`, "stroke-width": rest ? 6 : 2 }));
+    if (series.length > 1) svg.append(shape("text", { x: 70 * place, y: -8, style: `fill: var(--${tint})` }, name));
+  });
+  const readout = svg.appendChild(shape("text", { x: "100%", y: -8, "text-anchor": "end" }, chart.readout));
+  chart.onpointermove = ({ clientX, clientY }) => {
+    const box = svg.getBoundingClientRect();
+    const distance = ([x, y]) => Math.hypot(box.x + (box.width * xOf(x)) / 100 - clientX, box.y + (box.height * yOf(y)) / 100 - clientY);
+    const [nearest] = all.toSorted((one, other) => distance(one) - distance(other));
+    readout.textContent = chart.readout = nearest ? `${short(nearest[1])} at ${short(nearest[0])}` : "";
   };
+  chart.onpointerleave = () => (readout.textContent = chart.readout = "");
+  chart.series = series;
   chart.parentElement.hidden = false;
-  Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true });
-}
-
-function line(points = [], name, tint, mode = points.length > 1 ? "lines" : "markers") {
-  return { x: points.map((p) => p[0]), y: points.map((p) => p[1]), name, mode, line: { color: color(tint), width: 2 } };
-}
-
-function lessonMark([step, number]) {
-  const label = { text: `lesson ${number + 1}`, textposition: "start", xanchor: "left", yanchor: "top" };
-  const line = { color: color("dim"), width: 1, dash: "dot" };
-  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, label };
+  chart.replaceChildren(svg);
 }
 
 function drawCurves(section, { curves, distribution, lesson_starts }) {
   const chart = (name) => find(`[data-chart=${name}]`, section);
-  const evaluations = curves.Evaluation ? [line(curves.Evaluation, "Evaluation", "warn", "markers")] : [];
-  draw(chart("reward"), [line(curves.Reward, "Training", "good"), ...evaluations], STEPS_AXIS, lesson_starts.map(lessonMark));
-  if (curves.ELO) draw(chart("elo"), [line(curves.ELO, "ELO", "warn")]);
+  const evaluations = curves.Evaluation ? [{ points: curves.Evaluation, name: "Evaluation", tint: "warn", kind: "dots" }] : [];
+  draw(chart("reward"), [{ points: curves.Reward ?? [], name: "Training", tint: "good" }, ...evaluations], lesson_starts);
+  if (curves.ELO) draw(chart("elo"), [{ points: curves.ELO, tint: "warn" }]);
   if (distribution) {
-    const [x, y] = distribution;
-    draw(chart("distribution"), [{ x, y, type: "bar", marker: { color: color("warn") } }], {});
+    const [returns, chances] = distribution;
+    draw(chart("distribution"), [{ points: returns.map((x, index) => [x, chances[index]]), tint: "warn", kind: "bars" }]);
   }
   section.losses ??= new Map();
   for (const tag of Object.keys(curves).filter((tag) => tag.startsWith("Losses/"))) {
@@ -82,7 +108,7 @@ function drawCurves(section, { curves, distribution, lesson_starts }) {
       card.append(element("figcaption", "", tag.slice("Losses/".length)), element("div", "chart"));
       section.losses.set(tag, card.lastChild);
     }
-    draw(section.losses.get(tag), [line(curves[tag], "Loss", "accent")]);
+    draw(section.losses.get(tag), [{ points: curves[tag], tint: "accent" }]);
   }
 }
 
@@ -131,7 +157,7 @@ async function drawBehavior(behavior, place, status) {
     reward: (Math.abs(reward) < 0.1 ? String(Number(reward.toPrecision(3))) : number(reward, 2)) ?? "–",
     model: behavior.model ? `${score === null ? "not evaluated" : Number(score.toPrecision(4))}, step ${number(step)}` : undefined,
     elo: number(behavior.curves.ELO?.at(-1)[1], 0),
-    steps: `${number(behavior.steps)} of ${number(behavior.max_steps)}`,
+    steps: number(behavior.steps) + (behavior.max_steps === null ? "" : ` of ${number(behavior.max_steps)}`),
     pace: IDLE.includes(status) ? undefined : number(behavior.pace, 0),
     left,
     when,
@@ -140,7 +166,8 @@ async function drawBehavior(behavior, place, status) {
     find(`dd.${name}`, section).textContent = text;
     find(`dd.${name}`, section).parentElement.hidden = text === undefined;
   }
-  Object.assign(find("progress", section), { max: Math.max(behavior.max_steps, 1), value: behavior.steps });
+  Object.assign(find("progress", section), { max: Math.max(behavior.max_steps, 1), value: behavior.max_steps === null ? 0 : behavior.steps });
+  section.classList.toggle("finished", behavior.seconds_left === 0);
   showText(find(".end", section), ["ended", "offline"].includes(status) && behavior.seconds_left !== 0 ? "" : behavior.end);
   drawCurves(section, behavior);
   drawActions(find(".actions", section), behavior);
@@ -156,6 +183,17 @@ async function showGif([number, caption], place) {
   card.number = number;
   card.replaceChildren(element("figcaption", "", caption), Object.assign(element("img"), { alt: `A GIF of ${caption}` }));
   await showImage(card.lastChild, `gif/${number}`);
+}
+
+function showExplanation({ title, tables, plots }) {
+  const section = find("#explanations").appendChild(element("section"));
+  section.append(element("h2", "", title));
+  for (const { caption, rows } of tables) {
+    const table = element("table");
+    rows.forEach((row, index) => table.insertRow().append(...row.map((text) => element(index ? "td" : "th", "", text))));
+    section.appendChild(element("figure", "card")).append(element("figcaption", "", caption.trim()), table);
+  }
+  section.append(...plots.map((src) => Object.assign(element("img"), { src, alt: "A plot of one of the worst episodes" })));
 }
 
 function showButtons({ status, jobs = [], wants_pause = false }) {
@@ -175,8 +213,9 @@ function showStatus(state) {
   const { status, activity, successes = [], errors = [] } = state;
   const ending = errors.length ? "failed" : state.is_finished ? "finished" : "stopped";
   const word = status === "ended" ? ending : status;
-  Object.assign(find("#status"), { textContent: word, className: word });
+  Object.assign(find("#status"), { textContent: word, className: word, hidden: report && !state.behaviors.length });
   showText(find("#notice"), successes.join("\n"));
+  showText(find("#next"), state.next_steps);
   showText(find("#error"), errors.join("\n"));
   const waits = {
     waiting: "Waiting for the environment.",
@@ -202,7 +241,6 @@ async function show(state) {
   showList(find("#warnings"), state.warnings.toReversed());
   showList(find("#findings"), state.findings.map(({ behavior, message }) => (behavior ? `${behavior}: ${message}` : message)));
   showList(find("#lessons"), state.lessons);
-  await plotlyLoaded;
   const behaviors = state.behaviors.map((behavior, place) => drawBehavior(behavior, place, state.status));
   await Promise.all([...behaviors, ...state.latest_gifs.map(showGif)]);
 }
@@ -232,6 +270,12 @@ for (const button of document.querySelectorAll("button")) {
     api(button.dataset.command, "POST").catch(() => {}); // the next poll says that the run is gone
   });
 }
-addEventListener("hashchange", () => location.reload());
-keepShowing("state", { rests: true });
-keepShowing("ending", { rests: false }); // a hidden tab's timers may fire only once a minute, so one request waits for the end
+if (report) {
+  document.body.className = "report";
+  show({ ...lastState, ...report });
+  report.explanations?.forEach(showExplanation);
+} else {
+  addEventListener("hashchange", () => location.reload());
+  keepShowing("state", { rests: true });
+  keepShowing("ending", { rests: false }); // a hidden tab's timers may fire only once a minute, so one request waits for the end
+}
