@@ -9,6 +9,12 @@ from helpers import RUN, TOY, write_config
 
 pytestmark = pytest.mark.slow
 
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import rltrain.cli.main, rltrain.envs.unity.env, rltrain.envs.gym
+sys.exit(rltrain.cli.main.main())
+"""
 WITHOUT_THE_HEAVY_MODULES = """
 import sys, torch, rltrain.api, rltrain.run.orchestrator
 assert "rltrain.optim.tape" not in sys.modules  # it uses private parts of torch, and is imported when compiling starts
@@ -30,6 +36,8 @@ def test_training_and_exporting_need_neither_ray_nor_torchs_exporters(spawn):
     assert (RUN / "Toy.onnx").exists()
 
 
-def test_the_command_line_and_the_envs_import_no_torch():
-    program = "import sys, rltrain.cli.main, rltrain.envs.unity.env, rltrain.envs.gym; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+def test_checking_a_config_and_importing_the_envs_need_no_torch():
+    config = write_config(trainer_type="sac", reward_signals={"curiosity": {}})
+    run = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, "check", config], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "init_entcoef" in run.stdout

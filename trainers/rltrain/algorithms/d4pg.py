@@ -1,31 +1,12 @@
 """D4PG (Barth-Maron et al., 2018): DDPG's actor, with a critic that predicts the distribution of the return."""
 
-from typing import Literal
-
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain import Batch, Loss, SettingError, at_least, between
-from rltrain.algorithms.ddpg import DDPG, DDPGSettings
-
-
-@attrs.frozen
-class D4PGSettings(DDPGSettings):
-    """DDPG's hyperparameters, plus the range and the number of bins (atoms) of the predicted returns."""
-
-    v_min: float = -10.0
-    v_max: float = 10.0
-    num_atoms: int = at_least(2, 51)
-    n_step: int = between(1, 1000, 5)
-    prioritized_replay: bool = True
-    noise: Literal["ornstein_uhlenbeck", "gaussian"] = "gaussian"
-
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
-        if self.v_min >= self.v_max:
-            raise SettingError("v_min", f"must be below v_max ({self.v_max:g}).")
+from rltrain import Batch, Loss
+from rltrain.algorithms.ddpg import DDPG
+from rltrain.algorithms.settings import D4PGSettings
 
 
 class D4PG(DDPG):

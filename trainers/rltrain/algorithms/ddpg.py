@@ -1,8 +1,5 @@
 """Deep Deterministic Policy Gradient (Lillicrap et al., 2015). Three options make it TD3 (Fujimoto et al., 2018)."""
 
-from typing import ClassVar, Literal
-
-import attrs
 import torch
 from torch import Tensor
 
@@ -14,36 +11,13 @@ from rltrain import (
     BehaviorSpec,
     Deterministic,
     Loss,
-    OffPolicySettings,
     OffPolicyTrainer,
     Policy,
     QNetwork,
-    Range,
-    SearchRanges,
     Stats,
-    at_least,
-    between,
     linear,
-    positive,
 )
-
-
-@attrs.frozen
-class DDPGSettings(OffPolicySettings):
-    """The hyperparameters of `trainer_type: ddpg`."""
-
-    buffer_init_steps: int = at_least(0, 1000)  # the number of steps at the start in which actions are uniformly random
-    critic_learning_rate: float = at_least(0, attrs.Factory(lambda self: self.learning_rate, takes_self=True))
-    noise: Literal["ornstein_uhlenbeck", "gaussian"] = "ornstein_uhlenbeck"
-    noise_std: float = at_least(0, 0.2)
-    final_noise_std: float = at_least(0, 0.02)
-    noise_theta: float = between(0, 1, 0.15)
-    twin_critics: bool = False
-    policy_delay: int = positive(1)
-    target_noise: float = at_least(0, 0.0)
-    target_noise_clip: float = at_least(0, 0.5)
-
-    search_ranges: ClassVar[SearchRanges] = {"noise_std": Range(0.05, 0.5)}
+from rltrain.algorithms.settings import DDPGSettings
 
 
 class DeterministicPolicy(Policy):

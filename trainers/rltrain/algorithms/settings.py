@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from rltrain.config.fields import FilePath, Range, Schedule, SearchRanges, SettingError, at_least, between, positive
-from rltrain.config.settings import Hyperparameters
+from rltrain.config.settings import Hyperparameters, StdKind
 
 
 @attrs.frozen
@@ -20,7 +20,7 @@ class OnPolicySettings(Hyperparameters):
     lambd: float = between(0, 1, 0.95)
     shared_critic: bool = False
     desired_kl: float = positive(0.01)
-    action_std: Literal["learned", "fixed", "linear", "network"] = "learned"
+    action_std: StdKind = "learned"
     initial_std: float = positive(1.0)
     final_std: float = positive(0.1)
 
@@ -162,6 +162,41 @@ class SACSettings(OffPolicySettings):
 
 
 @attrs.frozen
+class DDPGSettings(OffPolicySettings):
+    """The hyperparameters of `trainer_type: ddpg`."""
+
+    buffer_init_steps: int = at_least(0, 1000)  # the number of steps at the start in which actions are uniformly random
+    critic_learning_rate: float = at_least(0, attrs.Factory(lambda self: self.learning_rate, takes_self=True))
+    noise: Literal["ornstein_uhlenbeck", "gaussian"] = "ornstein_uhlenbeck"
+    noise_std: float = at_least(0, 0.2)
+    final_noise_std: float = at_least(0, 0.02)
+    noise_theta: float = between(0, 1, 0.15)
+    twin_critics: bool = False
+    policy_delay: int = positive(1)
+    target_noise: float = at_least(0, 0.0)
+    target_noise_clip: float = at_least(0, 0.5)
+
+    search_ranges: ClassVar[SearchRanges] = {"noise_std": Range(0.05, 0.5)}
+
+
+@attrs.frozen
+class D4PGSettings(DDPGSettings):
+    """DDPG's hyperparameters, plus the range and the number of bins (atoms) of the predicted returns."""
+
+    v_min: float = -10.0
+    v_max: float = 10.0
+    num_atoms: int = at_least(2, 51)
+    n_step: int = between(1, 1000, 5)
+    prioritized_replay: bool = True
+    noise: Literal["ornstein_uhlenbeck", "gaussian"] = "gaussian"
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.v_min >= self.v_max:
+            raise SettingError("v_min", f"must be below v_max ({self.v_max:g}).")
+
+
+@attrs.frozen
 class BCSettings(Hyperparameters):
     """The hyperparameters of `trainer_type: bc`."""
 
@@ -182,5 +217,7 @@ BY_NAME = {
     "a2s": A2SSettings,
     "reinforce": ReinforceSettings,
     "sac": SACSettings,
+    "ddpg": DDPGSettings,
+    "d4pg": D4PGSettings,
     "bc": BCSettings,
 }

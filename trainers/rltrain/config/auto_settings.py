@@ -25,12 +25,6 @@ class AutoSettings:
     pinned: dict[str, Any] = attrs.Factory(dict)  # the user's settings, which override the automatic ones
 
 
-class Auto:
-    """Stands in for a trainer's class while a config is read."""
-
-    Settings = AutoSettings
-
-
 def is_auto(behavior: Any) -> bool:
     return isinstance(behavior, dict) and str(behavior.get("trainer_type")).strip().lower() == AUTO
 

@@ -84,7 +84,7 @@ def _behavior(flat: Tree) -> tuple[Tree, list[Text]]:
     """Convert one behavior's flat keys. Also returns the keys that its trainer ignores."""
     if flat.get("trainer") == "offline_bc":
         flat = flat | {"trainer": flat["trainer"].reworded("bc")}
-    hyperparameters = attrs.fields_dict(trainer_of({Text("trainer_type"): flat.get("trainer")})[1].Settings)
+    hyperparameters = attrs.fields_dict(trainer_of({Text("trainer_type"): flat.get("trainer")})[1])
     switched_on = {key for key in _SWITCHES if flat.get(key) and _truth(flat, key)}
     unused = tuple(path for key, path in _SWITCHES.items() if key not in switched_on)
     behavior: Tree = {} if "reward_signals" in flat else {Text("reward_signals"): {Text("extrinsic"): {}}}

@@ -217,7 +217,7 @@ def _inherit(defaults: Tree, own: Tree) -> Tree:
     own = {key: value for key, value in own.items() if value is not None or key in optional or key not in defaults}
     shared = defaults.get("hyperparameters")
     if isinstance(shared, dict) and "trainer_type" in own and not auto_settings.is_auto(own):
-        known = attrs.fields_dict(trainer_of(own)[1].Settings)
+        known = attrs.fields_dict(trainer_of(own)[1])
         defaults = defaults | {"hyperparameters": {key: shared[key] for key in shared if key in known}}
     return merged(defaults, own)
 

@@ -30,6 +30,7 @@ DEFAULT_STEPS = 500_000
 
 MaxSteps = int | Literal["auto"]  # with "auto", a behavior trains until it has stopped improving
 Activation = Literal["swish", "relu", "leaky_relu", "elu", "tanh"]
+StdKind = Literal["learned", "fixed", "linear", "network"]  # where continuous actions get their standard deviation
 
 
 def _sizes() -> Any:

@@ -67,7 +67,7 @@ def _hint_for_unknown_key(key: str, value: Any, cls: type) -> str:
 
 def _trainers_with(key: str, section: Collection[str]) -> list[str]:
     """List the built-in trainers that have the hyperparameter `key`, preferring any that have all of `section`."""
-    keys = {name: attrs.fields_dict(registry.load("trainers", name).Settings) for name in registry.own("trainers")}
+    keys = {name: attrs.fields_dict(registry.settings_class("trainers", name)) for name in registry.own("trainers")}
     owners = [name for name in keys if key in keys[name]]
     return [name for name in owners if all(other in keys[name] for other in section)] or owners
 
@@ -161,17 +161,16 @@ def _unknown_key(key: Text, value: Any, cls: type) -> None:
 def _behavior(value: Any, _: type) -> BehaviorConfig:
     """Build a behavior's config, with the settings classes of its trainer and its reward signals."""
     tree = section(value)
-    name, trainer = trainer_of(tree)
-    own_keys = attrs.fields_dict(trainer.Settings)
+    name, own_class = trainer_of(tree)
+    own_keys = attrs.fields_dict(own_class)
     for key in tree:
         if key in own_keys and key not in attrs.fields_dict(BehaviorConfig):
             raise ConfigError(key, f"unknown key. {UNDER_HYPERPARAMETERS}")
     with blaming(key_in(tree, "hyperparameters")):
         _refuse_keys_of_other_trainers(tree, name, own_keys)
-        hyperparameters = structure(tree.get("hyperparameters"), trainer.Settings)
-        for key in (
-            tree["hyperparameters"]["pinned"].get("hyperparameters") or () if trainer is auto_settings.Auto else ()
-        ):
+        hyperparameters = structure(tree.get("hyperparameters"), own_class)
+        pinned = tree["hyperparameters"]["pinned"] if name == auto_settings.AUTO else {}
+        for key in pinned.get("hyperparameters") or ():
             if not _trainers_with(key, {}):
                 raise ConfigError(key, "no trainer has this setting. Check its spelling.")
     signals = {}
@@ -182,7 +181,7 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
                 # `name: false` turns off a signal that default_settings turned on.
                 if isinstance(item, str) and item.lower() == "false":
                     continue
-                signals[key.lower()] = structure(item, registry.load("reward_signals", key).Settings)
+                signals[key.lower()] = structure(item, registry.settings_class("reward_signals", key))
     return _settings(tree, BehaviorConfig, trainer_type=name, hyperparameters=hyperparameters, reward_signals=signals)
 
 
@@ -196,11 +195,14 @@ def _refuse_keys_of_other_trainers(behavior: Tree, trainer: str, own_keys: Colle
 
 
 def trainer_of(behavior: Tree) -> tuple[str, Any]:
+    """Return a behavior's `trainer_type`, and the class of that trainer's hyperparameters."""
     with blaming(key_in(behavior, "trainer_type")):
         name = scalars.text(behavior.get("trainer_type") or "ppo").strip().lower()
         if name in RECIPES and name not in registry.names("trainers"):
             raise ValueError(f"'{name}' is not a trainer of its own. {RECIPES[name]}")
-        return name, auto_settings.Auto if name == auto_settings.AUTO else registry.load("trainers", name)
+        if name == auto_settings.AUTO:
+            return name, auto_settings.AutoSettings
+        return name, registry.settings_class("trainers", name)
 
 
 def _max_steps(value: Any, _: type) -> MaxSteps:

@@ -3,12 +3,11 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from rltrain.config.settings import NetworkSettings
+from rltrain.config.settings import NetworkSettings, StdKind
 from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body
 from rltrain.networks.distributions import (
@@ -21,7 +20,6 @@ from rltrain.networks.distributions import (
 from rltrain.networks.layers import DEFAULT_ACTIVATION, linear
 from rltrain.specs import Actions, BehaviorSpec
 
-StdKind = Literal["learned", "fixed", "linear", "network"]
 GAUSSIAN_RANGE = 3.0  # as in ML-Agents, a Gaussian action is clamped to ± this, and then divided by it
 
 

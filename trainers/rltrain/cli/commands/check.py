@@ -15,8 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    with flags.quick_imports():  # a trainer's module defines its settings, and imports torch
-        config, _ = flags.config_from(arguments)
+    config, _ = flags.config_from(arguments)
     for path in loading.missing_files(config):
         log.warning("%s does not exist. Training will need it.", path)
     print(loading.to_yaml(config), end="")

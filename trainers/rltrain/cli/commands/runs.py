@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from rltrain.cli import flags
 from rltrain.errors import score_text
 from rltrain.tools.terminal import aligned
 
@@ -22,7 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from rltrain.tools.overview import overview
+    with flags.quick_imports():
+        from rltrain.tools.overview import overview
 
     rows = overview(arguments.dir)
     if arguments.json:

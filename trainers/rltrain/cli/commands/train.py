@@ -13,7 +13,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with flags.quick_imports():
-        # Loading the config imports the trainers, and so torch.
         config, overrides = flags.config_from(arguments)
         trust.require_if_stored(arguments.config, dict(overrides))
         from rltrain.launch import launch
