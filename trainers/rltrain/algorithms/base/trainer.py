@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -76,7 +76,8 @@ class Trainer:
         self._prepare()
         self.build()
         if not hasattr(self, "optimizer"):
-            self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
+            parameters = states.parameters_of(self)
+            self.optimizer = Adam(parameters, self.settings.learning_rate, self.settings.max_grad_norm)
         self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
         self._move_to_device()
         # These attributes are checkpointed even if they later become None.
@@ -150,14 +151,6 @@ class Trainer:
     def progress(self) -> float:
         """The share of `max_steps` that is done. A compilable loss reads the tensor `self.policy.progress` instead."""
         return min(self.steps / self.config.planned_steps, 1.0) if self.config.max_steps else 1.0
-
-    def parameters(self) -> Iterator[Tensor]:
-        """Yields the parameters of the policy and of all that `build` made, but not those of reward signals."""
-        for name, part in states.parts_of(self).items():
-            if isinstance(part, nn.Parameter):
-                yield part
-            elif isinstance(part, nn.Module) and name != "signals":
-                yield from part.parameters()
 
     def _prepare(self) -> None:
         """Creates the buffer, and whatever else a base class gives its algorithms, before `build`."""
