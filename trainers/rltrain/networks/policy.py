@@ -3,11 +3,12 @@
 import copy
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 
-from rltrain.config.settings import NetworkSettings, StdKind
+from rltrain.config.settings import MemorySettings, NetworkSettings, StdKind
 from rltrain.experience.batch import Batch
 from rltrain.networks.body import Body
 from rltrain.networks.distributions import (
@@ -122,6 +123,23 @@ class Policy(nn.Module):
 
     def copy_of_weights(self) -> dict[str, Tensor]:
         return {name: each.detach().clone() for name, each in self.named_parameters(remove_duplicate=False)}
+
+
+class WrapperPolicy(Policy):
+    """The base of policies that act through the policy `inner`, and keep `extra_memory` more numbers for each agent."""
+
+    def __init__(self, inner: Policy, extra_memory: int) -> None:
+        nn.Module.__init__(self)  # skip `Policy.__init__`, which would build a body
+        self.spec = inner.spec
+        self.is_smooth = inner.is_smooth
+        self.body = SimpleNamespace(memory_size=inner.body.memory_size + extra_memory)  # type: ignore[assignment]
+        self.register_buffer("progress", inner.progress)
+
+
+def smallest_network(memory_size: int = 0) -> NetworkSettings:
+    """Returns settings for a policy that never runs its body, such as one that runs an ONNX file."""
+    memory = MemorySettings(memory_size=memory_size, cell="gru") if memory_size else None
+    return NetworkSettings(hidden_units=1, vis_encode_type="fully_connected", memory=memory)
 
 
 class StochasticPolicy(Policy):

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rltrain.errors import RltrainError
 from rltrain.networks.distributions import ActionDistribution
-from rltrain.networks.policy import Policy
+from rltrain.networks.policy import Policy, WrapperPolicy
 from rltrain.tools.grading import Grader
 
 PERSISTENCE = 0.95  # the correlation of an error with that of the decision before
@@ -20,7 +19,7 @@ TYPICAL_SLOPE = 0.4  # the share that is lost when the logarithm of the error's 
 SPREAD_STEPS = 2000  # to measure the features' standard deviations
 
 
-class MisjudgingPolicy(Policy):
+class MisjudgingPolicy(WrapperPolicy):
     """A policy that misjudges its situation: its features get a random error, which drifts slowly.
 
     It thus acts with purpose on a wrong belief, whereas fresh noise at each decision would make it twitch. Its memory
@@ -29,13 +28,9 @@ class MisjudgingPolicy(Policy):
 
     def __init__(self, original: Policy, error_std: Tensor) -> None:
         """`error_std` is [original.body.size]."""
-        nn.Module.__init__(self)  # skips building a body
+        super().__init__(original, extra_memory=1 + len(error_std))
         self.original = original
-        self.spec = original.spec
-        self.is_smooth = original.is_smooth
         self.error_std = error_std
-        self.body = SimpleNamespace(memory_size=1 + len(error_std) + original.body.memory_size)  # type: ignore[assignment]
-        self.register_buffer("progress", original.progress)
 
     def step(
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None

@@ -13,11 +13,10 @@ from urllib.parse import unquote
 import attrs
 from torch import Tensor
 
-from rltrain.config.settings import MemorySettings, NetworkSettings
 from rltrain.errors import UserError
 from rltrain.export.model_file import ModelFile
 from rltrain.export.runtime import OnnxPolicy
-from rltrain.networks.policy import Policy
+from rltrain.networks.policy import Policy, smallest_network
 from rltrain.play.sampler import require_fit
 from rltrain.specs import BehaviorSpec
 from rltrain.store import checkpoint, mlagents
@@ -117,9 +116,7 @@ class Model:
             )
         if live:
             require_fit(self.behavior, file.spec, live)
-        memory = MemorySettings(memory_size=file.memory_size, cell="gru") if file.memory_size else None
-        blank = NetworkSettings(hidden_units=1, vis_encode_type="fully_connected", memory=memory)
-        return OnnxPolicy(self.onnx, Policy(live or self.spec, blank))
+        return OnnxPolicy(self.onnx, Policy(live or self.spec, smallest_network(file.memory_size)))
 
     def _any_export(self) -> Path | None:
         """Return an ONNX file of this behavior, from any step."""

@@ -12,14 +12,13 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
-from types import SimpleNamespace
 from typing import Any
 
 import attrs
 import cattrs
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from rltrain.algorithms.base.factory import build_policy
@@ -29,7 +28,7 @@ from rltrain.config.settings import BehaviorConfig
 from rltrain.experience.batch import Batch
 from rltrain.experience.replay import ReplayBuffer
 from rltrain.networks.distributions import ActionDistribution, Deterministic
-from rltrain.networks.policy import Policy
+from rltrain.networks.policy import Policy, WrapperPolicy
 from rltrain.optim.optimizer import Adam, Loss, Stats
 from rltrain.play.messages import Block
 from rltrain.specs import Actions, BehaviorSpec
@@ -65,20 +64,17 @@ class Stage(IntEnum):
     DONE = 2
 
 
-class Relay(Policy):
+class Relay(WrapperPolicy):
     """A policy that acts as the teacher at first, and then as the student. It concatenates their recurrent states."""
 
     stage: Tensor  # a torch buffer, so that it is sent to the workers with the weights
 
     def __init__(self, teacher: Policy, student: Policy) -> None:
-        nn.Module.__init__(self)  # skip `Policy.__init__`, which would build a network
+        super().__init__(student, extra_memory=teacher.body.memory_size)
         self.teacher = teacher
         self.student = student
-        self.spec = student.spec
         self.exploration_size = student.exploration_size
-        self.body = SimpleNamespace(memory_size=student.body.memory_size + teacher.body.memory_size)  # type: ignore[assignment]
         self.register_buffer("stage", torch.tensor(Stage.TEACHER_PLAYS.value))
-        self.register_buffer("progress", student.progress)
 
     def step(
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None
