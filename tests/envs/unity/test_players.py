@@ -100,7 +100,7 @@ def test_settings_parameters_and_arguments_reach_each_player(cli, standin):
 
 
 def test_one_forward_pass_serves_all_players(cli, standin, mocker):
-    mocker.patch("rltrain.run.hooks.saving.require_sound", lambda saved, observations: saved)  # a pass of its own
+    mocker.patch("rltrain.run.hooks.saving.require_finite", lambda saved, observations: saved)  # a pass of its own
     spy = mocker.spy(Policy, "step")
     cli(write_config("Cue"), "--env", standin, "--num-envs", 3, "--env-args", "--scene", "cue")
     assert {int(call.args[1][0].shape[0]) for call in spy.call_args_list} == {36, 2, 3}  # the export traces 2 and 3

@@ -1,4 +1,4 @@
-"""The settings of `trainer_type: auto`, from loading a config until the first observations decide the trainer."""
+"""Placeholder settings for `trainer_type: auto`, used until the first observations decide the real trainer."""
 
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -19,7 +19,7 @@ _DEFAULTS = {"summary_freq": "2000", "checkpoint_interval": "50000", "detect_sel
 class AutoSettings:
     """The `hyperparameters:` section of a behavior whose trainer is not chosen yet."""
 
-    batch_size: ClassVar[float] = float("inf")  # so that any sequence_length passes validation
+    batch_size: ClassVar[float] = float("inf")  # infinite, so that the check `sequence_length <= batch_size` passes
 
     demo_path: FilePath | None = None
     pinned: dict[str, Any] = attrs.Factory(dict)  # the user's settings, which override the automatic ones

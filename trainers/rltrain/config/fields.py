@@ -12,12 +12,12 @@ FilePath = NewType("FilePath", str)  # a setting in which either kind of slash s
 MAX_BEHAVIORS = 1000
 MAX_LAYERS = 1000
 MAX_FILE_NAME = 255
-MAX_BEHAVIOR_NAME = 225  # leaves room in a file's name for a step and a suffix
-MAX_PATH = 3500  # leaves room in Linux's 4096 for a behavior's folder and a file
+MAX_BEHAVIOR_NAME = 225  # below `MAX_FILE_NAME`, as checkpoint names add a step and a suffix
+MAX_PATH = 3500  # below Linux's limit of 4096, as a behavior's folder and a file name are added
 
 
 class Lenient:
-    """Marks a section in which an unknown key only warns, because ML-Agents ignores such keys there."""
+    """A base for settings classes in which an unknown key gives only a warning, as ML-Agents ignores it there."""
 
     __slots__ = ()
 

@@ -10,7 +10,7 @@ import yaml
 from rltrain.config import scalars
 from rltrain.config.reader import Budget, Text, Tree, merged
 from rltrain.config.settings import BehaviorConfig, Config
-from rltrain.config.structure import blaming, key_in, section, trainer_of
+from rltrain.config.structure import errors_at, key_in, section, trainer_of
 from rltrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def converted(tree: Tree, duplicates: list[UserError]) -> Tree:
     remarks = [f"{error} The later one is used." for error in duplicates]
     budget = Budget()
     for name, entry in tree.items():
-        with blaming(name):
+        with errors_at(name):
             # Each key object knows its line, so errors name the behavior's line.
             own = {key: key for key in section(entry)}
             flat = {own.get(key, key): value for key, value in (default | section(entry)).items()}
@@ -104,7 +104,7 @@ def _behavior(flat: Tree) -> tuple[Tree, list[Text]]:
 
 
 def _truth(flat: Tree, name: str) -> bool:
-    with blaming(key_in(flat, name)):
+    with errors_at(key_in(flat, name)):
         return scalars.truth(flat[name])
 
 
@@ -145,7 +145,7 @@ def refuse_old_parameters(tree: Tree) -> None:
     parameters: dict[str, Any] = {}
     places = []
     for key, entry in unknown.items():
-        with blaming(key):
+        with errors_at(key):
             for name, each in (section(entry) if key in _SECTIONS else {key: entry}).items():
                 if found := _as_parameters(name, each):
                     parameters.update(found)

@@ -13,7 +13,7 @@ from rltrain.config import arguments, auto_settings, fields, legacy, reader, sca
 from rltrain.config.parameters import STEP_LIMIT
 from rltrain.config.reader import Text, Tree, merged
 from rltrain.config.settings import FORBIDDEN_IN_NAMES, BehaviorConfig, Config
-from rltrain.config.structure import ConfigError, blaming, blaming_entry, key_in, section, structure, trainer_of
+from rltrain.config.structure import ConfigError, errors_at, errors_at_entry, key_in, section, structure, trainer_of
 from rltrain.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -181,19 +181,19 @@ def _with_complete_behaviors(tree: Tree, was_legacy: bool) -> Tree:
     tree = dict(tree)
     defaults = {}
     if tree.get("default_settings") is not None:
-        with blaming(key_in(tree, "default_settings")):
+        with errors_at(key_in(tree, "default_settings")):
             defaults = legacy.without_deprecated_keys(section(tree["default_settings"]), not was_legacy)
         if defaults.get("reward_signals") is None:  # so a behavior's signals add to the extrinsic one
             defaults = merged(defaults, {Text("reward_signals"): {Text("extrinsic"): {}}})
         tree["default_settings"] = defaults
     behaviors = {}
     budget = reader.Budget()
-    with blaming(key_in(tree, "behaviors")):
+    with errors_at(key_in(tree, "behaviors")):
         listed = section(tree.get("behaviors"))
         if len(listed) > fields.MAX_BEHAVIORS:
             raise ValueError(f"has more than {fields.MAX_BEHAVIORS:,}, the limit. Let default_settings cover them.")
         for name, entry in listed.items():
-            with blaming_entry(name, entry, BehaviorConfig):
+            with errors_at_entry(name, entry, BehaviorConfig):
                 # A folder's name escapes each forbidden character as %XX, which is three characters long.
                 as_a_folder = FORBIDDEN_IN_NAMES.sub(r"%X\g<0>", name)
                 fields.check_length(as_a_folder, fields.MAX_BEHAVIOR_NAME, "a behavior's name")
@@ -233,7 +233,7 @@ def _warn_of_new_parameters(tree: Tree, known: Tree) -> None:
 
 
 def _check_names(config: Config, tree: Tree) -> None:
-    with blaming(key_in(tree, "stats_writers")):
+    with errors_at(key_in(tree, "stats_writers")):
         for writer in config.stats_writers:
             registry.check("stats_writers", writer)
     for key in tree.get("environment_parameters") or ():

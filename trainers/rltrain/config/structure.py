@@ -49,8 +49,8 @@ T = TypeVar("T")
 
 _PARAMETER_KEYS = {*attrs.fields_dict(Parameter), *attrs.fields_dict(Sampler)}
 _SIGNAL_KEYS = {*attrs.fields_dict(RewardSignalSettings), "demo_path", "learning_rate"}
-# For each section of named entries: what an entry is called in messages, and the settings that it can hold. If one of
-# those stands where a name belongs, the user probably left out the line with the name.
+# Used to detect a missing name line, as when `max_steps:` stands directly under `behaviors:`. It maps a settings class
+# to its noun for messages, and to the setting names that reveal the mistake.
 _ENTRIES: dict[type, tuple[str, Collection[str]]] = {
     BehaviorConfig: ("behavior", HOME_OF_KEY),
     Parameter: ("parameter", _PARAMETER_KEYS),
@@ -87,8 +87,8 @@ class ConfigError(UserError):
 
 
 @contextlib.contextmanager
-def blaming(key: Text) -> Iterator[None]:
-    """Turn an error in the block into a `ConfigError` at `key`. An existing `ConfigError` gets `key` in its path."""
+def errors_at(key: Text) -> Iterator[None]:
+    """Report errors from the `with` block at the config key `key`, with its line and its dotted path."""
     try:
         yield
     except ConfigError as error:
@@ -100,10 +100,10 @@ def blaming(key: Text) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blaming_entry(name: Text, entry: Any, kind: type) -> Iterator[None]:
-    """Like `blaming`, for a named entry such as a behavior. It also detects that the name line is missing."""
+def errors_at_entry(name: Text, entry: Any, kind: type) -> Iterator[None]:
+    """Report errors at a named entry, such as a behavior. If `name` is really a setting, say that a name is missing."""
     try:
-        with blaming(name):
+        with errors_at(name):
             yield
     except ConfigError as error:
         noun, keys = _ENTRIES.get(kind, ("", ()))
@@ -138,7 +138,7 @@ def _settings(value: Any, cls: type[T], **ready: Any) -> T:
             _unknown_key(key, item, cls)
         elif key not in ready and (item is not None or _is_optional(fields[key].type)):
             field = fields[key]
-            with blaming(key):
+            with errors_at(key):
                 values[field.name] = _converter.structure(item, field.type)  # type: ignore[arg-type]
                 if field.validator:
                     field.validator(None, field, values[field.name])
@@ -166,7 +166,7 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
     for key in tree:
         if key in own_keys and key not in attrs.fields_dict(BehaviorConfig):
             raise ConfigError(key, f"unknown key. {UNDER_HYPERPARAMETERS}")
-    with blaming(key_in(tree, "hyperparameters")):
+    with errors_at(key_in(tree, "hyperparameters")):
         _refuse_keys_of_other_trainers(tree, name, own_keys)
         hyperparameters = structure(tree.get("hyperparameters"), own_class)
         pinned = tree["hyperparameters"]["pinned"] if name == auto_settings.AUTO else {}
@@ -174,10 +174,10 @@ def _behavior(value: Any, _: type) -> BehaviorConfig:
             if not _trainers_with(key, {}):
                 raise ConfigError(key, "no trainer has this setting. Check its spelling.")
     signals = {}
-    with blaming(key_in(tree, "reward_signals")):
+    with errors_at(key_in(tree, "reward_signals")):
         listed = tree.get("reward_signals")
         for key, item in section({Text("extrinsic"): None} if listed is None else listed).items():
-            with blaming_entry(key, item, RewardSignalSettings):
+            with errors_at_entry(key, item, RewardSignalSettings):
                 # `name: false` turns off a signal that default_settings turned on.
                 if isinstance(item, str) and item.lower() == "false":
                     continue
@@ -196,7 +196,7 @@ def _refuse_keys_of_other_trainers(behavior: Tree, trainer: str, own_keys: Colle
 
 def trainer_of(behavior: Tree) -> tuple[str, Any]:
     """Return a behavior's `trainer_type`, and the class of that trainer's hyperparameters."""
-    with blaming(key_in(behavior, "trainer_type")):
+    with errors_at(key_in(behavior, "trainer_type")):
         name = scalars.text(behavior.get("trainer_type") or "ppo").strip().lower()
         if name in RECIPES and name not in registry.names("trainers"):
             raise ValueError(f"'{name}' is not a trainer of its own. {RECIPES[name]}")
@@ -211,7 +211,7 @@ def _max_steps(value: Any, _: type) -> MaxSteps:
 
 def _network(value: Any, _: type) -> NetworkSettings:
     settings = _settings(value, NetworkSettings)
-    with blaming(key_in(section(value), "vis_encode_type")):
+    with errors_at(key_in(section(value), "vis_encode_type")):
         registry.check("encoders", settings.vis_encode_type)
     return settings
 
@@ -219,10 +219,10 @@ def _network(value: Any, _: type) -> NetworkSettings:
 def _env(value: Any, _: type) -> EnvSettings:
     """Build `EnvSettings`, keeping the Python types of the arguments for the env and its wrappers."""
     tree = section(value)
-    with blaming(key_in(tree, "env_kwargs")):
+    with errors_at(key_in(tree, "env_kwargs")):
         ready: dict[str, Any] = {"env_kwargs": _arguments(tree.get("env_kwargs"))}
     if isinstance(tree.get("wrappers"), list):
-        with blaming(key_in(tree, "wrappers")):
+        with errors_at(key_in(tree, "wrappers")):
             ready["wrappers"] = list(map(_wrapper, tree["wrappers"]))
     return _settings(tree, EnvSettings, **ready)
 
@@ -236,7 +236,7 @@ def _wrapper(entry: Any) -> Any:
 def _arguments(value: Any) -> dict[str, Any]:
     found = {}
     for key, item in section(value).items():
-        with blaming(key):
+        with errors_at(key):
             found[str(key)] = arguments.read(item)
     return found
 
@@ -244,9 +244,9 @@ def _arguments(value: Any) -> dict[str, Any]:
 def _sampler(value: Any, _: type) -> Sampler:
     if not isinstance(value, dict):
         return Sampler("constant", Constant(scalars.real(value)))
-    with blaming(key_in(value, "sampler_type")):
+    with errors_at(key_in(value, "sampler_type")):
         kind = scalars.choice(value.get("sampler_type"), tuple(DISTRIBUTIONS))
-    with blaming(key_in(value, "sampler_parameters")):
+    with errors_at(key_in(value, "sampler_parameters")):
         distribution = structure(value.get("sampler_parameters"), DISTRIBUTIONS[kind])
     return _settings(value, Sampler, sampler_type=kind, sampler_parameters=distribution)
 
@@ -261,7 +261,7 @@ def _mapping(value: Any, annotation: Any) -> dict[str, Any]:
     entries = {}
     _, kind = get_args(annotation)
     for key, item in section(value).items():
-        with blaming_entry(key, item, kind):
+        with errors_at_entry(key, item, kind):
             entries[str(key)] = structure(item, kind)
     return entries
 
@@ -278,7 +278,7 @@ def _is_optional(annotation: Any) -> bool:
 
 def _make_converter() -> cattrs.Converter:
     converter = cattrs.Converter(detailed_validation=False)
-    by_kind: list[tuple[Callable[[Any], bool], Callable[[Any, Any], Any]]] = [  # the last match wins
+    by_kind: list[tuple[Callable[[Any], bool], Callable[[Any, Any], Any]]] = [  # later entries take priority
         (attrs.has, _settings),
         (lambda kind: get_origin(kind) is dict, _mapping),
         (lambda kind: get_origin(kind) is list, _list),

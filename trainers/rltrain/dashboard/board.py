@@ -1,4 +1,4 @@
-"""The state that the training thread and the server share. Values are replaced whole, so reads need no lock."""
+"""The state that the training thread and the web server share. Values are replaced, so reads need no lock."""
 
 import logging
 import math
@@ -91,6 +91,6 @@ class Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not any(isinstance(each, Finding) for each in record.args or ()):
-            first, *rest = record.getMessage().split("\n")  # the middle lines may be a quoted player log
+            first, *rest = record.getMessage().split("\n")  # keep the first and last line, without a quoted Unity log
             line = " ".join([time.strftime("%H:%M:%S"), first, *rest[-1:]])
             self.latest = [*self.latest, line][-MAX_WARNINGS:]

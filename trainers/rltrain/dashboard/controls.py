@@ -18,7 +18,7 @@ PAUSED_POLL_SECONDS = 0.1
 
 @attrs.define(eq=False)
 class Controls:
-    """Pauses the run, and runs the jobs that the page requests. Neither counts as training time."""
+    """Carries out the page's Pause, Save, Evaluate and GIF buttons. Their time does not count as training time."""
 
     _board: Board
     _saving: Saving

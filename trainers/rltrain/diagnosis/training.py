@@ -20,7 +20,7 @@ SUMMARIES_WITHOUT_A_WINNER = 3
 
 
 class TrainingChecks:
-    """Checks one behavior's episodes and summaries, from `step` until the next lesson begins."""
+    """Looks for training problems in one behavior's episodes and summaries. Each lesson gets a new instance."""
 
     def __init__(self, config: BehaviorConfig, spec: BehaviorSpec, step: int, is_trained: bool = False) -> None:
         self._is_trained = is_trained or step > 0
@@ -64,7 +64,8 @@ class TrainingChecks:
         signal = self._config.reward_signals.get("extrinsic")
         if not (signal and self._first_returns):
             return
-        # Values can exceed any return: they are bootstrapped past time limits, and SAC's include an entropy bonus.
+        # A correct value estimate can exceed every episode's return: it looks past time limits, and SAC's has an
+        # entropy bonus. So the limit is generous.
         horizon = 1 / max(1 - signal.gamma, 1e-3)
         repeats = max(1, horizon / scalars.get("Environment/Episode Length", 1))
         if abs(value) > 10 * (self._largest_value * abs(signal.strength) * repeats + horizon):

@@ -30,7 +30,7 @@ class Standing:
     reward: float | None  # the mean of recent episodes
     pace: float  # steps per second
     seconds_left: float | None
-    may_end_sooner: bool  # whether a stop rule on the score may end training early
+    may_end_sooner: bool  # whether a stop rule may end training before `seconds_left`
     turn: str = ""  # in self-play, a note that says which team is learning
     until: str = ""  # without a step limit, a note that says what will end training
 
@@ -90,7 +90,7 @@ class Display:
 
 
 def _notebook_output() -> Any:
-    """Return a notebook output that can be redrawn. Rich's live display needs ipywidgets, and is not saved."""
+    """Return a notebook output that can be redrawn. Rich's own would need ipywidgets, and notebooks do not save it."""
     from IPython.display import DisplayHandle
 
     return DisplayHandle()

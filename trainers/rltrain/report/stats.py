@@ -47,7 +47,10 @@ class StatsWriter:
         self.first_step = first_step
 
     def write(self, summary: Summary) -> None:
-        """Write one summary. Called every `summary_freq` steps and after each evaluation. An `OSError` only warns."""
+        """Write one summary. Called every `summary_freq` steps and after each evaluation.
+
+        If it raises `OSError`, rltrain logs a warning and training continues.
+        """
         raise NotImplementedError
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Tracks a behavior's scores, to decide which model ships and when a stop rule applies."""
+"""Tracks a behavior's scores, which decide the exported model and when a stop rule ends training."""
 
 import contextlib
 import logging
@@ -45,8 +45,8 @@ class Clock:
 
 
 FEWEST_EPISODES = 10  # training's episodes are not used for decisions until there are this many
-LATEST_EPISODES = 20  # this many of training's episodes estimate the score of weights that were not evaluated
-LEAST_LEAD = 0.02  # a score that leads by less than this share of itself is not clearly better
+LATEST_EPISODES = 20  # weights that were not evaluated are scored by this many recent training episodes
+LEAST_LEAD = 0.02  # a score counts as clearly better only if it leads by at least this fraction
 NO_SCORE = -math.inf  # Stands for a missing score. Any score beats it, even if lower is better.
 
 

@@ -23,7 +23,7 @@ from rltrain.envs.unity.decoding import has_one_hot_frames, is_one_tag_grid
 from rltrain.errors import UserError, first_line
 from rltrain.networks.policy import Policy
 from rltrain.specs import BehaviorSpec
-from rltrain.store.files import HELD, SPARE, patiently
+from rltrain.store.files import HELD, SPARE, with_retries
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ def as_formerly_decoded(spec: BehaviorSpec) -> BehaviorSpec:
 def read_data(path: Path) -> dict[str, Any]:
     """Load a checkpoint file onto the CPU, without running any code from it."""
     try:
-        file = io.BytesIO(patiently(path.read_bytes))
+        file = io.BytesIO(with_retries(path.read_bytes))
         with zipfile.ZipFile(file) as archive:
             if archive.testzip():
                 raise zipfile.BadZipFile("a checksum is wrong")

@@ -40,7 +40,7 @@ class HeldError(PermissionError):
         return HeldError(errno.EACCES, f"{path.name} is open in another program, or read-only", str(path))
 
 
-def patiently(action: Callable[[], Result]) -> Result:
+def with_retries(action: Callable[[], Result]) -> Result:
     """Call `action`, and retry for a while if it raises `PermissionError`."""
     return _retrying(retry=tenacity.retry_if_exception_type(PermissionError), reraise=True)(action)
 
@@ -52,7 +52,7 @@ def replacing(path: Path, draft_suffix: str = UNFINISHED) -> Iterator[BinaryIO]:
     try:
         if draft.is_symlink():  # in a downloaded run, the link could point to any file
             draft.unlink()
-        with patiently(lambda: draft.open("wb")) as file:
+        with with_retries(lambda: draft.open("wb")) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

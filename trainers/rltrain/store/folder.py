@@ -57,7 +57,10 @@ class RunFolder:
         return self.configuration.exists() or bool(self.behaviors())
 
     def behavior_folders(self) -> list[Path]:
-        """Return the subfolders, except the logs and other runs. The run `a/b` lies inside the run `a`."""
+        """Return the behaviors' subfolders.
+
+        The logs are left out, and so is a nested run, as `a/b` is in the run `a`.
+        """
         inside = sorted(self.path.iterdir()) if self.path.is_dir() else []
         folders = [each for each in inside if each.is_dir() and not each.is_symlink() and each.name != LOGS]
         return [each for each in folders if not (each / CONFIGURATION).exists() or own_files(each)]

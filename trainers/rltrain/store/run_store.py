@@ -25,8 +25,8 @@ from rltrain.store.files import (
     cure_for,
     move,
     moved_together,
-    patiently,
     remove,
+    with_retries,
     write_for_user,
     write_whole,
 )
@@ -41,7 +41,10 @@ LOCK_SECONDS = 0.3  # how long to wait for the lock, which `rltrain runs` may ho
 
 
 class RunStore:
-    """Writes a run's folder. An earlier run's files stay until the first `open_folder`, so a failed start is safe."""
+    """Writes a run's folder.
+
+    An earlier run's files are replaced only at the first `open_folder`, once the start has succeeded.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -51,7 +54,7 @@ class RunStore:
         self.is_rollback = self._settings.checkpoint != "latest"
         self._erases = self._settings.force and not self._settings.resume
         self._project = Path(self._settings.export_to).expanduser() if self._settings.export_to else None
-        self.has_new_game = False  # whether a resume has changed the env's arguments or parameters
+        self.has_new_game = False  # whether this resume has other env arguments or parameters than before
         self._lock: filelock.BaseFileLock | None = None
         self._has_begun = False
         self._is_configuration_behind = False
@@ -262,7 +265,7 @@ def _as_earlier(file: Path) -> Path:
 def _respell(twin: Path, folder: Path) -> None:
     """Rename a folder in two steps, as some disks ignore a rename that changes only the case."""
     with moved_together({twin: _as_earlier(twin)}):
-        patiently(lambda: _as_earlier(twin).rename(folder))
+        with_retries(lambda: _as_earlier(twin).rename(folder))
 
 
 def _is_same_folder(one: Path, other: Path) -> bool:

@@ -18,7 +18,7 @@ from rltrain.errors import RltrainError, UserError
 from rltrain.export.onnx import ExportError, to_onnx
 from rltrain.store import checkpoint
 from rltrain.store.checkpoint import SHIPS_BEST, Checkpoint, Result
-from rltrain.store.files import SPARE, HeldError, cure_for, moved_together, patiently, remove, replacing, write_whole
+from rltrain.store.files import SPARE, HeldError, cure_for, moved_together, remove, replacing, with_retries, write_whole
 from rltrain.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -295,4 +295,4 @@ def _write_if_changed(path: Path, model: bytes) -> None:
 
 
 def _read(path: Path) -> bytes | None:
-    return patiently(path.read_bytes) if path.exists() else None
+    return with_retries(path.read_bytes) if path.exists() else None

@@ -23,7 +23,7 @@ from rltrain.config.publishing import public
 from rltrain.envs.opening import split_prefix
 from rltrain.errors import RltrainError, UserError, first_line, how_to_install
 from rltrain.store import checkpoint
-from rltrain.store.files import patiently
+from rltrain.store.files import with_retries
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +103,9 @@ def pull(repo_id: str, run_dir: Path, revision: str | None) -> None:
             for name in names:
                 fetched = hub.hf_hub_download(repo_id, name, revision=model.sha, local_dir=Path(scratch, "download"))
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                patiently(functools.partial(Path(fetched).rename, draft / name))
+                with_retries(functools.partial(Path(fetched).rename, draft / name))
             trust.mark_as_pulled(run_dir)
-            patiently(lambda: draft.rename(run_dir))
+            with_retries(lambda: draft.rename(run_dir))
 
 
 ENV_KEYS = ("env_settings.env_path", "env_settings.env_kwargs", "env_settings.wrappers")

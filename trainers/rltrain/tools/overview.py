@@ -57,10 +57,11 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 
 def recipe_of(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that affect learning: without seeds, ports and the run's location."""
+    """Return only the settings that affect learning. Seeds, ports and the run's location are left out."""
     start = (settings.get("checkpoint_settings") or {}).get("initialize_from")
     recipe = _without({"seed", "base_port", "dashboard_port", "debug"}, settings | {"checkpoint_settings": None})
-    if kwargs := (settings.get("env_settings") or {}).get("env_kwargs"):  # a seed in there may choose the level
+    # Kept whole, as a `seed` there may choose the level.
+    if kwargs := (settings.get("env_settings") or {}).get("env_kwargs"):
         recipe["env_settings"]["env_kwargs"] = kwargs
     return recipe | {"checkpoint_settings": {"initialize_from": start}}
 

@@ -159,7 +159,7 @@ _NUMBER_AT_THE_END = r"[-_. ]*(seed|\bs|(?<=_)s)?[-_. ]*\d*$"
 
 
 def grouped(runs: Sequence[Path], by: str) -> dict[str, list[Path]]:
-    """Group the runs that are averaged together, by label. `by` is auto, config, name or none."""
+    """Group the runs whose curves are averaged, and return the groups by legend label. `by` is the `--group` flag."""
     settings = {run: overview.settings_of(run) for run in runs}
     alike: dict[Hashable, list[Path]] = defaultdict(list)
     for run, own in settings.items():
@@ -196,7 +196,7 @@ def _are_distinct(seeds: list[int | None]) -> bool:
 
 
 def _share_their_env(runs: list[Path], settings: dict[str, Any]) -> bool:
-    """Whether the runs certainly had the same env. A build must be unchanged since the first run began."""
+    """Whether the runs certainly used the same env. A Unity build must not have changed since the first run began."""
     env_path = (settings.get("env_settings") or {}).get("env_path")
     if len(runs) == 1 or not isinstance(env_path, str) or env_path == FROM_FACTORY:
         return False

@@ -65,7 +65,7 @@ def tune(setup: SearchConfig, jobs: int = 1, storage_url: str | None = None, out
 
 
 def _locked(folder: Path) -> filelock.AcquireReturnProxy:
-    """Lock the search's folder against its other processes."""
+    """Lock the search's folder, as several processes may work on the same search."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return filelock.FileLock(folder / LOCK).acquire()

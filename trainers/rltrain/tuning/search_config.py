@@ -56,7 +56,7 @@ class SearchConfig:
         write_for_user(self._file, data)
 
     def comparable_settings(self) -> dict[str, Any]:
-        """Return the settings that all trials must share. A build's path may differ between machines."""
+        """Return the settings that must stay the same during a search, for trials' scores to be comparable."""
         whole = to_data(self.config)
         env_keys = ["env_args", "env_kwargs", "num_envs", "num_areas", "agents", "wrappers", "vectorized"]
         if split_prefix(self.config.env_settings.env_path)[0] != "unity":
@@ -70,7 +70,7 @@ class SearchConfig:
         return json.loads(json.dumps(shared, default=repr))
 
     def with_values(self, values: Values, more: Sequence[Override] = ()) -> Config:
-        """Load the config with `values` applied as by `--set`, so that dependent defaults change with them."""
+        """Load the config with a trial's `values` as overrides. Defaults that depend on them are computed anew."""
         drawn = [override(self._prefix + path, value, "tuning") for path, value in values.items()]
         with _without_warnings():
             config = load_config(self._file, [*self._overrides, *drawn, *more])
@@ -127,7 +127,11 @@ class SearchConfig:
             raise UserError(f"{missing[0]} does not exist. Check the path.")
 
     def _fixed_paths(self) -> list[str]:
-        """List the settings not to search: those fixed by `--set`, by a warm start or by offline training."""
+        """List the settings that the search must not vary.
+
+        Those are the ones given by `--set`, the network of a run that starts from a checkpoint, and the reward signals
+        of a trainer that has no env.
+        """
         prefixes = ("behaviors.*.", self._prefix)
         fixed = [path.removeprefix(each) for path, _ in self._overrides for each in prefixes if path.startswith(each)]
         if self.behavior.init_path or self.config.checkpoint_settings.initialize_from:

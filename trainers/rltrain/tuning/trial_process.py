@@ -33,7 +33,11 @@ Outcome = Literal["complete", "pruned", "failed", "invalid", "interrupted"]
 
 
 class Scoring(Hook):
-    """Scores the behavior `name`, or all if None. After each tenth of the run, it calls `should_continue`."""
+    """Scores a trial by the behavior `name`, or by all behaviors if that is None.
+
+    After each tenth of the run, it passes the score so far to `should_continue`, and stops the run if that returns
+    false.
+    """
 
     def __init__(self, name: str | None, should_continue: Callable[[int, float | None], bool]) -> None:
         self.has_begun = False
@@ -71,7 +75,10 @@ class Scoring(Hook):
         return statistics.fmean(scores) if scores else None
 
     def _score_of(self, behavior: Behavior) -> float | None:
-        """Return the mean reward in the last tenth of the run or, without an env, the fit to held-out steps."""
+        """Return the mean reward in the last tenth of the run.
+
+        For `bc`, return how well it fits held-out demo steps.
+        """
         if not behavior.trainer.needs_env:
             fit = behavior.trainer.assess()
             return fit.get("Held-out/Accuracy", 0) - fit.get("Held-out/Squared Error", 0) if fit else None
@@ -166,7 +173,7 @@ def _print_to(log_file: Path | None) -> None:
             os.dup2(file.fileno(), 2)
         # Replace the stream, as one that was opened for a Windows console cannot write to a file.
         sys.stderr = os.fdopen(2, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
-    os.dup2(2, 1)  # stdout is for the search's result
+    os.dup2(2, 1)  # the trial's stdout goes to stderr, as `rltrain tune` prints its result to stdout
     sys.stdout = sys.stderr
 
 

@@ -29,7 +29,7 @@ ROWS_PER_NORMALIZER_UPDATE = 256
 
 
 class Trainer:
-    """An algorithm: it owns a `policy`, a `buffer` and reward `signals`, and does no I/O.
+    """The base class of learning algorithms. It owns a `policy`, a `buffer` and reward `signals`, and does no I/O.
 
     It also has the behavior's `spec` and `config`, its hyperparameters as `settings`, and the counts `steps` and
     `updates`. Most algorithms subclass `OnPolicyTrainer` or `OffPolicyTrainer`, and implement `build` and `loss`.
@@ -80,9 +80,10 @@ class Trainer:
             self.optimizer = Adam(parameters, self.settings.learning_rate, self.settings.max_grad_norm)
         self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
         self._move_to_device()
-        # These attributes are checkpointed even if they later become None.
+        # The names of the networks, tensors and numbers that exist now. They are checkpointed even if later set to
+        # None.
         self._first_parts = set(states.parts_of(self))
-        self._unsaved: set[str] = set()  # attributes that cannot be checkpointed, and have had their warning
+        self._unsaved: set[str] = set()  # the attributes for which "is not checkpointed" was already logged
 
     # Methods for an algorithm to override.
 
@@ -117,7 +118,7 @@ class Trainer:
         raise NotImplementedError
 
     def update(self) -> dict[str, float]:
-        """Does the learning that is due, and returns stats by TensorBoard tag."""
+        """Trains the networks on the collected steps, and returns stats by TensorBoard tag."""
         raise NotImplementedError
 
     def on_episodes(self, returns: np.ndarray) -> None:
@@ -153,7 +154,7 @@ class Trainer:
         return min(self.steps / self.config.planned_steps, 1.0) if self.config.max_steps else 1.0
 
     def _prepare(self) -> None:
-        """Creates the buffer, and whatever else a base class gives its algorithms, before `build`."""
+        """Creates the buffer before `build` runs. The on-policy and off-policy base classes override it."""
         self.buffer = AgentBuffer(self.spec, 0, self.policy.body.memory_size)
 
     def _update_normalizer(self) -> None:
@@ -177,7 +178,7 @@ class Trainer:
 
 
 def _signals_with_sensors(config: BehaviorConfig) -> dict[str, Any]:
-    """Returns the signals' settings. Each reads the sensors as the policy does, unless it has `sensors` of its own."""
+    """Returns the reward signals' settings. A signal with no `sensors` section gets the policy's."""
     signals = dict(config.reward_signals)
     sensors = config.network_settings.sensors
     for name, signal in signals.items():
@@ -188,7 +189,7 @@ def _signals_with_sensors(config: BehaviorConfig) -> dict[str, Any]:
 
 
 def averaged(steps: Iterable[Stats]) -> dict[str, float]:
-    """Returns each tag's mean over several gradient steps. This is the only place that waits for a GPU."""
+    """Returns each stat's mean over several gradient steps. Values are read from a GPU only here, as that is slow."""
     by_tag = defaultdict(list)
     for stats in steps:
         for tag, value in stats.items():

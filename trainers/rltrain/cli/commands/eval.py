@@ -55,12 +55,12 @@ def deterministic_from(arguments: Namespace) -> bool | None:
 
 
 def stdout_for_json(arguments: Namespace) -> contextlib.AbstractContextManager[Any]:
-    """With --json, send whatever the env's own code prints to stderr."""
+    """With --json, redirect stdout to stderr, so that the env's own prints do not mix with the JSON."""
     return contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout)
 
 
 def _floor(text: str) -> tuple[str, float]:
-    """Parse --at-least into a measure's name, which is empty for the reward, and a number."""
+    """Parse `[MEASURE=]SCORE` into the measure's name and the lowest allowed score. An empty name means the reward."""
     measure, _, number = text.rpartition("=")
     with contextlib.suppress(ValueError):
         if math.isfinite(float(number)):
@@ -118,7 +118,7 @@ def _rank(arguments: Namespace, deterministic: bool | None) -> Results:
         runs = [each for path in paths for each in TrainedRun.history(path, arguments.onnx)]
     else:
         runs = [TrainedRun.open(path, arguments.checkpoint, arguments.onnx) for path in paths]
-    # Runs with a folder come first, as the first one supplies the environment and a lone model file names none.
+    # The first run's config chooses the environment. A model file outside a run has no config, so it goes last.
     runs.sort(key=lambda each: not each.folder)
     config = runs[0].config(flags.overrides_from(arguments))
     with stdout_for_json(arguments):

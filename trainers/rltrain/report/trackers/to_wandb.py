@@ -8,7 +8,7 @@ from rltrain.report.trackers.tracker import CLOSE_SECONDS, Tracker
 
 STEP = "step"
 SETTINGS = {
-    "console": "off",  # the output and the command line may hold secrets
+    "console": "off",  # do not upload the terminal's output or the command line, which may hold secrets
     "x_disable_meta": True,
     "disable_git": True,  # a remote's URL may hold a token
     "init_timeout": CLOSE_SECONDS / 2,  # otherwise an unreachable server delays Python's exit
@@ -33,7 +33,8 @@ class WandbWriter(Tracker):
             reinit="create_new",  # a separate run for each behavior, without setting `wandb.run`
             settings=SETTINGS,
         )
-        # Use a custom step axis. W&B's own step cannot go back when an earlier checkpoint is resumed.
+        # Plot against rltrain's own step. W&B's built-in step cannot decrease, as it must when an earlier checkpoint
+        # resumes.
         self._run.define_metric(f"{self._prefix}*", step_metric=self._prefix + STEP)
         return "" if self._is_borrowed else self._run.id
 

@@ -43,7 +43,7 @@ Verdict = tuple[str | None, bool]
 
 @attrs.define(eq=False)
 class _Contest:
-    """When one behavior's matches are due."""
+    """The schedule of one behavior's matches against best.pt."""
 
     schedules: list[Every]
     snapshots: int  # the number of self-play snapshots at the last check
@@ -107,7 +107,7 @@ class BestByGames(Hook):
                 self._play_past(behavior, contest)
 
     def finish(self) -> None:
-        """Judge the final weights. A run that was stopped or has failed does not wait for a match."""
+        """Compare the final weights with best.pt. If the run was stopped early, no match is played for that."""
         for behavior in self._contests:
             if behavior.is_finished or not (self._has_own_envs and self._saving.saver_of(behavior).read_best()):
                 with contextlib.suppress(Stopped, RltrainError):  # the final save has already reported the error
@@ -132,7 +132,7 @@ class BestByGames(Hook):
         if behavior not in self._saving.judged_by_games or contest.judged_step == behavior.steps:
             return
         contest.judged_step = behavior.steps
-        current = self._saving.sound_checkpoint(behavior)
+        current = self._saving.finite_checkpoint(behavior)
         best = self._saving.saver_of(behavior).read_best()
         compare = self._by_match if self._has_own_envs else self._by_ladder
         reason, is_behind = compare(behavior, current, best) if best else ("is the first", False)
@@ -143,7 +143,7 @@ class BestByGames(Hook):
         is_due = contest.snapshots > FEWEST_SNAPSHOTS and behavior.steps >= MATCH_GROWTH * contest.past_judged_step
         if contest.past and not is_due:
             return
-        current = self._saving.sound_checkpoint(behavior)
+        current = self._saving.finite_checkpoint(behavior)
         if contest.past:
             contest.past_judged_step = behavior.steps
             past = attrs.evolve(current, **contest.past)

@@ -58,7 +58,7 @@ class Curriculum(Hook):
         self._behaviors += behaviors
         for each in behaviors:
             self.starts[each.name] = list(each.resumed.run.get("lesson_starts", [])) if each.resumed else []
-        # With default_settings, a misspelled behavior in a lesson shows only now, when the env's names are known.
+        # Check the behavior names in the lessons. With default_settings, any name was possible until the env connected.
         known = [*self._listed, *(behavior.name for behavior in self._behaviors)]
         for name in self._rewards.keys() - known:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Checks a run while it trains: the scene as `rltrain doctor` does, then each summary, and always for NaN."""
+"""Warns of problems during training: in the scene, as `rltrain doctor` does, in the learning curves, and NaN."""
 
 import logging
 import math
@@ -24,7 +24,8 @@ from rltrain.run.hooks.self_play import SelfPlay
 log = logging.getLogger(__name__)
 
 
-# A survey of the scene ends after this many steps, once it also has this many episodes or this many ticks.
+# The scene is checked once a behavior has taken SURVEY_STEPS steps, and also either SURVEY_EPISODES episodes or
+# SURVEY_TICKS env steps.
 SURVEY_STEPS = 5000
 SURVEY_EPISODES = 100
 SURVEY_TICKS = 2500
@@ -32,7 +33,7 @@ SURVEY_TICKS = 2500
 # The run fails once consecutive summary periods have skipped this many gradient steps for NaN or inf.
 MAX_SKIPPED_GRADIENT_STEPS = 1000
 MAX_NAN_TICKS = 500  # the run fails after this many ticks with NaN and no usable step between them
-MAX_UNFINISHED_BUFFERS = 8  # warn if unfinished trajectories hold this many times `buffer_size`
+MAX_UNFINISHED_BUFFERS = 8  # warn if the steps of unfinished trajectories exceed this many times `buffer_size`
 
 
 @attrs.define(eq=False)
@@ -50,7 +51,7 @@ class _State:
     skipped_in_a_row: int = 0
     step_of_last_nan: int = -1
     nan_ticks: int = 0
-    checked_update: float = 0  # the last update whose buffer was checked; infinite after a warning
+    checked_update: float = 0  # the update count at the last check of the buffer; infinite after a warning
 
 
 class Diagnostics(Hook):

@@ -213,7 +213,7 @@ class Evaluations(Hook):
     def evaluate(self, behaviors: Sequence[Behavior], is_automatic: bool = False) -> dict[str, Score]:
         """Score the behaviors' current weights, and save those weights with their scores."""
         settings = self._plan.config.evaluation
-        frozen = {each: self._saving.sound_checkpoint(each) for each in behaviors}
+        frozen = {each: self._saving.finite_checkpoint(each) for each in behaviors}
         scores = self._play(frozen, is_automatic)
         for behavior, score in scores.items():
             for listener in self.score_listeners:

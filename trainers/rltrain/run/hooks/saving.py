@@ -60,8 +60,8 @@ class Saving(Hook):
             saver = self._store.saver_for(behavior.name, behavior.config)
             best = saver.resume(behavior.resumed, self._store.is_rollback) if behavior.resumed else None
             checkpoints = Every(behavior.config.steps_between_checkpoints, behavior)
-            # The state is registered after `saver.resume`, so that `finish` does not save a behavior whose rollback
-            # failed.
+            # Register the behavior only after `saver.resume` has succeeded. Otherwise `finish` would save over
+            # checkpoints that a failed rollback left in place.
             self._states[behavior] = _State(saver, checkpoints, behavior.steps, time.monotonic())
             if behavior.resumed:
                 self._resume_scores(behavior, behavior.resumed, best)
@@ -109,7 +109,7 @@ class Saving(Hook):
     def save(self, behavior: Behavior, numbered: bool = True) -> None:
         """Save a checkpoint and the replay buffer. Without `numbered`, only checkpoint.pt is replaced."""
         state = self._states[behavior]
-        saved = self.sound_checkpoint(behavior)
+        saved = self.finite_checkpoint(behavior)
         path = state.saver.save(saved, numbered)
         self._store.record_choice(behavior.name, behavior.config)  # self-play may have been turned on
         state.saver.save_replay(behavior.trainer)
@@ -148,7 +148,10 @@ class Saving(Hook):
                 self.saver_of(behavior).save_best(best)
 
     def keep_matched(self, behavior: Behavior, saved: Checkpoint, reason: str | None, is_behind: bool) -> None:
-        """Apply a self-play match. With a `reason`, `saved` replaces best.pt. If `is_behind`, best.pt ships."""
+        """Store the result of a match against best.pt.
+
+        If there is a `reason`, `saved` replaces best.pt. If `is_behind`, best.pt becomes the exported model.
+        """
         scores = behavior.scores
         if reason:
             scores.best = saved.run["scores"]["best"] = NO_SCORE
@@ -165,12 +168,12 @@ class Saving(Hook):
     def saver_of(self, behavior: Behavior) -> Saver:
         return self._states[behavior].saver
 
-    def sound_checkpoint(self, behavior: Behavior) -> Checkpoint:
+    def finite_checkpoint(self, behavior: Behavior) -> Checkpoint:
         """Return a checkpoint of the current state. Raises if its weights hold or produce NaN or inf."""
-        return require_sound(self._checkpoint(behavior), self._states[behavior].observations)
+        return require_finite(self._checkpoint(behavior), self._states[behavior].observations)
 
     def _resume_scores(self, behavior: Behavior, resumed: Checkpoint, best: Checkpoint | None) -> None:
-        """Keep only those stored scores that are comparable with the coming ones, and prepare best.pt to ship."""
+        """After a resume, drop the stored scores that new ones cannot be compared with, as after a change of lesson."""
         scores = behavior.scores
         current = self._checkpoint(behavior)
         if self._store.has_new_game:  # stop rules must not compare with the scores of the old game
@@ -207,7 +210,7 @@ class Saving(Hook):
         self._announce(saved, saver.best)
 
     def _save_ship_choice(self, behavior: Behavior, saved: Checkpoint) -> None:
-        """Write the latest checkpoint, which records whether it or best.pt ships."""
+        """Write the latest checkpoint, with a flag that says whether it or best.pt is exported as the model."""
         saved.run.update({SHIPS_BEST: behavior.scores.is_behind_best, "scores": behavior.scores.state_dict()})
         with _warning_on_failure():
             self.saver_of(behavior).save(saved)
@@ -233,7 +236,7 @@ def _warning_on_failure() -> Iterator[None]:
 
 
 @torch.no_grad()
-def require_sound(saved: Checkpoint, observations: list[np.ndarray] | None) -> Checkpoint:
+def require_finite(saved: Checkpoint, observations: list[np.ndarray] | None) -> Checkpoint:
     """Return `saved` if its weights are finite and give finite actions for most `observations`. Raise otherwise."""
     spec = saved.spec
     arrays = observations or [np.ones((1, *sensor.shape), np.float32) for sensor in spec.observations]
