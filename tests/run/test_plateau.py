@@ -52,6 +52,11 @@ def test_it_waits_on_a_plateau_that_the_better_episodes_are_far_above(seed):
     assert 200_000 < stop_step(guessing, win_or_lose, seed=seed) < 2_000_000
 
 
+def test_early_wins_before_the_first_time_outs_are_no_plateau():
+    curve = [(0, 4.8), (30_000, 4.8), (31_000, -1), (33_000, -1), (34_000, 4.7), (10**6, 4.7)]
+    assert 66_000 < stop_step(curve, noisy) < 100_000
+
+
 def test_a_slow_rise_goes_on():
     assert stop_step([(0, 0), (5000, 1), (400_000, 9)], noisy) is None
 

@@ -55,6 +55,9 @@ def flat_since(periods: Sequence[Period], cautious_steps: int = FEWEST_STEPS[1])
     if steps[-1] < FEWEST_STEPS[0] * (cautious_steps / FEWEST_STEPS[0]) ** room:
         return None
     count = max(int((steps >= steps[-1] / np.interp(room, (0, 1), PATIENCE)).sum()), FEWEST_PERIODS)
+    # Short wins end before the first time-outs do, so the periods up to the worst one can look too good.
+    if room < 1 and means.argmin() >= len(periods) - count:
+        return None
     early, _, late = np.array_split(np.arange(len(periods))[-count:], 3)
     rise = means[late].mean() - means[early].mean()
     noise = math.hypot(*errors[early] / len(early), *errors[late] / len(late))
