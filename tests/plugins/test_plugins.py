@@ -144,7 +144,7 @@ def test_built_ins_import_only_public_names_and_each_other():
     ]
     modules = {each.module for each in entries}
     assert len(modules) >= 15
-    modules |= {"rltrain.algorithms.settings", "rltrain.rewards.settings"}
+    modules |= {"rltrain.algorithms.hyperparameters", "rltrain.rewards.signal_settings"}
     own_parts = {  # which are written for these alone
         "rltrain.report.trackers.to_mlflow": {"rltrain.report.trackers.tracker"},
         "rltrain.report.trackers.to_wandb": {"rltrain.report.trackers.tracker"},

@@ -3,7 +3,7 @@ from .algorithms.base.cloning import cloning_loss as cloning_loss
 from .algorithms.base.off_policy import OffPolicyTrainer as OffPolicyTrainer
 from .algorithms.base.on_policy import OnPolicyTrainer as OnPolicyTrainer, kl_estimate as kl_estimate
 from .algorithms.base.trainer import Trainer as Trainer
-from .algorithms.settings import OffPolicySettings as OffPolicySettings, OnPolicySettings as OnPolicySettings
+from .algorithms.hyperparameters import OffPolicySettings as OffPolicySettings, OnPolicySettings as OnPolicySettings
 from .api import evaluate as evaluate, train as train
 from .config.fields import (
     FilePath as FilePath,

@@ -34,7 +34,7 @@ _SHAPES: dict[Kind, tuple[str, tuple[str, ...]]] = {
     "stats_writers": ("a subclass of rltrain.StatsWriter", ()),
 }
 # The modules that have the settings classes of the built-ins, in a dict `BY_NAME`. They do not import torch.
-_OWN_SETTINGS = {"trainers": "rltrain.algorithms.settings", "reward_signals": "rltrain.rewards.settings"}
+_OWN_SETTINGS = {"trainers": "rltrain.algorithms.hyperparameters", "reward_signals": "rltrain.rewards.signal_settings"}
 _SETTINGS_BASES = {"trainers": "OnPolicySettings or OffPolicySettings", "reward_signals": "RewardSignalSettings"}
 
 

@@ -1,1 +1,1 @@
-"""One file for each algorithm. Their hyperparameters are in `settings`."""
+"""One file for each algorithm. Their settings classes are in `hyperparameters`."""

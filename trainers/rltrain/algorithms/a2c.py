@@ -1,7 +1,7 @@
 """Advantage Actor-Critic: the synchronous form of Mnih et al. (2016)."""
 
 from rltrain import Batch, Loss, OnPolicyTrainer
-from rltrain.algorithms.settings import A2CSettings
+from rltrain.algorithms.hyperparameters import A2CSettings
 
 
 class A2C(OnPolicyTrainer):

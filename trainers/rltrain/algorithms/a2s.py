@@ -24,7 +24,7 @@ from rltrain import (
     flat_actions,
     linear,
 )
-from rltrain.algorithms.settings import A2SSettings
+from rltrain.algorithms.hyperparameters import A2SSettings
 
 
 class Pick(ActionDistribution):

@@ -1,7 +1,7 @@
 """A3C (Mnih et al., 2016): A2C's loss, applied by worker processes to shared weights without waiting."""
 
 from rltrain.algorithms.a2c import A2C
-from rltrain.algorithms.settings import A3CSettings
+from rltrain.algorithms.hyperparameters import A3CSettings
 
 
 class A3C(A2C):

@@ -12,7 +12,7 @@ from rltrain import (
     Trainer,
     cloning_loss,
 )
-from rltrain.algorithms.settings import BCSettings
+from rltrain.algorithms.hyperparameters import BCSettings
 
 HELD_OUT_RUN = 50  # validation steps are set aside in stretches of this length, as neighboring steps look alike
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rltrain import Batch, Loss
 from rltrain.algorithms.ddpg import DDPG
-from rltrain.algorithms.settings import D4PGSettings
+from rltrain.algorithms.hyperparameters import D4PGSettings
 
 
 class D4PG(DDPG):

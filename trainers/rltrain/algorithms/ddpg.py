@@ -17,7 +17,7 @@ from rltrain import (
     Stats,
     linear,
 )
-from rltrain.algorithms.settings import DDPGSettings
+from rltrain.algorithms.hyperparameters import DDPGSettings
 
 
 class DeterministicPolicy(Policy):

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from rltrain import Batch, GroupBuffer, GroupCritic, Loss, Stats
+from rltrain.algorithms.hyperparameters import POCASettings
 from rltrain.algorithms.ppo import PPO
-from rltrain.algorithms.settings import POCASettings
 
 
 class POCA(PPO):

@@ -13,7 +13,7 @@ from rltrain import (
     Stats,
     kl_estimate,
 )
-from rltrain.algorithms.settings import PPOSettings
+from rltrain.algorithms.hyperparameters import PPOSettings
 
 FINAL_EPSILON = 0.1
 FINAL_BETA = 1e-5

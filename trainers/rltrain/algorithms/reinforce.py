@@ -3,7 +3,7 @@
 import numpy as np
 
 from rltrain import Batch, Loss, OnPolicyTrainer
-from rltrain.algorithms.settings import ReinforceSettings
+from rltrain.algorithms.hyperparameters import ReinforceSettings
 
 
 class Reinforce(OnPolicyTrainer):

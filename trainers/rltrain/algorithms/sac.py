@@ -18,7 +18,7 @@ from rltrain import (
     StochasticPolicy,
     flat_actions,
 )
-from rltrain.algorithms.settings import SACSettings
+from rltrain.algorithms.hyperparameters import SACSettings
 
 # The target entropy of a discrete branch, as a share of a uniform choice's entropy. ML-Agents uses the same.
 DISCRETE_ENTROPY_SHARE = 0.2

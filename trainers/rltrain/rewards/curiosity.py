@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain import MLP, Adam, Batch, Loss, RewardSignal, Stats, flat_actions, linear
-from rltrain.rewards.settings import CuriositySettings
+from rltrain.rewards.signal_settings import CuriositySettings
 
 WIDTH = 256
 FORWARD_SHARE = 0.2

@@ -16,7 +16,7 @@ from rltrain import (
     flat_actions,
     linear,
 )
-from rltrain.rewards.settings import GAILSettings
+from rltrain.rewards.signal_settings import GAILSettings
 
 PENALTY_WEIGHT = 10.0
 BOTTLENECK = 128

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rltrain import Adam, Batch, Loss, RewardSignal, Stats
-from rltrain.rewards.settings import RNDSettings
+from rltrain.rewards.signal_settings import RNDSettings
 
 
 class RND(RewardSignal):

@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from rltrain.algorithms.base.trainer import Trainer
-from rltrain.algorithms.settings import OffPolicySettings
+from rltrain.algorithms.hyperparameters import OffPolicySettings
 
 WAIT_PER_FRAME = 0.04  # updates may keep the game waiting for this many seconds in each rendered frame
 # When updates exceed the wait budget, at most this many seconds are made up by skipping later updates.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.algorithms.base.trainer import Trainer, averaged
-from rltrain.algorithms.settings import OffPolicySettings
+from rltrain.algorithms.hyperparameters import OffPolicySettings
 from rltrain.experience.batch import Batch
 from rltrain.experience.priorities import PRIORITY
 from rltrain.experience.replay import ReplayBuffer

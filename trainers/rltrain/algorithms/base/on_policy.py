@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.algorithms.base.trainer import Trainer, averaged
-from rltrain.algorithms.settings import OnPolicySettings
+from rltrain.algorithms.hyperparameters import OnPolicySettings
 from rltrain.config.settings import BehaviorConfig
 from rltrain.experience import links
 from rltrain.experience.batch import Batch
