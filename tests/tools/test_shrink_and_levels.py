@@ -9,15 +9,16 @@ import torch
 
 from helpers import RUN, contents, make_trainer, write_config
 from players import guesser, write_mlagents_run, write_model
-from rltrain import ActionSpec, StochasticPolicy
+from rltrain import ActionSpec, Score, StochasticPolicy
 from rltrain.config.settings import MemorySettings, NetworkSettings
 from rltrain.export.cost import cost_of
 from rltrain.export.onnx import to_onnx
 from rltrain.export.runtime import OnnxPolicy
 from rltrain.play.actor import Actor
 from rltrain.tools import shrinking
-from rltrain.tools.grading import Grader
+from rltrain.tools.grading import Grader, grading
 from rltrain.tools.levels import MisjudgingPolicy
+from rltrain.tools.trained import TrainedRun
 from rltrain_mocks import mock_spec, mock_steps
 from rltrain_mocks.toy import ToyTask
 
@@ -64,6 +65,16 @@ def test_a_shrunk_model_remembers_and_keeps_a_negative_score(cli, mocker):
     assert found["after"]["multiplications"] * 2 < found["before"]["multiplications"]
     *_, chosen_by, reported = (each.score.mean for each in graded.spy_return_list)
     assert found["after"]["mean"] == reported != chosen_by
+
+
+def test_a_recording_of_many_agents_reaches_the_end_of_their_episodes(cli, mocker):
+    cli(write_config(None, max_steps=1), "--env", "toy:hybrid", "--set=env_settings.env_kwargs={delay: 6, agents: 16}")
+    run = TrainedRun.open(RUN)
+    mocker.patch.object(Grader, "_score", side_effect=[Score(1, 0, 0, 9), Score(0, 0, 0, 9)])  # as if it were trained
+    with grading(run, run.config(), None, 9) as grader:
+        buffer = grader.new_buffer(32, 0)
+        grader.record(grader.trained, buffer, 32)
+    assert np.count_nonzero(buffer["status"]) == 16
 
 
 def test_levels_of_an_mlagents_run_score_as_asked_and_replace_nothing(cli):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rltrain.config.settings import Config, NetworkSettings
 from rltrain.errors import UserError
-from rltrain.experience.replay import ReplayBuffer
+from rltrain.experience.replay import ReplayBuffer, bytes_per_row
 from rltrain.networks.distributions import ActionDistribution, Deterministic
 from rltrain.networks.policy import Policy
 from rltrain.play.evaluation import Score, evaluate
@@ -25,6 +25,9 @@ from rltrain.tools.terminal import progress_bar
 from rltrain.tools.trained import TrainedRun, only_behavior
 
 log = logging.getLogger(__name__)
+
+MOST_STRETCH = 10  # to reach the end of the episodes, a recording may take this many times its steps
+STRETCHED_ROW_BYTES = 30_000  # and this many bytes for each step that was asked for
 
 
 class RandomPolicy(Policy):
@@ -93,18 +96,31 @@ class Grader:
         return f"scores {grade.score}.\n  That is {grade}."
 
     def new_buffer(self, steps: int, memory_size: int, length: int = 1) -> ReplayBuffer:
-        """Return a buffer for `record`. It holds twice `steps`, as the last environment step may add more rows."""
-        return ReplayBuffer(self._sampler.envs.specs[self.behavior], 2 * steps, memory_size, length)
+        """Return a buffer for `record`, with room for more than `steps`, as that may take more."""
+        return ReplayBuffer(self._sampler.envs.specs[self.behavior], 2 * self._stretch * steps, memory_size, length)
 
     def record(self, policy: Policy, buffer: ReplayBuffer, steps: int) -> None:
-        """Add at least `steps` steps of the policy's play to `buffer`."""
+        """Add at least `steps` steps of the policy's play to `buffer`.
+
+        Many agents would spend those on the start of their episodes. So it goes on until as many episodes have ended as
+        there are agents, within a limit.
+        """
         limit = EpisodeLimit()
-        added = 0
+        added = endings = agents = 0
         for rollout in self._playback(policy).ticks():
-            added += sum(block.add_to(buffer) for block in rollout.blocks if block.behavior == self.behavior)
-            if added >= steps:
+            for block in (each for each in rollout.blocks if each.behavior == self.behavior):
+                added += block.add_to(buffer)
+                if block.steps:
+                    endings += block.steps.endings
+                    agents = max(agents, len(block.steps) - block.steps.endings)
+            if added >= (steps if endings >= agents else self._stretch * steps):
                 return
             limit.tick(added)
+
+    @property
+    def _stretch(self) -> int:
+        """How many times the steps that were asked for `record` may take. It is lower for large rows, as of cameras."""
+        return max(1, min(MOST_STRETCH, STRETCHED_ROW_BYTES // bytes_per_row(self.trained.spec, 0)))
 
     def _score(self, policy: Policy, episodes: int, description: str) -> Score:
         with progress_bar(description) as show:
