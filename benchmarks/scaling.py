@@ -1,6 +1,6 @@
 """Does it scale? Trains on a two-node Ray cluster and on two ranks, all on this machine's loopback.
 
-python benchmarks/scaling.py [learning] [workers] [ranks] [updates]
+python benchmarks/scaling.py [learning] [workers] [ranks] [updates] [builds]
 """
 
 import os
@@ -155,5 +155,21 @@ def updates(count: int = 7) -> None:
         print(f"updates: {learners} x {threads} (ranks x threads): steps/s {spread(own)}; ratio {spread(ratios)}")
 
 
+def builds() -> None:
+    """Four builds with two agents each, and frames of 100 ms. A fixed ratio makes --auto step them together."""
+    limit = 4 * 2 / 0.1
+    fixed = ["--set=behaviors.*.hyperparameters.steps_per_update=1"]
+    for frames, uneven in (("even", []), ("uneven", ["--uneven-frames"])):
+        for mode, pace in (("apart", []), ("together", fixed)):
+            settings = [f"--set=behaviors.*.{each}" for each in ("max_steps=1600", "summary_freq=400")]
+            flags = ["--auto", *pace, *settings, "--set=evaluation.automatic=false", "--num-envs", 4]
+            scene = ["--scene", "reach", "--agents", 2, "--frame-ms", 100, *uneven]
+            run = Run(f"builds-{frames}-{mode}", 1, *flags, "--env", STANDIN, "--env-args", *scene)
+            run.finish()
+            first, *_, last = curve(run.folder / "Reach", "Policy/Learning Rate")
+            rate = (last.step - first.step) / (last.wall_time - first.wall_time)
+            print(f"builds: {frames} frames, {mode}: {rate / limit:.0%} of {limit:.0f} steps/s", flush=True)
+
+
 if __name__ == "__main__":
-    run_parts(learning, workers, ranks, updates)
+    run_parts(learning, workers, ranks, updates, builds)

@@ -152,7 +152,7 @@ def test_a_resume_heeds_edits_to_the_saved_choice(cli):
 
 
 def test_it_times_an_update_and_writes_the_ratio_down(cli, mocker):
-    mocker.patch("rltrain.run.auto.time", SimpleNamespace(perf_counter=itertools.count(step=0.09).__next__))
+    mocker.patch("rltrain.run.timing.time", SimpleNamespace(perf_counter=itertools.count(step=0.09).__next__))
     result = cli("--auto", "--env", "gym:CartPole-v1", *steps(20))
     assert "An update takes 45 ms here, so steps_per_update is 4." in result.err
     assert load_config(RUN / "configuration.yaml").behaviors["Agent"].hyperparameters.steps_per_update == 4
@@ -177,7 +177,7 @@ def replay_of_cameras(mocker, count, **behavior):
 
 
 def test_all_behaviors_share_one_budget_for_replay(mocker):
-    mocker.patch("rltrain.run.auto.seconds_per_update", return_value=0.01)
+    mocker.patch("rltrain.run.timing.seconds_per_update", return_value=0.01)
     sizes = replay_of_cameras(mocker, 8, trainer_type="auto")
     assert 1 << 28 < sum(sizes) <= 1 << 29
     assert min(sizes) > 10 << 20

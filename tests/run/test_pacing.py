@@ -82,3 +82,21 @@ def test_bursts_are_found_among_noise_and_pauses(burst):
 
 def test_a_drift_is_no_burst():
     assert ticks_per_frame(np.linspace(0.01, 0.05, 256)) == 1
+
+
+@pytest.mark.parametrize(("pace", "ratio"), [({}, 1), ({"max_updates_per_step": 1}, 3)])
+def test_only_a_paced_run_lets_a_quick_build_step_ahead_of_a_slow_one(pace, ratio):
+    games = []
+
+    class Build(RemoteGame):
+        def is_ready(self):  # the second build needs as long for one step as the first for three
+            return self is games[0] or games[0].ticks >= 3 * self.ticks
+
+    def start():
+        games.append(Build(2, render=0))
+        return games[-1]
+
+    behavior = small(trainer_type="sac", hyperparameters={"steps_per_update": 50, **pace}, max_steps=400)
+    config = {"behaviors": {"Toy": behavior}, "env_settings": {"num_envs": 2}, "evaluation": {"automatic": False}}
+    rltrain.train(config, start)
+    assert games[0].ticks / games[1].ticks == pytest.approx(ratio, rel=0.1)

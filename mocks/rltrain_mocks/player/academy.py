@@ -41,7 +41,7 @@ class Academy:
         self.rng = random.Random()
         self.agents: list[Agent] = []
         self.steps = self.decisions = 0
-        self._frames = Frames(options.frame_ms, options.ticks_per_frame, log)
+        self._frames = Frames(options.frame_ms, options.ticks_per_frame, log, options.uneven_frames)
         self._ids = itertools.count()
         self._registered: set[str] = set()
         self._described: set[str] = set()

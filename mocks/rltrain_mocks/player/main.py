@@ -48,6 +48,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("--api-version", default="1.5.0")
     add("--host", default="localhost")
     add("--frame-ms", type=float, default=0, help="sleep this long for each rendered frame")
+    add("--uneven-frames", action="store_true", help="draw each frame's time at random, with a mean of --frame-ms")
     add("--ticks-per-frame", type=float, help="run this many ticks back to back (1), and log each frame's time")
     add("--fault", choices=["crash", "hang", "quit", "never-connect", "die-at-start"])
     add("--fault-step", type=int, default=50)

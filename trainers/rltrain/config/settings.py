@@ -249,6 +249,9 @@ class BehaviorConfig:
     init_map: dict[str, InitChange] = attrs.Factory(dict)
     score_by: str | None = None  # the name of a number that the env reports, to score by in place of the reward
     lower_is_better: bool = False
+    # `--auto` sets the next two by timing. With None, the network's size decides. `torch_settings` overrides them.
+    use_gpu: bool | None = None  # without a GPU, the CPU is used anyway
+    update_threads: int | None = positive(None)
 
     def __attrs_post_init__(self) -> None:
         if self.lower_is_better and not self.score_by:

@@ -11,7 +11,7 @@ from rltrain.config.settings import BehaviorConfig, Config
 from rltrain.networks.normalizer import ROUNDING
 from rltrain.networks.sensors import settings_of_each
 from rltrain.play.episodes import FinishedEpisodes
-from rltrain.specs import BehaviorSpec, ObservationSpec, Steps
+from rltrain.specs import BehaviorSpec, ObservationSpec, Steps, with_room_for
 
 
 @attrs.frozen
@@ -93,10 +93,13 @@ class Survey:
         self._episodes: list[FinishedEpisodes] = []
         self._rewards: list[np.ndarray] = [np.zeros(0)]
         self._chunk: list[Steps] = []
+        self._ticks_by_agent = np.zeros(0, np.int64)
         self._is_under_way: set[int] = set()  # the indices of the agents that are in an episode
 
     def add(self, steps: Steps, episodes: FinishedEpisodes | None, other_agents: int = 0) -> None:
-        self.ticks += 1
+        self._ticks_by_agent = with_room_for(steps.agent, self._ticks_by_agent)
+        self._ticks_by_agent[steps.agent] += 1
+        self.ticks = int(self._ticks_by_agent.max(initial=0))  # builds that step apart must not add up their ticks
         self.steps += len(steps) - steps.endings
         self.most_agents = max(self.most_agents, len(steps) - steps.endings + other_agents)
         self._chunk.append(steps)

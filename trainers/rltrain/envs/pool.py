@@ -151,6 +151,7 @@ class EnvPool:
         self._is_borrowed = is_borrowed
         self.specs: dict[str, BehaviorSpec] = {}
         self.lockstep = True
+        self.share_in_tick = 1.0  # the share of the instances that the last `receive` took a step from
         # If true, a stopped or paused Unity Editor yields empty ticks. Otherwise calls block until it plays.
         self.reports_waiting = False
         self._make = make
@@ -225,13 +226,16 @@ class EnvPool:
 
     def receive(self) -> Tick:
         gathered = _TickParts()
-        for instance in self._instances if self.lockstep else self._ready_instances():
+        instances = self._instances if self.lockstep else self._ready_instances()
+        self.share_in_tick = len(instances) / len(self._instances)
+        for instance in instances:
             self._collect(instance, instance.env.receive, gathered)
         return self._finish(gathered)
 
     def is_stepping(self) -> bool:
         """Whether `receive` would have to wait."""
-        return not all(each.failure or each.env.is_ready() for each in self._instances)
+        is_enough = all if self.lockstep else any
+        return not is_enough(each.failure or each.env.is_ready() for each in self._instances)
 
     @property
     def game_seconds(self) -> float:

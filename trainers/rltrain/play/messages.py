@@ -29,6 +29,7 @@ class ActingPolicy:
     steps: int = 0
     updates: int = 0
     is_finished: bool = False
+    needs_lockstep: bool = True  # if false, each build gets its actions without waiting for the others
     backlog: int = 1024  # the most steps that a background sampler may collect before the trainer reads them
     shared_weights: Path | None = None  # the file that holds an asynchronous trainer's weights
     hide: Callable[[Steps], Steps] | None = None  # if set, it alters the observations before the policy sees them
@@ -76,7 +77,7 @@ class Block:
     task_version: int = 0
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
     learned: tuple[int, dict[str, float]] | None = None  # set by an A3C worker: its step count and update stats
-    ticks: int = 1  # how many env steps, from different workers, were merged into this block
+    ticks: float = 1  # the env steps in this block: several if workers were merged, or a share if some builds lag
 
     def add_to(self, buffer: AgentBuffer) -> int:
         """Store the block in a buffer that no trainer owns. Returns the number of steps that this completes."""

@@ -65,6 +65,7 @@ class LocalSampler(Sampler):
 
     def collect(self, policies: Policies, task: Task) -> Rollout:
         started = time.perf_counter()
+        self.envs.lockstep &= all(each.needs_lockstep for each in policies.values())
         self._adapt_envs(policies, task)
         tick = self._held or self._receive(task)
         fixed = self._fixed(self.envs.specs) if self._fixed else {}
@@ -89,6 +90,7 @@ class LocalSampler(Sampler):
                 block = Block(
                     name, tick.steps.get(name), None, dropped, tick.skipped.get(name), acting.updates, task.version
                 )
+                block.ticks = self.envs.share_in_tick
                 if actions := self._act(block, acting, Task() if name in fixed else task):
                     self._actions[name] = actions
                 if name not in fixed:

@@ -18,6 +18,7 @@ from rltrain.play.messages import ActingPolicy, Block, Task
 from rltrain.report import stats
 from rltrain.rewards.base import REWARD_TAG
 from rltrain.run.scores import FEWEST_EPISODES, Scores
+from rltrain.run.timing import UpdateTimer
 from rltrain.store.checkpoint import Checkpoint
 from rltrain.transfer.handover import Handover, Stage
 
@@ -37,6 +38,7 @@ class Behavior:
     acting: dict[str, Any] = attrs.Factory(dict)  # the fields of its `ActingPolicy` that never change
     image_precision: str = "float32"  # the dtype that image encoders use in updates
     is_paced: bool = False  # if true, its updates are fitted to the game's frames
+    timer: UpdateTimer | None = None  # if set, it adjusts `threads` and the trainer's `steps_per_update`
     handover: Handover | None = None  # set if the policy starts by imitating one that another trainer type has trained
 
     scores: Scores = attrs.Factory(lambda self: Scores(self.config), takes_self=True)
@@ -161,8 +163,10 @@ class Behavior:
     def _timed(self, update: Callable[[], dict[str, float]]) -> None:
         started = time.perf_counter()
         with hardware.torch_threads(self.threads), images_in(self.image_precision):
-            self.note_update(update())
-        self.update_seconds += time.perf_counter() - started
+            self.note_update(results := update())
+        self.update_seconds += (seconds := time.perf_counter() - started)
+        if self.timer:
+            self.threads = self.timer.add(seconds, results, self.threads)
 
     def _note_episodes(self, episodes: FinishedEpisodes, measures: dict[str, list[float]]) -> None:
         self._endings += len(episodes.reward)

@@ -47,7 +47,7 @@ class ExtraEnvs:
             self._open.pop(render)[1].close()
             raise
 
-    def training_ticks(self, ticks: Mapping[Behavior, int]) -> float:
+    def training_ticks(self, ticks: Mapping[Behavior, float]) -> float:
         """Return how often one of training's envs has stepped, from each behavior's total over all workers."""
         return max(ticks.values(), default=0) * self.plan.config.env_settings.num_envs / self.training_players
 

@@ -12,6 +12,7 @@ from rltrain.play.messages import NewBehavior, Policies, Rollout
 from rltrain.run.behavior import Behavior
 from rltrain.run.pacing import WaitBudget, backlog_of
 from rltrain.run.plan import RunPlan
+from rltrain.run.timing import UpdateTimer, thread_counts
 from rltrain.run.trainers import Trainers
 from rltrain.workers.asynchronous import share_weights
 
@@ -110,6 +111,10 @@ class Learner:
         behavior.image_precision = hardware.image_precision(trainer, settings)
         # Several learners must take the same steps, which their clocks would not agree on.
         behavior.is_paced = bool(getattr(trainer.settings, "max_updates_per_step", None)) and not self._plan.has_ranks
+        # Paced updates depend on the clock, so waiting for the slowest build would not make the run repeat exactly.
+        acting["needs_lockstep"] = not behavior.is_paced or self._plan.config.env_settings.num_envs == 1
+        if name in self._trainers.timed:
+            behavior.timer = UpdateTimer(name, trainer, new.agents, thread_counts(trainer, self._plan.config))
         if resumed:
             behavior.scores.load_state_dict(resumed.run["scores"], resumed.step)
         behavior.scores.plateau.is_warm_start |= name in self._trainers.warm_starts

@@ -17,7 +17,7 @@ from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer, machine_memory
 from rltrain.networks.policy import Policy
 from rltrain.play.messages import NewBehavior
-from rltrain.run import auto
+from rltrain.run import auto, timing
 from rltrain.specs import BehaviorSpec
 from rltrain.store import loader
 from rltrain.store.checkpoint import Checkpoint
@@ -39,6 +39,7 @@ class Trainers:
     def __init__(self, config: Config) -> None:
         self.factory = TrainerFactory(config, config.env_settings.seed)
         self.warm_starts: dict[str, WarmStart] = {}  # the behaviors that have started from another run
+        self.timed: set[str] = set()  # the behaviors whose updates `--auto` has timed
         self._config = config
         # The bytes of memory that the replay buffers of all behaviors may take together.
         self._replay_budget = min(machine_memory() // 2, psutil.virtual_memory().available)
@@ -96,8 +97,9 @@ class Trainers:
         config, reasons = self.config_for(name, new)
         if reasons and self._needs_timing(name):
             trial = functools.partial(self.factory.build, name, new.spec)
-            config, line = auto.with_timed_ratio(config, new, trial, self._config.torch_settings)
-            reasons.insert(1, line)
+            config, lines = timing.timed_config(config, new, trial, self._config)
+            reasons[1:1] = lines
+            self.timed.add(name)
         if reasons:
             log.info("--auto chose for '%s':%s", name, "".join(f"\n  {line}" for line in reasons))
         path = loader.starting_point(name, config.init_path, self._settings)
@@ -122,9 +124,9 @@ class Trainers:
         return build(new.spec)
 
     def _needs_timing(self, name: str) -> bool:
-        """Whether to time an update in order to choose `steps_per_update`.
+        """Whether to time updates in order to choose `steps_per_update`, the device and the threads.
 
-        That is skipped if the user set the ratio, and under `torchrun`, where all ranks must choose the same.
+        That is skipped if the user set the ratio, so that a seed repeats, and under `torchrun`, whose ranks must agree.
         """
         pinned = self.factory.config_of(name).hyperparameters.pinned.get("hyperparameters", {})
         is_free = pinned.keys().isdisjoint({"steps_per_update", "reward_signal_steps_per_update"})

@@ -64,7 +64,7 @@ def require_kernels(device: torch.device) -> None:
 def built_on_best_device(
     build: Callable[[torch.device], Trainer], settings: TorchSettings, is_shared: bool = False
 ) -> Trainer:
-    """Builds a trainer on the requested device. With no request, only large networks go to a GPU.
+    """Builds a trainer on the requested device. With no request, its config's `use_gpu` or else its size decides.
 
     The size of the networks is known only after building, so a trainer that goes to a GPU is built twice.
     """
@@ -73,23 +73,36 @@ def built_on_best_device(
     if device := requested_device(settings):
         return build(device)
     trainer = build(torch.device("cpu"))
-    if is_shared or not _is_worth_a_gpu(trainer) or not torch.cuda.is_available():
+    wants_gpu = _is_worth_a_gpu(trainer) if trainer.config.use_gpu is None else trainer.config.use_gpu
+    if is_shared or not wants_gpu or not (gpu := default_gpu()):
         return trainer
     try:
-        return build(torch.device("cuda"))
+        return build(gpu)
     except (UserError, RuntimeError) as error:  # the same build has just worked on the CPU
         log.warning("Training on the CPU instead of the GPU: %s", error)
         return trainer
 
 
+def default_gpu() -> torch.device | None:
+    """Returns the GPU that may be used without being asked for."""
+    return torch.device("cuda") if torch.cuda.is_available() else None
+
+
 def update_threads(trainer: Trainer, settings: TorchSettings) -> int:
+    """Returns the threads that the settings ask for, or else an estimate from the size of the networks."""
     if settings.threads:
         return settings.threads
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
-    cores = min(usable, psutil.cpu_count(logical=False) or 1)
-    most = max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share the cores
+    most = most_threads()
     largest = max(_work(trainer, part) for part in parts_of(trainer).values() if isinstance(part, torch.nn.Module))
-    return most if _has_heavy_encoder(trainer) else max(1, min(most, largest // WORK_PER_THREAD))
+    estimate = most if _has_heavy_encoder(trainer) else largest // WORK_PER_THREAD
+    return max(1, min(most, trainer.config.update_threads or estimate))
+
+
+def most_threads(busy_cores: int = 0) -> int:
+    """Returns the most threads for an update, if other processes keep `busy_cores` busy."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MAX_THREADS
+    cores = min(usable, psutil.cpu_count(logical=False) or 1) - busy_cores
+    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_THREADS))  # ranks share the cores
 
 
 def image_precision(trainer: Trainer, settings: TorchSettings) -> str:

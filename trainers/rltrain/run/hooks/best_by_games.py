@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +70,7 @@ class BestByGames(Hook):
     _has_own_envs: bool = attrs.Factory(lambda self: self._envs.plan.can_start_more_envs, takes_self=True)
     _arena: Arena | None = None
     _task: Task = Task()
-    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # each behavior's training ticks, summed over all samplers
+    _ticks: dict[Behavior, float] = attrs.Factory(lambda: defaultdict(float))  # training ticks, over all samplers
 
     def on_new_behaviors(self, behaviors: Sequence[Behavior]) -> None:
         self._behaviors += behaviors

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -136,7 +136,7 @@ class Evaluations(Hook):
     # The behaviors that were already warned that their `score_by` measure is missing.
     _unmeasured: set[Behavior] = attrs.Factory(set)
     _has_own_envs: bool = attrs.Factory(lambda self: self._plan.can_start_more_envs, takes_self=True)
-    _ticks: Counter[Behavior] = attrs.Factory(Counter)  # each behavior's training ticks, summed over all samplers
+    _ticks: dict[Behavior, float] = attrs.Factory(lambda: defaultdict(float))  # training ticks, over all samplers
     _spent_ticks: int = 0
     _spent_seconds: float = 0.0
     _ended_at: float | None = None

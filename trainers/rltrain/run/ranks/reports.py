@@ -46,7 +46,7 @@ class Moments(NamedTuple):
 class Report:
     """One behavior's steps, episodes and input statistics on one rank, since the ranks last synchronized."""
 
-    ticks: int = 0
+    ticks: float = 0
     rows: int = 0
     steps: int = 0  # the steps that count toward `max_steps`
     episodes: list[FinishedEpisodes] = attrs.Factory(list)
