@@ -33,7 +33,7 @@ def test_no_built_in_is_left_out():
 )
 def test_a_broken_bootstrap_fails(going_on, at_the_end, monkeypatch, tmp_path):
     monkeypatch.setattr(
-        "rltrain.rewards.base.RewardSignals.discounts",
+        "rltrain.rewards.reward_signal.RewardSignals.discounts",
         lambda _, is_true_end: np.where(is_true_end, at_the_end, going_on)[:, None].astype(np.float32),
     )
     with pytest.raises(AssertionError, match="small reward at once"):

@@ -44,7 +44,7 @@ from .networks.shared_trunk import TrunkPolicy as TrunkPolicy, TwinCritic as Twi
 from .optim.optimizer import Adam as Adam, Loss as Loss, Stats as Stats
 from .play.evaluation import Score as Score
 from .report.stats import Callback as Callback, StatsWriter as StatsWriter, Summary as Summary
-from .rewards.base import RewardSignal as RewardSignal
+from .rewards.reward_signal import RewardSignal as RewardSignal
 from .specs import (
     Actions as Actions,
     ActionSpec as ActionSpec,

@@ -97,7 +97,7 @@ class NetworkSettings(Lenient):
 
     normalize: bool = False
     hidden_units: int = positive(128)
-    num_layers: int = between(0, fields.MAX_LAYERS, 2)  # 0 builds one layer, as in ML-Agents
+    num_layers: int = between(0, fields.MAX_LAYERS, 2)  # 0 is treated as 1, as in ML-Agents
     vis_encode_type: str = attrs.field(default="simple", converter=_lowercase)
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
@@ -154,7 +154,7 @@ class RewardSignalSettings:
 
     gamma: float = between(0, 1, 0.99)
     strength: float = 1.0
-    use_terminal_states: bool = True  # if false, values bootstrap through an episode's true end
+    use_terminal_states: bool = True  # if false, value estimates continue past the end of an episode
     normalize: bool = False
     network_settings: NetworkSettings = NetworkSettings()
 
@@ -163,7 +163,7 @@ class RewardSignalSettings:
 
 @attrs.frozen
 class BehavioralCloningSettings(Lenient):
-    """Imitation of a demo, in addition to the trainer's own updates."""
+    """The `behavioral_cloning:` section: the policy also imitates a demo, besides the trainer's own updates."""
 
     demo_path: FilePath
     steps: int = at_least(0, 0)
@@ -175,7 +175,7 @@ class BehavioralCloningSettings(Lenient):
 
 @attrs.frozen
 class SelfPlaySettings(Lenient):
-    """How often snapshots are taken, opponents swapped and the learning team changed."""
+    """The `self_play:` section: how often the policy is saved as an opponent, and opponents and teams change."""
 
     save_steps: int = positive(20_000)
     team_change: int = positive(attrs.Factory(lambda self: 5 * self.save_steps, takes_self=True))
@@ -192,7 +192,7 @@ class StopSettings:
     reward: float | None = None
     minutes: float | None = positive(None)
     steps_without_improvement: int | None = positive(None)
-    score: float | None = None  # the target for the measure that `score_by` names, used in place of `reward`
+    score: float | None = None  # like `reward`, but for the game statistic that `score_by` names
 
     def __attrs_post_init__(self) -> None:
         if self.score is not None and self.reward is not None:
@@ -208,7 +208,7 @@ class EvaluationSettings:
     deterministic: bool = True  # whether a Python env gets the likeliest actions
     gif_every_steps: int | None = positive(None)
     deterministic_inference: bool = False  # whether the Unity game will use Deterministic Inference
-    automatic: bool = True  # whether to evaluate at the end and, without every_steps, whenever it is cheap
+    automatic: bool = True  # evaluate when training ends and, unless every_steps is set, whenever it costs little
 
 
 @attrs.frozen
@@ -219,9 +219,9 @@ class InitChange:
     is_new: bool = False
     added: list[int] = attrs.Factory(list)  # the positions of added values, counted in the new layout
     removed: list[int] = attrs.Factory(list)  # the positions of removed values, counted in the old layout
-    rays: int | None = positive(None)  # the number of rays; if set, `added` and `removed` count tags
+    rays: int | None = positive(None)  # a ray sensor's number of rays; if set, `added` and `removed` count its tags
     old_rays: int | None = positive(None)  # the earlier number of rays, if Rays Per Direction has changed
-    left_to_right: bool = False  # whether Alternating Ray Order is unticked
+    left_to_right: bool = False  # whether the ray sensor's Alternating Ray Order box is unticked in Unity
     old_stacks: int | None = positive(None)
 
 
@@ -327,7 +327,7 @@ class EnvSettings:
     subprocesses: bool = False
     agents: dict[str, AgentRole] = attrs.Factory(dict)
     keep_alive: bool = False
-    wrappers: list[Any] = attrs.Factory(list)  # innermost first: each a name, or {name: arguments}
+    wrappers: list[Any] = attrs.Factory(list)  # innermost first; each is a name, or {name: arguments}
     vectorized: bool = False
     import_paths: list[FilePath] = attrs.Factory(list)
 

@@ -31,10 +31,10 @@ class RestartBudget:
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
         self._times: list[float] = []  # when each restart happened that counts toward the limits
-        self._count = 0  # the number of all restarts, including those that do not count
+        self._count = 0  # the number of restarts, including reconnections that the limits ignore
 
     def spend(self, error: EnvError, outcome: str = "Restarting it.") -> None:
-        """Count a restart, and log it. Raises `EnvError` if a limit is reached."""
+        """Count and log a restart after `error`. Raises `EnvError` if there have been too many."""
         self._count += 1
         if isinstance(error, Rejoined) and not error.counts_as_restart:
             return
@@ -120,7 +120,7 @@ class _Instance:
     requests: dict[str, _Request] | None = None  # None while the env is stepping
     failure: EnvError | None = None
     screens: dict[str, Screen] = attrs.Factory(dict)
-    behaviors: set[str] = attrs.Factory(set)  # the behaviors whose specs were checked since the env started
+    behaviors: set[str] = attrs.Factory(set)  # the behaviors whose sensors and actions were checked
 
 
 @attrs.define
@@ -294,7 +294,7 @@ class EnvPool:
             self._admit(instance, own_name, steps, gathered)
 
     def _admit(self, instance: _Instance, own_name: str, steps: Steps, gathered: _TickParts) -> None:
-        """Check one behavior's rows, and give them slots and group ids that are unique in the pool."""
+        """Drop a behavior's rows that hold NaN, and replace the env's agent and group ids with unique ones."""
         name = self._rename(instance.env, own_name)
         index = instance.context.index
         endings = steps.endings

@@ -86,7 +86,7 @@ class Block:
                 buffer.forget(slots)
         return buffer.add(self.steps, self.decisions) if self.steps else 0
 
-    def show_to(self, trainer: Trainer) -> None:
+    def feed_to(self, trainer: Trainer) -> None:
         for slots in (self.dropped, self.skipped):
             if slots is not None:
                 trainer.advance(trainer.buffer.cut(slots))  # their earlier steps are still trained on

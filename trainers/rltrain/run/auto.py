@@ -38,7 +38,7 @@ def chosen_before(saved: Checkpoint, task: BehaviorConfig) -> BehaviorConfig:
 
 
 def _combined(task: BehaviorConfig, choice: dict[str, Any]) -> BehaviorConfig:
-    """Merges the user's config, then the choice, then the values from `--set`."""
+    """Merges the user's config, the settings that `--auto` chose, and the values from `--set`. Later ones win."""
     settings = merged(attrs.asdict(task) | {"hyperparameters": {}, "network_settings": {}}, choice)
     for key in ("deterministic", "action_smoothing"):
         settings["network_settings"][key] = getattr(task.network_settings, key)

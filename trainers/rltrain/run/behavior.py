@@ -1,4 +1,4 @@
-"""One behavior in a run: its trainer, and the bookkeeping around it."""
+"""One behavior during a run: its trainer, its episode statistics and its scores."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ from rltrain.networks.vision import images_in
 from rltrain.play.episodes import EpisodeTracker, FinishedEpisodes, Names, Stats, warn_of_absent
 from rltrain.play.messages import ActingPolicy, Block, Task
 from rltrain.report import stats
-from rltrain.rewards.base import REWARD_TAG
+from rltrain.rewards.reward_signal import REWARD_TAG
 from rltrain.run.scores import FEWEST_EPISODES, Scores
 from rltrain.run.timing import UpdateTimer
 from rltrain.store.checkpoint import Checkpoint
@@ -35,11 +35,11 @@ class Behavior:
     teams: tuple[int, ...] = (0,)  # the teams that its agents had when the behavior first appeared
     resumed: Checkpoint | None = None
     threads: int = 1  # the number of torch threads that updates use
-    acting: dict[str, Any] = attrs.Factory(dict)  # the fields of its `ActingPolicy` that never change
+    acting: dict[str, Any] = attrs.Factory(dict)  # the constant keyword arguments of its `ActingPolicy`
     image_precision: str = "float32"  # the dtype that image encoders use in updates
-    is_paced: bool = False  # if true, its updates are fitted to the game's frames
+    is_paced: bool = False  # if true, it takes single gradient steps while the game computes its frames
     timer: UpdateTimer | None = None  # if set, it adjusts `threads` and the trainer's `steps_per_update`
-    handover: Handover | None = None  # set if the policy starts by imitating one that another trainer type has trained
+    handover: Handover | None = None  # set while the policy learns to imitate an older one from `--initialize-from`
 
     scores: Scores = attrs.Factory(lambda self: Scores(self.config), takes_self=True)
     tally: stats.Tally = attrs.Factory(stats.Tally)
@@ -73,7 +73,8 @@ class Behavior:
     def acting_policy(self) -> ActingPolicy:
         trainer = self.trainer
         progress: dict[str, Any] = {"steps": trainer.steps, "updates": trainer.updates, "is_finished": self.is_finished}
-        # Acting is not compiled during a handover, because a recording would keep replaying the first stage.
+        # While an old policy is being imitated, acting is not compiled. A recording would miss the switch from the old
+        # policy to the new one.
         if self.handover:
             revision = self.revision, self.handover.stage
             acting: dict[str, Any] = self.acting | {"compiled": False}
@@ -81,7 +82,7 @@ class Behavior:
         return ActingPolicy(trainer.policy, self.revision, learning=True, **progress, **self.acting)
 
     def observe(self, block: Block, task: Task) -> FinishedEpisodes | None:
-        """Records a block, and returns the episodes that ended in it.
+        """Passes new steps to the trainer and to the statistics, and returns the episodes that ended in them.
 
         Returns None if the block was played in an earlier lesson, or for an earlier learning team.
         """
@@ -96,7 +97,7 @@ class Behavior:
             self.handover.observe(block)
         if self.is_finished:
             return None
-        block.show_to(self.trainer)
+        block.feed_to(self.trainer)
         if block.learned:
             self.note_update(block.learned[1])
         elif block.steps:
@@ -107,7 +108,7 @@ class Behavior:
         return self._episodes.add_block(block)
 
     def count(self, episodes: FinishedEpisodes | None, is_current: bool) -> None:
-        """Adds finished episodes to the behavior's stats and, if they belong to the current task, to its score."""
+        """Adds finished episodes to the stats. They count toward the score only if they are of the current lesson."""
         if episodes:
             measures = self._measures.by_name(episodes.measures)
             self._note_episodes(episodes, measures)
@@ -135,7 +136,7 @@ class Behavior:
                 self.tally.add(tag, [value * statistics.fmean(self._lengths)])
 
     def update(self) -> None:
-        """Runs an update if one is due. A paced behavior is updated through `update_once` instead."""
+        """Runs an update if one is due. With `is_paced`, it does nothing, and the caller uses `update_once`."""
         if not (self.is_finished or self.is_paced) and self.trainer.is_ready():
             self._timed(self.trainer.update)
 
@@ -149,7 +150,7 @@ class Behavior:
 
     @property
     def _plays_itself(self) -> bool:
-        """Whether the behavior's own policy is acting, not a handover's teacher. Only then do episodes give a score."""
+        """Whether the behavior's own policy is acting, and not the old policy that it is learning to imitate."""
         return not (self.handover and self.handover.stage == Stage.TEACHER_PLAYS)
 
     def _look_for_measure(self, name: str) -> None:

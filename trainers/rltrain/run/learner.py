@@ -1,4 +1,4 @@
-"""The learner: it builds each behavior's trainer, places it on the hardware, and paces its updates."""
+"""Builds each behavior's trainer, chooses its device and threads, and schedules its updates around game frames."""
 
 import logging
 import tempfile
@@ -57,10 +57,11 @@ class Learner:
                     owner.spec = owner.spec.with_statistics(rollout.statistics)
 
     def fill_frame(self, is_stepping: Callable[[], bool], rollout: Rollout) -> None:
-        """Updates the behaviors that have `max_updates_per_step`: as due, and more while the game computes its frame.
+        """Runs updates for the behaviors that have `max_updates_per_step`, while the game computes its next frame.
 
-        All updates, even due ones, are skipped once they have kept the game waiting too long. An environment in this
-        process never runs in parallel, so it allows extra updates for as long as its last step took.
+        Required updates come first, and spare time is used for extra ones. Even required ones are skipped once the game
+        has waited too long. An env in this process cannot run in parallel, so its spare time is as long as its last
+        step took.
         """
         if not (paced := [behavior for behavior in self.behaviors.values() if behavior.is_paced]):
             return
@@ -109,7 +110,7 @@ class Learner:
         log.info("Training '%s' %s", name, description.overview_of(trainer))
         behavior = Behavior(name, trainer, new.teams, resumed, hardware.update_threads(trainer, settings), acting)
         behavior.image_precision = hardware.image_precision(trainer, settings)
-        # Several learners must take the same steps, which their clocks would not agree on.
+        # Under torchrun, updates must not depend on timing, as all ranks have to take the same gradient steps.
         behavior.is_paced = bool(getattr(trainer.settings, "max_updates_per_step", None)) and not self._plan.has_ranks
         # Paced updates depend on the clock, so waiting for the slowest build would not make the run repeat exactly.
         acting["needs_lockstep"] = not behavior.is_paced or self._plan.config.env_settings.num_envs == 1

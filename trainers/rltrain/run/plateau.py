@@ -9,22 +9,24 @@ import numpy as np
 
 from rltrain.play.episodes import EpisodeWindow
 
-# A period ends when it has this many episodes, and the steps have grown by this factor.
+# Episodes are averaged in periods. A period ends once it has PERIOD_EPISODES episodes, and the step count is
+# PERIOD_GROWTH times what it was at the period's start.
 PERIOD_EPISODES = 10
 PERIOD_GROWTH = 1.1
 MOST_PERIOD_EPISODES = 10_000  # a longer period counts only its latest episodes
 FEWEST_PERIODS = 6  # a plateau has at least this many periods
 LEAST_RISE = 0.02  # a smaller rise, as a share of the reward, is no improvement
-# Each pair has the value for no room to improve, and for much room.
+# In these pairs, the first value applies if the mean reward has reached the best episode's, and the second if it is far
+# below.
 FEWEST_STEPS = (10_000, 1_000_000)
-PATIENCE = (2, 10)  # a plateau must last until the steps have grown by this factor
-TRAINED_STEPS = 100_000  # replaces the 1,000,000 for an agent that began trained, and so may have little to gain
-RESUMED_GROWTH = 1.5  # after a resume on a plateau, the steps grow at least by this factor
-MATCH_PATIENCE = 4  # in self-play, the steps must grow by this factor without a stronger policy
+PATIENCE = (2, 10)  # the reward must stay flat while the step count grows by this factor
+TRAINED_STEPS = 100_000  # replaces FEWEST_STEPS[1] for an agent that began trained, and may have little to gain
+RESUMED_GROWTH = 1.5  # a run that is resumed with a flat reward trains to at least this many times its steps
+MATCH_PATIENCE = 4  # self-play stops at this many times the step at which the policy last became stronger
 
 
 class Period(NamedTuple):
-    """The returns of consecutive episodes."""
+    """The statistics of the returns of several consecutive episodes."""
 
     step: int  # where the period ended, counted from the start of the lesson
     mean: float

@@ -22,20 +22,20 @@ from rltrain.specs import BehaviorSpec, Steps
 
 log = logging.getLogger(__name__)
 
-CLEARLY_QUICKER = 0.85  # a GPU, or more threads, must cut the time of an update to this share
+CLEARLY_QUICKER = 0.85  # a GPU or more threads are used only if they cut an update's time to this fraction
 TRIAL_AGENTS = 16
-TRIAL_PAIRS = 4  # a trial times at most this many pairs of updates
-COMPARED_PAIRS = 50  # the same if two devices are compared. The CPU's updates are compiled by then
+TRIAL_PAIRS = 4  # the most pairs of updates that are timed before training starts
+COMPARED_PAIRS = 50  # replaces TRIAL_PAIRS if a GPU is timed too, so that the CPU's updates have time to compile
 TRIAL_SECONDS = 1.0
 FIRST_ROUND = 100  # the update at which `UpdateTimer` starts. Later rounds come each time the updates have doubled
 LONGEST_PAUSE = 10_000  # the most updates between two rounds
-SAMPLES_PER_ROUND = 9  # for each number of threads
+SAMPLES_PER_ROUND = 9  # how often a round times each number of threads
 
 
 def timed_config(
     config: BehaviorConfig, new: NewBehavior, build: Callable[[BehaviorConfig], Trainer], run: Config
 ) -> tuple[BehaviorConfig, list[str]]:
-    """Times trial trainers. Returns the config with `use_gpu` and `steps_per_update`, and lines that tell the user."""
+    """Times a temporary trainer. Returns the config with `use_gpu` and `steps_per_update` set, and lines to log."""
     own, settings = config.hyperparameters, run.torch_settings
     rows = 4 * max(own.batch_size, TRIAL_AGENTS * config.network_settings.sequence_length)
     small = attrs.evolve(own, buffer_size=rows, buffer_init_steps=rows // 4, max_updates_per_step=1)
@@ -103,10 +103,10 @@ def thread_counts(trainer: Trainer, run: Config) -> list[int]:
 
 
 class UpdateTimer:
-    """Times a run's own updates in rounds, and writes the best threads and ratio into the trainer's config.
+    """Times updates again during training, and adjusts `update_threads` and `steps_per_update` in the config.
 
-    So a machine that was busy at the start does not slow the whole run. The ratio only falls: when the machine gets
-    busy, `WaitBudget` skips updates.
+    So a machine that was busy at the start does not slow the whole run. `steps_per_update` is never raised: when the
+    machine gets busy, `WaitBudget` skips updates.
     """
 
     def __init__(self, name: str, trainer: Trainer, agents: int, counts: list[int]) -> None:
@@ -116,7 +116,7 @@ class UpdateTimer:
         self._counts = counts
         self._next_round = FIRST_ROUND
         self._is_in_round = False
-        self._seconds: list[float] = []  # of each update since the last policy update
+        self._seconds: list[float] = []  # the duration of each update since the last policy update
         self._samples: list[float] = []  # the means of `_seconds` in this round, with each of `counts` in turn
 
     def add(self, seconds: float, stats: dict[str, float], threads: int) -> int:

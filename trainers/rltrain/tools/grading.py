@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 from torch import Tensor
 
-from rltrain.config.settings import Config, NetworkSettings
+from rltrain.config.settings import Config
 from rltrain.errors import UserError
 from rltrain.experience.replay import ReplayBuffer, bytes_per_row
 from rltrain.networks.distributions import ActionDistribution, Deterministic
-from rltrain.networks.policy import Policy
+from rltrain.networks.policy import Policy, smallest_network
 from rltrain.play.evaluation import Score, evaluate
 from rltrain.play.matches import AWAY, HOME, Arena, Sides, rivals_in
 from rltrain.play.playback import EpisodeLimit, Playback, is_deterministic_in_game, playing
@@ -34,7 +34,7 @@ class RandomPolicy(Policy):
     """Picks uniformly among the allowed actions, also when it is asked for the likeliest one."""
 
     def __init__(self, spec: BehaviorSpec) -> None:
-        super().__init__(spec, NetworkSettings(hidden_units=1, vis_encode_type="fully_connected"))
+        super().__init__(spec, smallest_network())
 
     def step(
         self, observations: Sequence[Tensor], mask: Tensor, memory: Tensor | None

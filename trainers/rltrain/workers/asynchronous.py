@@ -51,7 +51,7 @@ class LearningSampler(LocalSampler):
             before = trainer.steps
             stats = {}
             if not policies[block.behavior].is_finished:
-                block.show_to(trainer)
+                block.feed_to(trainer)
                 stats = trainer.update() if trainer.is_ready() else {}
             block.learned = trainer.steps - before, stats
             block.decisions = None

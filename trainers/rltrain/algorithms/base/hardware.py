@@ -21,7 +21,7 @@ from rltrain.specs import ObservationSpec
 
 log = logging.getLogger(__name__)
 
-# Below about this many multiplications in a layer's product, a second thread costs more than it saves.
+# The multiplications in one layer that justify one CPU thread. With less work, a thread costs more than it saves.
 WORK_PER_THREAD = 20_000_000
 MAX_THREADS = 8
 MAX_COMPILED_WORK = 100_000_000
@@ -124,7 +124,7 @@ def compile_updates(trainer: Trainer, settings: TorchSettings, threaded: bool = 
 def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = False) -> Compiler | None:
     """Returns the compiler for the trainer's updates, or None to run them uncompiled.
 
-    By default only small networks on a CPU are compiled, as a tape keeps every intermediate result in memory.
+    By default only small networks on a CPU are compiled, as a recording keeps every intermediate result in memory.
     """
     if settings.compile == "false" or trainer.device.type == "mps":  # MPS has no equivalent of CUDA graphs
         return None
@@ -139,7 +139,7 @@ def update_compiler(trainer: Trainer, settings: TorchSettings, threaded: bool = 
 
 
 def compiles_acting(trainer: Trainer, settings: TorchSettings) -> bool:
-    """Whether acting is compiled. By default that needs a compilable trainer too, as it can change its policy."""
+    """Whether to compile the policy for acting. With `compile: auto`, the trainer must declare `compilable`."""
     wanted = settings.compile == "true" or (settings.compile == "auto" and declares_compilable(trainer))
     return wanted and trainer.device.type == "cpu" and not _has_heavy_encoder(trainer)
 
@@ -163,7 +163,10 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def tuned_for_small_networks() -> Iterator[None]:
-    """Runs torch on one thread, and flushes denormal floats: Adam's averages decay into them, and they are slow."""
+    """Runs torch on one thread, and treats denormal floats as zero.
+
+    Adam's averages decay to such tiny values, on which a CPU is slow.
+    """
     _flush_denormals()
     try:
         with torch_threads(1):
@@ -211,7 +214,7 @@ def _reads_images(trainer: Trainer) -> bool:
 
 
 def _has_heavy_encoder(trainer: Trainer) -> bool:
-    """Whether convolutions do far more work than the count of their weights shows."""
+    """Whether the policy has a full-size image encoder, whose convolutions do much work with few weights."""
     senses = trainer.policy.body.senses
     return any(senses.encoder_names[int(index)] not in ("grid", "fully_connected") for index in senses.images)
 
@@ -221,7 +224,7 @@ def _is_light(trainer: Trainer) -> bool:
 
 
 def _is_worth_a_gpu(trainer: Trainer) -> bool:
-    """Compares the size of all trained networks with `MIN_GPU_WORK`. Critics can be far larger than the policy."""
+    """Whether an update has enough work to be faster on a GPU. Critics count too, as they can be far larger."""
     trained = {parameter for optimizer in optimizers_of(trainer) for parameter in optimizer.parameters}
     work = sum(each.numel() for each in trained) * trainer.settings.batch_size
     return _has_heavy_encoder(trainer) or work * _passes(trainer) >= MIN_GPU_WORK

@@ -21,7 +21,7 @@ from rltrain.experience.batch import Batch
 from rltrain.experience.buffer import AgentBuffer
 from rltrain.networks.policy import Policy, StochasticPolicy
 from rltrain.optim.optimizer import Adam, Loss, Stats
-from rltrain.rewards.base import RewardSignals
+from rltrain.rewards.reward_signal import RewardSignals
 from rltrain.specs import ActionKind, BehaviorSpec, Decisions, Steps
 
 FINAL_LEARNING_RATE = 1e-10

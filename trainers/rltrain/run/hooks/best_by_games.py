@@ -1,4 +1,7 @@
-"""Chooses best.pt and detects a plateau in self-play by games, because the reward there depends on the opponent."""
+"""In self-play, plays matches to choose best.pt and to see whether the policy still improves.
+
+The reward cannot show either, because it depends on the opponent.
+"""
 
 import contextlib
 import copy
