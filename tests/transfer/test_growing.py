@@ -12,7 +12,7 @@ from changed_games import ACTION_CHANGES, CHANGES, Change, camera, entities, goa
 from helpers import ROOT, fill, small
 from recordings import recording
 from rltrain import ActionSpec, BehaviorSpec, Deterministic, Policy, UserError, linear, registry
-from rltrain.algorithms.base.state import parameters_of, trainer_state
+from rltrain.algorithms.base.state import trainer_state
 from rltrain.algorithms.ppo import PPO
 from rltrain.config.loading import behavior_from_dict
 from rltrain.config.settings import InitChange
@@ -49,7 +49,7 @@ def trained(spec, config):
     """With weights and a normalizer that are like no new trainer's."""
     trainer = fill(built(spec, config), ticks=3)
     with torch.no_grad():
-        for parameter in parameters_of(trainer):
+        for parameter in trainer.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
     if whitening := getattr(trainer.policy.body, "whitening", None):
         size = len(whitening.matrix)

@@ -43,9 +43,11 @@ def unfollowed_settings(trainer: Trainer) -> Iterator[str]:
     network = config.network_settings
     if network.critic and not _critics(trainer):
         yield f"network_settings.critic has no effect, as {config.trainer_type} has no separate critic here."
+    # The built-ins whose loss includes `policy.smoothing_loss` set this flag. It is not part of the plugin interface.
+    has_smoothing_loss = getattr(trainer, "smooths_actions", False)
     if network.action_smoothing and not trainer.spec.actions.continuous:
         yield "action_smoothing has no effect, as it is for continuous actions."
-    elif network.action_smoothing and not trainer.smooths_actions:
+    elif network.action_smoothing and not has_smoothing_loss:
         yield (
             f"{config.trainer_type} does not learn smooth actions, so action_smoothing only turns off the model's "
             "sampling noise. Use --auto, ppo, poca or sac."

@@ -28,15 +28,6 @@ def parts_of(trainer: Trainer) -> dict[str, Any]:
     return {name: value for name, value in _attributes(trainer).items() if is_part(value)}
 
 
-def parameters_of(trainer: Trainer) -> Iterator[Tensor]:
-    """Yields the parameters of the policy and of all that `build` made, but not those of reward signals."""
-    for name, part in parts_of(trainer).items():
-        if isinstance(part, nn.Parameter):
-            yield part
-        elif isinstance(part, nn.Module) and name != "signals":
-            yield from part.parameters()
-
-
 def optimizers_of(trainer: Trainer) -> list[Adam]:
     parts = [*parts_of(trainer).values(), trainer.cloner and trainer.cloner.optimizer]
     return [part for part in parts if isinstance(part, Adam)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -43,7 +43,6 @@ class Trainer:
     asynchronous: ClassVar[bool] = False  # if true, worker processes apply its updates to shared weights
     compilable: ClassVar[bool] = False  # if true, `loss` has no `.item()` and no branch on a value, and is compiled
     needs_env: ClassVar[bool] = True  # if false, `update` runs in a loop, and advances `steps` itself
-    smooths_actions: ClassVar[bool] = False  # if true, its loss includes `policy.smoothing_loss`
 
     optimizer: Adam
     buffer: Any
@@ -76,8 +75,7 @@ class Trainer:
         self._prepare()
         self.build()
         if not hasattr(self, "optimizer"):
-            parameters = states.parameters_of(self)
-            self.optimizer = Adam(parameters, self.settings.learning_rate, self.settings.max_grad_norm)
+            self.optimizer = Adam(self.parameters(), self.settings.learning_rate, self.settings.max_grad_norm)
         self.cloner = Cloner.beside(self.policy, config, self.demonstrations, self.rng)
         self._move_to_device()
         # The names of the networks, tensors and numbers that exist now. They are checkpointed even if later set to
@@ -152,6 +150,14 @@ class Trainer:
     def progress(self) -> float:
         """The share of `max_steps` that is done. A compilable loss reads the tensor `self.policy.progress` instead."""
         return min(self.steps / self.config.planned_steps, 1.0) if self.config.max_steps else 1.0
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Yields the parameters of the policy and of all that `build` made, but not those of reward signals."""
+        for name, part in states.parts_of(self).items():
+            if isinstance(part, nn.Parameter):
+                yield part
+            elif isinstance(part, nn.Module) and name != "signals":
+                yield from part.parameters()
 
     def _prepare(self) -> None:
         """Creates the buffer before `build` runs. The on-policy and off-policy base classes override it."""
