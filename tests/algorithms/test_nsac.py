@@ -127,13 +127,32 @@ def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
     assert trainer.log_alpha.exp().tolist() == pytest.approx([0.002] * len(trainer.log_alpha))
 
 
-@pytest.mark.parametrize("continuous", [0, 1])
-def test_the_target_takes_the_best_allowed_choice_and_the_lower_twin(continuous):
+@pytest.mark.parametrize(("continuous", "expected"), [(1, 4.25), (0, 5.5 - 0.4 * 1.25)])
+def test_the_target_averages_over_the_policys_allowed_choices_and_leans_to_the_lower_twin(continuous, expected):
     trainer = nsac(mock_spec(ActionSpec(continuous, (3,))))
     trainer.target_critic.weights[-1].zero_()
     trainer.target_critic.biases[-1].copy_(torch.tensor([[[1.0, 4, 3, 50]], [[2, 1, 6, 50]]]))  # V, then advantages
-    batch = batch_of(trainer, 1, mask=[[1, 1, 0]])  # the second choice has the best mean. Its twins say 4 and 8
-    assert float(trainer._value(batch)) == pytest.approx(4)
+    with torch.no_grad():
+        trainer.policy.head[-1].weight.zero_()
+        trainer.policy.head[-1].bias[-3:] = torch.tensor([1.0, 3, 9]).log()
+        value = trainer._value(batch_of(trainer, 1, mask=[[1, 1, 0]]))  # the twins say 4.25 and 6.75
+    assert float(value) == pytest.approx(expected)
+
+
+def test_a_branch_settles_on_the_choice_that_is_best_on_average_although_advantages_are_noisy():
+    trainer = play(nsac(mock_spec(ActionSpec(0, (3,))), learning_rate=0.01), 50)
+    batch = trainer.sample()
+    batch["mask"] = torch.ones_like(batch.mask)
+    with torch.no_grad():
+        batch["features"] = trainer.policy.body(batch)
+        batch["first layer"] = trainer.critic.first_layer(batch["features"], batch.action.continuous)
+        trainer.critic.weights[-1].zero_()
+        for step in range(200):  # the first choice is the best in half of the updates, and the others in a quarter
+            trainer.critic.biases[-1][..., 1:] = torch.eye(3)[[0, 1, 0, 2][step % 4]]
+            with torch.enable_grad():
+                trainer.policy_optimizer.minimize(trainer.policy_loss, batch)
+        odds = trainer.policy(batch).branches[0].log_probs[:, 0].exp()
+    assert float(odds.mean()) == pytest.approx(2**5 / (2**5 + 2), abs=0.04)
 
 
 def test_moving_the_action_equals_computing_the_first_layer_again():

@@ -209,6 +209,25 @@ class BCSettings(Hyperparameters):
 
 
 # Each trainer's `Settings`, by `trainer_type`. The registry imports the trainer itself if it is not listed here.
+@attrs.frozen
+class NSACSettings(OffPolicySettings):
+    """The hyperparameters of `trainer_type: nsac`."""
+
+    buffer_size: int = positive(200_000)
+    buffer_init_steps: int = positive(256)
+    learning_rate: float = positive(1.5e-3)
+    tau: float = between(0, 1, 0.02)
+    n_step: int = between(1, 1000, 3)
+    init_entcoef: float = positive(0.02)
+    critic_units: int = positive(128)
+    demo_path: FilePath | None = None
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.prioritized_replay:
+            raise SettingError("prioritized_replay", "nsac samples by age. Remove it, or use trainer_type: sac.")
+
+
 BY_NAME = {
     "ppo": PPOSettings,
     "poca": POCASettings,
@@ -217,6 +236,7 @@ BY_NAME = {
     "a2s": A2SSettings,
     "reinforce": ReinforceSettings,
     "sac": SACSettings,
+    "nsac": NSACSettings,
     "ddpg": DDPGSettings,
     "d4pg": D4PGSettings,
     "bc": BCSettings,

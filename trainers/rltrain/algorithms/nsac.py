@@ -8,7 +8,6 @@ Normalize-and-Project (Lyle et al., 2024). The discount follows the episodes' le
 import math
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -19,27 +18,28 @@ from rltrain import (
     Batch,
     BehaviorConfig,
     BehaviorSpec,
-    Deterministic,
-    FilePath,
     GroupReplayBuffer,
     Loss,
-    OffPolicySettings,
     OffPolicyTrainer,
     Policy,
-    SettingError,
     Stats,
     TrunkPolicy,
     TwinCritic,
-    between,
     flat_actions,
     masked_branches,
-    positive,
 )
+from rltrain.algorithms.hyperparameters import NSACSettings
 
 # The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
-DISCRETE_ENTROPY_SHARE = 0.05
+DISCRETE_ENTROPY_SHARE = 0.25
+# A branch is distilled from the advantages at this temperature (Hinton et al., 2015). At 1, a policy that cannot
+# follow the noise in the advantages learns how often each choice is best, and stays nearly random.
+DISTILLATION_TEMPERATURE = 5
+# Without continuous actions, Q lies this share of the way from the twins' mean to the lower twin. The lower twin alone
+# erases the small values far from a sparse reward, and the mean alone makes agents put off ending an episode.
+DISCRETE_PESSIMISM = 0.4
 LOG_ALPHA_RANGE = (-14, 2)
 # The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
 SMOOTHING_WEIGHT = 5
@@ -62,25 +62,6 @@ UPDATES_PER_RESCALING = 8
 UPDATES_PER_WHITENING = 64
 WHITENING_ROWS = 1024
 FEWEST_SELF_PLAY_ROWS = 20_000
-
-
-@attrs.frozen
-class NSACSettings(OffPolicySettings):
-    """The hyperparameters of `trainer_type: nsac`."""
-
-    buffer_size: int = positive(200_000)
-    buffer_init_steps: int = positive(256)
-    learning_rate: float = positive(1.5e-3)
-    tau: float = between(0, 1, 0.02)
-    n_step: int = between(1, 1000, 3)
-    init_entcoef: float = positive(0.02)
-    critic_units: int = positive(128)
-    demo_path: FilePath | None = None
-
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
-        if self.prioritized_replay:
-            raise SettingError("prioritized_replay", "nsac samples by age. Remove it, or use trainer_type: sac.")
 
 
 class NSAC(OffPolicyTrainer):
@@ -190,14 +171,14 @@ class NSAC(OffPolicyTrainer):
         return value_loss, {"Losses/Value Loss": value_loss} | reused
 
     def policy_loss(self, batch: Batch) -> Loss:
-        """Continuous actions follow the gradient of Q. Each branch imitates the softmax of its advantages."""
+        """Continuous actions follow the gradient of Q. Each branch is distilled from its advantages."""
         spec = self.spec.actions
         alpha = self.log_alpha.detach().exp()
         actions = self.policy.distribution(batch["features"], batch.mask)
-        continuous, choices, entropy = self._act(actions, batch)
+        continuous, entropy = self._sample_with_entropy(actions, batch)
         first_layer = self.critic.with_action_moved(batch["first layer"], continuous - batch.action.continuous)
         outputs = self.critic.later_layers(first_layer)
-        value = torch.minimum(*TwinCritic.q_of(outputs, choices.detach()))  # [n, signals]
+        value = self._combined(TwinCritic.q_of(outputs, _probabilities(actions, batch).detach()))  # [n, signals]
 
         stats: dict[str, Any] = {"Policy/Entropy": batch.mean(entropy.sum(dim=1))}
         losses = []  # [n] for each part
@@ -207,11 +188,13 @@ class NSAC(OffPolicyTrainer):
             wanted_entropies.append(torch.full_like(entropy[:, 0], spec.continuous * CONTINUOUS_ENTROPY))
             stats["Policy/Continuous Entropy Coeff"] = alpha[0]
         if spec.branches:
-            advantages = self._advantages(outputs, batch)
+            # [n, choices] for each branch: the twins' mean, summed over signals
+            advantages = masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, spec)
             alphas = alpha[-len(spec.branches) :]
             for index, branch in enumerate(actions.branches):
-                best = (advantages[index] / alphas[index]).softmax(dim=1)
-                losses.append(-BRANCH_WEIGHT * (best * branch.log_probs).sum(dim=1))
+                teacher = (advantages[index] / (alphas[index] * DISTILLATION_TEMPERATURE)).softmax(dim=1)
+                student = (branch.logits / DISTILLATION_TEMPERATURE).log_softmax(dim=1)
+                losses.append(-BRANCH_WEIGHT * (teacher * student).sum(dim=1))
                 allowed = batch.mask[:, spec.branch_slices[index]].sum(dim=1).clamp(min=1)
                 wanted_entropies.append(DISCRETE_ENTROPY_SHARE * allowed.log())
             stats["Policy/Discrete Entropy Coeff"] = alphas.mean()
@@ -225,24 +208,16 @@ class NSAC(OffPolicyTrainer):
         return policy_loss + alpha_loss, stats
 
     def _value(self, batch: Batch) -> Tensor:
-        """Returns [n, signals]: the lower target Q, for a sampled continuous action and each branch's best choice."""
-        spec = self.spec.actions
-        members = batch.members
+        """Returns [n, signals]: the target Q of a sampled continuous action, averaged over the policy's choices."""
         features = self.policy.body.of_members(batch)
-        continuous = features[:, :0]
-        if spec.continuous:
-            gaussian: Any = self.policy.distribution(features, members.mask).continuous
-            continuous = gaussian.sample()
-        outputs = self.target_critic(features, continuous)
-        choices = members.mask  # this has width 0 if there are no discrete branches
-        if spec.branches:
-            best = Deterministic(branches=self._advantages(outputs, members)).mode()
-            choices = flat_actions(best, attrs.evolve(spec, continuous=0))
-        return torch.minimum(*batch.mean_of_members(TwinCritic.q_of(outputs, choices)))
+        actions = self.policy.distribution(features, batch.members.mask)
+        outputs = self.target_critic(features, actions.continuous.sample() if actions.continuous else features[:, :0])
+        return self._combined(batch.mean_of_members(TwinCritic.q_of(outputs, _probabilities(actions, batch.members))))
 
-    def _advantages(self, outputs: Tensor, batch: Batch) -> list[Tensor]:
-        """Returns each branch's masked [n, choices] advantages: the twins' mean, summed over signals."""
-        return masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, self.spec.actions)
+    def _combined(self, q: Tensor) -> Tensor:
+        """Reduces the twins' [2, n, signals] Q to a cautious [n, signals] estimate."""
+        lower = torch.minimum(*q)
+        return lower if self.spec.actions.continuous else q.mean(dim=0).lerp(lower, DISCRETE_PESSIMISM)
 
     @torch.no_grad()
     def _rescale(self) -> None:
@@ -302,13 +277,17 @@ class NSAC(OffPolicyTrainer):
         enough = min(EPISODES_BEFORE_POLICY * self.longest_episode, MOST_STEPS_BEFORE_POLICY)
         return bool(self.demonstrations) or self.steps >= enough
 
-    def _act(self, actions: ActionDistribution, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns a sampled continuous action, the [n, choices] probabilities, and the [n, parts] entropies."""
+    def _sample_with_entropy(self, actions: ActionDistribution, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns a sampled continuous action, and the [n, parts] entropies."""
         continuous: Any = actions.continuous
         sample = batch.action.continuous  # this has width 0 if all actions are discrete
         entropies = [branch.entropy() for branch in actions.branches]
         if continuous:
             sample, log_prob = continuous.sample_with_log_prob()
             entropies.insert(0, -log_prob.sum(dim=1))
-        choices = torch.cat([branch.log_probs.exp() for branch in actions.branches] or [batch.mask], dim=1)
-        return sample, choices, torch.stack(entropies, dim=1)
+        return sample, torch.stack(entropies, dim=1)
+
+
+def _probabilities(actions: ActionDistribution, batch: Batch) -> Tensor:
+    """Returns the [n, sum(branches)] probabilities of the discrete choices. Without branches, the width is 0."""
+    return torch.cat([branch.log_probs.exp() for branch in actions.branches] or [batch.mask], dim=1)
