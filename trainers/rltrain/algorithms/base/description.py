@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from rltrain.algorithms.base.off_policy import OffPolicyTrainer
+from rltrain.algorithms.base.on_policy import OnPolicyTrainer
 from rltrain.algorithms.base.state import parts_of
 from rltrain.algorithms.base.trainer import Trainer
 from rltrain.config.settings import NetworkSettings
@@ -43,8 +45,7 @@ def unfollowed_settings(trainer: Trainer) -> Iterator[str]:
     network = config.network_settings
     if network.critic and not _critics(trainer):
         yield f"network_settings.critic has no effect, as {config.trainer_type} has no separate critic here."
-    # The built-ins whose loss includes `policy.smoothing_loss` set this flag. It is not part of the plugin interface.
-    has_smoothing_loss = getattr(trainer, "smooths_actions", False)
+    has_smoothing_loss = isinstance(trainer, OnPolicyTrainer | OffPolicyTrainer) and trainer.smooths_actions
     if network.action_smoothing and not trainer.spec.actions.continuous:
         yield "action_smoothing has no effect, as it is for continuous actions."
     elif network.action_smoothing and not has_smoothing_loss:

@@ -33,6 +33,7 @@ class OffPolicyTrainer(Trainer):
     Buffer: ClassVar[type[ReplayBuffer]] = ReplayBuffer
     # If true, the scene checks do not warn about very large or very small rewards.
     scales_rewards: ClassVar[bool] = False
+    smooths_actions: ClassVar[bool] = False  # if true, its loss includes `policy.smoothing_loss`
     goes_with_critic: ClassVar[tuple[str, ...]] = ()  # the attributes that `--initialize-from` copies with the critics
     buffer: ReplayBuffer
 

@@ -36,6 +36,7 @@ class OnPolicyTrainer(Trainer):
     Buffer: ClassVar[type[RolloutBuffer]] = RolloutBuffer
     # What an update learns from: finished "segments", all "steps" so far, or whole "episodes".
     learns_from: ClassVar[Unit] = "segments"
+    smooths_actions: ClassVar[bool] = False  # if true, its loss includes `policy.smoothing_loss`
 
     buffer: RolloutBuffer
     critic: Any
