@@ -157,6 +157,15 @@ def test_a_model_of_an_earlier_lesson_does_not_ship(monkeypatch):
     assert MODEL.read_bytes() == BEST.read_bytes() == last_model()
 
 
+def test_a_better_model_from_before_smoothing_does_not_ship(monkeypatch):
+    script_weights(monkeypatch, good_until(100))
+    train()
+    assert MODEL.read_bytes() != last_model()
+    train(overrides=RESUME, max_steps=250, network_settings={"action_smoothing": 1})
+    assert MODEL.read_bytes() == last_model()
+    assert checkpoint.Checkpoint.read(RUN / "Toy/best.pt").network.action_smoothing == 1
+
+
 def test_the_measure_decides_in_place_of_the_reward(monkeypatch, capsys):
     script_weights(monkeypatch, lambda step: 0.001 if step <= 100 else 0.999)
     train(score_by="cost")  # higher is better, so the model that earns nothing is

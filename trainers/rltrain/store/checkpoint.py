@@ -115,6 +115,10 @@ class Checkpoint:
         """The network settings. Unlike `config`, this works if the run's plugins are not installed."""
         return cattrs.structure(self.settings["network_settings"], NetworkSettings)
 
+    def is_as_smooth_as(self, other: Checkpoint) -> bool:
+        """Whether both have the same `action_smoothing`. It costs score, so only then does a higher score decide."""
+        return self.network.action_smoothing == other.network.action_smoothing
+
     def spec_for(self, live: BehaviorSpec) -> BehaviorSpec:
         """Return the environment's spec `live`, with the sensor and action scales that these networks trained on."""
         if not self.spec.fits(live):

@@ -42,6 +42,7 @@ MATCH_GROWTH = 1.5
 
 # A pair: why the current policy replaces best.pt (None if it does not), and whether it is clearly weaker than best.pt.
 Verdict = tuple[str | None, bool]
+FIRST: Verdict = ("is the first", False)  # there is no best.pt to compare it with
 
 
 @attrs.define(eq=False)
@@ -138,7 +139,7 @@ class BestByGames(Hook):
         current = self._saving.finite_checkpoint(behavior)
         best = self._saving.saver_of(behavior).read_best()
         compare = self._by_match if self._has_own_envs else self._by_ladder
-        reason, is_behind = compare(behavior, current, best) if best else ("is the first", False)
+        reason, is_behind = compare(behavior, current, best) if best and best.is_as_smooth_as(current) else FIRST
         self._saving.keep_matched(behavior, current, reason, is_behind)
 
     def _play_past(self, behavior: Behavior, contest: _Contest) -> None:

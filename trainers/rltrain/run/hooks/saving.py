@@ -179,7 +179,8 @@ class Saving(Hook):
         if self._store.has_new_game:  # stop rules must not compare with the scores of the old game
             scores.forget_training(behavior.steps)
         scores.best = NO_SCORE
-        if best and best.run["lessons"] == current.run["lessons"] and scores.is_alike(best.run["scores"]):
+        is_comparable = best and best.run["lessons"] == current.run["lessons"] and best.is_as_smooth_as(current)
+        if best and is_comparable and scores.is_alike(best.run["scores"]):
             scores.best = best.run["scores"]["best"]
             scores.is_behind_best = resumed.run.get(SHIPS_BEST, False)
         # The ONNX graph depends on the Unity package's version, so best.pt is exported again.
