@@ -8,7 +8,7 @@ import pytest
 import rltrain
 from games import lessons
 from helpers import RUN, make_trainer, saved, small
-from lever import script_weights, train
+from lever import Lever, script_weights, train
 from players import make_guess
 from quiz import Duel
 from rltrain.algorithms.ppo import PPO
@@ -17,6 +17,7 @@ from rltrain.errors import UserError
 from rltrain.run.behavior import Behavior
 from rltrain.run.hooks.curriculum import Curriculum, StopRules
 from rltrain.run.plateau import Plateau
+from rltrain.tools.overview import overview
 
 RESUME = {"checkpoint_settings.resume": True}
 
@@ -88,6 +89,8 @@ def test_without_a_gain_or_a_positive_reward_it_waits_long(curve, plateau, least
         ({"max_steps": None, "stop": {"minutes": None}}, "auto"),
         ({"max_steps": 7}, 7),
         ({"stop": {"reward": 0}}, 500_000),
+        ({"reward_signals": {"extrinsic": {"gamma": 0.9}, "rnd": {"strength": 1}}}, "auto"),
+        ({"reward_signals": {"extrinsic": False, "rnd": {"strength": 1}}}, 500_000),
         ({"max_steps": "Auto", "stop": {"minutes": 5}}, "auto"),
     ],
 )
@@ -126,6 +129,39 @@ def test_a_run_ends_by_itself_says_why_and_trains_more_when_resumed(quick, capsy
     assert 1.5 * first <= saved().step < 2 * first
     train(overrides=RESUME, max_steps=600)
     assert saved().step == 600
+
+
+class Endless(Lever):
+    """Its episodes end only in the first `mortal_steps`."""
+
+    def __init__(self, pay, mortal_steps):
+        super().__init__(pay)
+        self.mortal_steps = mortal_steps
+
+    def step(self, action):
+        observation, reward, has_ended, *rest = super().step(action)
+        if self.total > 400:
+            raise rltrain.Stopped
+        return observation, reward, has_ended and self.total <= self.mortal_steps, *rest
+
+
+@pytest.mark.parametrize(
+    ("pay", "mortal_steps", "last_step", "state"),
+    [(1, 0, 100, "finished"), (1, 60, 160, "finished"), (0, 0, 400, "stopped")],
+    ids=["no episode ends", "episodes cease", "no reward yet"],
+)
+def test_a_rewarded_agent_stops_if_its_episodes_do_not_end(pay, mortal_steps, last_step, state, quick, mocker):
+    mocker.patch("rltrain.run.plateau.LONGEST_WAIT", 100)
+    train(Endless(pay, mortal_steps), {"evaluation.automatic": False}, max_steps="auto", time_horizon=2)
+    (row,) = overview(RUN)
+    assert (row.steps, row.state) == (last_step, state)
+
+
+def test_a_resumed_run_waits_for_episodes_anew():
+    plateau = Plateau.resumed(Plateau().state_dict(), step=3_000_000)
+    for step, is_over in ((3_999_999, False), (4_000_000, True)):
+        plateau.judge_without_episodes(step, is_earning=lambda: True)
+        assert bool(plateau.reason) == is_over
 
 
 def test_it_waits_for_the_last_lesson(quick, monkeypatch):

@@ -42,7 +42,7 @@ def as_task(behavior: Tree, override_sources: Collection[str]) -> Tree:
     pinned.get("hyperparameters", {}).pop("pinned", None)
     task = {key: value for key, value in behavior.items() if key != "threaded" or key.source in override_sources}
     defaults = {Text(key): Text(value) for key, value in _DEFAULTS.items() if key not in task}
-    if task.get("max_steps") is None and not _has_stop_rule(task):
+    if task.get("max_steps") is None and not _has_stop_rule(task) and _learns_from_the_games_reward(task):
         task.pop("max_steps", None)
         defaults[Text("max_steps")] = Text(AUTO)
     return defaults | task | {Text("hyperparameters"): merged(kept, {Text("pinned"): pinned})}
@@ -51,6 +51,14 @@ def as_task(behavior: Tree, override_sources: Collection[str]) -> Tree:
 def _has_stop_rule(behavior: Tree) -> bool:
     rules = behavior.get("stop")
     return isinstance(rules, dict) and any(each is not None for each in rules.values())
+
+
+def _learns_from_the_games_reward(behavior: Tree) -> bool:
+    """Whether `extrinsic` is among the reward signals. If not, as in pure imitation, the game may give no reward."""
+    signals = behavior.get("reward_signals")
+    if not isinstance(signals, dict):
+        return True
+    return any(name.lower() == "extrinsic" and str(item).lower() != "false" for name, item in signals.items())
 
 
 def _from(sources: Collection[str], tree: Tree) -> Tree:

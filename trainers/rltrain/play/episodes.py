@@ -182,6 +182,10 @@ class EpisodeTracker:
         self.begun = 0
         self._totals = np.zeros((0, 5))  # a row for each agent; its length column is 0 between episodes
 
+    def is_earning(self) -> bool:
+        """Whether any unfinished episode has a positive return so far."""
+        return bool((self._totals[:, _REWARD] + self._totals[:, _GROUP_REWARD] > 0).any())
+
     def add_block(self, block: Block) -> FinishedEpisodes | None:
         if block.dropped is not None:
             self.forget(block.dropped)

@@ -117,6 +117,13 @@ class Behavior:
         if self._awaited_measure:
             self._look_for_measure(self._awaited_measure)
 
+    def is_flat(self) -> bool:
+        """Whether `max_steps: auto` would end its training now."""
+        if not self.config.stops_by_itself:
+            return False
+        self.scores.plateau.judge_without_episodes(self.steps, self._episodes.is_earning)
+        return self.scores.plateau.reason is not None
+
     def note_stats(self, recorded: Stats) -> None:
         """Adds the stats that the environments recorded in a rollout. They belong to no particular behavior."""
         for name, value, how in recorded:

@@ -1,7 +1,7 @@
 """Decides when a behavior with `max_steps: auto` has stopped improving. docs/runs-reference.md has the rule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -22,6 +22,7 @@ FEWEST_STEPS = (10_000, 1_000_000)
 PATIENCE = (2, 10)  # the reward must stay flat while the step count grows by this factor
 TRAINED_STEPS = 100_000  # replaces FEWEST_STEPS[1] for an agent that began trained, and may have little to gain
 RESUMED_GROWTH = 1.5  # a run that is resumed with a flat reward trains to at least this many times its steps
+LONGEST_WAIT = 1_000_000  # the most steps to wait for a period's episodes, once the agent has found a reward
 MATCH_PATIENCE = 4  # self-play stops at this many times the step at which the policy last became stronger
 
 
@@ -78,6 +79,7 @@ class Plateau:
     not_before: float = 0  # the earliest step to stop at
     reason: str | None = None  # why training may stop now, or None
     _episodes: EpisodeWindow = attrs.Factory(lambda: EpisodeWindow(MOST_PERIOD_EPISODES))
+    _episodes_since: int = attrs.Factory(lambda self: self.start, takes_self=True)  # the step at which they began
 
     def add(self, returns: list[float], step: int) -> None:
         """Add episodes that have ended at `step`. If that ends a period, update `reason`."""
@@ -87,11 +89,21 @@ class Plateau:
             return
         values = np.array(self._episodes.values)
         self._episodes.clear()
+        self._episodes_since = step
         error = (values - values[0]).std(ddof=1) / math.sqrt(len(values))  # exactly 0 for equal values
         self.periods.append(Period(step - self.start, float(values.mean()), float(error), float(values.max())))
         if not self.by_matches and step >= self.not_before:
             since = flat_since(self.periods, self._cautious_steps)
             self.reason = None if since is None else f"its reward has not risen since step {self.start + since:,}"
+
+    def judge_without_episodes(self, step: int, is_earning: Callable[[], bool]) -> None:
+        """Set `reason` if episodes have all but ceased, as in a game that ends only when the agent fails.
+
+        `is_earning` says whether an unfinished episode has a positive return.
+        """
+        is_overdue = step - self._episodes_since >= LONGEST_WAIT and len(self._episodes.values) < PERIOD_EPISODES
+        if is_overdue and (has_found_reward(self.periods) or is_earning()):
+            self.reason = f"too few episodes have ended since step {self._episodes_since:,} to measure its progress"
 
     def judge_by_match(self, step: int, past_step: int, is_stronger: bool) -> None:
         """Apply the result of a self-play match against the policy of `past_step`."""
@@ -116,6 +128,7 @@ class Plateau:
     def resumed(state: dict[str, Any], step: int) -> "Plateau":
         plateau = Plateau(**state)
         plateau.periods = [Period(*each) for each in state["periods"]]
+        plateau._episodes_since = step
         if flat_since(plateau.periods, plateau._cautious_steps) is not None:
             plateau.not_before = RESUMED_GROWTH * step
         return plateau

@@ -17,7 +17,7 @@ import filelock
 from rltrain.config import reader, scalars
 from rltrain.config.loading import CONFIGURATION
 from rltrain.errors import UserError
-from rltrain.report import stats
+from rltrain.report import page, stats
 from rltrain.report.tensorboard import events_in
 from rltrain.store import checkpoint
 from rltrain.store.folder import RunFolder, own_files
@@ -157,7 +157,7 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | str | None) -> Row
     elif isinstance(max_steps, int | float) and steps >= max_steps:
         state = "finished"
     elif timers.is_file() and timers.stat().st_mtime + CLOCK_SLACK_SECONDS >= last_summary:
-        state = "stopped"
+        state = "finished" if max_steps == "auto" and _has_finished(run) else "stopped"
     else:
         state = "unfinished"
 
@@ -169,6 +169,11 @@ def _row(run: Path, name: str, folder: Path, max_steps: int | str | None) -> Row
     elo = curves[stats.ELO][-1].value if curves.get(stats.ELO) else None
     seconds = _seconds(folder, [point.wall_time for point in points], timers)
     return Row(name, unquote(folder.name), state, steps, max_steps, best, elo, seconds, *_shipped(folder))
+
+
+def _has_finished(run: Path) -> bool:
+    """Whether the run's last start ended by itself, and not by Ctrl-C or an error."""
+    return bool((page.state_in(RunFolder(run).report) or {}).get("is_finished"))
 
 
 def _shipped(folder: Path) -> tuple[int | None, float | None]:

@@ -171,7 +171,7 @@ class StopRules(Hook):
         is_last_lesson = self._curriculum.is_complete
         training = [each for each in self._behaviors.values() if not each.is_finished]
         # One behavior's progress can end another's plateau, so they stop together.
-        are_flat = all(each.config.stops_by_itself and each.scores.plateau.reason for each in training)
+        are_flat = all(each.is_flat() for each in training)
         for behavior in training:
             scores = behavior.scores
             flat = scores.plateau.reason if are_flat and is_last_lesson else None
