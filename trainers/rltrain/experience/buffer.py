@@ -55,7 +55,7 @@ class AgentBuffer:
         self.columns[name] = np.zeros((rows, *shape), dtype)
 
     def add(self, steps: Steps, decisions: Decisions | None) -> int:
-        """Appends a row for each agent in `steps`. Returns how many training steps this completes."""
+        """Appends a row for each agent in `steps`. Returns how many new transitions can now be learned from."""
         slots = steps.agent
         endings = steps.endings
         columns = self.columns

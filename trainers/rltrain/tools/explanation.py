@@ -153,7 +153,7 @@ def _record(run: TrainedRun, config: Config, playback: Playback, episodes: int) 
 
 
 def action_use(spec: BehaviorSpec, episodes: list[np.ndarray]) -> list[dict[str, Any]]:
-    """Return statistics and findings for each action. Each episode is [steps, continuous + branches]."""
+    """Return each action's statistics and warnings. Each episode is [steps, continuous + branches]."""
     values = np.concatenate(episodes)
     changes = np.abs(np.concatenate([np.diff(each, axis=0) for each in episodes]))
     pairs = max(len(changes), 1)
