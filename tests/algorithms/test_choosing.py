@@ -67,11 +67,6 @@ def test_a_body_with_many_joints_gets_wider_critics():
     assert [chosen(spec).hyperparameters.critic_units for spec, _ in TASKS[:2]] == [128, 256]
 
 
-def test_only_discrete_actions_learn_from_returns_over_several_steps():
-    kinds = ("continuous", "hybrid", "discrete")
-    assert [chosen(mock_spec(kind)).hyperparameters.n_step for kind in kinds] == [1, 1, 3]
-
-
 @pytest.mark.parametrize("side", [3, 8, 20])
 def test_any_image_gets_an_encoder_that_fits(side):
     spec = mock_spec("discrete", [(2, side, side)])

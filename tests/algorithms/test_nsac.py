@@ -212,6 +212,17 @@ def test_the_discount_follows_the_episodes_up_to_the_signals_own(episode, gamma)
     assert float(trainer.sample().discount.max()) == pytest.approx(gamma)
 
 
+@pytest.mark.parametrize(
+    ("actions", "episode", "network", "steps"),
+    [("hybrid", 50, {}, 1), ("hybrid", 150, {}, 3), ("discrete", 50, {}, 3), ("hybrid", 50, MEMORY, 3)],
+)
+def test_only_continuous_actions_in_short_episodes_take_one_step_returns(actions, episode, network, steps):
+    trainer = play(nsac(mock_spec(actions), network=network, batch_size=256), 160, episode)
+    trainer.sample()  # this measures the episodes
+    batch, age = trainer.sample(), trainer.buffer["age"]
+    assert (age[batch.bootstrap.rows] - age[batch.rows]).max() == steps
+
+
 def test_its_returns_are_those_of_the_common_cycle():
     signals = {"extrinsic": {"gamma": 0.8}, "rnd": {"gamma": 0.7, "use_terminal_states": False, "normalize": False}}
     trainer = play(nsac(signals=signals), 60, episode=7)

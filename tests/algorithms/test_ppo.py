@@ -89,3 +89,10 @@ def test_a_recurrent_critic_keeps_a_memory_for_each_agent_across_updates():
         history = torch.tensor(np.concatenate([first[agent::3], trainer.buffer["obs_0"][agent:12:3]]))
         features, _ = trainer.critic.body.step([history], torch.zeros(1, 1, 8), length=8)
         assert values[agent::3] == approx(trainer.critic.head(features)[4:].detach().numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("max_steps", "rate"), [(500_000, 1e-10), ("auto", 1e-4)])
+def test_a_linear_learning_rate_ends_above_zero_if_the_run_has_no_last_step(max_steps, rate):
+    trainer = make_trainer("ppo", max_steps=max_steps)
+    trainer.steps = 600_000
+    assert trainer.scheduled_learning_rate(1e-3) == pytest.approx(rate)

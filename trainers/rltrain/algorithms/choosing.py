@@ -42,8 +42,6 @@ def choose(spec: BehaviorSpec, task: BehaviorConfig, agents: int, group_size: in
         "batch_size": batch_size,
         "buffer_size": max(min(MOST_REPLAY_STEPS, fitting_steps), 4 * agents, batch_size),
         "critic_units": 256 if spec.actions.continuous >= MANY_ACTIONS else 128,
-        # Returns over several steps include the exploration noise, which steers a continuous policy to slow motions.
-        "n_step": 1 if spec.actions.continuous else 3,
         # This assumes 5 ms for an update. A measured time replaces it later.
         "steps_per_update": steps_per_update(0.005, agents),
         "max_updates_per_step": MOST_UPDATES_PER_STEP,

@@ -52,6 +52,7 @@ SLOWEST_RESCALING = 0.03  # each rescaling moves the critics' unit at least this
 DECAY_UPDATES = 5000  # the learning rate is divided by sqrt(1 + updates / this)
 LOWEST_RATE_SHARE = 0.1
 SHORTEST_HORIZON = 10  # the lower limit of the discount's horizon, 1 / (1 - gamma), in steps
+SHORT_EPISODE = 100  # in steps
 # Policy updates start once the run has taken this many times the steps of the longest episode.
 EPISODES_BEFORE_POLICY = 5
 MOST_STEPS_BEFORE_POLICY = 5000
@@ -122,6 +123,15 @@ class NSAC(OffPolicyTrainer):
             self._change_unit(largest)
         batch["rewards"] = batch.rewards / self._unit.clamp(min=1e-30)
         return batch
+
+    def steps_per_target(self) -> int:
+        """Returns 1 for continuous actions in short episodes, and otherwise `n_step`.
+
+        Several steps carry a distant reward back sooner. But they include the exploration noise, which steers a
+        continuous policy toward slow motions.
+        """
+        is_short = self.longest_episode < SHORT_EPISODE and not self.policy.body.recurrent
+        return 1 if is_short and self.spec.actions.continuous else super().steps_per_target()
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
         """Returns [n, signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""

@@ -84,14 +84,14 @@ class OffPolicyTrainer(Trainer):
 
     def sample(self) -> Batch:
         """Samples a batch from replay, with n-step `rewards`, `discount` and `bootstrap`. Rewards are computed anew."""
-        settings = self.settings
+        settings, n_step = self.settings, self.steps_per_target()
         correction = settings.priority_beta + (1 - settings.priority_beta) * self.progress
         batch = self.buffer.sample(settings.batch_size, self.rng, correction, with_demos=True)
-        transitions, batch.related["bootstrap"] = self.buffer.following(batch, settings.n_step)
+        transitions, batch.related["bootstrap"] = self.buffer.following(batch, n_step)
         exists = np.stack(transitions)[..., None] >= 0  # [n_step, n, 1]
         rows = np.where(exists[..., 0], transitions, batch.rows).ravel()
-        steps = Batch(self.buffer, rows) if settings.n_step > 1 else batch
-        rewards = self.signals.rewards(steps).view(settings.n_step, len(batch), -1)
+        steps = Batch(self.buffer, rows) if n_step > 1 else batch
+        rewards = self.signals.rewards(steps).view(n_step, len(batch), -1)
         if self.signals.learn:
             self._reward_stats = self.signals.per_step_stats(rewards[0])
         discounts = np.where(exists, self.discounts(rows).reshape(rewards.shape), 1).cumprod(axis=0)
@@ -99,6 +99,10 @@ class OffPolicyTrainer(Trainer):
         batch["rewards"] = rewards[0] + (weights * rewards[1:]).sum(dim=0) if len(weights) else rewards[0]
         batch["discount"] = discounts[-1]
         return batch
+
+    def steps_per_target(self) -> int:
+        """Returns how many steps of reward the next batch's targets sum. With memory, it must not change."""
+        return self.settings.n_step
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
         """Returns the [n, signals] discount after the step in each of the buffer's `rows`."""

@@ -144,7 +144,8 @@ class Trainer:
         """Returns `start`, or less if `learning_rate_schedule` is linear. Use it for additional optimizers."""
         if self.settings.learning_rate_schedule != "linear":
             return start
-        return start + min(FINAL_LEARNING_RATE - start, 0) * self.progress
+        final = start / 10 if self.config.stops_by_itself else FINAL_LEARNING_RATE  # such a run may go on learning
+        return start + min(final - start, 0) * self.progress
 
     @property
     def progress(self) -> float:
