@@ -85,15 +85,18 @@ def test_an_agent_holds_its_noise_for_a_few_steps_and_keeps_to_the_mask():
     assert buffer["mask"][np.arange(600), buffer["discrete"][:600, 0]].all()
 
 
-def test_held_noise_keeps_the_odds_of_each_action():
+@pytest.mark.parametrize(("wanders", "soft_share"), [(False, 0.2), (True, 1)])
+def test_held_noise_keeps_the_odds_of_each_action_and_softens_some_choices(wanders, soft_share):
     policy = nsac(mock_spec(ActionSpec(1, (3,)))).policy
-    odds = torch.tensor([0.1, 0.3, 0.6])
+    policy.is_wandering.fill_(wanders)
+    odds = torch.tensor([0.01, 0.09, 0.9])
+    expected = odds.lerp((odds.log() / 5).softmax(dim=0), soft_share)
     continuous = SquashedGaussian(torch.full((4000, 1), 0.2), torch.tensor([[0.5]]).log())
     actions = ActionDistribution(continuous, [Categorical(odds.log().expand(4000, 3))])
     state = torch.zeros(4000, policy.exploration_size)
     for _ in range(5):
         played = policy.training_action(actions, torch.ones(4000, 3), state)
-    torch.testing.assert_close(played.discrete[:, 0].bincount() / 4000, odds, atol=0.03, rtol=0)
+    torch.testing.assert_close(played.discrete[:, 0].bincount() / 4000, expected, atol=0.03, rtol=0)
     assert torch.std_mean(played.continuous.atanh()) == pytest.approx((0.5, 0.2), abs=0.03)
 
 

@@ -33,11 +33,7 @@ from rltrain.algorithms.hyperparameters import NSACSettings
 # The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
-DISCRETE_ENTROPY_SHARE = 0.25
-SEEKING_ENTROPY_SHARE = 0.7  # this replaces it until the first reward, so that agents keep trying other choices
-# A branch is distilled from the advantages at this temperature (Hinton et al., 2015). At 1, a policy that cannot
-# follow the noise in the advantages learns how often each choice is best, and stays nearly random.
-DISTILLATION_TEMPERATURE = 5
+DISCRETE_ENTROPY_SHARE = 0.1
 # Without continuous actions, Q lies this share of the way from the twins' mean to the lower twin. The lower twin alone
 # erases the small values far from a sparse reward, and the mean alone makes agents put off ending an episode.
 DISCRETE_PESSIMISM = 0.4
@@ -202,13 +198,13 @@ class NSAC(OffPolicyTrainer):
             # [n, choices] for each branch: the twins' mean, summed over signals
             advantages = masked_branches(outputs.detach()[..., 1:].mean(dim=0).sum(dim=1), batch.mask, spec)
             alphas = alpha[-len(spec.branches) :]
-            share = DISCRETE_ENTROPY_SHARE + self.policy.is_wandering * (SEEKING_ENTROPY_SHARE - DISCRETE_ENTROPY_SHARE)
+            temperature = self.policy.distillation_temperature
             for index, branch in enumerate(actions.branches):
-                teacher = (advantages[index] / (alphas[index] * DISTILLATION_TEMPERATURE)).softmax(dim=1)
-                student = (branch.logits / DISTILLATION_TEMPERATURE).log_softmax(dim=1)
+                teacher = (advantages[index] / (alphas[index] * temperature)).softmax(dim=1)
+                student = (branch.logits / temperature).log_softmax(dim=1)
                 losses.append(-BRANCH_WEIGHT * (teacher * student).sum(dim=1))
                 allowed = batch.mask[:, spec.branch_slices[index]].sum(dim=1).clamp(min=1)
-                wanted_entropies.append(share * allowed.log())
+                wanted_entropies.append(DISCRETE_ENTROPY_SHARE * allowed.log())
             stats["Policy/Discrete Entropy Coeff"] = alphas.mean()
         policy_loss = stats["Losses/Policy Loss"] = batch.mean(sum(losses[1:], losses[0]))
         if self.policy.is_smooth:

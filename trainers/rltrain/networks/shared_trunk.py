@@ -28,6 +28,7 @@ from rltrain.specs import Actions, BehaviorSpec
 TWINS = 2
 MOST_WHITENED_INPUTS = 128  # with more inputs, whitening would slow each decision too much
 LONGEST_HOLD = 16  # an agent keeps the same exploration noise for at most this many steps
+SOFT_SHARE = 0.2  # in training, this share of the discrete choices is sampled at the distillation temperature
 RIDGE = 0.02  # added to each variance in whitening, so that no direction is stretched more than sevenfold
 # Each whitening update moves the average of the correlations at least this share of the way to the new estimate.
 SLOWEST_RATE = 0.05
@@ -92,6 +93,9 @@ class TrunkPolicy(Policy):
     body: Trunk
     is_wandering: Tensor
     default_activation = "relu"
+    # A branch is distilled from the advantages at this temperature (Hinton et al., 2015). At 1, a policy that cannot
+    # follow the noise in the advantages learns how often each choice is best, and stays nearly random.
+    distillation_temperature = 5
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings) -> None:
         super().__init__(spec, settings)
@@ -121,12 +125,16 @@ class TrunkPolicy(Policy):
         """Returns a sample whose noise each agent keeps for a random number of steps, so that it explores further.
 
         The odds of k steps fall about as 1/k² (Dabney et al., 2021). `state` holds the steps that are left, Gaussian
-        noise for each continuous action, and Gumbel noise for each choice.
+        noise for each continuous action, and Gumbel noise for each choice. Some choices, and all until the first
+        reward, are sampled at the distillation temperature. So an agent that is stuck tries others.
         """
         spec = self.spec.actions
         left, gaussian, gumbel = state[:, :1], state[:, 1 : 1 + spec.continuous], state[:, 1 + spec.continuous :]
         steps = (torch.rand_like(left) + 1 / LONGEST_HOLD).reciprocal() - 1
         fresh = [steps, torch.randn_like(gaussian), -torch.empty_like(gumbel).exponential_().clamp(min=1e-20).log()]
+        if spec.branches:
+            is_soft = (torch.rand_like(left) < SOFT_SHARE) | self.is_wandering
+            fresh[2] = torch.where(is_soft, self.distillation_temperature * fresh[2], fresh[2])
         state.copy_(torch.where(left > 0, state, torch.cat(fresh, dim=1)))
         left -= 1
         continuous = None
