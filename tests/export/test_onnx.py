@@ -107,7 +107,7 @@ def test_the_file_keeps_unitys_contract():
     assert [each.version for each in model.opset_import] == [9]
     assert model.ir_version == 6
     assert list(Path().iterdir()) == [Path("model.onnx")]
-    assert {node.op_type for node in model.graph.node} <= UNITY_OPERATORS - {"Split", "Expand"}
+    assert {node.op_type for node in model.graph.node} <= UNITY_OPERATORS - {"Split", "Expand", "Shape"}
     for node in model.graph.node:
         attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
         assert node.op_type != "Softmax" or "axis" in attributes

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -118,6 +119,13 @@ def test_without_an_error_an_easy_model_acts_as_the_original(kind, memory):
         expected, actual = (actor.act(each, steps, True, False) for each, actor in actors.items())
         np.testing.assert_allclose(actual.env_continuous, expected.env_continuous, atol=1e-5)
         np.testing.assert_array_equal(actual.action.discrete, expected.action.discrete)
+
+
+def test_an_easy_model_never_reads_the_batch_size():
+    """Barracuda's importer replaces a Shape node with a constant for one agent, and the model then fails for two."""
+    policy = make_trainer("nsac").policy
+    model = onnx.load_from_string(to_onnx(MisjudgingPolicy(policy, torch.ones(policy.body.size))))
+    assert "Shape" not in {node.op_type for node in model.graph.node}
 
 
 def test_an_easy_models_error_is_full_at_once_and_drifts_slowly():

@@ -41,7 +41,8 @@ class MisjudgingPolicy(WrapperPolicy):
         features, own = self.original.body.step(observations, memory[:, :, end:])
         kept = PERSISTENCE * state[:, :1]  # [n, 1]; 0 at the start, so that the first error has its full size
         error = kept * state[:, 1:end] + (1 - kept * kept).sqrt() * torch.randn_like(features)
-        parts = [torch.ones_like(kept), error] + ([] if own is None else [own.flatten(1)])
+        # Not `ones_like`: Barracuda would turn that into a constant for a batch of one agent.
+        parts = [kept * 0 + 1, error] + ([] if own is None else [own.flatten(1)])
         return self.original.distribution(features + error * self.error_std, mask), torch.cat(parts, dim=1)[:, None]
 
     def to_env_scale(self, continuous: Tensor) -> Tensor:
