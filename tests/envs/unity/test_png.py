@@ -79,8 +79,8 @@ def test_a_cut_at_any_byte_is_noticed():
         (file_of(chunk(b"IDAT", COMPRESSED[:40])), "damaged"),
         (file_of(chunk(b"IDAT", ROWS)), "damaged"),
         (file_of(chunk(b"IDAT", zlib.compress(b"\x05" + ROWS[1:]))), "damaged"),
-        (file_of(chunk(b"IDAT", COMPRESSED), size=(HEIGHT, WIDTH)), "is 5x7, but its sensor is 7x5"),
-        (file_of(chunk(b"IDAT", COMPRESSED), size=(2**30, 2**30)), "but its sensor is 7x5"),
+        (file_of(chunk(b"IDAT", COMPRESSED), size=(HEIGHT, WIDTH)), "is 5x7, but its sensor is 7x5.*same X and Z"),
+        (file_of(chunk(b"IDAT", COMPRESSED), size=(2**30, 2**30)), "but its sensor is 7x5$"),
     ],
     ids=["no pixels", "too few", "not compressed", "no such filter", "on its side", "huge"],
 )

@@ -130,5 +130,8 @@ def _image(file: _File, height: int, width: int) -> Image.Image:
         return Image.frombytes("RGB", (width, height), file.compressed, "zip", "RGB")
     image = PngImagePlugin.PngImageFile(io.BytesIO(file.whole))
     if image.size != (width, height):  # checked from the header, before any pixels are allocated
-        raise EnvError(f"a PNG file is {image.width}x{image.height}, but its sensor is {width}x{height}")
+        problem = f"a PNG file is {image.width}x{image.height}, but its sensor is {width}x{height}"
+        if image.size == (height, width):
+            problem += ". Unity swaps the sides of a Grid Sensor that is not square. Give Grid Size the same X and Z"
+        raise EnvError(problem)
     return image.convert("RGB")
