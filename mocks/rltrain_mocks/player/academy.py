@@ -162,7 +162,9 @@ class Academy:
             scene.on_reset()
             for agent in self.agents:
                 agent.restart()
-            return []
+            # The agents that had asked still act once in their new episode, with zeros, whatever their masks say.
+            asked = [agent for each in waiting.values() for agent, _ in each]
+            return [(agent, [0.0] * agent.continuous, [0] * len(agent.branches)) for agent in asked]
         if unknown := set(command.agent_actions) - self._described:
             raise Violation(f"actions for {unknown}, which never had a record")
         return [

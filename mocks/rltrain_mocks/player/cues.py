@@ -37,8 +37,10 @@ class Reader(Agent):
     def on_episode_begin(self) -> None:
         self.cue = self.rng.randrange(CUES)
         self.waited = 0
+        self.has_looked = False
 
     def observe(self) -> list[Sensor]:
+        self.has_looked = True
         cue = self.cue if self.waited == 0 else None
         kind = self.options.sensor
         clock = Vector([self.waited / max(self.options.delay, 1)])
@@ -52,7 +54,7 @@ class Reader(Agent):
 
     def on_action(self, continuous: list[float], discrete: list[int]) -> None:
         if self.waited < self.options.delay:
-            self.waited += 1
+            self.waited += self.has_looked  # the action after a reset comes before the cue was shown
             return
         scores = [float(choice == self.cue) for choice in discrete]
         scores += [1 - abs(value - LEVELS[self.cue]) for value in continuous]

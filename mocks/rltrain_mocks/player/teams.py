@@ -105,10 +105,13 @@ class DuelScene(Scene):
                 agent.enable()
 
     def on_reset(self) -> None:
-        self.round = -1  # the step of a reset has no actions
+        self.round = -1  # the step of a reset has no decisions
 
     def after_actions(self) -> None:
         self.round += 1
+        if self.round == 0:  # the actions after a reset must not score
+            for first, second in self.pairs:
+                first.score = second.score = 0
         if self.round < ROUNDS:
             return
         self.round = 0

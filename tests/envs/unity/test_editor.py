@@ -339,6 +339,16 @@ def test_a_lesson_that_begins_during_a_wait_reaches_the_editor(port, person, is_
     assert tick.steps["Cue"].observations[1].tolist() == [[0]] * AGENTS  # all episodes start anew
 
 
+def test_after_a_reset_the_waiting_agents_act_once_with_zeros(port, person, mocker):
+    acted = mocker.spy(Reader, "on_action")
+    done = person(lambda: Play(port, "--delay", 9, "--actions", "hybrid").until_told_to_quit())
+    with pool(port) as envs:
+        envs.reset()
+        envs.reset()
+    done.result()
+    assert [call.args[1:] for call in acted.call_args_list] == [([0.0], [0])] * AGENTS
+
+
 def test_an_academy_that_wakes_after_stop_is_no_play(port, person):
     """Game code that touches `Academy.Instance` in `OnDestroy` makes one, which says goodbye at the next Play."""
     done = person(lambda: (Play(port).step(1).stop(), Play(port).stop(), Play(port).until_told_to_quit()))

@@ -153,7 +153,7 @@ class Floor(Scene):
         return complex(self.positions[area, disc] + direction * (side - reach - 0.5))
 
     def on_reset(self) -> None:
-        self._was_reset = True  # the step of a reset has no actions
+        self._was_reset = True  # the step of a reset has no decisions
         for area in range(len(self.members)):
             self._begin(area)
 
