@@ -85,7 +85,7 @@ def test_an_agent_holds_its_noise_for_a_few_steps_and_keeps_to_the_mask():
     assert buffer["mask"][np.arange(600), buffer["discrete"][:600, 0]].all()
 
 
-@pytest.mark.parametrize(("wanders", "soft_share"), [(False, 0.2), (True, 1)])
+@pytest.mark.parametrize(("wanders", "soft_share"), [(False, 0.1), (True, 1)])
 def test_held_noise_keeps_the_odds_of_each_action_and_softens_some_choices(wanders, soft_share):
     policy = nsac(mock_spec(ActionSpec(1, (3,)))).policy
     policy.is_wandering.fill_(wanders)
@@ -130,16 +130,29 @@ def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
     assert trainer.log_alpha.exp().tolist() == pytest.approx([0.002] * len(trainer.log_alpha))
 
 
-@pytest.mark.parametrize(("continuous", "expected"), [(1, 4.25), (0, 5.5 - 0.4 * 1.25)])
-def test_the_target_averages_over_the_policys_allowed_choices_and_leans_to_the_lower_twin(continuous, expected):
+@pytest.mark.parametrize(("continuous", "pessimism", "expected"), [(1, 1, 4.25), (0, 0.4, 5)])
+def test_the_target_averages_over_the_policys_allowed_choices_and_leans_to_the_lower_twin(
+    continuous, pessimism, expected
+):
     trainer = nsac(mock_spec(ActionSpec(continuous, (3,))))
     trainer.target_critic.weights[-1].zero_()
     trainer.target_critic.biases[-1].copy_(torch.tensor([[[1.0, 4, 3, 50]], [[2, 1, 6, 50]]]))  # V, then advantages
     with torch.no_grad():
         trainer.policy.head[-1].weight.zero_()
         trainer.policy.head[-1].bias[-3:] = torch.tensor([1.0, 3, 9]).log()
-        value = trainer._value(batch_of(trainer, 1, mask=[[1, 1, 0]]))  # the twins say 4.25 and 6.75
+        batch = batch_of(trainer, 1, mask=[[1, 1, 0]])
+        batch["pessimism"] = torch.tensor([[pessimism]], dtype=torch.float32)
+        value = trainer._value(batch)  # the twins say 4.25 and 6.75
     assert float(value) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("actions", "reward", "pessimism"),
+    [("discrete", np.ones_like, 0.4), ("discrete", np.abs, 1), ("hybrid", np.ones_like, 1)],
+)
+def test_only_discrete_actions_with_sparse_rewards_lean_less_to_the_lower_twin(actions, reward, pessimism):
+    batch = play(nsac(mock_spec(actions), batch_size=256), 300, reward=reward).sample()
+    assert float(batch.bootstrap["pessimism"].mean()) == pytest.approx(pessimism, abs=0.02)
 
 
 def test_a_branch_settles_on_the_choice_that_is_best_on_average_although_advantages_are_noisy():

@@ -33,10 +33,9 @@ from rltrain.algorithms.hyperparameters import NSACSettings
 # The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
-DISCRETE_ENTROPY_SHARE = 0.1
-# Without continuous actions, Q lies this share of the way from the twins' mean to the lower twin. The lower twin alone
-# erases the small values far from a sparse reward, and the mean alone makes agents put off ending an episode.
-DISCRETE_PESSIMISM = 0.4
+DISCRETE_ENTROPY_SHARE = 0.25
+# With discrete actions and sparse rewards, the target lies this share of the way from the twins' mean to the lower twin.
+SPARSE_PESSIMISM = 0.4
 LOG_ALPHA_RANGE = (-14, 2)
 # The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
 SMOOTHING_WEIGHT = 5
@@ -113,6 +112,7 @@ class NSAC(OffPolicyTrainer):
         batch = super().sample()
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
+        batch.bootstrap["pessimism"] = np.full((len(batch), 1), self._pessimism(batch), np.float32)
         largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
         # Raise the unit immediately, because one huge error would stall Adam for thousands of updates.
         if largest > self._unit:
@@ -185,7 +185,7 @@ class NSAC(OffPolicyTrainer):
         continuous, entropy = self._sample_with_entropy(actions, batch)
         first_layer = self.critic.with_action_moved(batch["first layer"], continuous - batch.action.continuous)
         outputs = self.critic.later_layers(first_layer)
-        value = self._combined(TwinCritic.q_of(outputs, _probabilities(actions, batch).detach()))  # [n, signals]
+        value = torch.minimum(*TwinCritic.q_of(outputs, _probabilities(actions, batch).detach()))  # [n, signals]
 
         stats: dict[str, Any] = {"Policy/Entropy": batch.mean(entropy.sum(dim=1))}
         losses = []  # [n] for each part
@@ -220,12 +220,19 @@ class NSAC(OffPolicyTrainer):
         features = self.policy.body.of_members(batch)
         actions = self.policy.distribution(features, batch.members.mask)
         outputs = self.target_critic(features, actions.continuous.sample() if actions.continuous else features[:, :0])
-        return self._combined(batch.mean_of_members(TwinCritic.q_of(outputs, _probabilities(actions, batch.members))))
+        q = batch.mean_of_members(TwinCritic.q_of(outputs, _probabilities(actions, batch.members)))  # [2, n, signals]
+        return q.mean(dim=0).lerp(torch.minimum(*q), batch["pessimism"])
 
-    def _combined(self, q: Tensor) -> Tensor:
-        """Reduces the twins' [2, n, signals] Q to a cautious [n, signals] estimate."""
-        lower = torch.minimum(*q)
-        return lower if self.spec.actions.continuous else q.mean(dim=0).lerp(lower, DISCRETE_PESSIMISM)
+    def _pessimism(self, batch: Batch) -> float:
+        """Returns how far the target leans from the twins' mean to the lower twin, from 0 to 1.
+
+        The lower twin keeps agents from putting off the end of an episode. But it erases the small values far from a
+        sparse reward, so discrete actions lean less where most steps have the same reward.
+        """
+        if self.spec.actions.continuous:
+            return 1
+        rewards = self.buffer["reward"][batch.rows]
+        return SPARSE_PESSIMISM + (1 - SPARSE_PESSIMISM) * float(np.mean(rewards != np.median(rewards)))
 
     @torch.no_grad()
     def _rescale(self) -> None:
