@@ -240,7 +240,7 @@ def test_a_sum_counts_by_the_episode_over_whole_rollouts_and_is_zero_when_nothin
     assert scores.reason_to_stop(2, True) == "its Bumps of 3 has reached 3"
 
     resumed = scores_by(**settings)
-    resumed.load_state_dict(scores.state_dict())
+    resumed.load_state_dict(scores.state_dict(), step=2)
     resumed.add(np.zeros(2))
     resumed.add_stats([])
     resumed.track_training(3)
