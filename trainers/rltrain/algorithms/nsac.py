@@ -34,7 +34,7 @@ from rltrain.algorithms.hyperparameters import NSACSettings
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
 DISCRETE_ENTROPY_SHARE = 0.25
-# With discrete actions and sparse rewards, the target lies this share of the way from the twins' mean to the lower twin.
+# With discrete actions and sparse rewards, the target lies this share of the way from the twins' mean to their minimum.
 SPARSE_PESSIMISM = 0.4
 LOG_ALPHA_RANGE = (-14, 2)
 # The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
