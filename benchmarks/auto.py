@@ -27,7 +27,7 @@ from yardstick import play
 
 from rltrain.algorithms.choosing import MOST_REPLAY_STEPS
 from rltrain_mocks.player.crews import CREW_SCENES
-from rltrain_mocks.player.games import GAMES, HELD_OUT
+from rltrain_mocks.player.games import GAMES
 from rltrain_mocks.player.large import LARGE_SCENES
 
 KEPT = RESULTS / "auto.json"
@@ -200,7 +200,7 @@ def draw(path: Path) -> None:
             )
         _plot(axes, runs_of("steps", game), "rltrain --auto", "#1f6feb")
         axes.axhline(GAMES[game].goal, color="black", linewidth=0.6, linestyle="--")
-        axes.set(title=game + " (held out)" * (game in HELD_OUT), xscale="log", xlabel="steps", ylabel="return")
+        axes.set(title=game, xscale="log", xlabel="steps", ylabel="return")
     tasks = [task for task in PUBLIC if runs_of("public", task)][: len(panels) - len(GAMES) - 1]
     for axes, task in zip(panels[len(GAMES) :], tasks, strict=False):
         _plot(axes, runs_of("public", task), None, "#1f6feb")

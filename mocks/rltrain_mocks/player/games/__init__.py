@@ -19,7 +19,6 @@ GAMES: dict[str, type[Game]] = {
     "steer": steer.Steer,
     "remember": remember.Remember,
 }
-HELD_OUT = ("jump", "shoot", "walk")  # no trainer is tuned on these
 
 
 class GameScene(Scene):
