@@ -208,7 +208,6 @@ class BCSettings(Hyperparameters):
     search_ranges: ClassVar[SearchRanges] = {"batch_size": [32, 64, 128, 256]}
 
 
-# Each trainer's `Settings`, by `trainer_type`. The registry imports the trainer itself if it is not listed here.
 @attrs.frozen
 class NSACSettings(OffPolicySettings):
     """The hyperparameters of `trainer_type: nsac`."""
@@ -228,6 +227,7 @@ class NSACSettings(OffPolicySettings):
             raise SettingError("prioritized_replay", "nsac samples by age. Remove it, or use trainer_type: sac.")
 
 
+# Each trainer's `Settings`, by `trainer_type`. The registry imports the trainer itself if it is not listed here.
 BY_NAME = {
     "ppo": PPOSettings,
     "poca": POCASettings,

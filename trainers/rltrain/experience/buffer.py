@@ -89,7 +89,7 @@ class AgentBuffer:
     def cut(self, slots: np.ndarray) -> int:
         """Ends these agents' trajectories at their last action with a known reward.
 
-        Returns the steps that completes.
+        Returns how many new transitions can now be learned from.
         """
         return 0
 
