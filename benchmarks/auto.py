@@ -4,8 +4,9 @@
 
 `steps`, `lasting` and `memory` fix the update ratio, so a busy machine does not change them. Run nothing
 beside `clock`, `large` and `public`, which leave it to the clock. `public` needs mujoco, box2d, minigrid and minatar.
-`peers` adds to the stored runs of ML-Agents, up to `--cap` times our steps. `report` prints the tables, and draws
-docs/auto.png. Runs are kept in the results folder; delete auto.json there to make them anew.
+`peers` adds to the stored runs of ML-Agents. It and `large` stop the other trainer at `--cap` times our steps.
+`report` prints the tables, and draws docs/auto.png.
+Runs are kept in the results folder; delete auto.json there to make them anew.
 """
 
 import argparse
@@ -38,7 +39,9 @@ FRAME_MS = 9
 PEERS = ("ppo", "sac", "default")
 PACE_STEPS = 2048  # over which the peer's pace is timed. Its first update, at 10,240, is left out, in its favor.
 SMALL_VECTOR_GAMES = ("reach", "drive", "jump", "shoot", "push")
-MOST_LARGE_STEPS = {"auto": 400_000, "config": 2_000_000}
+MOST_LARGE_STEPS = 400_000
+LARGE_PACE_STEPS = 30_000
+SIDES = ("auto", "config", "pace")
 TASKS = ROOT / "benchmarks" / "tasks.py"
 PUBLIC = {  # the env, its copies, and the steps
     "Humanoid": ("Humanoid-v4", 10, 200_000),
@@ -129,20 +132,30 @@ def public(task: str, options: argparse.Namespace) -> None:
 
 
 def large(scene: str, options: argparse.Namespace) -> None:
-    """`--auto` against the scene's own config for rltrain's PPO or POCA, with slow frames."""
+    """`--auto` with slow frames, against the scene's own config for rltrain's PPO or POCA.
+
+    A config's steps do not depend on the clock. So it trains with no frame time, and one short run times its pace.
+    """
     (file,) = ROOT.glob(f"config/*/StandIn{scene.title()}.yaml")
     (own,) = yaml.safe_load(file.read_text())["behaviors"].values()
     task = {"max_steps": own["max_steps"], "network_settings": {"memory": own["network_settings"].get("memory")}}
-    for seed, name in itertools.product(options.seeds, options.sides):
-        program, behavior = (AUTO, task) if name == "auto" else (AUTO[:-1], own)
-        once(f"large-{name} {scene} {seed}", play, program, scene, behavior, seed, MOST_LARGE_STEPS[name], FRAME_MS)
+    for seed in options.seeds if "auto" in options.sides else ():
+        once(f"large-auto {scene} {seed}", play, AUTO, scene, task, seed, MOST_LARGE_STEPS, FRAME_MS)
+    for seed in options.seeds if "config" in options.sides else ():
+        cap = round(options.cap * our_median("large-auto", scene, "steps"))
+        once(f"large-config {scene} {seed}", play, AUTO[:-1], scene, own, seed, cap)
+    if "pace" in options.sides:
+        once(f"large-pace {scene}", play, AUTO[:-1], scene, own, 1, LARGE_PACE_STEPS, FRAME_MS)
+
+
+def seconds_at(pace: dict, steps: float) -> float:
+    """Derived: the time to start, and then `steps` at the pace of a short run with slow frames."""
+    return pace["seconds"] + (steps - pace["steps"]) * pace["seconds a step"]
 
 
 def peer_seconds(game: str) -> tuple[float, bool]:
-    """Derived: its time to start, and then its stored steps at the pace of a short run with slow frames."""
-    pace = kept()[f"pace {game}"]
     needed, is_exact = peers.median(game, "default")
-    return pace["seconds"] + (needed - pace["steps"]) * pace["seconds a step"], is_exact
+    return seconds_at(kept()[f"pace {game}"], needed), is_exact
 
 
 def comparisons(game: str) -> dict[str, tuple[float, bool, float]]:
@@ -178,8 +191,10 @@ def report() -> None:
     print("Not learned:", [key for key, run in to_the_goal.items() if not run["learned"]])
     vector_runs = [run for key, run in kept().items() if "peak MiB" in run and not {"steer", "pace"} & {*key.split()}]
     print("Peak MiB on vector games:", max(run["peak MiB"] for run in vector_runs))
-    for scene, name in itertools.product(LARGE_SCENES | CREW_SCENES, MOST_LARGE_STEPS):
+    for scene, name in itertools.product(LARGE_SCENES | CREW_SCENES, ("auto", "config")):
         if runs := runs_of(f"large-{name}", scene):
+            if name == "config":
+                runs = [run | {"seconds": seconds_at(kept()[f"large-pace {scene}"], run["steps"])} for run in runs]
             figures = ", ".join(f"{spread([run[each] for run in runs])} {each}" for each in ("steps", "seconds"))
             print(f"{scene}, {name}: {figures}; {sum(run['learned'] for run in runs)} of {len(runs)} learned")
     for task, part in itertools.product(PUBLIC, ("public", "public-ppo")):
@@ -234,7 +249,7 @@ def main() -> None:
     parser.add_argument("--mlagents-learn", type=Path, default=os.environ.get("RLTRAIN_MLAGENTS_LEARN"))
     parser.add_argument("--cap", type=float, default=20)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--sides", nargs="+", choices=MOST_LARGE_STEPS, default=MOST_LARGE_STEPS)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     options = parser.parse_args()
     if options.part in ("clock", "peers") and not options.mlagents_learn:
