@@ -39,12 +39,12 @@ def nsac_with_demos(**options):
     return nsac(spec, {"toy.demo": shown}, **options)
 
 
-def play(trainer, ticks, episode=1000, reward=lambda values: values, observed=lambda values: values):
-    """One agent on noise, whose episodes end for good after `episode` steps."""
+def play(trainer, ticks, episode=1000, reward=np.asarray, observed=np.asarray, ending=Status.TERMINATED):
+    """One agent on noise, whose episodes end after `episode` steps."""
     actor = Actor(trainer.policy)
     rng = np.random.default_rng(0)
     for tick in range(ticks):
-        status = [Status.TERMINATED, 0] if tick and tick % episode == 0 else [0]
+        status = [ending, 0] if tick and tick % episode == 0 else [0]
         steps = mock_steps(trainer.spec, [0] * len(status), status, rng)
         steps.reward = reward(steps.reward)
         steps.observations = [observed(each) for each in steps.observations]
@@ -155,6 +155,25 @@ def test_only_discrete_actions_with_sparse_rewards_lean_less_to_the_lower_twin(a
     assert float(batch.bootstrap["pessimism"].mean()) == pytest.approx(pessimism, abs=0.02)
 
 
+@pytest.mark.parametrize(("longest_episode", "gamma", "widening"), [(50, 0.99, 1), (120, 0.99, 2), (5000, 1, 10)])
+def test_long_horizons_widen_the_gap_between_choices_and_keep_the_policys_value(longest_episode, gamma, widening):
+    trainer = nsac(mock_spec(ActionSpec(0, (2,))), signals={"extrinsic": {"gamma": gamma}})
+    trainer.longest_episode = longest_episode
+    share = play(trainer, 50).sample()["advantage share"][:2]
+    batch = batch_of(trainer, 2, mask=[[1, 1]] * 2, discrete=[[0], [1]])
+    batch.related["bootstrap"] = batch
+    batch["pessimism"] = batch["discount"] = torch.zeros(2, 1)
+    batch["rewards"], batch["advantage share"] = torch.tensor([[1.0], [5]]), share
+    with torch.no_grad():
+        trainer.policy.head[-1].weight.zero_()
+        trainer.policy.head[-1].bias[:] = torch.tensor([1.0, 3]).log()  # so the policy's value is 4
+        trainer.critic.weights[-1].zero_()
+        trainer.critic.biases[-1][:] = torch.tensor([4.0, -3 * widening, widening])
+        assert float(trainer.loss(batch)[0]) == pytest.approx(0, abs=1e-6)
+        trainer.critic.biases[-1][..., 1:] *= 2
+        assert float(trainer.loss(batch)[0]) == pytest.approx((3**2 + 1**2) / 2, rel=1e-3)
+
+
 def test_a_branch_settles_on_the_choice_that_is_best_on_average_although_advantages_are_noisy():
     trainer = play(nsac(mock_spec(ActionSpec(0, (3,))), learning_rate=0.01), 50)
     batch = trainer.sample()
@@ -229,11 +248,19 @@ def test_the_discount_follows_the_episodes_up_to_the_signals_own(episode, gamma)
 
 
 @pytest.mark.parametrize(
-    ("actions", "episode", "network", "steps"),
-    [("hybrid", 50, {}, 1), ("hybrid", 150, {}, 3), ("discrete", 50, {}, 3), ("hybrid", 50, MEMORY, 3)],
+    ("actions", "episode", "ending", "network", "steps"),
+    [
+        ("hybrid", 50, Status.TRUNCATED, {}, 1),
+        ("hybrid", 50, Status.TERMINATED, {}, 3),
+        ("hybrid", 150, Status.TRUNCATED, {}, 3),
+        ("discrete", 50, Status.TRUNCATED, {}, 3),
+        ("hybrid", 50, Status.TRUNCATED, MEMORY, 3),
+    ],
 )
-def test_only_continuous_actions_in_short_episodes_take_one_step_returns(actions, episode, network, steps):
-    trainer = play(nsac(mock_spec(actions), network=network, batch_size=256), 160, episode)
+def test_only_continuous_actions_under_a_short_time_limit_take_one_step_returns(
+    actions, episode, ending, network, steps
+):
+    trainer = play(nsac(mock_spec(actions), network=network, batch_size=256), 160, episode, ending=ending)
     trainer.sample()  # this measures the episodes
     batch, age = trainer.sample(), trainer.buffer["age"]
     assert (age[batch.bootstrap.rows] - age[batch.rows]).max() == steps

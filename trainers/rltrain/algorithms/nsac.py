@@ -23,6 +23,7 @@ from rltrain import (
     OffPolicyTrainer,
     Policy,
     Stats,
+    Status,
     TrunkPolicy,
     TwinCritic,
     flat_actions,
@@ -36,6 +37,10 @@ CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 DISCRETE_ENTROPY_SHARE = 0.25
 # With discrete actions and sparse rewards, the target lies this share of the way from the twins' mean to their minimum.
 SPARSE_PESSIMISM = 0.4
+# The gaps between the Qs of discrete choices shrink as the horizon grows, until noise hides them. Advantage learning
+# (Bellemare et al., 2016) widens them to their size at a horizon of this many steps, and tenfold at most.
+GAP_HORIZON = 30
+MOST_WIDENING = 10
 LOG_ALPHA_RANGE = (-14, 2)
 # The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
 SMOOTHING_WEIGHT = 5
@@ -47,7 +52,7 @@ SLOWEST_RESCALING = 0.03  # each rescaling moves the critics' unit at least this
 DECAY_UPDATES = 5000  # the learning rate is divided by sqrt(1 + updates / this)
 LOWEST_RATE_SHARE = 0.1
 SHORTEST_HORIZON = 10  # the lower limit of the discount's horizon, 1 / (1 - gamma), in steps
-SHORT_EPISODE = 100  # in steps
+SHORT_TIME_LIMIT = 100  # in steps
 # Policy updates start once the run has taken this many times the steps of the longest episode.
 EPISODES_BEFORE_POLICY = 5
 MOST_STEPS_BEFORE_POLICY = 5000
@@ -98,6 +103,7 @@ class NSAC(OffPolicyTrainer):
         self.policy_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], *step)
         self.buffer.recent_window = self.buffer.capacity
         self.buffer.add_demonstrations(self.demonstrations.values())
+        self._has_time_limit = False
         self._largest_targets: list[Tensor] = []  # the largest Q target of each update since the last rescaling
 
     def scheduled_learning_rate(self, start: float) -> float:
@@ -113,6 +119,8 @@ class NSAC(OffPolicyTrainer):
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
         batch.bootstrap["pessimism"] = np.full((len(batch), 1), self._pessimism(batch), np.float32)
+        share = (1 - GAP_HORIZON * (1 - self._gammas)).clip(0, 1 - 1 / MOST_WIDENING)  # gaps grow by 1 / (1 - share)
+        batch["advantage share"] = np.tile(share, (len(batch), 1))
         largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
         # Raise the unit immediately, because one huge error would stall Adam for thousands of updates.
         if largest > self._unit:
@@ -121,18 +129,19 @@ class NSAC(OffPolicyTrainer):
         return batch
 
     def steps_per_target(self) -> int:
-        """Returns 1 for continuous actions in short episodes, and otherwise `n_step`.
+        """Returns 1 for continuous actions in a game with a short time limit, and otherwise `n_step`.
 
         Several steps carry a distant reward back sooner. But they include the exploration noise, which steers a
-        continuous policy toward slow motions.
+        continuous policy toward slow motions. Episodes that are short because the agent still falls do not count.
         """
-        is_short = self.longest_episode < SHORT_EPISODE and not self.policy.body.recurrent
+        is_short = self._has_time_limit and self.longest_episode < SHORT_TIME_LIMIT and not self.policy.body.recurrent
         return 1 if is_short and self.spec.actions.continuous else super().steps_per_target()
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
-        """Returns [n, signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""
+        """Returns [n, signals] discounts, after measuring the episodes that `rows` belong to."""
         self.longest_episode = max(self.longest_episode, int(self.buffer["age"][rows].max()))
-        return super().discounts(rows).clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
+        self._has_time_limit = self._has_time_limit or Status.TRUNCATED in self.buffer["status"][rows]
+        return super().discounts(rows).clip(max=self._gammas)
 
     def learn(self, batch: Batch) -> Stats:
         if self.policy.is_wandering:
@@ -172,9 +181,15 @@ class NSAC(OffPolicyTrainer):
         features = self.policy.body.of_members(batch)
         first_layer = self.critic.first_layer(features, action.continuous)
         taken = flat_actions(action, self.spec.actions)[:, self.spec.actions.continuous :]
-        q = batch.mean_of_members(TwinCritic.q_of(self.critic.later_layers(first_layer), taken))  # [2, n, signals]
-        value_loss = batch.mean((q - target).square().transpose(0, 1))
+        outputs = self.critic.later_layers(first_layer)
+        q = batch.mean_of_members(TwinCritic.q_of(outputs, taken))  # [2, n, signals]
         reused = {"features": features, "first layer": first_layer, "largest target": target.sum(dim=1).abs().max()}
+        if self.spec.actions.branches:
+            with torch.no_grad():  # this term is 0 on average under the policy, so it changes no state's value
+                choices = _probabilities(self.policy.distribution(features, batch.members.mask), batch.members)
+                advantage = (q - batch.mean_of_members(TwinCritic.q_of(outputs, choices))).mean(dim=0)  # [n, signals]
+                target = target + batch["advantage share"] * advantage
+        value_loss = batch.mean((q - target).square().transpose(0, 1))
         return value_loss, {"Losses/Value Loss": value_loss} | reused
 
     def policy_loss(self, batch: Batch) -> Loss:
@@ -254,6 +269,11 @@ class NSAC(OffPolicyTrainer):
         if self._unit > 0 and growth.isfinite() and not self.policy.is_wandering:
             self._change_unit(self._unit * growth)
         self.log_alpha.clamp_(*LOG_ALPHA_RANGE)
+
+    @property
+    def _gammas(self) -> np.ndarray:
+        """The [signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""
+        return self.signals.gammas.clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
 
     @property
     def _unit(self) -> Tensor:
