@@ -186,7 +186,7 @@ class NSAC(OffPolicyTrainer):
         reused = {"features": features, "first layer": first_layer, "largest target": target.sum(dim=1).abs().max()}
         if self.spec.actions.branches:
             with torch.no_grad():  # this term is 0 on average under the policy, so it changes no state's value
-                choices = _probabilities(self.policy.distribution(features, batch.members.mask), batch.members)
+                choices = self.policy.distribution(features, batch.members.mask).probabilities()
                 advantage = (q - batch.mean_of_members(TwinCritic.q_of(outputs, choices))).mean(dim=0)  # [n, signals]
                 target = target + batch["advantage share"] * advantage
         value_loss = batch.mean((q - target).square().transpose(0, 1))
@@ -200,7 +200,7 @@ class NSAC(OffPolicyTrainer):
         continuous, entropy = self._sample_with_entropy(actions, batch)
         first_layer = self.critic.with_action_moved(batch["first layer"], continuous - batch.action.continuous)
         outputs = self.critic.later_layers(first_layer)
-        value = torch.minimum(*TwinCritic.q_of(outputs, _probabilities(actions, batch).detach()))  # [n, signals]
+        value = torch.minimum(*TwinCritic.q_of(outputs, actions.probabilities().detach()))  # [n, signals]
 
         stats: dict[str, Any] = {"Policy/Entropy": batch.mean(entropy.sum(dim=1))}
         losses = []  # [n] for each part
@@ -235,7 +235,7 @@ class NSAC(OffPolicyTrainer):
         features = self.policy.body.of_members(batch)
         actions = self.policy.distribution(features, batch.members.mask)
         outputs = self.target_critic(features, actions.continuous.sample() if actions.continuous else features[:, :0])
-        q = batch.mean_of_members(TwinCritic.q_of(outputs, _probabilities(actions, batch.members)))  # [2, n, signals]
+        q = batch.mean_of_members(TwinCritic.q_of(outputs, actions.probabilities()))  # [2, n, signals]
         return q.mean(dim=0).lerp(torch.minimum(*q), batch["pessimism"])
 
     def _pessimism(self, batch: Batch) -> float:
@@ -321,8 +321,3 @@ class NSAC(OffPolicyTrainer):
             sample, log_prob = continuous.sample_with_log_prob()
             entropies.insert(0, -log_prob.sum(dim=1))
         return sample, torch.stack(entropies, dim=1)
-
-
-def _probabilities(actions: ActionDistribution, batch: Batch) -> Tensor:
-    """Returns the [n, sum(branches)] probabilities of the discrete choices. Without branches, the width is 0."""
-    return torch.cat([branch.log_probs.exp() for branch in actions.branches] or [batch.mask], dim=1)

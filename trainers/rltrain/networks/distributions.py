@@ -112,6 +112,12 @@ class ActionDistribution:
         parts += [each.log_prob(action.discrete[:, i : i + 1]) for i, each in enumerate(self.branches)]
         return side_by_side(parts)
 
+    def probabilities(self) -> Tensor:
+        """Returns the [n, sum(branches)] probabilities of the discrete choices. Without branches, the width is 0."""
+        if self.continuous and not self.branches:
+            return self.continuous.mean[:, :0]
+        return torch.cat([each.log_probs.exp() for each in self.branches], dim=1)
+
     def entropy(self) -> Tensor:
         """Returns the [n] entropy: the mean over continuous actions plus the sum over branches, as in ML-Agents."""
         first, *rest = (part.entropy() for part in filter(None, [self.continuous, *self.branches]))
