@@ -48,12 +48,12 @@ PUBLIC = {  # the env, its copies, and the steps
     "Ant": ("Ant-v4", 1, 100_000),
     "HalfCheetah": ("HalfCheetah-v4", 1, 100_000),
     "LunarLander": ("LunarLander-v3", 1, 40_000),
-    "LunarLander-long": ("LunarLander-v3", 1, 200_000),
     "DoorKey-6x6": ("minigrid:MiniGrid-DoorKey-6x6-v0", 1, 40_000),
     "DoorKey-8x8": ("minigrid:MiniGrid-DoorKey-8x8-v0", 1, 200_000),
     "MountainCar": ("MountainCar-v0", 1, 40_000),
     "Breakout": (f"{TASKS}:breakout", 1, 60_000),
 }
+LONGER = 5
 
 
 def kept() -> dict[str, dict]:
@@ -113,22 +113,28 @@ def public(task: str, options: argparse.Namespace) -> None:
     """Scores the model that the run ships. A single env gets one update a step, as `--auto` chooses on an idle core."""
     env, copies, steps = PUBLIC[task]
     ours = ["--auto", *(ONE_UPDATE_A_STEP if copies == 1 else [])]
-
-    def train(name: str, settings: list, seed: int) -> dict:
-        run = RESULTS / f"{name}-{task}-{seed}"
-        flags = ["--results-dir", RESULTS, "--run-id", run.name, "--force", "--seed", seed, "--num-envs", copies]
-        started = time.monotonic()
-        rltrain(*settings, "--env", f"gym:{env}", *flags, "--set", f"behaviors.*.max_steps={steps}")
-        seconds = round(time.monotonic() - started)
-        ((behavior, score),) = json.loads(rltrain("eval", run, "--json", "--episodes", 20)).items()
-        points = [[each.step, each.value] for each in curve(run / behavior)]
-        return {"return": score["mean"], "seconds": seconds, "curve": points}
-
     for seed in options.seeds:
+        flags = ["--env", f"gym:{env}", "--num-envs", copies, "--force", "--seed", seed]
         if "auto" in options.sides:
-            once(f"public {task} {seed}", train, "auto", ours, seed)
+            once(f"public {task} {seed}", train_and_score, f"auto-{task}-{seed}", steps, *ours, *flags)
         if "config" in options.sides and task == "Humanoid":  # PPO, with the settings of another MuJoCo task
-            once(f"public-ppo {task} {seed}", train, "ppo", [ROOT / "config" / "ppo" / "Hopper.yaml"], seed)
+            config = ROOT / "config" / "ppo" / "Hopper.yaml"
+            once(f"public-ppo {task} {seed}", train_and_score, f"ppo-{task}-{seed}", steps, config, *flags)
+
+
+def longer(task: str, options: argparse.Namespace) -> None:
+    """Resumes a run of `public` to `LONGER` times its steps."""
+    for seed in options.seeds:
+        once(f"longer {task} {seed}", train_and_score, f"auto-{task}-{seed}", LONGER * PUBLIC[task][2], "--resume")
+
+
+def train_and_score(run_id: str, steps: int, *flags: object) -> dict:
+    started = time.monotonic()
+    rltrain(*flags, "--results-dir", RESULTS, "--run-id", run_id, "--set", f"behaviors.*.max_steps={steps}")
+    seconds = round(time.monotonic() - started)
+    ((behavior, score),) = json.loads(rltrain("eval", RESULTS / run_id, "--json", "--episodes", 20)).items()
+    points = [[each.step, each.value] for each in curve(RESULTS / run_id / behavior)]
+    return {"return": score["mean"], "seconds": seconds, "curve": points}
 
 
 def large(scene: str, options: argparse.Namespace) -> None:
@@ -197,7 +203,7 @@ def report() -> None:
                 runs = [run | {"seconds": seconds_at(kept()[f"large-pace {scene}"], run["steps"])} for run in runs]
             figures = ", ".join(f"{spread([run[each] for run in runs])} {each}" for each in ("steps", "seconds"))
             print(f"{scene}, {name}: {figures}; {sum(run['learned'] for run in runs)} of {len(runs)} learned")
-    for task, part in itertools.product(PUBLIC, ("public", "public-ppo")):
+    for task, part in itertools.product(PUBLIC, ("public", "public-ppo", "longer")):
         if runs := runs_of(part, task):
             figures = ", ".join(f"{each} {spread([run[each] for run in runs])}" for each in ("return", "seconds"))
             print(f"{task}, {part}: {figures}, over {len(runs)} seeds")
@@ -241,6 +247,7 @@ def main() -> None:
         "clock": clock,
         "peers": settle_peers,
         "public": public,
+        "longer": longer,
         "large": large,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -257,7 +264,7 @@ def main() -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
     if options.part == "report":
         return report()
-    subjects = {"public": PUBLIC, "large": LARGE_SCENES | CREW_SCENES, "memory": ("walk",)}
+    subjects = {"public": PUBLIC, "longer": ("LunarLander",), "large": LARGE_SCENES | CREW_SCENES, "memory": ("walk",)}
     for game in options.games or subjects.get(options.part, GAMES):
         parts[options.part](game, options)
     return None

@@ -130,7 +130,7 @@ def test_a_first_large_reward_raises_the_unit_before_it_is_learned():
     assert trainer.log_alpha.exp().tolist() == pytest.approx([0.002] * len(trainer.log_alpha))
 
 
-@pytest.mark.parametrize(("continuous", "pessimism", "expected"), [(1, 1, 4.25), (0, 0.4, 5)])
+@pytest.mark.parametrize(("continuous", "pessimism", "expected"), [(1, 0.4, 4.25), (0, 0.4, 5), (0, 1, 4.25)])
 def test_the_target_averages_over_the_policys_allowed_choices_and_leans_to_the_lower_twin(
     continuous, pessimism, expected
 ):
@@ -146,20 +146,20 @@ def test_the_target_averages_over_the_policys_allowed_choices_and_leans_to_the_l
     assert float(value) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    ("actions", "reward", "pessimism"),
-    [("discrete", np.ones_like, 0.4), ("discrete", np.abs, 1), ("hybrid", np.ones_like, 1)],
-)
-def test_only_discrete_actions_with_sparse_rewards_lean_less_to_the_lower_twin(actions, reward, pessimism):
-    batch = play(nsac(mock_spec(actions), batch_size=256), 300, reward=reward).sample()
+@pytest.mark.parametrize(("reward", "pessimism"), [(np.ones_like, 0.4), (np.abs, 1)])
+def test_sparse_rewards_lean_less_to_the_lower_twin(reward, pessimism):
+    batch = play(nsac(mock_spec("discrete"), batch_size=256), 300, reward=reward).sample()
     assert float(batch.bootstrap["pessimism"].mean()) == pytest.approx(pessimism, abs=0.02)
 
 
-@pytest.mark.parametrize(("longest_episode", "gamma", "widening"), [(50, 0.99, 1), (120, 0.99, 2), (5000, 1, 10)])
-def test_long_horizons_widen_the_gap_between_choices_and_keep_the_policys_value(longest_episode, gamma, widening):
+@pytest.mark.parametrize(
+    ("longest_episode", "gamma", "reward", "widening"),
+    [(50, 0.99, np.ones_like, 1), (120, 0.99, np.ones_like, 2), (5000, 1, np.ones_like, 10), (5000, 1, np.abs, 1)],
+)
+def test_sparse_rewards_and_long_horizons_widen_the_gaps_and_keep_the_value(longest_episode, gamma, reward, widening):
     trainer = nsac(mock_spec(ActionSpec(0, (2,))), signals={"extrinsic": {"gamma": gamma}})
     trainer.longest_episode = longest_episode
-    share = play(trainer, 50).sample()["advantage share"][:2]
+    share = play(trainer, 200, episode=40, reward=reward).sample()["advantage share"][:2]
     batch = batch_of(trainer, 2, mask=[[1, 1]] * 2, discrete=[[0], [1]])
     batch.related["bootstrap"] = batch
     batch["pessimism"] = batch["discount"] = torch.zeros(2, 1)

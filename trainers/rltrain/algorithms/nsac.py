@@ -35,10 +35,10 @@ from rltrain.algorithms.hyperparameters import NSACSettings
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
 DISCRETE_ENTROPY_SHARE = 0.25
-# With discrete actions and sparse rewards, the target lies this share of the way from the twins' mean to their minimum.
+# With only discrete actions and sparse rewards, the target lies this far from the twins' mean to their minimum.
 SPARSE_PESSIMISM = 0.4
-# The gaps between the Qs of discrete choices shrink as the horizon grows, until noise hides them. Advantage learning
-# (Bellemare et al., 2016) widens them to their size at a horizon of this many steps, and tenfold at most.
+# With sparse rewards, the gaps between the Qs of discrete choices shrink as the horizon grows, until noise hides them.
+# Advantage learning (Bellemare et al., 2016) widens them to their size at a horizon of this many steps.
 GAP_HORIZON = 30
 MOST_WIDENING = 10
 LOG_ALPHA_RANGE = (-14, 2)
@@ -118,9 +118,8 @@ class NSAC(OffPolicyTrainer):
         batch = super().sample()
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
-        batch.bootstrap["pessimism"] = np.full((len(batch), 1), self._pessimism(batch), np.float32)
-        share = (1 - GAP_HORIZON * (1 - self._gammas)).clip(0, 1 - 1 / MOST_WIDENING)  # gaps grow by 1 / (1 - share)
-        batch["advantage share"] = np.tile(share, (len(batch), 1))
+        if self.spec.actions.branches:
+            self._adapt_to_sparse_rewards(batch)
         largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
         # Raise the unit immediately, because one huge error would stall Adam for thousands of updates.
         if largest > self._unit:
@@ -236,18 +235,21 @@ class NSAC(OffPolicyTrainer):
         actions = self.policy.distribution(features, batch.members.mask)
         outputs = self.target_critic(features, actions.continuous.sample() if actions.continuous else features[:, :0])
         q = batch.mean_of_members(TwinCritic.q_of(outputs, actions.probabilities()))  # [2, n, signals]
-        return q.mean(dim=0).lerp(torch.minimum(*q), batch["pessimism"])
+        lower = torch.minimum(*q)
+        return lower if actions.continuous else q.mean(dim=0).lerp(lower, batch["pessimism"])
 
-    def _pessimism(self, batch: Batch) -> float:
-        """Returns how far the target leans from the twins' mean to the lower twin, from 0 to 1.
+    def _adapt_to_sparse_rewards(self, batch: Batch) -> None:
+        """Sets the two shares that the target for discrete choices depends on.
 
-        The lower twin keeps agents from putting off the end of an episode. But it erases the small values far from a
-        sparse reward, so discrete actions lean less where most steps have the same reward.
+        `pessimism` is how far the target leans from the twins' mean to the lower twin. The lower twin keeps agents from
+        putting off the end of an episode, but erases the small values far from a sparse reward.
+        `advantage share` widens the gaps between choices by 1 / (1 - share). Dense rewards need none.
         """
-        if self.spec.actions.continuous:
-            return 1
         rewards = self.buffer["reward"][batch.rows]
-        return SPARSE_PESSIMISM + (1 - SPARSE_PESSIMISM) * float(np.mean(rewards != np.median(rewards)))
+        sparsity = float(np.mean(rewards == np.median(rewards)))  # the share of the steps that have the usual reward
+        batch.bootstrap["pessimism"] = np.full((len(batch), 1), 1 - (1 - SPARSE_PESSIMISM) * sparsity, np.float32)
+        share = (1 - GAP_HORIZON * (1 - self._gammas)).clip(0, 1 - 1 / MOST_WIDENING)  # [signals]
+        batch["advantage share"] = np.tile(sparsity * share, (len(batch), 1))
 
     @torch.no_grad()
     def _rescale(self) -> None:
