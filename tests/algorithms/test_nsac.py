@@ -152,28 +152,6 @@ def test_sparse_rewards_lean_less_to_the_lower_twin(reward, pessimism):
     assert float(batch.bootstrap["pessimism"].mean()) == pytest.approx(pessimism, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("longest_episode", "gamma", "reward", "widening"),
-    [(50, 0.99, np.ones_like, 1), (120, 0.99, np.ones_like, 2), (5000, 1, np.ones_like, 10), (5000, 1, np.abs, 1)],
-)
-def test_sparse_rewards_and_long_horizons_widen_the_gaps_and_keep_the_value(longest_episode, gamma, reward, widening):
-    trainer = nsac(mock_spec(ActionSpec(0, (2,))), signals={"extrinsic": {"gamma": gamma}})
-    trainer.longest_episode = longest_episode
-    share = play(trainer, 200, episode=40, reward=reward).sample()["advantage share"][:2]
-    batch = batch_of(trainer, 2, mask=[[1, 1]] * 2, discrete=[[0], [1]])
-    batch.related["bootstrap"] = batch
-    batch["pessimism"] = batch["discount"] = torch.zeros(2, 1)
-    batch["rewards"], batch["advantage share"] = torch.tensor([[1.0], [5]]), share
-    with torch.no_grad():
-        trainer.policy.head[-1].weight.zero_()
-        trainer.policy.head[-1].bias[:] = torch.tensor([1.0, 3]).log()  # so the policy's value is 4
-        trainer.critic.weights[-1].zero_()
-        trainer.critic.biases[-1][:] = torch.tensor([4.0, -3 * widening, widening])
-        assert float(trainer.loss(batch)[0]) == pytest.approx(0, abs=1e-6)
-        trainer.critic.biases[-1][..., 1:] *= 2
-        assert float(trainer.loss(batch)[0]) == pytest.approx((3**2 + 1**2) / 2, rel=1e-3)
-
-
 def test_a_branch_settles_on_the_choice_that_is_best_on_average_although_advantages_are_noisy():
     trainer = play(nsac(mock_spec(ActionSpec(0, (3,))), learning_rate=0.01), 50)
     batch = trainer.sample()

@@ -108,18 +108,13 @@ def test_each_kind_of_critic_gives_its_value_of_the_extrinsic_reward(kind):
         if kind == "d4pg":
             extrinsic[:, 40] = 100  # the atom at 6
         elif kind == "nsac":
-            extrinsic[:, 0] = torch.tensor([2, 3])
-            extrinsic[:, 1:3] = torch.tensor([-7, 9])  # the policy takes these two choices equally often
-            trainer.policy.head[-1].weight.zero_()
+            extrinsic[:, 0] = torch.tensor([3, 4])
             trainer.reward_mean_square.fill_(4)
         else:
             extrinsic[:] = 6
     steps = mock_steps(spec, 3)
     action = Actor(trainer.policy).act(trainer.policy, steps, False, False).action
-    mask = np.ones_like(steps.mask)
-    mask[:, 2:4] = False
-    columns = action._asdict() | {"obs_0": steps.observations[0], "mask": mask}
-    assert values_of(trainer, columns) == pytest.approx([6] * 3)
+    assert values_of(trainer, action._asdict() | {"obs_0": steps.observations[0]}) == pytest.approx([6] * 3)
 
 
 def test_an_episode_has_the_values_of_the_runs_critic(cli, mocker):

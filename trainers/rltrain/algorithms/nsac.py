@@ -34,13 +34,9 @@ from rltrain.algorithms.hyperparameters import NSACSettings
 # The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 # The target entropy of a discrete branch, as a share of the entropy of a uniform choice among the allowed actions.
-DISCRETE_ENTROPY_SHARE = 0.25
+DISCRETE_ENTROPY_SHARE = 0.05
 # With only discrete actions and sparse rewards, the target lies this far from the twins' mean to their minimum.
 SPARSE_PESSIMISM = 0.4
-# With sparse rewards, the gaps between the Qs of discrete choices shrink as the horizon grows, until noise hides them.
-# Advantage learning (Bellemare et al., 2016) widens them to their size at a horizon of this many steps.
-GAP_HORIZON = 30
-MOST_WIDENING = 10
 LOG_ALPHA_RANGE = (-14, 2)
 # The weight of smoothing for each action, as a multiple of the entropy coefficient, which follows the scale of Q.
 SMOOTHING_WEIGHT = 5
@@ -118,8 +114,8 @@ class NSAC(OffPolicyTrainer):
         batch = super().sample()
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
-        if self.spec.actions.branches:
-            self._adapt_to_sparse_rewards(batch)
+        if not self.spec.actions.continuous:
+            batch.bootstrap["pessimism"] = np.full((len(batch), 1), self._pessimism(batch), np.float32)
         largest = batch.rewards.sum(dim=1).abs().max() / LARGEST_VALUE
         # Raise the unit immediately, because one huge error would stall Adam for thousands of updates.
         if largest > self._unit:
@@ -137,10 +133,10 @@ class NSAC(OffPolicyTrainer):
         return 1 if is_short and self.spec.actions.continuous else super().steps_per_target()
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
-        """Returns [n, signals] discounts, after measuring the episodes that `rows` belong to."""
+        """Returns [n, signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""
         self.longest_episode = max(self.longest_episode, int(self.buffer["age"][rows].max()))
         self._has_time_limit = self._has_time_limit or Status.TRUNCATED in self.buffer["status"][rows]
-        return super().discounts(rows).clip(max=self._gammas)
+        return super().discounts(rows).clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
 
     def learn(self, batch: Batch) -> Stats:
         if self.policy.is_wandering:
@@ -180,15 +176,9 @@ class NSAC(OffPolicyTrainer):
         features = self.policy.body.of_members(batch)
         first_layer = self.critic.first_layer(features, action.continuous)
         taken = flat_actions(action, self.spec.actions)[:, self.spec.actions.continuous :]
-        outputs = self.critic.later_layers(first_layer)
-        q = batch.mean_of_members(TwinCritic.q_of(outputs, taken))  # [2, n, signals]
-        reused = {"features": features, "first layer": first_layer, "largest target": target.sum(dim=1).abs().max()}
-        if self.spec.actions.branches:
-            with torch.no_grad():  # this term is 0 on average under the policy, so it changes no state's value
-                choices = self.policy.distribution(features, batch.members.mask).probabilities()
-                advantage = (q - batch.mean_of_members(TwinCritic.q_of(outputs, choices))).mean(dim=0)  # [n, signals]
-                target = target + batch["advantage share"] * advantage
+        q = batch.mean_of_members(TwinCritic.q_of(self.critic.later_layers(first_layer), taken))  # [2, n, signals]
         value_loss = batch.mean((q - target).square().transpose(0, 1))
+        reused = {"features": features, "first layer": first_layer, "largest target": target.sum(dim=1).abs().max()}
         return value_loss, {"Losses/Value Loss": value_loss} | reused
 
     def policy_loss(self, batch: Batch) -> Loss:
@@ -238,18 +228,14 @@ class NSAC(OffPolicyTrainer):
         lower = torch.minimum(*q)
         return lower if actions.continuous else q.mean(dim=0).lerp(lower, batch["pessimism"])
 
-    def _adapt_to_sparse_rewards(self, batch: Batch) -> None:
-        """Sets the two shares that the target for discrete choices depends on.
+    def _pessimism(self, batch: Batch) -> float:
+        """Returns how far the target for discrete actions leans from the twins' mean to the lower twin, from 0 to 1.
 
-        `pessimism` is how far the target leans from the twins' mean to the lower twin. The lower twin keeps agents from
-        putting off the end of an episode, but erases the small values far from a sparse reward.
-        `advantage share` widens the gaps between choices by 1 / (1 - share). Dense rewards need none.
+        The lower twin keeps agents from putting off the end of an episode. But it erases the small values far from a
+        sparse reward, so the target leans less where most steps have the same reward.
         """
         rewards = self.buffer["reward"][batch.rows]
-        sparsity = float(np.mean(rewards == np.median(rewards)))  # the share of the steps that have the usual reward
-        batch.bootstrap["pessimism"] = np.full((len(batch), 1), 1 - (1 - SPARSE_PESSIMISM) * sparsity, np.float32)
-        share = (1 - GAP_HORIZON * (1 - self._gammas)).clip(0, 1 - 1 / MOST_WIDENING)  # [signals]
-        batch["advantage share"] = np.tile(sparsity * share, (len(batch), 1))
+        return SPARSE_PESSIMISM + (1 - SPARSE_PESSIMISM) * float(np.mean(rewards != np.median(rewards)))
 
     @torch.no_grad()
     def _rescale(self) -> None:
@@ -271,11 +257,6 @@ class NSAC(OffPolicyTrainer):
         if self._unit > 0 and growth.isfinite() and not self.policy.is_wandering:
             self._change_unit(self._unit * growth)
         self.log_alpha.clamp_(*LOG_ALPHA_RANGE)
-
-    @property
-    def _gammas(self) -> np.ndarray:
-        """The [signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""
-        return self.signals.gammas.clip(max=1 - 1 / max(self.longest_episode / 2, SHORTEST_HORIZON))
 
     @property
     def _unit(self) -> Tensor:

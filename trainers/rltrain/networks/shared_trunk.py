@@ -28,7 +28,9 @@ from rltrain.specs import Actions, BehaviorSpec
 TWINS = 2
 MOST_WHITENED_INPUTS = 128  # with more inputs, whitening would slow each decision too much
 LONGEST_HOLD = 16  # an agent keeps the same exploration noise for at most this many steps
-SOFT_SHARE = 0.1  # in training, this share of the discrete choices is sampled at the distillation temperature
+# In training, this share of the discrete choices is sampled at the distillation temperature. A choice then has about
+# the odds that the critics find it best, so agents explore where the critics are unsure.
+SOFT_SHARE = 0.5
 RIDGE = 0.02  # added to each variance in whitening, so that no direction is stretched more than sevenfold
 # Each whitening update moves the average of the correlations at least this share of the way to the new estimate.
 SLOWEST_RATE = 0.05

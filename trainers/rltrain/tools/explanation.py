@@ -93,8 +93,7 @@ class _Recorder:
         columns = {"vectors": vectors, "actions": np.hstack(block.decisions.env_action)}
         columns["reward"] = steps.reward + steps.group_reward
         if self._trainer:
-            columns |= block.decisions.action._asdict() | {"mask": steps.mask}
-            columns |= {f"obs_{n}": x for n, x in enumerate(steps.observations)}
+            columns |= block.decisions.action._asdict() | {f"obs_{n}": x for n, x in enumerate(steps.observations)}
         for index, number in enumerate(self._tracker.numbers(steps.agent)):
             self._rows[number].append({name: each[index].copy() for name, each in columns.items()})
             is_full = len(self.samples) == SAMPLES  # once the list is full, reservoir sampling replaces entries

@@ -43,8 +43,7 @@ def trainer_with_critic(model: Model | None, config: Config) -> Trainer | None:
 def values_of(trainer: Any, columns: Mapping[str, np.ndarray]) -> np.ndarray:
     """Return the [steps] values of the extrinsic reward. `columns` has one whole episode, named as in a buffer.
 
-    A Q function gives the value of the action that was taken. nsac's exaggerates the differences between discrete
-    choices, so it is averaged over the policy's. A member of a group is valued without its mates.
+    A Q function gives the value of the action that was taken. A member of a group is valued without its mates.
     """
     critic = trainer.critic.eval()
     spec = trainer.spec
@@ -56,15 +55,15 @@ def values_of(trainer: Any, columns: Mapping[str, np.ndarray]) -> np.ndarray:
     buffer.columns |= columns
     batch = Batch(buffer, np.arange(steps), length=steps)
     action = batch.action
+    choices = flat_actions(action, spec.actions)[:, spec.actions.continuous :]  # [steps, choices], one-hot
     if isinstance(critic, TwinCritic):
-        q = critic.q_of(critic(trainer.policy.body(batch), action.continuous), trainer.policy(batch).probabilities())
+        q = critic.q_of(critic(trainer.policy.body(batch), action.continuous), choices)
         values = q.amin(dim=0) * trainer.reward_mean_square.sqrt()
     elif isinstance(critic, QNetwork):
         outputs = critic(batch, action.continuous)  # [copies, steps, signals, outputs]
         if hasattr(trainer, "expected"):
             values = trainer.expected(outputs).amin(dim=0)
         else:
-            choices = flat_actions(action, spec.actions)[:, spec.actions.continuous :]  # [steps, choices], one-hot
             weights = choices[:, None] / len(spec.actions.branches) if spec.actions.branches else 1
             values = (outputs * weights).sum(dim=3).amin(dim=0)
     else:
