@@ -85,7 +85,7 @@ def test_an_agent_holds_its_noise_for_a_few_steps_and_keeps_to_the_mask():
     assert buffer["mask"][np.arange(600), buffer["discrete"][:600, 0]].all()
 
 
-@pytest.mark.parametrize(("wanders", "soft_share"), [(False, 0.1), (True, 1)])
+@pytest.mark.parametrize(("wanders", "soft_share"), [(False, 0.5), (True, 1)])
 def test_held_noise_keeps_the_odds_of_each_action_and_softens_some_choices(wanders, soft_share):
     policy = nsac(mock_spec(ActionSpec(1, (3,)))).policy
     policy.is_wandering.fill_(wanders)
