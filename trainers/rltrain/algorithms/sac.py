@@ -121,8 +121,7 @@ class SAC(OffPolicyTrainer):
         branches = len(actions.branches)
         if not branches:
             return q.squeeze(2) + bonus
-        probabilities = torch.cat([branch.logits.softmax(dim=1) for branch in actions.branches], dim=1)
-        expected = (q * probabilities[:, None]).sum(dim=2) + bonus[:, -branches:].sum(dim=1, keepdim=True)
+        expected = (q * actions.probabilities()[:, None]).sum(dim=2) + bonus[:, -branches:].sum(dim=1, keepdim=True)
         return expected / branches + bonus[:, :-branches].sum(dim=1, keepdim=True)
 
     def _chosen(self, q: Tensor, batch: Batch) -> Tensor:
