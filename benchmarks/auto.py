@@ -27,12 +27,13 @@ from matplotlib.figure import Figure
 from yardstick import play
 
 from rltrain.algorithms.choosing import MOST_REPLAY_STEPS
-from rltrain_mocks.player.crews import CREW_SCENES
 from rltrain_mocks.player.games import GAMES
 from rltrain_mocks.player.large import LARGE_SCENES
 
 KEPT = RESULTS / "auto.json"
 AUTO = [sys.executable, "-m", "rltrain", "--auto"]
+# For a config. One evaluation of a large scene takes half a minute, which would distort the pace of a short run.
+PLAIN = [*AUTO[:-1], "--set", "evaluation.automatic=false"]
 ONE_UPDATE_A_STEP = ["--set", "behaviors.*.hyperparameters.steps_per_update=1", "--set", "torch_settings.threads=1"]
 MOST_STEPS = 40_000
 FRAME_MS = 9
@@ -138,7 +139,7 @@ def train_and_score(run_id: str, steps: int, *flags: object) -> dict:
 
 
 def large(scene: str, options: argparse.Namespace) -> None:
-    """`--auto` with slow frames, against the scene's own config for rltrain's PPO or POCA.
+    """`--auto` with slow frames, against the scene's own config for rltrain's PPO.
 
     A config's steps do not depend on the clock. So it trains with no frame time, and one short run times its pace.
     """
@@ -149,9 +150,9 @@ def large(scene: str, options: argparse.Namespace) -> None:
         once(f"large-auto {scene} {seed}", play, AUTO, scene, task, seed, MOST_LARGE_STEPS, FRAME_MS)
     for seed in options.seeds if "config" in options.sides else ():
         cap = round(options.cap * our_median("large-auto", scene, "steps"))
-        once(f"large-config {scene} {seed}", play, AUTO[:-1], scene, own, seed, cap)
+        once(f"large-config {scene} {seed}", play, PLAIN, scene, own, seed, cap)
     if "pace" in options.sides:
-        once(f"large-pace {scene}", play, AUTO[:-1], scene, own, 1, LARGE_PACE_STEPS, FRAME_MS)
+        once(f"large-pace {scene}", play, PLAIN, scene, own, 1, LARGE_PACE_STEPS, FRAME_MS)
 
 
 def seconds_at(pace: dict, steps: float) -> float:
@@ -197,7 +198,7 @@ def report() -> None:
     print("Not learned:", [key for key, run in to_the_goal.items() if not run["learned"]])
     vector_runs = [run for key, run in kept().items() if "peak MiB" in run and not {"steer", "pace"} & {*key.split()}]
     print("Peak MiB on vector games:", max(run["peak MiB"] for run in vector_runs))
-    for scene, name in itertools.product(LARGE_SCENES | CREW_SCENES, ("auto", "config")):
+    for scene, name in itertools.product(LARGE_SCENES, ("auto", "config")):
         if runs := runs_of(f"large-{name}", scene):
             if name == "config":
                 runs = [run | {"seconds": seconds_at(kept()[f"large-pace {scene}"], run["steps"])} for run in runs]
@@ -264,7 +265,7 @@ def main() -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
     if options.part == "report":
         return report()
-    subjects = {"public": PUBLIC, "longer": ("LunarLander",), "large": LARGE_SCENES | CREW_SCENES, "memory": ("walk",)}
+    subjects = {"public": PUBLIC, "longer": ("LunarLander",), "large": LARGE_SCENES, "memory": ("walk",)}
     for game in options.games or subjects.get(options.part, GAMES):
         parts[options.part](game, options)
     return None

@@ -16,7 +16,19 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from auto import AUTO, FRAME_MS, LARGE_PACE_STEPS, MOST_LARGE_STEPS, TASKS, kept, once, our_median, runs_of, seconds_at
+from auto import (
+    AUTO,
+    FRAME_MS,
+    LARGE_PACE_STEPS,
+    MOST_LARGE_STEPS,
+    PLAIN,
+    TASKS,
+    kept,
+    once,
+    our_median,
+    runs_of,
+    seconds_at,
+)
 from harness import RESULTS, ROOT, SEEDS, STANDIN, evaluate, rltrain, spread
 from yardstick import play
 
@@ -77,7 +89,7 @@ def to_the_goal(task: str, variant: str, seed: int, cap: int) -> dict:
     behavior = {"max_steps": cap} if is_auto else poca_config(task, variant)
     if task in SCENES:
         behavior["max_steps"] = 2 * cap  # `play` ends the run
-        run = play(AUTO if is_auto else AUTO[:-1], task, behavior, seed, cap, FRAME_MS * is_auto)
+        run = play(AUTO if is_auto else PLAIN, task, behavior, seed, cap, FRAME_MS * is_auto)
         return run | {"score": run["curve"][-1][1]}
     env, arguments, goal = PUBLIC[task]
     behavior |= {"max_steps": cap, "stop": {"reward": goal}, "score_episodes": SCORE_EPISODES}
@@ -115,7 +127,7 @@ def cooperate(task: str, options: argparse.Namespace) -> None:
     for seed in options.seeds:
         once(f"team-{best} {task} {seed}", to_the_goal, task, best, seed, cap)
     if task in SCENES:
-        once(f"team-pace {task}", play, AUTO[:-1], task, poca_config(task, best), 1, LARGE_PACE_STEPS, FRAME_MS)
+        once(f"team-pace {task}", play, PLAIN, task, poca_config(task, best), 1, LARGE_PACE_STEPS, FRAME_MS)
 
 
 def against_the_script(model: Path) -> dict:
