@@ -39,14 +39,14 @@ def nsac_with_demos(**options):
     return nsac(spec, {"toy.demo": shown}, **options)
 
 
-def play(trainer, ticks, episode=1000, reward=np.asarray, observed=np.asarray, ending=Status.TERMINATED):
+def play(trainer, ticks, episode=1000, reward=np.asarray, observed=np.asarray, ending=Status.TERMINATED, group=0):
     """One agent on noise, whose episodes end after `episode` steps."""
     actor = Actor(trainer.policy)
     rng = np.random.default_rng(0)
     for tick in range(ticks):
         status = [ending, 0] if tick and tick % episode == 0 else [0]
         steps = mock_steps(trainer.spec, [0] * len(status), status, rng)
-        steps.reward = reward(steps.reward)
+        steps.reward, steps.group = reward(steps.reward), np.full(len(status), group)
         steps.observations = [observed(each) for each in steps.observations]
         trainer.observe(steps, actor.act(trainer.policy, steps, False, True))
     return trainer
@@ -235,10 +235,16 @@ def test_the_discount_follows_the_episodes_up_to_the_signals_own(episode, gamma)
         ("hybrid", 50, Status.TRUNCATED, MEMORY, 3),
     ],
 )
-def test_only_continuous_actions_under_a_short_time_limit_take_one_step_returns(
-    actions, episode, ending, network, steps
-):
+def test_continuous_actions_under_a_short_time_limit_take_one_step_returns(actions, episode, ending, network, steps):
     trainer = play(nsac(mock_spec(actions), network=network, batch_size=256), 160, episode, ending=ending)
+    trainer.sample()  # this measures the episodes
+    batch, age = trainer.sample(), trainer.buffer["age"]
+    assert (age[batch.bootstrap.rows] - age[batch.rows]).max() == steps
+
+
+@pytest.mark.parametrize(("episode", "steps"), [(50, 1), (150, 3)])
+def test_groups_under_a_short_time_limit_take_one_step_returns(episode, steps):
+    trainer = play(nsac(mock_spec("discrete"), batch_size=256), 160, episode, ending=Status.TRUNCATED, group=1)
     trainer.sample()  # this measures the episodes
     batch, age = trainer.sample(), trainer.buffer["age"]
     assert (age[batch.bootstrap.rows] - age[batch.rows]).max() == steps

@@ -124,13 +124,15 @@ class NSAC(OffPolicyTrainer):
         return batch
 
     def steps_per_target(self) -> int:
-        """Returns 1 for continuous actions in a game with a short time limit, and otherwise `n_step`.
+        """Returns 1 for continuous actions or groups in a game with a short time limit, and otherwise `n_step`.
 
         Several steps carry a distant reward back sooner. But they include the exploration noise, which steers a
-        continuous policy toward slow motions. Episodes that are short because the agent still falls do not count.
+        continuous policy toward slow motions, and in a group hides one member's effect among the others'. Episodes that
+        are short because the agent still falls do not count.
         """
         is_short = self._has_time_limit and self.longest_episode < SHORT_TIME_LIMIT and not self.policy.body.recurrent
-        return 1 if is_short and self.spec.actions.continuous else super().steps_per_target()
+        is_noisy = self.spec.actions.continuous or self.buffer.has_groups
+        return 1 if is_short and is_noisy else super().steps_per_target()
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
         """Returns [n, signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""

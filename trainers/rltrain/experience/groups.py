@@ -122,6 +122,10 @@ class GroupReplayBuffer(_Groups, ReplayBuffer):
     the ring is saved, loaded or split.
     """
 
+    @property
+    def has_groups(self) -> bool:
+        return "mates" in self.columns
+
     def mates_of(self, rows: np.ndarray) -> np.ndarray:
         distances = self["mates"][rows]
         places = self._place_of(rows)[:, None] + distances
@@ -129,11 +133,11 @@ class GroupReplayBuffer(_Groups, ReplayBuffer):
         return np.where(is_stored, (rows[:, None] + distances) % self.capacity, -1)
 
     def ends_for_good(self, rows: np.ndarray) -> np.ndarray:
-        return super().ends_for_good(rows) if "mates" in self.columns else AgentBuffer.ends_for_good(self, rows)
+        return super().ends_for_good(rows) if self.has_groups else AgentBuffer.ends_for_good(self, rows)
 
     def add_members(self, batch: Batch) -> None:
         """Gives a batch its `members` and their `shares`, if there are groups. A member that has left has no share."""
-        if "mates" not in self.columns:
+        if not self.has_groups:
             return
         rows = np.column_stack([batch.rows, self.mates_of(batch.rows)])  # [n, members]
         exists = rows >= 0
@@ -158,9 +162,9 @@ class GroupReplayBuffer(_Groups, ReplayBuffer):
             self.add_column("mates", saved["mates"].shape[1:], np.int64)
 
     def _on_added(self, steps: Steps, rows: np.ndarray, previous: np.ndarray, closed: np.ndarray) -> int:
-        if "mates" not in self.columns and steps.group.any():
+        if not self.has_groups and steps.group.any():
             self._add_group_columns()
-        if "mates" in self.columns:
+        if self.has_groups:
             self._join_groups(steps, rows, previous, closed)
             # A final observation has no memory of its own, but needs one when it is read as a mate. It gets the
             # previous row's.
