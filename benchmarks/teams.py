@@ -111,7 +111,7 @@ def best_poca(task: str) -> str:
         run = runs_of(f"team-{variant}", task)[0]
         return run["steps"] if run.get("learned") else np.inf, -run["score"]
 
-    return min(POCA, key=rank)
+    return min((variant for variant in POCA if runs_of(f"team-{variant}", task)), key=rank)
 
 
 def cooperate(task: str, options: argparse.Namespace) -> None:
@@ -120,7 +120,7 @@ def cooperate(task: str, options: argparse.Namespace) -> None:
     if "poca" not in options.sides:
         return
     cap = tried_cap = round(TIMES_THE_STEPS * our_median("team-auto", task, "steps"))
-    for variant in POCA:
+    for variant in options.configs:
         once(key := f"team-{variant} {task} {SEEDS[0]}", to_the_goal, task, variant, SEEDS[0], tried_cap)
         tried_cap = min(tried_cap, kept()[key]["steps"] + SCORE_EPISODES * EPISODE_STEPS)  # a later config is no better
     best = best_poca(task)
@@ -162,7 +162,7 @@ def soccer(options: argparse.Namespace) -> None:
         once(f"team-auto soccer {seed}", self_play, "auto", seed)
     if "poca" not in options.sides:
         return
-    for variant in POCA:
+    for variant in options.configs:
         once(f"team-{variant} soccer {SEEDS[0]}", self_play, variant, SEEDS[0])
     for seed in options.seeds:
         once(f"team-{best_poca('soccer')} soccer {seed}", self_play, best_poca("soccer"), seed)
@@ -217,6 +217,7 @@ def main() -> None:
     parser.add_argument("part", choices=["cooperate", "soccer", "groups", "report"])
     parser.add_argument("tasks", nargs="*", default=[*PUBLIC, *SCENES])
     parser.add_argument("--sides", nargs="+", choices=["auto", "poca"], default=["auto", "poca"])
+    parser.add_argument("--configs", nargs="+", choices=POCA, default=list(POCA), help="those to try on the first seed")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     options = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
