@@ -85,7 +85,8 @@ def lasting(game: str, options: argparse.Namespace) -> None:
     """Goes on for ten times the steps that were needed."""
     for seed in options.seeds:
         end = 10 * kept()[f"steps {game} {seed}"]["steps"]
-        once(f"lasting {game} {seed}", play, AUTO + ONE_UPDATE_A_STEP, game, peers.task(game), seed, end, 0, False)
+        task = peers.task(game) | {"max_steps": 2 * end}  # so that it does not stop by itself
+        once(f"lasting {game} {seed}", play, AUTO + ONE_UPDATE_A_STEP, game, task, seed, end, 0, False)
 
 
 def memory(game: str, options: argparse.Namespace) -> None:
@@ -188,8 +189,8 @@ def report() -> None:
             ratios[name][game] = theirs / ours
             print(f"  {name}: {'' if is_exact else 'more than '}{theirs:,.0f} for our {ours:,}, {theirs / ours:.1f}x")
         for run in runs_of("lasting", game):
-            late = last_tenth(run["curve"])
-            print(f"  at ten times the steps: {late:.3g}, for a goal of {GAMES[game].goal:g}")
+            late, best = last_tenth(run["curve"]), max(value for _, value in run["curve"])
+            print(f"  at ten times the steps: {late:.3g}, and {best:.3g} at best, for a goal of {GAMES[game].goal:g}")
     for name, by_game in ratios.items():
         print(f"{name}: {statistics.geometric_mean(by_game.values()):.1f}x over {len(by_game)} games")
     small = statistics.geometric_mean(ratios["PPO"][game] for game in SMALL_VECTOR_GAMES)
