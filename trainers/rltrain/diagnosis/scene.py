@@ -99,7 +99,8 @@ class Survey:
     def add(self, steps: Steps, episodes: FinishedEpisodes | None, other_agents: int = 0) -> None:
         self._ticks_by_agent = with_room_for(steps.agent, self._ticks_by_agent)
         self._ticks_by_agent[steps.agent] += 1
-        self.ticks = int(self._ticks_by_agent.max(initial=0))  # builds that step apart must not add up their ticks
+        # Count the ticks of one agent. Counting calls would add up the ticks of builds that report separately.
+        self.ticks = int(self._ticks_by_agent.max(initial=0))
         self.steps += len(steps) - steps.endings
         self.most_agents = max(self.most_agents, len(steps) - steps.endings + other_agents)
         self._chunk.append(steps)

@@ -1,4 +1,4 @@
-"""Standardizes observations, and hides the inputs that have never varied in training."""
+"""Standardizes observations, and sets to zero the inputs that have never varied in training."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -72,9 +72,9 @@ class Averager:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """A context for one update, in which gradients are averaged.
+        """A context for one update, in which gradients are averaged across processes.
 
-        It ends once all processes have finished theirs.
+        Leaving it waits until every process has finished its update.
         """
         self.is_open = True
         self.own_steps = 0

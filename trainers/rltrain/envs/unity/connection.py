@@ -230,7 +230,7 @@ class Connection(RemoteEnv):
             self._tell_to_quit()
             return self._on_goodbye()
         elif not output.HasField("rl_output"):
-            # Unity's second call has no step, and only waits for the first command.
+            # After the handshake, Unity sends one message without observations, to ask for its first command.
             self._send_reset()
         else:
             return self._on_step(output)
