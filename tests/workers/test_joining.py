@@ -1,6 +1,7 @@
 """Joined blocks of several workers fill a buffer as their ticks would, one by one."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -59,6 +60,16 @@ def played(worker, rng):
         yield block
 
 
+def with_opponents(worker, rng):
+    """As `played`, with a second team in the slots above the first team's."""
+    for block, theirs in zip(played(worker, rng), played(worker + 100, rng), strict=True):
+        if theirs.steps:
+            theirs.steps.agent += SLOTS
+            theirs.steps.measures = None  # only the learners' episodes are scored
+            block.opponents = Block("Toy", theirs.steps, theirs.decisions)
+        yield block
+
+
 def random_decisions(count, rng):
     def floats(width):
         return np.float32(rng.normal(size=(count, width)))
@@ -110,6 +121,19 @@ def test_joined_blocks_give_the_rows_links_and_episodes_of_single_ticks(kind, se
     assert len(joined) < len(single)
     assert sum(block.ticks for block in joined) == len(single)
     np.testing.assert_equal(outcome(BUFFERS[kind](), joined), outcome(BUFFERS[kind](), single))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_opponents_steps_are_joined_like_the_learners(seed):
+    rng = np.random.default_rng(seed)
+    answers = {index: list(itertools.islice(with_opponents(index, rng), 20)) for index in range(3)}
+    shipped = {index: join(blocks) for index, blocks in answers.items()}
+    assert max(each.slots for each in shipped[0]) == 2 * SLOTS
+    joined = [block.opponents for block in merge_workers(shipped, 3, {"Toy": ActingPolicy(None)}) if block.opponents]
+    single = []
+    for index, blocks in answers.items():
+        single += Shard(index, 3).adopt(Rollout([block.opponents for block in blocks if block.opponents])).blocks
+    np.testing.assert_equal(outcome(BUFFERS["replay"](), joined), outcome(BUFFERS["replay"](), single))
 
 
 def test_a_joined_tick_is_small_beside_the_backlog_and_tells_the_mean_age_of_its_policies():

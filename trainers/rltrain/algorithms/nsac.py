@@ -30,6 +30,7 @@ from rltrain import (
     masked_branches,
 )
 from rltrain.algorithms.hyperparameters import NSACSettings
+from rltrain.config.settings import SelfPlaySettings
 
 # The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
@@ -60,6 +61,12 @@ UPDATES_PER_RESCALING = 8
 UPDATES_PER_WHITENING = 64
 WHITENING_ROWS = 1024
 FEWEST_SELF_PLAY_ROWS = 20_000
+UPDATES_PER_SURVEY = 64  # of the results in self-play
+# In self-play, the weight of a lost game is 1 less this many times the share of games that run out of time.
+LENIENCY = 4
+LOWEST_LOSS_WEIGHT = 0.1
+RETURN_SHARE = 0.1  # where results are rare, a target sums this share of the horizon on average
+RARE_STEPS_PER_UPDATE = 32
 
 
 class NSAC(OffPolicyTrainer):
@@ -75,6 +82,7 @@ class NSAC(OffPolicyTrainer):
     compilable = True
     smooths_actions = True
     scales_rewards = True
+    learns_from_opponents = True
     goes_with_critic = ("reward_mean_square", "log_alpha")
     policy: TrunkPolicy
     buffer: GroupReplayBuffer
@@ -100,6 +108,8 @@ class NSAC(OffPolicyTrainer):
         self.buffer.recent_window = self.buffer.capacity
         self.buffer.add_demonstrations(self.demonstrations.values())
         self._has_time_limit = False
+        self._has_rare_results = False  # true in self-play, if games are long, and only their last step has a reward
+        self._loss_weight = 1.0
         self._largest_targets: list[Tensor] = []  # the largest Q target of each update since the last rescaling
 
     def scheduled_learning_rate(self, start: float) -> float:
@@ -109,8 +119,8 @@ class NSAC(OffPolicyTrainer):
 
     def sample(self) -> Batch:
         """Returns a batch with rewards in the critics' unit. All signals share it, so their strengths stay in ratio."""
-        if play := self.config.self_play:  # older steps were played against opponents that have left the pool
-            self.buffer.recent_window = max(play.window * play.save_steps, FEWEST_SELF_PLAY_ROWS)
+        if self.config.self_play and self.updates % UPDATES_PER_SURVEY == 0:
+            self._survey_games(self.config.self_play)
         batch = super().sample()
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
@@ -123,16 +133,32 @@ class NSAC(OffPolicyTrainer):
         batch["rewards"] = batch.rewards / self._unit.clamp(min=1e-30)
         return batch
 
+    def rewards_of(self, steps: Batch) -> Tensor:
+        rewards = super().rewards_of(steps)
+        if self._loss_weight < 1 and "extrinsic" in self.signals.names:
+            index = self.signals.names.index("extrinsic")
+            rewards[:, index] *= torch.where(steps.reward < 0, self._loss_weight, 1)
+        return rewards
+
     def steps_per_target(self) -> int:
-        """Returns 1 for continuous actions or groups in a game with a short time limit, and otherwise `n_step`.
+        """Returns `n_step`, or more in long games that pay only a result, or 1 in some games with a short time limit.
 
         Several steps carry a distant reward back sooner. But they include the exploration noise, which steers a
         continuous policy toward slow motions, and in a group hides one member's effect among the others'. Episodes that
         are short because the agent still falls do not count.
         """
+        if self._has_rare_results and not (
+            self.spec.actions.continuous or self.policy.body.recurrent or self.signals.learn
+        ):
+            mean = RETURN_SHARE * self._horizon
+            return min(int(self.rng.geometric(1 / mean)), round(3 * mean))  # on average, this is a TD(lambda) return
         is_short = self._has_time_limit and self.longest_episode < SHORT_TIME_LIMIT and not self.policy.body.recurrent
         is_noisy = self.spec.actions.continuous or self.buffer.has_groups
         return 1 if is_short and is_noisy else super().steps_per_target()
+
+    def paced_steps_per_update(self) -> float:
+        """Where results are rare, more updates would only memorize them, and new games are worth more."""
+        return max(super().paced_steps_per_update(), RARE_STEPS_PER_UPDATE * self._has_rare_results)
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
         """Returns [n, signals] discounts for a horizon of half the longest episode, at most each signal's `gamma`."""
@@ -238,6 +264,32 @@ class NSAC(OffPolicyTrainer):
         """
         rewards = self.buffer["reward"][batch.rows]
         return SPARSE_PESSIMISM + (1 - SPARSE_PESSIMISM) * float(np.mean(rewards != np.median(rewards)))
+
+    def _survey_games(self, play: SelfPlaySettings) -> None:
+        """Adapts replay and the weight of a lost game to the recent games of self-play.
+
+        A beginner who touches the ball scores as often for the other team as for its own. If a loss costs more than a
+        win pays, both teams then learn to wait for the time limit, and get no more results to learn from. So losses
+        count less while games run out of time. That needs a behavior on both teams, which wins as often as it loses.
+        For one that only defends, the time limit is the goal.
+        """
+        recent = max(play.window * play.save_steps, FEWEST_SELF_PLAY_ROWS)
+        rows = self.buffer.newest_rows(recent)
+        rewards, status = self.buffer["reward"][rows], self.buffer["status"][rows]
+        is_long = RETURN_SHARE * self._horizon > self.settings.n_step
+        self._has_rare_results = is_long and not rewards[status != Status.TERMINATED].any()
+        # Older steps were played against opponents that have left the pool. Rare results are worth keeping even so.
+        self.buffer.recent_window = self.buffer.capacity if self._has_rare_results else recent
+        self._loss_weight = 1.0
+        wins, losses = np.count_nonzero(rewards > 0), np.count_nonzero(rewards < 0)
+        if self._has_rare_results and math.isclose(wins, losses, rel_tol=0.2):
+            timed_out = np.count_nonzero(status == Status.TRUNCATED) / max(np.count_nonzero(status), 1)
+            self._loss_weight = max(1 - LENIENCY * timed_out, LOWEST_LOSS_WEIGHT)
+
+    @property
+    def _horizon(self) -> float:
+        """About how many steps ahead the discounts look."""
+        return 1 / max(1 - float(self.signals.gammas.max()), 2 / max(self.longest_episode, 1))
 
     @torch.no_grad()
     def _rescale(self) -> None:

@@ -117,6 +117,11 @@ class ReplayBuffer(AgentBuffer):
             bootstrap["place_in_history"] = self["age"][batch.rows] - self["age"][first_rows] + hops
         return transitions, bootstrap
 
+    def newest_rows(self, count: int) -> np.ndarray:
+        """Returns those of the newest `count` rows that have their reward."""
+        rows = (self._head - 1 - np.arange(min(self.size, count))) % self.size
+        return rows[self["next"][rows] >= 0]
+
     def set_priorities(self, batch: Batch, errors: np.ndarray) -> None:
         """Sets the batch's priorities from its [n] errors. A sequence gets its largest error."""
         assert self._priorities

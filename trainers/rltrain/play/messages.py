@@ -30,6 +30,7 @@ class ActingPolicy:
     updates: int = 0
     is_finished: bool = False
     needs_lockstep: bool = True  # if false, each build gets its actions without waiting for the others
+    learns_from_opponents: bool = False  # if true, blocks get their `opponents`
     backlog: int = 1024  # the most steps that a background sampler may collect before the trainer reads them
     shared_weights: Path | None = None  # the file that holds an asynchronous trainer's weights
     hide: Callable[[Steps], Steps] | None = None  # if set, it alters the observations before the policy sees them
@@ -76,11 +77,12 @@ class Block:
     updates: float = 0  # how many updates the acting policy had; a mean if several workers' blocks were merged
     task_version: int = 0
     opponent_teams: np.ndarray | None = None  # the team of each opponent that decided
+    opponents: Block | None = None  # the other teams' steps and decisions, if the behavior is on the learning team too
     learned: tuple[int, dict[str, float]] | None = None  # set by an A3C worker: its step count and update stats
     ticks: float = 1  # the env steps in this block: several if workers were merged, or a share if some builds lag
 
     def add_to(self, buffer: AgentBuffer) -> int:
-        """Store the block in a buffer that no trainer owns. Returns the number of steps that this completes."""
+        """Store the block in a buffer, without telling a trainer. Returns the number of steps that this completes."""
         for slots in (self.dropped, self.skipped):
             if slots is not None:
                 buffer.forget(slots)
@@ -96,6 +98,8 @@ class Block:
             trainer.updates += bool(self.learned[1])
         elif self.steps:
             trainer.observe(self.steps, self.decisions)
+        if self.opponents:  # they go into replay, but do not count as the trainer's steps
+            self.opponents.add_to(trainer.buffer)
 
 
 @attrs.define(eq=False)

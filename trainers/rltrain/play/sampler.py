@@ -44,6 +44,7 @@ class LocalSampler(Sampler):
         self.last_tick = Tick()  # the tick of the last `collect`, with the rows of all teams
         # For each behavior: the policy and `Actor` of the learning team (key False) and of its opponents (key True).
         self._actors: dict[str, dict[bool, tuple[Policy, Actor]]] = defaultdict(dict)
+        self._teams: dict[str, set[int]] = defaultdict(set)  # by behavior, the teams seen so far in self-play
         self._parameters: Mapping[str, Distribution] = {}
         self._adapted: dict[str, object] = {}  # by behavior, the wrapper statistics that the envs last got
         self._resets: int | None = None
@@ -160,10 +161,13 @@ class LocalSampler(Sampler):
             return block.decisions and block.decisions.env_action
 
         is_ours = steps.team == task.learning_team
-        ours = steps[is_ours]
+        ours, others = steps[is_ours], steps[~is_ours]
         block.steps = ours if len(ours) else None
         block.decisions = self._decide(name, acting, ours)
-        theirs = self._decide(name, acting, steps[~is_ours], task.opponents[name])
+        theirs = self._decide(name, acting, others, task.opponents[name])
+        self._teams[name].update(steps.team.tolist())
+        if acting.learns_from_opponents and len(others) and task.learning_team in self._teams[name]:
+            block.opponents = Block(name, others, theirs)
         decides_for_us = is_ours[steps.endings :]
         block.opponent_teams = steps.team[steps.endings :][~decides_for_us]
         actions = acting.policy.spec.actions.idle(steps.mask[steps.endings :])

@@ -102,6 +102,7 @@ class Learner:
             "deterministic": trainer.config.network_settings.deterministic,
             "compiled": hardware.compiles_acting(trainer, settings),
             "backlog": backlog_of(trainer),
+            "learns_from_opponents": getattr(trainer, "learns_from_opponents", False),
         }
         if trainer.asynchronous:
             self._shared = self._shared or tempfile.TemporaryDirectory(prefix="rltrain-", ignore_cleanup_errors=True)

@@ -26,6 +26,7 @@ TICKS_PER_BACKLOG = 8
 Columns = dict[str, np.ndarray]
 
 _STEP_FIELDS = ("agent", "mask", "reward", "status", "team", "group", "group_reward")
+_OPPONENTS = "opponents' "  # the prefix of the tables that hold `Block.opponents`
 
 
 class Table(NamedTuple):
@@ -61,7 +62,9 @@ def merge_workers(by_worker: dict[int, list[JoinedBlock]], workers: int, policie
     alike: dict[Any, list[tuple[int, JoinedBlock]]] = defaultdict(list)
     for index, joined_blocks in by_worker.items():
         for each in joined_blocks:
-            layouts = [each.tables[name].layout for name in ("steps", "decisions") if name in each.tables]
+            layouts = [
+                each.tables[name].layout for name in sorted(each.tables) if name.endswith(("steps", "decisions"))
+            ]
             alike[each.task_version, each.behavior, *layouts].append((index, each))
     blocks: list[Block] = []
     for (_, behavior, *_), parts in sorted(alike.items()):
@@ -79,12 +82,13 @@ def _joined(blocks: list[Block]) -> JoinedBlock:
             by_field[name].append(columns | {"tick": np.full(len(next(iter(columns.values()))), tick, np.int32)})
     steps = [block.steps for block in blocks if block.steps]
     has_measures = any(each.measures is not None for each in steps)
+    opponents = [block.opponents.steps for block in blocks if block.opponents and block.opponents.steps]
     return JoinedBlock(
         blocks[0].behavior,
         blocks[0].task_version,
         [block.updates for block in blocks],
-        max(map(len, steps), default=0),
-        max((int(each.agent.max()) + 1 for each in steps), default=0),
+        max(map(len, steps + opponents), default=0),
+        max((int(each.agent.max()) + 1 for each in steps + opponents), default=0),
         {name: _table(ticks) for name, ticks in by_field.items()},
         np.concatenate([_or_nones(each.measures, len(each)) for each in steps]) if has_measures else None,
     )
@@ -101,6 +105,8 @@ def _columns_of(block: Block) -> Iterator[tuple[str, Columns]]:
     for name, column in (("dropped", "agent"), ("skipped", "agent"), ("opponent_teams", "team")):
         if (values := getattr(block, name)) is not None:
             yield name, {column: values.astype(np.int64)}
+    if block.opponents:
+        yield from ((_OPPONENTS + name, columns) for name, columns in _columns_of(block.opponents))
 
 
 def _table(ticks: list[Columns]) -> Table:
@@ -121,13 +127,17 @@ def _ticks(parts: dict[int, JoinedBlock], workers: int) -> list[Block]:
         block = Block(first.behavior, updates=statistics.fmean(present), task_version=first.task_version)
         block.ticks = len(present)
         blocks.append(block)
-    for tick, columns in _by_tick(parts, "steps", workers):
-        sensors = [columns.pop(name) for name in list(columns) if name.startswith("obs_")]
-        blocks[tick].steps = Steps(observations=sensors, **columns)
-    for tick, columns in _by_tick(parts, "decisions", workers):
-        action = Actions(columns["continuous"], columns["discrete"])
-        optional = columns.get("log_prob"), columns.get("memory")
-        blocks[tick].decisions = Decisions(action, columns["env_continuous"], *optional)
+    opponents = [Block(first.behavior) for _ in blocks]
+    for prefix, filled in (("", blocks), (_OPPONENTS, opponents)):
+        for tick, columns in _by_tick(parts, prefix + "steps", workers):
+            sensors = [columns.pop(name) for name in list(columns) if name.startswith("obs_")]
+            filled[tick].steps = Steps(observations=sensors, **columns)
+        for tick, columns in _by_tick(parts, prefix + "decisions", workers):
+            action = Actions(columns["continuous"], columns["discrete"])
+            optional = columns.get("log_prob"), columns.get("memory")
+            filled[tick].decisions = Decisions(action, columns["env_continuous"], *optional)
+    for block, theirs in zip(blocks, opponents, strict=True):
+        block.opponents = theirs if theirs.steps else None
     for name in ("dropped", "skipped", "opponent_teams"):
         for tick, columns in _by_tick(parts, name, workers):
             setattr(blocks[tick], name, *columns.values())
@@ -146,7 +156,7 @@ def _by_tick(parts: dict[int, JoinedBlock], field: str, workers: int) -> Iterato
         columns["agent"] = columns["agent"] * workers + np.repeat(list(tables), [each.rows for each in tables.values()])
     if field == "steps" and any(part.measures is not None for part in parts.values()):
         columns["measures"] = np.concatenate([_or_nones(parts[i].measures, each.rows) for i, each in tables.items()])
-    order = np.argsort(2 * ticks + (columns["status"] == 0) if field == "steps" else ticks, kind="stable")
+    order = np.argsort(2 * ticks + (columns["status"] == 0) if "status" in columns else ticks, kind="stable")
     columns = {name: values.take(order, axis=0) for name, values in columns.items()}
     start = 0
     for tick, end in enumerate(np.bincount(ticks).cumsum().tolist()):

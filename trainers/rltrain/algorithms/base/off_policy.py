@@ -34,6 +34,8 @@ class OffPolicyTrainer(Trainer):
     # If true, the scene checks do not warn about very large or very small rewards.
     scales_rewards: ClassVar[bool] = False
     smooths_actions: ClassVar[bool] = False  # if true, its loss includes `policy.smoothing_loss`
+    # If true, replay also gets the opponents' steps in self-play, where one behavior plays on both teams.
+    learns_from_opponents: ClassVar[bool] = False
     goes_with_critic: ClassVar[tuple[str, ...]] = ()  # the attributes that `--initialize-from` copies with the critics
     buffer: ReplayBuffer
 
@@ -71,7 +73,7 @@ class OffPolicyTrainer(Trainer):
         if self._learned_until is None:
             return self._has_enough_replay()
         has_extra = self._has_spare_time and (self.steps - self._extra_until) * settings.max_updates_per_step >= 1
-        return has_extra or self.steps - self._learned_until >= settings.steps_per_update
+        return has_extra or self.steps - self._learned_until >= self._ratio
 
     def update(self) -> dict[str, float]:
         """Takes the gradient steps that are due, and returns their mean stats."""
@@ -91,7 +93,7 @@ class OffPolicyTrainer(Trainer):
         exists = np.stack(transitions)[..., None] >= 0  # [n_step, n, 1]
         rows = np.where(exists[..., 0], transitions, batch.rows).ravel()
         steps = Batch(self.buffer, rows) if n_step > 1 else batch
-        rewards = self.signals.rewards(steps).view(n_step, len(batch), -1)
+        rewards = self.rewards_of(steps).view(n_step, len(batch), -1)
         if self.signals.learn:
             self._reward_stats = self.signals.per_step_stats(rewards[0])
         discounts = np.where(exists, self.discounts(rows).reshape(rewards.shape), 1).cumprod(axis=0)
@@ -100,6 +102,10 @@ class OffPolicyTrainer(Trainer):
         batch["discount"] = discounts[-1]
         return batch
 
+    def rewards_of(self, steps: Batch) -> Tensor:
+        """Returns the [n, signals] rewards that the targets count for single steps."""
+        return self.signals.rewards(steps)
+
     def steps_per_target(self) -> int:
         """Returns how many steps of reward the next batch's targets sum. With memory, it must not change."""
         return self.settings.n_step
@@ -107,6 +113,14 @@ class OffPolicyTrainer(Trainer):
     def discounts(self, rows: np.ndarray) -> np.ndarray:
         """Returns the [n, signals] discount after the step in each of the buffer's `rows`."""
         return self.signals.discounts(self.buffer.ends_for_good(rows))
+
+    def paced_steps_per_update(self) -> float:
+        """Returns the steps for each update that a game waits for, with `max_updates_per_step`."""
+        return self.settings.steps_per_update
+
+    @property
+    def _ratio(self) -> float:
+        return self.paced_steps_per_update() if self._is_paced else self.settings.steps_per_update
 
     def _has_enough_replay(self) -> bool:
         settings, buffer = self.settings, self.buffer
@@ -118,7 +132,7 @@ class OffPolicyTrainer(Trainer):
 
     def _count_off_gradient_steps(self) -> int:
         """Returns how many gradient steps to take now, and notes them as taken."""
-        ratio = self.settings.steps_per_update
+        ratio = self._ratio
         if self._learned_until is None:
             self._learned_until = self._extra_until = self.steps - ratio
         if self._is_paced:  # take one step; updates that are more than `backlog` steps overdue are dropped
