@@ -59,9 +59,8 @@ POCA = {
     "small": {"batch_size": 128, "buffer_size": 1024, "learning_rate": 1e-3},
     "unity": {"batch_size": 1024, "buffer_size": 10_240, "learning_rate": 3e-4},
 }
-SOCCER_STEPS = 4_000_000
-MATCH_STEPS = 2_000_000  # the checkpoint of `--auto` that plays POCA
-SOCCER_CHECKPOINTS = 8
+SOCCER_STEPS = 2_000_000
+SOCCER_CHECKPOINTS = 4
 SOCCER = ["--env", STANDIN, "--env-args", "--scene", "soccer"]
 SELF_PLAY = {"save_steps": 20_000, "swap_steps": 4000, "team_change": 100_000}
 GAMES = 200
@@ -143,25 +142,17 @@ def against_the_script(model: Path) -> dict:
 def self_play(variant: str, seed: int) -> dict:
     """`--auto` gets no `self_play` section. Each checkpoint is scored too, to show whether it falls back."""
     is_auto = variant == "auto"
-    steps = SOCCER_STEPS if is_auto else TIMES_THE_STEPS * MATCH_STEPS
+    steps = SOCCER_STEPS * (1 if is_auto else TIMES_THE_STEPS)
     behavior = {} if is_auto else poca_config("soccer", variant) | {"self_play": SELF_PLAY}
-    behavior |= {"max_steps": steps, "checkpoint_interval": steps // SOCCER_CHECKPOINTS, "keep_checkpoints": 20}
+    behavior |= {"max_steps": steps, "checkpoint_interval": steps // SOCCER_CHECKPOINTS}
     config = {"behaviors": {"Soccer": behavior}, "evaluation": {"automatic": False}}
     folder, run = train(f"soccer-{variant}", config, seed, *["--auto"] * is_auto, *SOCCER)
-    course = {step: against_the_script(file) for step, file in checkpoints_of(folder).items()}
-    return run | against_the_script(folder) | {"checkpoints": course}
-
-
-def checkpoints_of(folder: Path) -> dict[int, Path]:
-    return dict(sorted((checkpoint.step_of(file), file) for file in folder.glob("Soccer/Soccer-*.pt")))
+    files = sorted((checkpoint.step_of(file), file) for file in folder.glob("Soccer/Soccer-*.pt"))
+    return run | against_the_script(folder) | {"checkpoints": {step: against_the_script(file) for step, file in files}}
 
 
 def match(variant: str, seed: int) -> dict:
-    ours = checkpoints_of(RESULTS / "teams" / f"soccer-auto-{seed}")
-    players = [
-        ours[min(ours, key=lambda step: abs(step - MATCH_STEPS))],
-        RESULTS / "teams" / f"soccer-{variant}-{seed}",
-    ]
+    players = [RESULTS / "teams" / f"soccer-{each}-{seed}" for each in ("auto", variant)]
     table = json.loads(rltrain("tournament", *players, "--games", GAMES, "--json", *SOCCER))
     ratings = {each["name"]: each["rating"] for each in table["ratings"]}
     return {"share of the points": 1 / (1 + 10 ** ((ratings[str(players[1])] - ratings[str(players[0])]) / 400))}

@@ -157,7 +157,7 @@ class NSAC(OffPolicyTrainer):
         return 1 if is_short and is_noisy else super().steps_per_target()
 
     def paced_steps_per_update(self) -> float:
-        """Where results are rare, more updates would only memorize them, and new games are worth more."""
+        """Where results are rare, new games teach more than further updates on the old ones."""
         return max(super().paced_steps_per_update(), RARE_STEPS_PER_UPDATE * self._has_rare_results)
 
     def discounts(self, rows: np.ndarray) -> np.ndarray:
@@ -283,7 +283,7 @@ class NSAC(OffPolicyTrainer):
         self._loss_weight = 1.0
         wins, losses = np.count_nonzero(rewards > 0), np.count_nonzero(rewards < 0)
         if self._has_rare_results and math.isclose(wins, losses, rel_tol=0.2):
-            timed_out = np.count_nonzero(status == Status.TRUNCATED) / max(np.count_nonzero(status), 1)
+            timed_out = int(np.sum(status == Status.TRUNCATED)) / max(int(np.count_nonzero(status)), 1)
             self._loss_weight = max(1 - LENIENCY * timed_out, LOWEST_LOSS_WEIGHT)
 
     @property
