@@ -30,7 +30,6 @@ from rltrain import (
     masked_branches,
 )
 from rltrain.algorithms.hyperparameters import NSACSettings
-from rltrain.config.settings import SelfPlaySettings
 
 # The target entropy of each continuous action: the entropy of a Gaussian with a standard deviation of 0.15.
 CONTINUOUS_ENTROPY = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
@@ -119,8 +118,8 @@ class NSAC(OffPolicyTrainer):
 
     def sample(self) -> Batch:
         """Returns a batch with rewards in the critics' unit. All signals share it, so their strengths stay in ratio."""
-        if self.config.self_play and self.updates % UPDATES_PER_SURVEY == 0:
-            self._survey_games(self.config.self_play)
+        if (play := self.config.self_play) and self.updates % UPDATES_PER_SURVEY == 0:
+            self._survey_games(pool_steps=play.window * play.save_steps)
         batch = super().sample()
         self.buffer.add_members(batch)
         self.buffer.add_members(batch.bootstrap)
@@ -265,15 +264,15 @@ class NSAC(OffPolicyTrainer):
         rewards = self.buffer["reward"][batch.rows]
         return SPARSE_PESSIMISM + (1 - SPARSE_PESSIMISM) * float(np.mean(rewards != np.median(rewards)))
 
-    def _survey_games(self, play: SelfPlaySettings) -> None:
-        """Adapts replay and the weight of a lost game to the recent games of self-play.
+    def _survey_games(self, pool_steps: int) -> None:
+        """Adapts replay and the weight of a lost game to the games of the last `pool_steps` steps of self-play.
 
         A beginner who touches the ball scores as often for the other team as for its own. If a loss costs more than a
         win pays, both teams then learn to wait for the time limit, and get no more results to learn from. So losses
         count less while games run out of time. That needs a behavior on both teams, which wins as often as it loses.
         For one that only defends, the time limit is the goal.
         """
-        recent = max(play.window * play.save_steps, FEWEST_SELF_PLAY_ROWS)
+        recent = max(pool_steps, FEWEST_SELF_PLAY_ROWS)
         rows = self.buffer.newest_rows(recent)
         rewards, status = self.buffer["reward"][rows], self.buffer["status"][rows]
         is_long = RETURN_SHARE * self._horizon > self.settings.n_step
