@@ -265,7 +265,7 @@ class NSAC(OffPolicyTrainer):
         return SPARSE_PESSIMISM + (1 - SPARSE_PESSIMISM) * float(np.mean(rewards != np.median(rewards)))
 
     def _survey_games(self, pool_steps: int) -> None:
-        """Adapts replay and the weight of a lost game to the games of the last `pool_steps` steps of self-play.
+        """Adapts replay and the weight of a lost game to the recent games. The opponents' pool spans `pool_steps`.
 
         A beginner who touches the ball scores as often for the other team as for its own. If a loss costs more than a
         win pays, both teams then learn to wait for the time limit, and get no more results to learn from. So losses
